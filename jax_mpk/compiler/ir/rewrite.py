@@ -1,0 +1,131 @@
+"""Walks over expressions: substitution, inlining and search."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
+
+from jax_mpk.compiler.ir.expr import Expr, clamp, load, rebuild, select
+from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var, constant, linear
+
+Bindings = Mapping[Var, Index]
+# Given a load whose indices are already rewritten, returns what stands in its place.
+LoadRule = Callable[[Expr], Expr]
+
+
+class Rewriter:
+    """Replaces variables, all at once, and optionally loads. Dead branches are never visited."""
+
+    def __init__(self, bindings: Bindings, on_load: LoadRule | None = None) -> None:
+        self._bindings = {var: index for var, index in bindings.items() if index is not var.index}
+        self._on_load = on_load
+        self._done: dict[Expr, Expr] = {}
+
+    def __call__(self, expr: Expr) -> Expr:
+        if expr.vars.isdisjoint(self._bindings) and not (self._on_load and expr.reads):
+            return expr
+        done = self._done.get(expr)
+        if done is None:
+            done = self._done[expr] = self._rewrite(expr)
+        return done
+
+    def _rewrite(self, expr: Expr) -> Expr:
+        if expr.op == "select":
+            condition = self(expr.args[0])
+            if condition.op == "const":
+                return self(expr.args[1 if condition.value else 2])
+            return select(condition, self(expr.args[1]), self(expr.args[2]))
+        indices = [self.index(index) for index in expr.indices]
+        if expr.op == "load":
+            moved = load(expr.attr, indices)
+            return self._on_load(moved) if self._on_load else moved
+        return rebuild(expr, [self(arg) for arg in expr.args], indices)
+
+    def index(self, index: Index) -> Index:
+        if index.reads:
+            return _map_atoms(index, self._atom)
+        if index.vars.isdisjoint(self._bindings):
+            return index
+        return _substitute_static(index, tuple([self._bindings.get(var) for var in index.vars]))
+
+    def _atom(self, atom: Atom) -> Index:
+        if isinstance(atom, Clamp):
+            return clamp(self(atom.value), atom.lo, atom.hi)
+        if isinstance(atom, Division):
+            base = self.index(atom.base)
+            return base // atom.by if isinstance(atom, Div) else base % atom.by
+        assert isinstance(atom, Var)
+        return self._bindings.get(atom, atom.index)
+
+
+def _map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
+    terms: list[tuple[Atom, int]] = []
+    offset = index.offset
+    for atom, scale in index.terms:
+        part = replace(atom)
+        terms += [(inner, k * scale) for inner, k in part.terms]
+        offset += part.offset * scale
+    return linear(terms, offset) if terms else constant(offset)
+
+
+# Layers repeat the same index arithmetic, so this is hit far more often than missed.
+@lru_cache(maxsize=1 << 15)
+def _substitute_static(index: Index, values: tuple[Index | None, ...]) -> Index:
+    bindings = {var: value for var, value in zip(index.vars, values, strict=True) if value is not None}
+    return _map_atoms(index, Rewriter(bindings)._atom)
+
+
+def substitute(expr: Expr, bindings: Bindings) -> Expr:
+    return Rewriter(bindings)(expr)
+
+
+def replace(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """Replaces whole subexpressions, outside indices."""
+    done = dict(replacements)
+
+    def visit(part: Expr) -> Expr:
+        if part not in done:
+            done[part] = rebuild(part, [visit(arg) for arg in part.args], part.indices)
+        return done[part]
+
+    return visit(expr)
+
+
+def atoms(index: Index) -> Iterator[Atom]:
+    """Every atom of an index, those inside quotients and remainders too."""
+    for atom, _ in index.terms:
+        yield atom
+        if isinstance(atom, Division):
+            yield from atoms(atom.base)
+
+
+def operands(expr: Expr) -> list[Expr]:
+    """The expressions that this one is computed from, those inside its indices too."""
+    inside = [a.value for index in expr.indices for a in atoms(index) if isinstance(a, Clamp)]
+    return [*expr.args, *inside]
+
+
+def walk(*roots: Expr) -> list[Expr]:
+    """Each distinct subexpression, after its operands."""
+    order: dict[Expr, None] = {}
+
+    def visit(expr: Expr) -> None:
+        if expr not in order:
+            for operand in operands(expr):
+                visit(operand)
+            order[expr] = None
+
+    for root in roots:
+        visit(root)
+    return list(order)
+
+
+def loads(*roots: Expr) -> list[Expr]:
+    return [expr for expr in walk(*roots) if expr.op == "load"]
+
+
+def chain(op: str, expr: Expr) -> Iterable[Expr]:
+    """The operands of a nest of one associative operation."""
+    if expr.op != op:
+        return [expr]
+    return [leaf for arg in expr.args for leaf in chain(op, arg)]
