@@ -1,0 +1,55 @@
+"""Compiles a JAX decode step into one persistent kernel behind one XLA custom call."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax_mpk.api import convert, megakernel
+    from jax_mpk.compiler.target import Target
+    from jax_mpk.errors import UnsupportedError
+    from jax_mpk.generation import generate
+    from jax_mpk.models import load
+    from jax_mpk.profiler import profile
+    from jax_mpk.report import explain
+    from jax_mpk.runtime import check, register_handlers
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Target",
+    "UnsupportedError",
+    "__version__",
+    "check",
+    "convert",
+    "explain",
+    "generate",
+    "load",
+    "megakernel",
+    "profile",
+    "register_handlers",
+]
+
+# Names are imported on first use, so that `jax-mpk --help` does not wait for JAX and Flax.
+_HOMES = {
+    "Target": "compiler.target",
+    "UnsupportedError": "errors",
+    "check": "runtime",
+    "convert": "api",
+    "explain": "report",
+    "generate": "generation",
+    "load": "models",
+    "megakernel": "api",
+    "profile": "profiler",
+    "register_handlers": "runtime",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
