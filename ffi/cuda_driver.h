@@ -1,0 +1,106 @@
+// The part of the CUDA driver API that the handler uses, declared here so that no toolkit is needed.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "ffi/dynamic_library.h"
+
+namespace mpk::cuda {
+
+using Context = struct ContextHandle*;
+using Function = struct FunctionHandle*;
+using Module = struct ModuleHandle*;
+using Stream = struct StreamHandle*;
+using Device = int;
+using DevicePointer = unsigned long long;
+
+enum DeviceAttribute : int {
+  kMultiprocessorCount = 16,
+  kMemoryClockKilohertz = 36,
+  kMemoryBusBits = 37,
+  kCapabilityMajor = 75,
+  kCapabilityMinor = 76,
+  kCooperativeLaunch = 95,
+  kSharedBytesOptIn = 97,
+};
+
+enum FunctionAttribute : int {
+  kMaxThreadsPerBlock = 0,
+  kStaticSharedBytes = 1,
+  kMaxDynamicSharedBytes = 8,
+};
+
+constexpr unsigned kHostAllocPortable = 1;
+constexpr unsigned kHostAllocDeviceMap = 2;
+constexpr int kCaptureStatusNone = 0;
+constexpr int kCaptureModeRelaxed = 2;
+
+// Each function returns 0 on success. The suffixes pin the signatures across driver releases.
+struct Driver {
+  void* library;
+  Imported<int(unsigned)> Init{library, "cuInit"};
+  Imported<int(int*)> DriverGetVersion{library, "cuDriverGetVersion"};
+  Imported<int(int, const char**)> GetErrorName{library, "cuGetErrorName"};
+  Imported<int(int, const char**)> GetErrorString{library, "cuGetErrorString"};
+  Imported<int(Device*, int)> DeviceGet{library, "cuDeviceGet"};
+  Imported<int(char*, int, Device)> DeviceGetName{library, "cuDeviceGetName"};
+  Imported<int(int*, DeviceAttribute, Device)> DeviceGetAttribute{library, "cuDeviceGetAttribute"};
+  Imported<int(Context*)> CtxGetCurrent{library, "cuCtxGetCurrent"};
+  Imported<int(Context)> CtxSetCurrent{library, "cuCtxSetCurrent"};
+  Imported<int(Device*)> CtxGetDevice{library, "cuCtxGetDevice"};
+  Imported<int()> CtxSynchronize{library, "cuCtxSynchronize"};
+  Imported<int(Stream, Context*)> StreamGetCtx{library, "cuStreamGetCtx"};
+  Imported<int(Stream, int*)> StreamIsCapturing{library, "cuStreamIsCapturing"};
+  Imported<int(Stream)> StreamSynchronize{library, "cuStreamSynchronize"};
+  Imported<int(int*)> ThreadExchangeStreamCaptureMode{library, "cuThreadExchangeStreamCaptureMode"};
+  Imported<int(Module*, const void*)> ModuleLoadData{library, "cuModuleLoadData"};
+  Imported<int(Module)> ModuleUnload{library, "cuModuleUnload"};
+  Imported<int(Function*, Module, const char*)> ModuleGetFunction{library, "cuModuleGetFunction"};
+  Imported<int(int*, FunctionAttribute, Function)> FuncGetAttribute{library, "cuFuncGetAttribute"};
+  Imported<int(Function, FunctionAttribute, int)> FuncSetAttribute{library, "cuFuncSetAttribute"};
+  Imported<int(Function, size_t, size_t*, size_t*)> FuncGetParamInfo{library, "cuFuncGetParamInfo"};
+  Imported<int(int*, Function, int, size_t)> MaxActiveBlocksPerMultiprocessor{
+      library, "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+  Imported<int(void**, size_t, unsigned)> MemHostAlloc{library, "cuMemHostAlloc"};
+  Imported<int(DevicePointer*, void*, unsigned)> MemHostGetDevicePointer{library,
+                                                                         "cuMemHostGetDevicePointer_v2"};
+  Imported<int(DevicePointer, unsigned char, size_t, Stream)> MemsetD8Async{library, "cuMemsetD8Async"};
+  Imported<int(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
+               void**)>
+      LaunchCooperativeKernel{library, "cuLaunchCooperativeKernel"};
+};
+
+// Fails if there is no driver.
+const Driver& driver();
+
+// Fails, saying what could not be done, unless `status` is success.
+void Check(int status, const char* action);
+
+// The newest CUDA release that the driver supports, as in 13000.
+int DriverVersion();
+
+struct DeviceInfo {
+  std::string name;
+  int arch;
+  int multiprocessors;
+  int shared_bytes;
+  double bandwidth;  // nominal, in bytes a second; 0 if the driver does not say
+  bool cooperative;
+};
+
+DeviceInfo Describe(Device device);
+DeviceInfo DescribeOrdinal(int ordinal);
+
+// Makes a context current on this thread until the end of the scope.
+class ScopedContext {
+ public:
+  explicit ScopedContext(Context context);
+  ScopedContext(const ScopedContext&) = delete;
+  ~ScopedContext();
+
+ private:
+  Context context_, previous_ = nullptr;
+};
+
+}  // namespace mpk::cuda

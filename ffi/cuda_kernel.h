@@ -1,0 +1,43 @@
+// A step compiled for a GPU, and its loaded copy in each CUDA context.
+#pragma once
+
+#include <map>
+#include <mutex>
+
+#include "ffi/cuda_driver.h"
+#include "ffi/step.h"
+
+namespace mpk {
+
+class CudaKernel {
+ public:
+  // Compiles, which needs no device.
+  CudaKernel(Plan plan, std::string_view source);
+
+  // Loads the kernel for the stream's device. Fails if the plan does not fit that device.
+  void Prepare(cuda::Stream stream);
+
+  // Clears the arena and launches. Outside a graph capture, first reports an earlier launch's fault.
+  void Run(cuda::Stream stream, Launch& launch);
+
+  // Describes and forgets the faults on every device. Empty if there were none.
+  std::vector<std::string> TakeFaults();
+
+ private:
+  struct Loaded {
+    cuda::Function function;
+    size_t parameter_bytes;  // 0 if the driver is too old to say
+    unsigned* fault_on_host;
+    unsigned* fault_on_device;
+  };
+
+  const Loaded& LoadedIn(cuda::Context context);
+  Loaded Load() const;
+
+  const Plan plan_;
+  const std::string cubin_;
+  std::mutex mutex_;
+  std::map<cuda::Context, Loaded> loaded_;  // entries are never removed
+};
+
+}  // namespace mpk

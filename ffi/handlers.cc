@@ -1,0 +1,174 @@
+// The handlers keep no state in XLA. They find their kernel by the call's `key` attribute, a hash of
+// the other attributes, so executables with the same step share one kernel and any stage can build it.
+#include "ffi/handlers.h"
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+
+#include "ffi/cpu_kernel.h"
+#include "ffi/cuda_kernel.h"
+#include "ffi/headers.h"
+#include "ffi/system.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace mpk {
+namespace {
+
+namespace ffi = xla::ffi;
+
+constexpr uintptr_t kAlignment = 16;
+
+template <typename T>
+T Unwrap(ffi::ErrorOr<T> result) {
+  if (!result.has_value()) Fail("malformed custom call: ", result.error().message());
+  return *result;
+}
+
+Plan PlanOf(const ffi::Dictionary& attributes) {
+  if (Unwrap(attributes.get<std::string_view>("headers")) != HeadersDigest()) {
+    Fail("this step was compiled by another version of jax_mpk. Lower or export it again");
+  }
+  const auto number = [&](const char* name) { return Unwrap(attributes.get<int32_t>(name)); };
+  Plan plan{std::string(Unwrap(attributes.get<std::string_view>("labels"))), number("arch"),
+            number("workers"), number("threads"), number("shared_bytes")};
+  if (plan.workers < 1 || plan.workers > 1 << kFaultStageShift) {
+    Fail("a step needs from 1 to ", 1 << kFaultStageShift, " workers, not ", plan.workers);
+  }
+  return plan;
+}
+
+template <typename Kernel>
+class Registry {
+ public:
+  // Never destroyed: XLA's threads may still be running a step when the process exits.
+  static Registry& Get() {
+    static Registry* registry = new Registry;
+    return *registry;
+  }
+
+  Kernel& Find(const ffi::Dictionary& attributes) {
+    const auto key = Unwrap(attributes.get<std::string_view>("key"));
+    std::shared_ptr<std::mutex> building;
+    if (Kernel* kernel = Built(key)) return *kernel;
+    {
+      const std::unique_lock lock(mutex_);
+      building = building_.try_emplace(std::string(key), std::make_shared<std::mutex>()).first->second;
+    }
+    // Threads that want this step wait for one compilation; other steps go on.
+    const std::lock_guard builder(*building);
+    if (Kernel* kernel = Built(key)) return *kernel;
+    auto kernel =
+        std::make_unique<Kernel>(PlanOf(attributes), Unwrap(attributes.get<std::string_view>("source")));
+    const std::unique_lock lock(mutex_);
+    return *kernels_.emplace(key, std::move(kernel)).first->second;
+  }
+
+  std::vector<Kernel*> All() {
+    const std::shared_lock lock(mutex_);
+    std::vector<Kernel*> all;
+    for (const auto& [key, kernel] : kernels_) all.push_back(kernel.get());
+    return all;
+  }
+
+ private:
+  Kernel* Built(std::string_view key) {
+    const std::shared_lock lock(mutex_);
+    const auto found = kernels_.find(key);
+    return found == kernels_.end() ? nullptr : found->second.get();
+  }
+
+  std::shared_mutex mutex_;
+  std::map<std::string, std::unique_ptr<Kernel>, std::less<>> kernels_;
+  std::map<std::string, std::shared_ptr<std::mutex>> building_;
+};
+
+// A buffer shorter than one vector is never read as one, and XLA aligns such constants less.
+void* AlignedData(const ffi::AnyBuffer& buffer, const char* role, size_t index) {
+  void* data = buffer.untyped_data();
+  if (reinterpret_cast<uintptr_t>(data) % kAlignment != 0 && buffer.size_bytes() >= kAlignment) {
+    Fail(role, ' ', index, " of the megakernel is not aligned to ", kAlignment, " bytes. Pass a copy of it");
+  }
+  return data;
+}
+
+Launch LaunchOf(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results) {
+  if (results.size() == 0) Fail("malformed custom call: it has no arena");
+  Launch launch(operands.size() + results.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    launch.Add(AlignedData(Unwrap(operands.get<ffi::AnyBuffer>(i)), "operand", i));
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer buffer = *Unwrap(results.get<ffi::AnyBuffer>(i));
+    void* data = AlignedData(buffer, "result", i);
+    i + 1 < results.size() ? launch.Add(data) : launch.AddArena(data, buffer.size_bytes());
+  }
+  return launch;
+}
+
+// No exception may cross into XLA.
+template <typename Body>
+ffi::Error Guarded(Body body) {
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, Concat("jax_mpk: ", error.what()));
+  }
+}
+
+template <typename Kernel>
+ffi::Error Instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
+  return Guarded([&] { Registry<Kernel>::Get().Find(attributes); });
+}
+
+ffi::Error ExecuteOnCpu(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  return Guarded([&] {
+    Launch launch = LaunchOf(operands, results);
+    Registry<CpuKernel>::Get().Find(attributes).Run(launch);
+  });
+}
+
+ffi::Error InitializeOnCuda(cuda::Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
+                            ffi::Dictionary attributes) {
+  return Guarded([&] { Registry<CudaKernel>::Get().Find(attributes).Prepare(stream); });
+}
+
+ffi::Error ExecuteOnCuda(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                         ffi::Dictionary attributes) {
+  return Guarded([&] {
+    Launch launch = LaunchOf(operands, results);
+    Registry<CudaKernel>::Get().Find(attributes).Run(stream, launch);
+  });
+}
+
+using Stream = ffi::PlatformStream<cuda::Stream>;
+
+}  // namespace
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCpuInstantiate, Instantiate<CpuKernel>,
+                              ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCpuExecute, ExecuteOnCpu,
+                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaInstantiate, Instantiate<CudaKernel>,
+                              ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs(),
+                              {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    MpkCudaInitialize, InitializeOnCuda,
+    ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>().Ctx<Stream>().RemainingArgs().RemainingRets().Attrs(),
+    {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaExecute, ExecuteOnCuda,
+                              ffi::Ffi::Bind().Ctx<Stream>().RemainingArgs().RemainingRets().Attrs(),
+                              {ffi::Traits::kCmdBufferCompatible});
+
+std::vector<std::string> TakeFaults() {
+  std::vector<std::string> faults;
+  for (CudaKernel* kernel : Registry<CudaKernel>::Get().All()) {
+    for (std::string& fault : kernel->TakeFaults()) faults.push_back(std::move(fault));
+  }
+  return faults;
+}
+
+}  // namespace mpk

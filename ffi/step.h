@@ -1,0 +1,47 @@
+// What both back ends know about a step: its plan, its launch parameters and its faults.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "csrc/launch.h"
+
+namespace mpk {
+
+// The custom call's attributes, less the source.
+struct Plan {
+  std::string labels;  // one line for each stage
+  int arch;            // 0 in a plan for the CPU
+  int workers;
+  int threads;
+  int shared_bytes;
+};
+
+// Process-wide. A timeout of 0 selects the back end's default.
+void SetOptions(uint64_t timeout_ns, uint64_t chaos_seed);
+
+// The bytes that a step receives: a LaunchHeader, then a pointer for each buffer.
+class Launch {
+ public:
+  explicit Launch(size_t buffers);
+
+  void Add(void* data) { words_.push_back(reinterpret_cast<uintptr_t>(data)); }
+  void AddArena(void* data, size_t bytes);
+  LaunchHeader* Finish(unsigned* fault, uint64_t default_timeout_ns);
+
+  size_t bytes() const { return words_.size() * sizeof(uint64_t); }
+  void* arena() const { return arena_; }
+  size_t arena_bytes() const { return arena_bytes_; }
+
+ private:
+  std::vector<uint64_t> words_;
+  void* arena_ = nullptr;
+  size_t arena_bytes_ = 0;
+};
+
+// The message for a fault word other than kNoFault.
+std::string DescribeFault(const Plan& plan, unsigned fault);
+
+}  // namespace mpk

@@ -1,0 +1,33 @@
+"""The Python side of the FFI handlers: calling a compiled step, and the toolchain behind it."""
+
+from jax_mpk.runtime.cache import cache_folder, cache_get, cache_put, compilation_count
+from jax_mpk.runtime.custom_call import CALL_NAME, call, call_with_results, register_handlers
+from jax_mpk.runtime.devices import local_target, resolve_target
+from jax_mpk.runtime.faults import check, options
+from jax_mpk.runtime.toolchain import (
+    CudaBinary,
+    compile_cuda,
+    cpu_compiler_version,
+    driver_version,
+    nvrtc_version,
+)
+
+__all__ = [
+    "CALL_NAME",
+    "CudaBinary",
+    "cache_folder",
+    "cache_get",
+    "cache_put",
+    "call",
+    "call_with_results",
+    "check",
+    "compilation_count",
+    "compile_cuda",
+    "cpu_compiler_version",
+    "driver_version",
+    "local_target",
+    "nvrtc_version",
+    "options",
+    "register_handlers",
+    "resolve_target",
+]

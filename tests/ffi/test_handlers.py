@@ -1,0 +1,180 @@
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.errors import JaxRuntimeError
+from tiny_step import ARENA_BYTES, X, jitted, program
+
+import jax_mpk
+from jax_mpk import runtime
+from jax_mpk.compiler.program import Output
+
+
+def test_a_step_gets_its_buffers_and_a_cleared_arena_on_every_call():
+    step = jitted()
+    for _ in range(3):
+        y, seen = step(X)
+        np.testing.assert_array_equal(y, X + 1)
+        assert seen[2] == ARENA_BYTES
+
+
+def test_operands_constants_and_outputs_are_routed():
+    outputs = (Output("argument", 0), Output("result", 0))
+    same, y = jitted(operands=(1,), outputs=outputs)(X * 2, X)
+    np.testing.assert_array_equal(same, X * 2)
+    np.testing.assert_array_equal(y, X + 1)
+    np.testing.assert_array_equal(jitted(operands=(), constants=(X * 3,))()[0], X * 3 + 1)
+
+
+def test_raw_results_come_back_beside_the_outputs():
+    outputs, results = runtime.call_with_results(program(outputs=(Output("result", 0),)), X)
+    assert [result.shape for result in results] == [X.shape, (3,)]
+    np.testing.assert_array_equal(outputs[0], X + 1)
+
+
+def test_an_aliased_and_donated_operand_is_updated_in_place():
+    x = jnp.array(X) + 0
+    address = x.unsafe_buffer_pointer()
+    y, _ = jax.jit(jitted(aliases={0: 0}), donate_argnums=0)(x)
+    assert y.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(y, X + 1)
+
+
+def test_a_step_runs_in_scan():
+    y, seen = jax.lax.scan(lambda x, _: tuple(runtime.call(program(), x)), X, length=200)
+    np.testing.assert_array_equal(y, X + 200)
+    np.testing.assert_array_equal(seen[:, 2], ARENA_BYTES)
+
+
+def test_threads_share_steps():
+    steps = [jitted(1), jitted(2)]
+
+    def repeat(which):
+        x = X
+        for _ in range(100):
+            x = steps[which % 2](x)[0].block_until_ready()
+        return x
+
+    with ThreadPoolExecutor(4) as pool:
+        for which, x in enumerate(pool.map(repeat, range(4))):
+            np.testing.assert_array_equal(x, X + 100 * (1 + which % 2))
+
+
+def test_options_reach_the_kernel_and_nest():
+    def seen():
+        return jitted()(X)[1].tolist()[:2]
+
+    before = seen()
+    with runtime.options(timeout_ms=7000, chaos_seed=5):
+        assert seen() == [7000, 5]
+        with runtime.options(chaos_seed=6):
+            assert seen() == [7000, 6]
+        assert seen() == [7000, 5]
+    assert seen() == before
+
+
+def test_options_come_from_the_environment(run_python):
+    script = "from tiny_step import *; print(jitted()(X)[1].tolist()[:2])"
+    assert run_python(script, JAX_MPK_TIMEOUT_MS=1234, JAX_MPK_CHAOS_SEED=9) == "[1234, 9]"
+
+
+@pytest.mark.parametrize(
+    "bad", [{"timeout_ms": 0}, {"timeout_ms": float("nan")}, {"chaos_seed": -1}, {"chaos_seed": 1.5}]
+)
+def test_bad_options_are_refused(bad):
+    with pytest.raises(ValueError, match=next(iter(bad))), runtime.options(**bad):
+        pass
+
+
+def test_a_fault_is_raised_once_and_names_its_task():
+    step = jitted()
+    message = r'stage 1 \(second "stage"\) on worker 3.*donated.*JAX_MPK_TIMEOUT_MS'
+    with pytest.raises(JaxRuntimeError, match=message):
+        jax_mpk.check(step(X - 1))
+    y, _ = step(X)
+    jax_mpk.check(y)
+    np.testing.assert_array_equal(y, X + 1)
+
+
+@pytest.mark.gpu
+def test_the_next_call_raises_an_unchecked_fault():
+    step = jitted()
+    jax.block_until_ready(step(X - 1))
+    with pytest.raises(JaxRuntimeError, match="earlier call"):
+        jax.block_until_ready(step(X))
+    np.testing.assert_array_equal(step(X)[0], X + 1)
+    jax_mpk.check()
+
+
+@pytest.mark.gpu
+def test_a_step_runs_in_a_cuda_graph():
+    def loop(x):
+        return jax.lax.scan(lambda x, _: tuple(runtime.call(program(), x)), x, length=50)
+
+    captured = jax.jit(loop, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    for _ in range(3):
+        y, seen = captured(X)
+        np.testing.assert_array_equal(y, X + 50)
+        np.testing.assert_array_equal(seen[:, 2], ARENA_BYTES)
+
+
+@pytest.mark.gpu
+def test_a_plan_that_does_not_fit_the_card_is_refused():
+    card = runtime.local_target()
+    for changes, message in [
+        ({"target": dataclasses.replace(card, arch=90 if card.arch == 80 else 80)}, "planned for sm_"),
+        ({"target": runtime.resolve_target("cpu")}, "planned for the CPU"),
+        ({"workers": card.workers + 1}, "resident at once"),
+        ({"shared_bytes": card.shared_bytes + 1}, "shared memory"),
+        ({"threads": 2048}, "cannot be resident"),
+    ]:
+        with pytest.raises(JaxRuntimeError, match=message):
+            jax.block_until_ready(jitted(**changes)(X))
+
+
+def test_a_source_that_does_not_compile_fails_when_xla_compiles():
+    with pytest.raises(JaxRuntimeError, match="undeclared_name"):
+        jitted("undeclared_name").lower(X).compile()
+
+
+def test_a_missing_host_compiler_is_named(monkeypatch, tmp_path):
+    x = jax.device_put(X, jax.devices("cpu")[0])
+    monkeypatch.setenv("CXX", "no-such-compiler; true")
+    with pytest.raises(JaxRuntimeError, match=r"needs a C\+\+ compiler.*no-such-compiler"):
+        jitted(101)(x)
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(JaxRuntimeError, match=r"Install one"):
+        jitted(101)(x)
+
+
+def test_an_exported_step_runs_in_a_fresh_process(run_python, tmp_path):
+    allow = [jax.export.DisabledSafetyCheck.custom_call(runtime.CALL_NAME)]
+    exported = jax.export.export(jitted(5), disabled_checks=allow)(X)
+    (tmp_path / "step.bin").write_bytes(exported.serialize())
+    script = """
+        import jax, jax_mpk, numpy, pathlib
+        jax_mpk.register_handlers()
+        step = jax.export.deserialize(bytearray(pathlib.Path("step.bin").read_bytes()))
+        print(step.call(numpy.zeros(8, "float32"))[0][0])
+    """
+    assert run_python(script, JAX_MPK_CACHE_DIR=tmp_path / "empty") == "5.0"
+
+
+def test_jaxs_persistent_cache_serves_a_fresh_process(run_python, tmp_path):
+    script = """
+        from tiny_step import *
+        events = []
+        jax.monitoring.register_event_listener(lambda event, **_: events.append(event))
+        y = np.asarray(jitted()(X)[0])
+        print(y[0], "/jax/compilation_cache/cache_hits" in events)
+    """
+    settings = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path / "xla",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    assert run_python(script, **settings) == "1.0 False"
+    assert run_python(script, **settings, JAX_MPK_CACHE_DIR=tmp_path / "empty") == "1.0 True"
