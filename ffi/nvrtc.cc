@@ -40,14 +40,18 @@ struct Nvrtc {
     return {major, minor};
   }
 
-  // nvrtcVersion leaves out the patch level; the library's size tells such releases apart.
-  uintmax_t file_size() const {
+  std::filesystem::path file() const {
     Dl_info info;
-    if (!dladdr(dlsym(library, "nvrtcVersion"), &info)) return 0;
-    std::error_code ignored;
-    return std::filesystem::file_size(info.dli_fname, ignored);
+    return dladdr(dlsym(library, "nvrtcVersion"), &info) ? info.dli_fname : "";
   }
 };
+
+// NVRTC opens this library by its bare name, which some wheels' copies cannot find beside themselves.
+void PreloadBuiltins(const Nvrtc& nvrtc) {
+  const auto [major, minor] = nvrtc.version();
+  dlopen(nvrtc.file().replace_filename(Concat("libnvrtc-builtins.so.", major, '.', minor)).c_str(),
+         RTLD_NOW | RTLD_LOCAL);
+}
 
 std::mutex candidates_mutex;
 std::vector<std::string> candidates;
@@ -57,7 +61,11 @@ const Nvrtc& LoadNvrtc() {
     const std::lock_guard lock(candidates_mutex);
     std::string reasons;
     for (const std::string& candidate : candidates) {
-      if (void* library = dlopen(candidate.c_str(), RTLD_NOW | RTLD_LOCAL)) return Nvrtc{library};
+      if (void* library = dlopen(candidate.c_str(), RTLD_NOW | RTLD_LOCAL)) {
+        const Nvrtc found{library};
+        PreloadBuiltins(found);
+        return found;
+      }
       reasons += Concat("\n  ", dlerror());
     }
     Fail("NVRTC, which compiles the CUDA kernel, was not found. Install it with: pip install 'jax-mpk[cuda]'",
@@ -115,7 +123,9 @@ void SetNvrtcCandidates(std::vector<std::string> paths) {
 Cubin CompileCuda(std::string_view source, int arch) {
   const Nvrtc& nvrtc = LoadNvrtc();
   const std::vector<std::string> options = Options(nvrtc, arch);
-  std::string identity = Concat(NvrtcVersion(), ' ', nvrtc.file_size());
+  // The version leaves out the patch level; the library's size tells such releases apart.
+  std::error_code ignored;
+  std::string identity = Concat(NvrtcVersion(), ' ', std::filesystem::file_size(nvrtc.file(), ignored));
   for (const std::string& option : options) identity += ' ' + option;
   const std::string packed = CompileOnce(DigestOf({"cuda", identity, HeadersDigest(), source}),
                                          [&] { return Compile(nvrtc, std::string(source), options); });
