@@ -1,0 +1,153 @@
+"""Primitives that rank elements. Each compares unsigned keys that are ordered as the elements are."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jax_mpk.compiler.importer.rules.bits import from_bits, high_word, pack, to_bits, unsigned, with_const
+from jax_mpk.compiler.importer.rules.views import concatenated
+from jax_mpk.compiler.importer.steps import Step
+from jax_mpk.compiler.importer.table import Lowering, rule
+from jax_mpk.compiler.importer.values import I64, Site, Value, axis_indices, index_value, inserted, replaced
+from jax_mpk.compiler.ir.dtypes import I32, U32, U64, DType, is_float
+from jax_mpk.compiler.ir.expr import Expr, apply, cast, clamp, const, from_index, select
+from jax_mpk.compiler.ir.index import Index, Var
+
+MAX_SORTED = 4096  # ranks are counted, so the work is the square of this
+MAX_TOP_K = 256  # of a longer axis; each is a reduction that waits for the one before
+_FEW = 16
+
+
+def _sign_bit(dtype: DType) -> int:
+    return 1 << 8 * dtype.itemsize - 1
+
+
+def _key(x: Expr) -> Expr:
+    """A key of 32 or 64 bits. Floats take their total order: -NaN, -inf, ..., -0, +0, ..., inf, NaN."""
+    if is_float(x.dtype):
+        bits = to_bits(x, x.dtype)
+        negative = with_const("shift_right_arithmetic", bits, 8 * x.dtype.itemsize - 1)
+        return apply("xor", bits, with_const("or", negative, _sign_bit(x.dtype)))
+    wide = U64 if x.dtype.itemsize == 8 else U32
+    return with_const("xor", cast(x, wide), _sign_bit(wide)) if x.dtype.kind == "i" else cast(x, wide)
+
+
+def _from_key(key: Expr, dtype: DType) -> Expr:
+    if is_float(dtype):
+        negative = with_const("shift_right_arithmetic", apply("not", key), 8 * dtype.itemsize - 1)
+        return from_bits(apply("xor", key, with_const("or", negative, _sign_bit(dtype))), dtype)
+    return cast(with_const("xor", key, _sign_bit(key.dtype)) if dtype.kind == "i" else key, dtype)
+
+
+def _numeric_key(x: Expr, descending: bool = False) -> Expr:
+    """As `_key`, but the two zeros are equal, and every NaN has the highest key."""
+    key = _key(apply("add", x, const(0, x.dtype)) if is_float(x.dtype) else x)  # -0 + 0 is +0
+    key = apply("not", key) if descending else key
+    if not is_float(x.dtype):
+        return key
+    return select(apply("ne", x, x), const(np.iinfo(unsigned(x.dtype)).max, key.dtype), key)
+
+
+def _with_position(key: Expr, position: Index) -> Expr:
+    """Of two equal keys, the earlier becomes the larger."""
+    return pack(key, apply("not", index_value(position, U32)))
+
+
+def _position_in(packed: Expr, dtype: DType) -> Expr:
+    return cast(apply("not", cast(packed, U32)), dtype)
+
+
+def _arg_extreme(smallest: bool) -> Lowering:
+    def lower(site: Site, x: Value) -> Value:
+        (axis,) = site.params["axes"]
+        along = Var("r0", x.shape[axis])
+        key = _numeric_key(x.rounded.at(inserted(site.indices, axis, along.index)), smallest)
+        if key.dtype == U32 and along.size <= 2**32:
+            best = site.reduce("max", [along], _with_position(key, along.index), dtype=U64)
+            return site.map(_position_in(best.expr, site.dtype))
+        is_best = apply("eq", key, site.reduce("max", [along], key, dtype=key.dtype).expr)
+        candidate = select(is_best, index_value(along.index, I64), const(along.size, I64))
+        return site.map(cast(site.reduce("min", [along], candidate, dtype=I64).expr, site.dtype))
+
+    return lower
+
+
+rule("argmax")(_arg_extreme(smallest=False))
+rule("argmin")(_arg_extreme(smallest=True))
+
+
+def _sorted_positions(site: Site, keys: Sequence[Value], axis: int, count: int) -> Value:
+    """Where the first `count` elements of a stable ascending sort come from."""
+    shape = keys[0].shape
+    indices, other = axis_indices(shape), Var("r0", shape[axis])
+    precedes = apply("lt", from_index(other.index), from_index(indices[axis]))
+    for key in reversed(keys):
+        theirs = key.at(replaced(indices, axis, other.index))
+        precedes = select(apply("eq", theirs, key.expr), precedes, apply("lt", theirs, key.expr))
+    ranks = site.reduce("add", [other], cast(precedes, I32), shape, I32)
+    shape = replaced(shape, axis, count)
+    indices = axis_indices(shape)
+    lands_here = apply("eq", from_index(indices[axis]), ranks.at(replaced(indices, axis, other.index)))
+    return site.reduce("max", [other], select(lands_here, from_index(other.index), const(0, I32)), shape, I32)
+
+
+def _taken(site: Site, x: Value, positions: Value, axis: int) -> Value:
+    where = replaced(axis_indices(positions.shape), axis, clamp(positions.expr, 0, x.shape[axis] - 1))
+    return site.map(x.at(where), positions.shape, x.dtype)
+
+
+def _short_enough_to_sort(step: Step) -> str | None:
+    if step.inputs[0].aval.shape[step.params["dimension"]] > MAX_SORTED:
+        return f"it sorts at most {MAX_SORTED:,} elements (top_k takes any number)"
+    return None
+
+
+@rule("sort", limit=_short_enough_to_sort)
+def _sort(site: Site, *operands: Value) -> list[Value]:
+    axis = site.params["dimension"]
+    bodies = [_numeric_key(x.rounded.expr) for x in operands[: site.params["num_keys"]]]
+    keys = [site.map(body, dtype=body.dtype) for body in bodies]
+    positions = _sorted_positions(site, keys, axis, site.shape[axis])
+    return [_taken(site, x, positions, axis) for x in operands]
+
+
+def _top_axis(params: dict[str, int], rank: int) -> int:
+    return params.get("axis", params.get("reduction_dimension", -1)) % rank
+
+
+def _few_enough(step: Step) -> str | None:
+    operand = step.inputs[0].aval
+    if not step.params.get("aggregate_to_topk", True):
+        return "aggregate_to_topk must be true"
+    if operand.shape[_top_axis(step.params, len(operand.shape))] <= MAX_SORTED:
+        return None
+    if step.params["k"] > MAX_TOP_K or operand.dtype.itemsize == 8:
+        return f"of more than {MAX_SORTED:,} elements it takes at most {MAX_TOP_K}, and no 64-bit type"
+    return None
+
+
+@rule("top_k", "approx_top_k", limit=_few_enough)
+def _top_k(site: Site, x: Value) -> list[Value]:
+    axis, k = _top_axis(site.params, len(x.shape)), site.params["k"]
+    size, index_type = x.shape[axis], site.results[1].dtype
+
+    def oriented(key: Expr) -> Expr:
+        return key if site.params.get("is_max_k", True) else apply("not", key)
+
+    key = oriented(_key(x.rounded.expr))
+    if key.dtype == U64 or (k > _FEW and size <= MAX_SORTED):
+        positions = _sorted_positions(site, [site.map(apply("not", key), x.shape, key.dtype)], axis, k)
+        return [
+            _taken(site, x, positions, axis),
+            site.map(cast(positions.expr, index_type), dtype=index_type),
+        ]
+    along, shape = Var("r0", size), replaced(x.shape, axis, 1)
+    packed = site.map(_with_position(key, axis_indices(x.shape)[axis]), x.shape, U64)
+    candidate = packed.at(replaced(axis_indices(shape), axis, along.index))
+    best = [site.reduce("max", [along], candidate, shape, U64)]
+    while len(best) < k:
+        below = select(apply("lt", candidate, best[-1].expr), candidate, const(0, U64))
+        best.append(site.reduce("max", [along], below, shape, U64))
+    top = concatenated(site, best, axis).expr
+    values = site.map(_from_key(oriented(high_word(top)), x.expr.dtype))
+    return [values, site.map(_position_in(top, index_type), dtype=index_type)]

@@ -1,0 +1,190 @@
+"""Flattens a jaxpr into a straight line of steps: calls inlined, scans unrolled, dead code dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from jax_mpk.compiler.importer.compat import open_jaxpr, scan_counts
+from jax_mpk.compiler.importer.sources import is_library_function, source_of
+from jax_mpk.compiler.importer.values import array_type
+
+MAX_STEPS = 200_000
+
+# Primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "remat2": "jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "custom_vmap_call": "call",
+    "composite": "jaxpr",
+}
+
+# Primitives whose results are their operands.
+IDENTITIES = frozenset(
+    {"copy", "device_put", "layout_constraint", "name", "optimization_barrier", "pvary", "random_clone"}
+    | {"reshard", "sharding_constraint", "stop_gradient"}
+)
+
+
+class Slot:
+    """An array that is assigned once. A constant's is `array`."""
+
+    __slots__ = ("array", "aval", "type")
+
+    def __init__(self, aval: Any, array: Any = None) -> None:
+        self.aval, self.array, self.type = aval, array, array_type(aval)
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    """One use of a primitive. `eqn` is None for those that unrolling adds."""
+
+    name: str
+    params: dict[str, Any]
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+    source: str
+    eqn: Any = None
+
+
+@dataclass
+class Trace:
+    arguments: list[Slot]
+    steps: list[Step]
+    results: list[Slot]
+
+
+def flatten_jaxpr(closed_jaxpr: Any) -> Trace:
+    flattener = _Flattener()
+    arguments = [Slot(var.aval) for var in open_jaxpr(closed_jaxpr)[0].invars]
+    results = flattener.call(closed_jaxpr, arguments, "an unknown line")
+    return Trace(arguments, live_steps(flattener.steps, results), results)
+
+
+def flatten_equation(eqn: Any) -> list[Step]:
+    flattener = _Flattener()
+    inputs = [Slot(atom.aval, atom.val if isinstance(atom, Literal) else None) for atom in eqn.invars]
+    results = flattener.equation(eqn, inputs, source_of(eqn) or "an unknown line")
+    return live_steps(flattener.steps, results)
+
+
+def live_steps(steps: Sequence[Step], results: Iterable[Slot]) -> list[Step]:
+    needed, kept = set(results), []
+    for step in reversed(steps):
+        if not needed.isdisjoint(step.outputs) or _has_effects(step):
+            needed.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _has_effects(step: Step) -> bool:
+    # jax tracks the use of a named axis as an effect, though nothing can observe it.
+    effects = step.eqn.effects if step.eqn is not None else ()
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in effects)
+
+
+def _unrolled_size(jaxpr: Any) -> int:
+    return sum(
+        1 + eqn.params.get("length", 1) * sum(map(_unrolled_size, jaxprs_in_params(eqn.params)))
+        for eqn in open_jaxpr(jaxpr)[0].eqns
+    )
+
+
+def _platform_branch(platforms: Sequence[Sequence[str] | None]) -> int:
+    here = {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+    return next((n for n, names in enumerate(platforms) if names and here in names), len(platforms) - 1)
+
+
+class _Flattener:
+    """Whatever it cannot open stays one step, for which there is no rule."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self._library_depth = 0
+
+    def call(self, callee: Any, inputs: Sequence[Slot], source: str) -> list[Slot]:
+        jaxpr, consts = open_jaxpr(callee)
+        slots = {var: Slot(var.aval, array) for var, array in zip(jaxpr.constvars, consts, strict=True)}
+        slots.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atoms: Iterable[Any]) -> list[Slot]:
+            return [Slot(a.aval, a.val) if isinstance(a, Literal) else slots[a] for a in atoms]
+
+        for eqn in jaxpr.eqns:
+            line = source if self._library_depth else source_of(eqn) or source
+            slots.update(zip(eqn.outvars, self.equation(eqn, read(eqn.invars), line), strict=True))
+        return read(jaxpr.outvars)
+
+    def equation(self, eqn: Any, inputs: list[Slot], source: str) -> Sequence[Slot]:
+        name, params = eqn.primitive.name, eqn.params
+        if name in IDENTITIES:
+            return inputs
+        if name in CALLS:
+            callee = params[CALLS[name]]
+            is_library = name == "jit" and is_library_function(open_jaxpr(callee)[0])
+            self._library_depth += is_library
+            outputs = self.call(callee, inputs, source)
+            self._library_depth -= is_library
+            return outputs
+        if name == "shard_map" and params["mesh"].size == 1:
+            return self.call(params["jaxpr"], inputs, source)
+        if name == "platform_index":
+            return [Slot(eqn.outvars[0].aval, np.int32(_platform_branch(params["platforms"])))]
+        if name == "cond":
+            return self._cond(eqn, inputs, source)
+        if name == "scan" and params["length"] * (1 + _unrolled_size(params["jaxpr"])) <= MAX_STEPS:
+            return self._scan(eqn, inputs, source)
+        if name in ("random_bits", "random_split"):
+            params = params | {"partitionable": eqn.ctx.threefry_partitionable}
+        return self._add(name, params, inputs, [var.aval for var in eqn.outvars], source, eqn)
+
+    def _add(
+        self,
+        name: str,
+        params: dict[str, Any],
+        inputs: Sequence[Slot],
+        avals: Sequence[Any],
+        source: str,
+        eqn: Any = None,
+    ) -> list[Slot]:
+        outputs = [Slot(aval) for aval in avals]
+        self.steps.append(Step(name, params, inputs, outputs, source, eqn))
+        return outputs
+
+    def _cond(self, eqn: Any, inputs: list[Slot], source: str) -> list[Slot]:
+        which, *operands = inputs
+        branches = eqn.params["branches"]
+        if isinstance(which.array, int | np.generic | np.ndarray):
+            return self.call(branches[int(which.array)], operands, source)
+        choices = zip(*(self.call(branch, operands, source) for branch in branches), strict=True)
+        return [
+            self._add("select_n", {}, [which, *cases], [var.aval], source)[0]
+            for var, cases in zip(eqn.outvars, choices, strict=True)
+        ]
+
+    def _scan(self, eqn: Any, inputs: list[Slot], source: str) -> list[Slot]:
+        body, length = eqn.params["jaxpr"], eqn.params["length"]
+        fixed, carried = scan_counts(eqn.params)
+        consts, carry = inputs[:fixed], inputs[fixed : fixed + carried]
+        row_vars = open_jaxpr(body)[0].invars[fixed + carried :]
+        xs = [
+            self._add("unstack", {"axis": 0}, [stacked], [var.aval] * length, source)
+            for stacked, var in zip(inputs[fixed + carried :], row_vars, strict=True)
+        ]
+        ys: list[list[Slot]] = [[] for _ in range(length)]
+        for trip in range(length)[:: -1 if eqn.params["reverse"] else 1]:
+            outputs = self.call(body, [*consts, *carry, *(rows[trip] for rows in xs)], source)
+            carry, ys[trip] = outputs[:carried], outputs[carried:]
+        return carry + [
+            self._add("stack", {"axis": 0}, [row[n] for row in ys], [var.aval], source)[0]
+            for n, var in enumerate(eqn.outvars[carried:])
+        ]

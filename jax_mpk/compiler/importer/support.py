@@ -1,0 +1,64 @@
+"""Decides what can be imported, and says why not."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jax_mpk.compiler.importer import rules as rules  # fills the table
+from jax_mpk.compiler.importer.steps import MAX_STEPS, Slot, Step, Trace, flatten_equation, flatten_jaxpr
+from jax_mpk.compiler.importer.table import RULES, has_pairs, rule_for
+from jax_mpk.errors import UnsupportedError
+
+_CURE = "Pass fallback=True to leave it to XLA, or move it out of the step."
+_NO_RULE = {
+    "while": "its trip count is known only at run time (a scan, or a fori_loop with constant bounds, works)",
+    "scan": f"unrolled, it would pass the limit of {MAX_STEPS:,} equations in a program",
+    "shard_map": "it spans several devices (call megakernel inside the shard_map)",
+}
+
+
+def unsupported_reason(eqn: Any) -> str | None:
+    """None if this equation can be imported, with all that it calls."""
+    return _first_refusal(flatten_equation(eqn))
+
+
+def require_supported(closed_jaxpr: Any) -> None:
+    """Raises UnsupportedError for the first live equation that cannot be imported."""
+    check(flatten_jaxpr(closed_jaxpr))
+
+
+def check(trace: Trace) -> None:
+    if refusal := _first_refusal(trace.steps):
+        raise UnsupportedError(f"{refusal} {_CURE}")
+    if len(trace.steps) > MAX_STEPS:
+        raise UnsupportedError(
+            f"The step has {len(trace.steps):,} equations once its scans are unrolled, and the limit is "
+            f"{MAX_STEPS:,}. Keep the outermost loop outside the megakernel."
+        )
+    for slot in trace.results:
+        if slot.type is None and slot not in trace.arguments:
+            raise UnsupportedError(f"A megakernel cannot return {_types([slot])}. Move it out of the step.")
+
+
+def _first_refusal(steps: Iterable[Step]) -> str | None:
+    for step in steps:
+        if reason := _reason(step):
+            signature = f"({_types(step.inputs)}) -> ({_types(step.outputs)})"
+            return f"A megakernel cannot run `{step.name}` {signature} at {step.source}: {reason}."
+    return None
+
+
+def _reason(step: Step) -> str | None:
+    if step.name not in RULES:
+        return _NO_RULE.get(step.name, "the compiler has no rule for this primitive")
+    for slot in (*step.inputs, *step.outputs):
+        if slot.type is None:
+            return f"arrays of type {_types([slot])} are not supported"
+    rule = rule_for(step)
+    if rule.pairs == "refused" and has_pairs(step):
+        return "it is not supported on complex numbers or PRNG keys"
+    return rule.limit(step) if rule.limit else None
+
+
+def _types(slots: Iterable[Slot]) -> str:
+    names = [slot.aval.str_short() for slot in slots]
+    return ", ".join(names if len(names) <= 8 else [*names[:8], "..."])
