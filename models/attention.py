@@ -1,0 +1,78 @@
+"""Attention of a few new tokens over a cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from .rotary import Rotary, rotate
+
+LayerCache = tuple[jax.Array, jax.Array]  # keys and values, each [B, KV, S, D]
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """How a layer treats positions. Layers of one kind share their mask and their angles."""
+
+    rotary: Rotary | None = None
+    window: int | None = None  # a token sees this many positions, its own included
+
+
+class Span(NamedTuple):
+    """Where T new tokens go, and what they may see."""
+
+    first_slots: jax.Array  # [B]: the tokens fill consecutive cache slots from here
+    positions: jax.Array  # [B, T]
+    visible: jax.Array  # [B, T, S], boolean
+    cos_sin: tuple[jax.Array, jax.Array] | None = None
+
+    @staticmethod
+    def causal(first_slots: jax.Array, count: int, capacity: int) -> Span:
+        positions = first_slots[:, None] + jnp.arange(count, dtype=first_slots.dtype)
+        return Span(first_slots, positions, jnp.arange(capacity) <= positions[:, :, None])
+
+    def seen_by(self, kind: LayerKind) -> Span:
+        """This span narrowed to a layer's window, with that layer's rotary angles."""
+        visible, capacity = self.visible, self.visible.shape[-1]
+        if kind.window is not None and kind.window < capacity:
+            visible &= jnp.arange(capacity) > self.positions[:, :, None] - kind.window
+        cos_sin = kind.rotary.cos_sin(self.positions) if kind.rotary else None
+        return self._replace(visible=visible, cos_sin=cos_sin)
+
+
+def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
+    return x if cap is None else jnp.tanh(x / cap) * cap
+
+
+def attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    span: Span,
+    cache: LayerCache,
+    scale: float,
+    cap: float | None = None,
+) -> tuple[jax.Array, LayerCache]:
+    """Stores keys and values [B, T, KV, D], then attends with queries [B, T, H, D]. Gives [B, T, H * D]."""
+    batch, count, kv_heads, head_size = keys.shape
+    if span.cos_sin is not None:
+        queries, keys = rotate(queries, *span.cos_sin), rotate(keys, *span.cos_sin)
+    keys = _store(cache[0], keys, span.first_slots)
+    values = _store(cache[1], values, span.first_slots)
+
+    groups = queries.reshape(batch, count, kv_heads, -1, head_size)
+    scores = jnp.einsum("btkgd,bksd->bktgs", groups, keys, preferred_element_type=jnp.float32)
+    scores = jnp.where(span.visible[:, None, :, None], soft_cap(scores * scale, cap), -1e30)
+    mixed = jnp.einsum("bktgs,bksd->btkgd", jax.nn.softmax(scores).astype(values.dtype), values)
+    return mixed.reshape(batch, count, -1), (keys, values)
+
+
+def _store(cache: jax.Array, new: jax.Array, first_slots: jax.Array) -> jax.Array:
+    new = new.swapaxes(1, 2).astype(cache.dtype)
+    if len(cache) == 1:  # XLA runs a plain update faster than the scatter that vmap makes of it
+        return jax.lax.dynamic_update_slice_in_dim(cache, new, first_slots[0], axis=2)
+    store_row = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
+    return store_row(cache, new, first_slots, 1)

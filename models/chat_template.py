@@ -1,0 +1,82 @@
+"""A checkpoint's chat template, rendered in Jinja's sandbox."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from .errors import CheckpointError, first_line
+from .files import Files
+from .settings import Settings
+
+Message = Mapping[str, str]  # "role" and "content"
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._special_tokens = special_tokens
+
+    @staticmethod
+    def read(
+        files: Files, tokenizer_config: Settings, special_tokens: Mapping[str, str]
+    ) -> ChatTemplate | None:
+        source: Any = (
+            files.text("chat_template.jinja")
+            or tokenizer_config.values.get("chat_template")
+            or files.settings("chat_template.json").values.get("chat_template")
+        )
+        if not source:
+            return None
+        if isinstance(source, list):  # several templates, by name
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template")
+        if not isinstance(source, str):
+            tokenizer_config.refuse("chat_template", "text, or a list with a template named default")
+        return ChatTemplate(source, special_tokens)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation as the model expects it, ending where the assistant's reply begins."""
+        try:
+            return self._compiled.render(
+                messages=messages, add_generation_prompt=True, **self._special_tokens
+            )
+        except Exception as error:  # a template is a program, and can raise whatever Python can
+            raise CheckpointError(f"The checkpoint's chat template failed ({first_line(error)}).") from None
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        # Templates are written for transformers, so they get the options and helpers that it provides.
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        sandbox.filters["tojson"] = _to_json
+        helpers = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        return sandbox.from_string(self.source, globals=helpers | {"tools": None, "documents": None})
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """{% generation %} marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML

@@ -1,0 +1,115 @@
+"""What every family has in common: its dimensions, its cache and its forward pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from .attention import LayerCache, LayerKind, Span, soft_cap
+from .layers import Factory
+from .settings import Settings
+from .tokenizer import Tokenizer
+
+Cache = list[LayerCache]
+MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    vocabulary: int
+    context: int  # the most tokens in a sequence, prompt included
+    width: int
+    mlp_width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    layers: tuple[LayerKind, ...]
+    activation: str
+    epsilon: float
+    tied: bool  # the embedding serves as the head
+    logit_cap: float | None = None
+
+
+class Decoder(nnx.Module):
+    """A decoder-only language model. A family subclasses this in a file of its own under families/.
+
+    A layer is called as ``layer(x, span, layer_cache)``, and returns the new x and the new layer cache.
+    """
+
+    model_types: ClassVar[tuple[str, ...]] = ()  # the values of model_type in config.json that it serves
+    stored_layers: ClassVar[str] = "layers"  # what checkpoints call the list of layers
+    stores_out_in: ClassVar[bool] = True  # checkpoints hold its matrices transposed, as torch.nn.Linear does
+    unused_tensors: ClassVar[str] = r"\.rotary_emb\.inv_freq$"  # a pattern for stored tensors to pass over
+
+    layers: nnx.List
+
+    def __init__(self, config: Config, make: Factory) -> None:
+        self.config = config
+        self.lm_head = None if config.tied else make.linear(config.width, config.vocabulary)
+        self.tokenizer: Tokenizer | None = None
+        self.stop_tokens: tuple[int, ...] = ()
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> Config:
+        raise NotImplementedError
+
+    @property
+    def token_table(self) -> nnx.Embed:
+        raise NotImplementedError
+
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        """[B, T] tokens at [B, T] positions, as the first layer's input [B, T, width]."""
+        raise NotImplementedError
+
+    def final_norm(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def __call__(self, tokens: jax.Array, positions: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+        """Feeds tokens [B, T], each row from its own position [B]. Gives logits [B, T, V] and the new cache.
+
+        The caller keeps tokens within the vocabulary, and position + T within the cache.
+        """
+        return self.forward(tokens, Span.causal(positions, tokens.shape[1], cache[0][0].shape[2]), cache)
+
+    def forward(self, tokens: jax.Array, span: Span, cache: Cache) -> tuple[jax.Array, Cache]:
+        """The forward pass, under any mask."""
+        spans = {kind: span.seen_by(kind) for kind in dict.fromkeys(self.config.layers)}
+        x, updated = self.embed(tokens, span.positions), []
+        for layer, kind, layer_cache in zip(self.layers, self.config.layers, cache, strict=True):
+            x, layer_cache = layer(x, spans[kind], layer_cache)
+            updated.append(layer_cache)
+        return self.logits(x), updated
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        x = self.final_norm(x)
+        if self.lm_head is None:
+            logits = jnp.einsum("btd,vd->btv", x, self.token_table.embedding[...])
+        else:
+            logits = self.lm_head(x)
+        return soft_cap(logits, self.config.logit_cap)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jnp.dtype(self.token_table.embedding.dtype)
+
+    def lookup_tables(self) -> list[nnx.Embed]:
+        """The tables of which a token reads one row: all but an embedding that is also the head."""
+        tables = [child for child in vars(self).values() if isinstance(child, nnx.Embed)]
+        return [table for table in tables if not (self.config.tied and table is self.token_table)]
+
+    def cache_shapes(self, batch: int, capacity: int) -> list[tuple[Any, Any]]:
+        shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
+        return [(jax.ShapeDtypeStruct(shape, self.dtype),) * 2 for _ in self.config.layers]
+
+    def empty_cache(self, batch: int, capacity: int) -> Cache:
+        return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self.cache_shapes(batch, capacity))
+
+    @classmethod
+    def abstract(cls, config: Config, dtype: DTypeLike) -> Decoder:
+        """The model with shapes in place of weights: it takes no memory."""
+        return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0))))

@@ -1,0 +1,41 @@
+"""The model families. Every Decoder subclass in this folder is found by its model_types."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+
+from ..decoder import Config, Decoder
+from ..errors import CheckpointError
+from ..settings import Settings
+
+
+@functools.cache
+def families() -> dict[str, type[Decoder]]:
+    found: dict[str, type[Decoder]] = {}
+    for file in pkgutil.iter_modules(__path__):
+        for value in vars(importlib.import_module(f"{__name__}.{file.name}")).values():
+            if isinstance(value, type) and issubclass(value, Decoder):
+                found |= dict.fromkeys(value.model_types, value)
+    return dict(sorted(found.items()))
+
+
+def read_architecture(settings: Settings) -> tuple[type[Decoder], Config]:
+    """The family and the dimensions that a config.json describes."""
+    if "model_type" not in settings:
+        settings.refuse("model_type", "one of " + ", ".join(families()))
+    model_type = settings.values["model_type"]
+    if not isinstance(model_type, str) or model_type not in families():
+        raise CheckpointError(
+            f"The architecture {model_type!r} is not supported, only {', '.join(families())}."
+        )
+    for key in ("quantization_config", "quantization"):  # the second is MLX's spelling
+        if settings.values.get(key):
+            method = settings.section(key).values.get("quant_method", "an unnamed method")
+            raise CheckpointError(
+                f"The checkpoint is quantised with {method}, which is not supported: "
+                "use its float32, float16 or bfloat16 original."
+            )
+    family = families()[model_type]
+    return family, family.read_config(settings)

@@ -1,0 +1,97 @@
+"""Gemma 2, and the text model of Gemma 3: Llama with more norms, soft caps and alternating windows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from ..attention import LayerCache, Span
+from ..layers import ACTIVATIONS, Factory
+from ..settings import Settings
+from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
+
+
+class GemmaLayer(LlamaLayer):
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        super().__init__(config, make)
+        self.pre_feedforward_layernorm = config.norm(config.width, make)
+        self.post_feedforward_layernorm = config.norm(config.width, make)
+
+    def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
+        attended, cache = self.self_attn(self.input_layernorm(x), span, cache)
+        x = x + self.post_attention_layernorm(attended)
+        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x))), cache
+
+
+class Gemma(Llama):
+    model_types = ("gemma2", "gemma3_text", "gemma3")
+    layer_class = GemmaLayer
+    unused_tensors = Llama.unused_tensors + r"|\b(vision_tower|multi_modal_projector)\."
+
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        return super().embed(tokens, positions) * self.config.width**0.5
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> LlamaConfig:
+        model_type = settings.values["model_type"]
+        if model_type == "gemma3":
+            settings = settings.section("text_config")
+        if model_type == "gemma2":
+            settings = settings.over(**_GEMMA2)
+            config = read_llama_config(settings, lambda layer: layer % 2 == 0)
+            config = replace(config, score_cap=settings.optional_number("attn_logit_softcapping"))
+        else:
+            settings = _with_rope_by_layer_type(settings.over(**_GEMMA3))
+            period = settings.integer("sliding_window_pattern", 6)
+            config = replace(
+                read_llama_config(settings, lambda layer: (layer + 1) % period > 0), qk_norm=True
+            )
+        if settings.flag("use_bidirectional_attention"):
+            settings.refuse("use_bidirectional_attention", "false in a model that generates text")
+        return replace(
+            config,
+            activation=settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
+            score_scale=settings.number("query_pre_attn_scalar") ** -0.5,
+            logit_cap=settings.optional_number("final_logit_softcapping"),
+            norm_offset=1.0,
+        )
+
+
+def _with_rope_by_layer_type(settings: Settings) -> Settings:
+    """Gemma 3's windowed layers have their own base and no scaling. Spells that as transformers 5 does."""
+    given = settings.section("rope_parameters")
+    full = given if "rope_parameters" in settings else settings.section("rope_scaling")
+    sliding = given.section("sliding_attention").over(rope_theta=settings.number("rope_local_base_freq"))
+    by_type = {
+        "full_attention": full.values.get("full_attention", full.values),
+        "sliding_attention": sliding.values,
+    }
+    return Settings({**settings.values, "rope_parameters": by_type}, settings.source)
+
+
+# What transformers assumes for a key that config.json leaves out, as Gemma 3's do with most.
+_SHARED: dict[str, Any] = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_GEMMA2 = _SHARED | {
+    "vocab_size": 256_000,
+    "max_position_embeddings": 8192,
+    "attn_logit_softcapping": 50,
+    "final_logit_softcapping": 30,
+}
+_GEMMA3 = _SHARED | {
+    "vocab_size": 262_208,
+    "max_position_embeddings": 131_072,
+    "rope_theta": 1_000_000,
+    "rope_local_base_freq": 10_000,
+}

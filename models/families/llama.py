@@ -1,0 +1,161 @@
+"""Llama and its close kin: SmolLM2, Mistral, Qwen2 and Qwen3. Attributes bear their checkpoint names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax
+from flax import nnx
+
+from ..attention import LayerCache, LayerKind, Span, attend
+from ..decoder import MAX_LAYERS, Config, Decoder
+from ..layers import ACTIVATIONS, Factory, RMSNorm, look_up
+from ..rotary import read_rotary
+from ..settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaConfig(Config):
+    score_scale: float
+    score_cap: float | None = None
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    norm_offset: float = 0.0
+
+    def norm(self, size: int, make: Factory) -> RMSNorm:
+        return RMSNorm(size, self.epsilon, make, self.norm_offset)
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        self.config = config
+        query_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
+        self.q_proj = make.linear(config.width, query_width, config.qkv_bias)
+        self.k_proj = make.linear(config.width, kv_width, config.qkv_bias)
+        self.v_proj = make.linear(config.width, kv_width, config.qkv_bias)
+        self.o_proj = make.linear(query_width, config.width, config.out_bias)
+        if config.qk_norm:
+            self.q_norm = config.norm(config.head_size, make)
+            self.k_norm = config.norm(config.head_size, make)
+
+    def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
+        config = self.config
+        by_head = (*x.shape[:2], -1, config.head_size)
+        q, k, v = (project(x).reshape(by_head) for project in (self.q_proj, self.k_proj, self.v_proj))
+        if config.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        mixed, cache = attend(q, k, v, span, cache, config.score_scale, config.score_cap)
+        return self.o_proj(mixed), cache
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        self.activation = config.activation
+        self.gate_proj = make.linear(config.width, config.mlp_width, config.mlp_bias)
+        self.up_proj = make.linear(config.width, config.mlp_width, config.mlp_bias)
+        self.down_proj = make.linear(config.mlp_width, config.width, config.mlp_bias)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
+
+
+class LlamaLayer(nnx.Module):
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        self.input_layernorm = config.norm(config.width, make)
+        self.self_attn = Attention(config, make)
+        self.post_attention_layernorm = config.norm(config.width, make)
+        self.mlp = GatedMLP(config, make)
+
+    def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
+        attended, cache = self.self_attn(self.input_layernorm(x), span, cache)
+        x = x + attended
+        return x + self.mlp(self.post_attention_layernorm(x)), cache
+
+
+class Llama(Decoder):
+    model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
+    layer_class: ClassVar[type[LlamaLayer]] = LlamaLayer
+
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        super().__init__(config, make)
+        self.embed_tokens = make.embedding(config.vocabulary, config.width)
+        self.layers = nnx.List([self.layer_class(config, make) for _ in config.layers])
+        self.norm = config.norm(config.width, make)
+
+    @property
+    def token_table(self) -> nnx.Embed:
+        return self.embed_tokens
+
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+        return look_up(self.embed_tokens, tokens)
+
+    def final_norm(self, x: jax.Array) -> jax.Array:
+        return self.norm(x)
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> LlamaConfig:
+        model_type = settings.values["model_type"]
+        settings = settings.over(**_DEFAULTS[model_type])
+        if model_type == "llama":
+            config = read_llama_config(settings, lambda layer: False)
+            return replace(config, mlp_bias=settings.flag("mlp_bias"))
+        if model_type == "mistral":
+            return read_llama_config(settings, lambda layer: "sliding_window" in settings)
+        windowed = settings.flag("use_sliding_window") and "sliding_window" in settings
+        first_windowed = settings.integer("max_window_layers", 28, least=0)
+        config = read_llama_config(settings, lambda layer: windowed and layer >= first_windowed)
+        if model_type == "qwen2":
+            return replace(config, qkv_bias=True, out_bias=False)
+        return replace(config, qk_norm=True)
+
+
+# What transformers assumes for a key that config.json leaves out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131_072, "sliding_window": 4096, "num_key_value_heads": 8},
+    "qwen2": {"max_position_embeddings": 32_768, "sliding_window": 4096},
+    "qwen3": {"max_position_embeddings": 32_768, "sliding_window": 4096, "head_dim": 128},
+}
+
+
+def read_llama_config(settings: Settings, slides: Callable[[int], bool]) -> LlamaConfig:
+    """Reads the keys that Llama-like families share. Without layer_types, slides says which have a window."""
+    width, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
+    kv_heads = settings.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        settings.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_size = settings.integer("head_dim", width // heads, most=4096)
+
+    count, types = settings.integer("num_hidden_layers", most=MAX_LAYERS), settings.values.get("layer_types")
+    known = ("full_attention", "sliding_attention")
+    if types is None:
+        types = [known[slides(layer)] for layer in range(count)]
+    if not isinstance(types, list) or len(types) != count or any(name not in known for name in types):
+        settings.refuse("layer_types", f"a list of {count}, each {' or '.join(known)}")
+    kinds = {
+        name: LayerKind(
+            read_rotary(settings, head_size, name),
+            settings.integer("sliding_window") if name == "sliding_attention" else None,
+        )
+        for name in dict.fromkeys(types)
+    }
+    return LlamaConfig(
+        vocabulary=settings.integer("vocab_size"),
+        context=settings.integer("max_position_embeddings"),
+        width=width,
+        mlp_width=settings.integer("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=head_size,
+        layers=tuple(kinds[name] for name in types),
+        activation=settings.choice("hidden_act", ACTIVATIONS, "silu"),
+        epsilon=settings.number("rms_norm_eps", 1e-6),
+        tied=settings.flag("tie_word_embeddings"),
+        score_scale=head_size**-0.5,
+        qkv_bias=settings.flag("attention_bias"),
+        out_bias=settings.flag("attention_bias"),
+    )

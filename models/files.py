@@ -1,0 +1,136 @@
+"""A checkpoint's files, from a folder or from the Hugging Face hub."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from .errors import CheckpointError, first_line
+from .settings import Settings
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Files:
+    """Finds a checkpoint's files by name, and downloads each when it is first asked for."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(name_or_folder)
+        self._folder = Path(os.path.expanduser(self.name))
+        self._revision = revision
+        self._unreachable = False
+        if not self.name.strip():
+            raise CheckpointError(
+                "The model's name is empty: give a folder or a name on the Hugging Face hub."
+            )
+        if os.path.isfile(self._folder):
+            raise CheckpointError(f"{self.name} is a file: give the folder that holds config.json instead.")
+        self._on_hub = not os.path.isdir(self._folder)
+        if not self._on_hub:
+            if revision is not None:
+                raise CheckpointError(f"{self.name} is a folder, so it has no revision {revision!r}.")
+            return
+        if not isinstance(name_or_folder, str) or self.name.startswith((".", "/", "~")):
+            raise CheckpointError(f"The folder {self.name} does not exist.")
+        config = self._download("config.json")
+        if config is None:
+            raise self.missing("config.json", " on the Hugging Face hub, and is not a folder: check the name")
+        # The hub's cache names this folder for its commit. Pinning it keeps all files of one version.
+        self._folder, self._revision = config.parent, config.parent.name
+
+    def find(self, file: str) -> Path | None:
+        """The file's path, or None if the checkpoint has no such file."""
+        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+            raise CheckpointError(f"{self.name} refers to {file}, which lies outside the checkpoint.")
+        path: Path | None = self._folder / file
+        if not os.path.isfile(self._folder / file):
+            path = self._download(file) if self._on_hub and self._may_be_on_hub(file) else None
+        if path is not None and _read(path, 64).removeprefix(b"\xef\xbb\xbf").startswith(_LFS_POINTER):
+            raise CheckpointError(
+                f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder."
+            )
+        return path
+
+    def require(self, file: str) -> Path:
+        path = self.find(file)
+        if path is None:
+            raise self.missing(file)
+        return path
+
+    def missing(self, file: str, cure: str = "") -> CheckpointError:
+        if self._unreachable:
+            return CheckpointError(
+                f"{file} of {self.name} is not on this computer, and the Hugging Face hub cannot be "
+                "reached: go online (and unset HF_HUB_OFFLINE), or give a folder."
+            )
+        return CheckpointError(f"{self.name} has no {file}{cure}.")
+
+    def text(self, file: str) -> str | None:
+        path = self.find(file)
+        if path is None:
+            return None
+        data = _read(path)
+        try:  # detect_encoding knows the byte-order marks that Windows editors write
+            return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise CheckpointError(f"{path} is not UTF-8 text (see byte {error.start}).") from None
+
+    def settings(self, file: str, *, required: bool = False) -> Settings:
+        """A JSON file's contents. An optional file that is absent reads as empty."""
+        text = self.text(file)
+        if text is None and required:
+            raise self.missing(file)
+        try:
+            values = {} if text is None else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{self._folder / file} is not valid JSON ({first_line(error)}).") from None
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{self._folder / file} must hold a JSON object.")
+        return Settings(values, file)
+
+    def _may_be_on_hub(self, file: str) -> bool:
+        cached = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self._revision)
+        return not self._unreachable and (cached is None or isinstance(cached, str))
+
+    def _download(self, file: str) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
+        except hub_errors.LocalEntryNotFoundError as error:
+            response = getattr(error.__cause__, "response", None)
+            if response is None:
+                self._unreachable = True
+                return None
+            if response.status_code == 404:  # a mirror's way of saying that there is no such file
+                return None
+            problem = f"could not be downloaded: the hub answered {response.status_code} for {file}"
+        except hub_errors.EntryNotFoundError:
+            return None
+        except hub_errors.GatedRepoError:
+            problem = (
+                f"is gated: accept its terms at https://huggingface.co/{self.name}, "
+                "then run `hf auth login` or set HF_TOKEN"
+            )
+        except hub_errors.RepositoryNotFoundError:
+            problem = (
+                "is neither a folder nor a model on the Hugging Face hub: "
+                "check the name, or set HF_TOKEN if the model is private"
+            )
+        except hub_errors.HFValidationError:
+            problem = "is neither a folder nor a hub name of the form owner/model"
+        except hub_errors.RevisionNotFoundError:
+            problem = f"has no revision {self._revision!r}"
+        except Exception as error:  # each release of the hub's client lets another HTTP library's errors out
+            problem = f"could not be downloaded ({first_line(error)})"
+        raise CheckpointError(f"{self.name} {problem}.")
+
+
+def _read(path: Path, count: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read ({error.strerror}).") from None

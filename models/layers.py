@@ -1,0 +1,67 @@
+"""Layers that several families share. Each computes in the dtype of its input."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+    "relu": jax.nn.relu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
+
+@dataclass(frozen=True)
+class Factory:
+    """Makes a model's weight matrices, so that one place decides how they are stored."""
+
+    dtype: DTypeLike
+    rngs: nnx.Rngs
+
+    def linear(self, inputs: int, outputs: int, bias: bool = False) -> nnx.Linear:
+        return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=self.dtype, rngs=self.rngs)
+
+    def embedding(self, rows: int, width: int) -> nnx.Embed:
+        return nnx.Embed(rows, width, param_dtype=self.dtype, rngs=self.rngs)
+
+
+def look_up(table: nnx.Embed, rows: jax.Array) -> jax.Array:
+    return jnp.take(table.embedding[...], rows, axis=0, mode="clip")
+
+
+class RMSNorm(nnx.Module):
+    """Multiplies by offset + scale after normalising. Gemma stores its scales less one."""
+
+    def __init__(self, size: int, epsilon: float, make: Factory, offset: float = 0.0) -> None:
+        self.scale = nnx.Param(jnp.full(size, 1 - offset, make.dtype))
+        self.epsilon = epsilon
+        self.offset = offset
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide, scale = x.astype(jnp.float32), self.scale[...].astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
+        return (unit * (scale + self.offset if self.offset else scale)).astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, size: int, epsilon: float, make: Factory) -> None:
+        self.scale = nnx.Param(jnp.ones(size, make.dtype))
+        self.bias = nnx.Param(jnp.zeros(size, make.dtype))
+        self.epsilon = epsilon
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        centred = wide - jnp.mean(wide, -1, keepdims=True)
+        unit = centred * jax.lax.rsqrt(jnp.mean(centred * centred, -1, keepdims=True) + self.epsilon)
+        return (unit * self.scale[...] + self.bias[...]).astype(x.dtype)

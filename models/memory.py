@@ -1,0 +1,36 @@
+"""How much memory arrays take, and how much the device has."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+
+
+def size_in_bytes(tree: Any) -> int:
+    """The size of a model, a cache or any other pytree of arrays, real or abstract."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def free_bytes() -> int:
+    """The most that could still be allocated on the first device."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and stats.get("bytes_limit"):
+        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    try:
+        return min(installed, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):  # not in a container, or in one without a limit
+        return installed
+
+
+def shortage(needed: int) -> str | None:
+    """None if so many bytes fit on the device, and otherwise the words that say they do not."""
+    free, device = free_bytes(), jax.local_devices()[0]
+    if needed <= free:
+        return None
+    place = "this computer" if device.platform == "cpu" else f"JAX's share of the {device.device_kind}"
+    return f"needs {needed / 1e9:,.2f} GB, but {place} has room for {free / 1e9:,.2f} GB"

@@ -1,0 +1,102 @@
+"""Rotary position embeddings, and the ways that checkpoints stretch them over longer contexts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .errors import CheckpointError
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]  # radians a position, for each pair of a head's features
+    gain: float = 1.0
+
+    def __repr__(self) -> str:
+        return f"Rotary({len(self.frequencies)} frequencies, gain={self.gain})"
+
+    def cos_sin(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For positions [B, T], two float32 arrays [B, T, 1, D/2] that broadcast over heads."""
+        angles = positions[:, :, None, None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        return (cos, sin) if self.gain == 1 else (cos * self.gain, sin * self.gain)
+
+
+def rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    """Turns each pair (i, i + D/2) of x's last axis by its angle."""
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+
+def read_rotary(settings: Settings, head_size: int, layer_type: str = "full_attention") -> Rotary:
+    """Reads transformers 5's rope_parameters, or transformers 4's rope_theta and rope_scaling."""
+    rope = settings.section("rope_parameters" if "rope_parameters" in settings else "rope_scaling")
+    if layer_type in rope:
+        rope = rope.section(layer_type)
+    rope = rope.over(
+        rope_theta=settings.number("rope_theta", 10_000),
+        partial_rotary_factor=settings.number("partial_rotary_factor", 1),
+        original_max_position_embeddings=settings.integer("max_position_embeddings"),
+    )
+    kind = rope.values.get("rope_type") or rope.values.get("type") or "default"
+    if not isinstance(kind, str) or kind not in _SCALINGS:
+        raise CheckpointError(f"The rope type {kind!r} is not supported, only {', '.join(_SCALINGS)}.")
+    if rope.number("partial_rotary_factor", 1) != 1:
+        rope.refuse("partial_rotary_factor", "1, since this architecture rotates whole heads")
+    if head_size % 2:
+        settings.over(head_dim=head_size).refuse("head_dim", "even")
+    # Rounded to float32 where transformers rounds, since position 4,096 magnifies an ulp to 1e-4.
+    exponents = np.arange(0, head_size, 2, dtype=np.float32) / np.float32(head_size)
+    periods = (rope.number("rope_theta") ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies, gain = _SCALINGS[kind](rope, 1 / periods)
+    return Rotary(tuple(frequencies.astype(np.float32).tolist()), gain)
+
+
+def _slow_down(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarray:
+    """Divides frequencies by factor where kept is 0 or less, not at all where it is 1 or more."""
+    kept = np.clip(kept, 0, 1)
+    return frequencies * kept + frequencies / factor * (1 - kept)
+
+
+def _llama3(rope: Settings, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    if high <= low:
+        rope.refuse("high_freq_factor", "above low_freq_factor")
+    turns = frequencies * (rope.integer("original_max_position_embeddings") / math.tau)
+    return _slow_down(frequencies, rope.number("factor"), (turns - low) / (high - low)), 1.0
+
+
+def _yarn(rope: Settings, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
+    pairs, factor = len(frequencies), rope.number("factor")
+    trained = rope.integer("original_max_position_embeddings")
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(trained / (times * math.tau), rope.number("rope_theta"))
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - (np.arange(pairs) - first) / ((last - first) or 1e-3)
+    usual = gain(1)
+    if rope.values.get("mscale") and rope.values.get("mscale_all_dim"):
+        usual = gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    return _slow_down(frequencies, factor, kept), rope.number("attention_factor", usual)
+
+
+_SCALINGS: dict[str, Callable[[Settings, np.ndarray], tuple[np.ndarray, float]]] = {
+    "default": lambda rope, frequencies: (frequencies, 1.0),
+    "linear": lambda rope, frequencies: (frequencies / rope.number("factor"), 1.0),
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

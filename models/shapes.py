@@ -1,0 +1,114 @@
+"""The dimensions of real models, and models of those dimensions with random weights."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from .checkpoint import float_dtype
+from .decoder import Cache, Decoder
+from .families import read_architecture
+from .settings import Settings
+
+_COLUMNS = (
+    "model_type",
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "intermediate_size",
+    "vocab_size",
+    "max_position_embeddings",
+    "rope_theta",
+    "tie_word_embeddings",
+)
+
+
+def _shape(*row: Any, **more: Any) -> dict[str, Any]:
+    return dict(zip(_COLUMNS, row, strict=True)) | more
+
+
+def _llama3(*sizes: int, tied: bool, factor: int) -> dict[str, Any]:
+    scaling = {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1, "high_freq_factor": 4}
+    scaling["original_max_position_embeddings"] = 8192
+    return _shape("llama", *sizes, 128_256, 131_072, 5e5, tied, rope_scaling=scaling)
+
+
+# Each entry is the part of a config.json that decides the work in a step.
+SHAPES: dict[str, dict[str, Any]] = {
+    "gpt2": {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50_257},
+    "smollm2-135m": _shape("llama", 30, 576, 9, 3, 64, 1536, 49_152, 8192, 1e5, True),
+    "smollm2-360m": _shape("llama", 32, 960, 15, 5, 64, 2560, 49_152, 8192, 1e5, True),
+    "qwen2.5-0.5b": _shape("qwen2", 24, 896, 14, 2, 64, 4864, 151_936, 32_768, 1e6, True),
+    "qwen3-0.6b": _shape("qwen3", 28, 1024, 16, 8, 128, 3072, 151_936, 40_960, 1e6, True),
+    "gemma-3-1b": _shape(
+        "gemma3_text", 26, 1152, 4, 1, 256, 6912, 262_144, 32_768, 1e6, True, sliding_window=512
+    ),
+    "llama-3.2-1b": _llama3(16, 2048, 32, 8, 64, 8192, tied=True, factor=32),
+    "smollm2-1.7b": _shape("llama", 24, 2048, 32, 32, 64, 8192, 49_152, 8192, 1.3e5, True),
+    "qwen3-1.7b": _shape("qwen3", 28, 2048, 16, 8, 128, 6144, 151_936, 40_960, 1e6, True),
+    "gemma-2-2b": _shape("gemma2", 26, 2304, 8, 4, 256, 9216, 256_000, 8192, 1e4, True),
+    "llama-3.2-3b": _llama3(28, 3072, 24, 8, 128, 8192, tied=True, factor=32),
+    "qwen3-4b": _shape("qwen3", 36, 2560, 32, 8, 128, 9728, 151_936, 40_960, 1e6, True),
+    "mistral-7b": _shape("mistral", 32, 4096, 32, 8, 128, 14_336, 32_000, 32_768, 1e4, False),
+    "qwen2.5-7b": _shape("qwen2", 28, 3584, 28, 4, 128, 18_944, 152_064, 32_768, 1e6, False),
+    "llama-3.1-8b": _llama3(32, 4096, 32, 8, 128, 14_336, tied=False, factor=8),
+    "qwen3-8b": _shape("qwen3", 36, 4096, 32, 8, 128, 12_288, 151_936, 40_960, 1e6, False),
+    "gemma-2-9b": _shape("gemma2", 42, 3584, 16, 8, 256, 14_336, 256_000, 8192, 1e4, True),
+    "qwen3-14b": _shape("qwen3", 40, 5120, 40, 8, 128, 17_408, 151_936, 40_960, 1e6, False),
+    "qwen3-32b": _shape("qwen3", 64, 5120, 64, 8, 128, 25_600, 151_936, 40_960, 1e6, False),
+}
+
+
+def abstract_model(shape: str | dict[str, Any], dtype: DTypeLike = "bfloat16", **changes: Any) -> Decoder:
+    """A model without weights, from a name in SHAPES or the contents of a config.json.
+
+    Changes use config.json's keys: ``abstract_model("qwen3-32b", num_hidden_layers=1)``.
+    """
+    if isinstance(shape, str) and shape not in SHAPES:
+        raise ValueError(f"There is no shape named {shape!r}, only {', '.join(SHAPES)}.")
+    family, config = read_architecture(
+        Settings((SHAPES[shape] if isinstance(shape, str) else shape) | changes)
+    )
+    return family.abstract(config, float_dtype(dtype))
+
+
+def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
+    """A copy of the model with weights drawn on the device, scaled to keep activations near 1."""
+    model = nnx.clone(abstract)
+    found = [(path[-1], node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
+    for index, (role, parameter) in enumerate(found):
+        shape = tuple(parameter.shape)
+        mean = 1.0 if role == "scale" else 0.0
+        deviation = 0.1 if len(shape) == 1 else shape[0 if role == "kernel" else 1] ** -0.5
+        key = np.array([seed, index], np.uint32)
+        parameter.set_value(_draw(key, mean, deviation, shape, parameter.dtype))
+    return model
+
+
+def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0) -> Cache:
+    """A cache that looks as if every slot had been written."""
+    shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity))
+    keys = (np.array([seed, 2**31 + index], np.uint32) for index in range(len(shapes)))
+    return structure.unflatten(
+        _draw(key, 0.0, 1.0, s.shape, s.dtype) for key, s in zip(keys, shapes, strict=True)
+    )
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _draw(
+    key: jax.Array, mean: float, deviation: float, shape: tuple[int, ...], dtype: DTypeLike
+) -> jax.Array:
+    # Only the shape is static, so a whole model takes about ten small compilations.
+    bound = 3**0.5
+    unit = jax.random.uniform(
+        jax.random.wrap_key_data(key, impl="threefry2x32"), shape, jnp.float32, -bound, bound
+    )
+    return (mean + deviation * unit).astype(dtype)
