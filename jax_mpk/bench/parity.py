@@ -1,0 +1,110 @@
+"""Judges a step's result against XLA, before any timing is believed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mpk.generation.prefill import quick_jit
+from jax_mpk.generation.sampling import Controls, candidates
+from jax_mpk.generation.step import full_precision
+from jax_mpk.models import Cache, Decoder, Span
+from jax_mpk.models.attention import LayerCache, LayerKind
+
+_FLOAT32_TOLERANCE = 1e-4
+_TOKEN_MARGIN = 8  # in units of a logit's allowed root-mean-square error
+
+
+class ParityError(RuntimeError):
+    """A step's result differs from XLA's by more than rounding explains."""
+
+
+@dataclass(frozen=True)
+class Parity:
+    error: float  # the relative distance of the new keys and values, all layers pooled, from a float32 run
+    allowed: float
+
+
+class Reference:
+    """One step by XLA, in float32 and in the model's dtype.
+
+    It runs a layer at a time, so it compiles quickly and needs room for only one layer in float32.
+    """
+
+    def __init__(
+        self, model: Decoder, cache: Cache, tokens: jax.Array, positions: jax.Array, controls: Controls
+    ) -> None:
+        self._positions = positions
+        self._written, self._logits = _run(model, cache, tokens, positions, jnp.dtype(jnp.float32))
+        self._allowed = logit_error = _FLOAT32_TOLERANCE
+        if model.dtype != jnp.float32:
+            written, logits = _run(model, cache, tokens, positions, model.dtype)
+            least = 2 * float(jnp.finfo(model.dtype).eps)
+            self._allowed = max(2 * _distance(written, self._written), least)
+            logit_error = max(2 * _distance(logits, self._logits), least)
+        kept = np.asarray(_candidates(self._logits, controls))
+        margin = _TOKEN_MARGIN * logit_error * np.sqrt(np.mean(self._logits**2))
+        self._least_logits = np.where(kept, self._logits, np.inf).min(-1) - margin
+
+    def judge(self, cache: Cache, tokens: jax.Array) -> Parity:
+        """Checks the slots that the step wrote, and that it chose tokens which the sampler allows."""
+        error = _distance(np.array([_slot(layer, self._positions) for layer in cache]), self._written)
+        if not error <= self._allowed:
+            raise ParityError(
+                f"The new keys and values are {error:.2g} from XLA's float32 result, "
+                f"where {self._allowed:.2g} is allowed."
+            )
+        for logits, least, token in zip(self._logits, self._least_logits, tokens.tolist(), strict=True):
+            if not (0 <= token < len(logits) and logits[token] >= least):
+                raise ParityError(f"Token {token} was chosen, which XLA's logits rule out.")
+        return Parity(error, self._allowed)
+
+
+def _distance(values: np.ndarray, truth: np.ndarray) -> float:
+    return float(np.linalg.norm((values - truth).ravel()) / np.linalg.norm(truth.ravel()))
+
+
+def _run(
+    model: Decoder, cache: Cache, tokens: jax.Array, positions: jax.Array, dtype: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    with full_precision(dtype):
+        x, written = _embed(model, tokens, positions, dtype), []
+        for layer, kind, layer_cache in zip(model.layers, model.config.layers, cache, strict=True):
+            x, slot = _layer(layer, x, positions, layer_cache, kind)
+            written.append(np.asarray(slot))
+        return np.array(written), np.asarray(_logits(model, x))
+
+
+def _cast(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda array: array.astype(dtype), tree)
+
+
+def _written_slot(cache: LayerCache, positions: jax.Array) -> jax.Array:
+    return jnp.stack([array[jnp.arange(len(array)), :, positions] for array in cache]).astype(jnp.float32)
+
+
+_slot, _candidates = quick_jit(_written_slot), quick_jit(candidates)
+
+
+@partial(quick_jit, static_argnums=3)
+def _embed(model: Decoder, tokens: jax.Array, positions: jax.Array, dtype: Any) -> jax.Array:
+    return _cast(model, dtype).embed(tokens[:, None], positions[:, None])
+
+
+@partial(quick_jit, static_argnums=4)
+def _layer(
+    layer: Any, x: jax.Array, positions: jax.Array, cache: LayerCache, kind: LayerKind
+) -> tuple[jax.Array, jax.Array]:
+    span = Span.causal(positions, 1, cache[0].shape[2]).seen_by(kind)
+    x, cache = _cast(layer, x.dtype)(x, span, _cast(cache, x.dtype))
+    return x, _written_slot(cache, positions)
+
+
+@quick_jit
+def _logits(model: Decoder, x: jax.Array) -> jax.Array:
+    return _cast(model, x.dtype).logits(x)[:, 0].astype(jnp.float32)

@@ -1,0 +1,99 @@
+"""Times a workload under each engine, after checking its result."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+
+import jax_mpk
+from jax_mpk.generation.step import bytes_per_step, compile_loop, require_engine
+
+from .parity import Reference
+from .workload import Workload
+
+STEPS = 64
+REPEATS = 7
+
+
+@dataclass(frozen=True)
+class Timing:
+    step_us: float
+    tokens_per_second: float
+    gigabytes_per_second: float
+    compile_seconds: float
+    parity_error: float
+    parity_allowed: float
+
+
+@dataclass(frozen=True)
+class Result:
+    shape: str
+    dtype: str
+    batch: int
+    position: int
+    capacity: int
+    bytes_per_step: int
+    floor_us: float  # the time to read those bytes at the measured bandwidth
+    timings: dict[str, Timing]  # by engine
+    speedup: float | None  # XLA's time over ours
+
+
+def measure(
+    workload: Workload,
+    bandwidth: float,
+    engines: Sequence[str] = ("mpk", "xla"),
+    repeats: int = REPEATS,
+    on_phase: Callable[[str], None] = lambda phase: None,
+) -> Result:
+    """Runs workload.steps steps in one device loop, and takes the median over repeats.
+
+    Raises:
+        ParityError: if an engine's first step is wrong. Nothing is timed then.
+    """
+    on_phase("drawing weights")
+    batch, steps = workload.batch, workload.steps
+    weights, cache, tokens, positions, controls = workload.random_arguments()
+    model = jax.tree.unflatten(jax.tree.structure(workload.model), weights)
+    step_bytes = bytes_per_step(model, batch, workload.position + (steps - 1) / 2)
+    on_phase("running the reference")
+    reference = Reference(model, cache, tokens, positions, controls)
+
+    timings = {}
+    for engine in engines:
+        require_engine(engine)
+        on_phase(f"compiling for {engine}")
+        started = time.perf_counter()
+        loop = compile_loop(model, engine, steps, batch, workload.slots, controls)
+        compile_seconds = time.perf_counter() - started
+
+        on_phase(f"timing {engine}")
+        seconds = []
+        for run in range(1 + repeats):
+            started = time.perf_counter()
+            (cache, _, _), chosen = loop(weights, cache, tokens, positions, controls)
+            chosen.block_until_ready()
+            seconds.append((time.perf_counter() - started) / steps)
+            if engine == "mpk":
+                jax_mpk.check()
+            if run == 0:  # the warm-up run is the one judged, so what is checked is what is timed
+                parity = reference.judge(cache, chosen[0])
+        step = statistics.median(seconds[1:])
+        timings[engine] = Timing(
+            step * 1e6, batch / step, step_bytes / step / 1e9, compile_seconds, parity.error, parity.allowed
+        )
+
+    return Result(
+        shape=workload.name,
+        dtype=model.dtype.name,
+        batch=batch,
+        position=workload.position,
+        capacity=workload.slots,
+        bytes_per_step=step_bytes,
+        floor_us=step_bytes / bandwidth * 1e6,
+        timings=timings,
+        speedup=timings["xla"].step_us / timings["mpk"].step_us if len(timings) == 2 else None,
+    )

@@ -1,0 +1,126 @@
+"""jax-mpk bench"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+
+from . import options
+from .loading import device_name, find_shape
+from .terminal import activity, console, note, printable
+
+if TYPE_CHECKING:
+    from jax_mpk.bench import Result
+
+EXAMPLES = (
+    "bench smollm2-135m qwen3-0.6b llama-3.2-1b",
+    "bench llama-3.2-1b --batch 8 --position 4096 --json",
+    "bench llama-3.2-1b --temperature 0.8 --top-p 0.9 --no-xla",
+    "bench --list",
+)
+
+
+def bench(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[SHAPE]...", help=f"Named shapes. By default, {options.DEFAULT_SHAPE}."),
+    ] = None,
+    model: options.ModelForShape = None,
+    batch: options.Batch = 1,
+    position: options.Position = 128,
+    capacity: options.Capacity = None,
+    dtype: options.DType = None,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = 0,
+    xla: Annotated[bool, typer.Option(help="Time XLA too. Parity with XLA is checked either way.")] = True,
+    steps: Annotated[int, typer.Option(min=1, help="Steps in one device loop.")] = 64,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed loops, of which the median counts.")] = 7,
+    as_json: options.Json = False,
+    list_shapes: Annotated[bool, typer.Option("--list", help="Print the named shapes.")] = False,
+) -> None:
+    """Time a decode step on random weights, beside XLA and the memory floor, after checking its result."""
+    import jax
+
+    from jax_mpk.bench import Workload, measure, read_bandwidth
+    from jax_mpk.generation import Sampling
+    from jax_mpk.models import SHAPES
+
+    if list_shapes:
+        print(json.dumps(list(SHAPES)) if as_json else "\n".join(SHAPES))
+        return
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    names = [*(shapes or []), *([] if model is None else [model])] or [options.DEFAULT_SHAPE]
+    workloads = [
+        Workload(name, find_shape(name, dtype, name == model), batch, position, capacity, sampling, steps)
+        for name in names
+    ]
+    for workload in workloads:
+        workload.require_room()
+
+    results = []
+    with activity() as shown:
+        shown.show("measuring the memory's bandwidth")
+        bandwidth = read_bandwidth()
+        for workload in workloads:
+
+            def on_phase(phase: str, name: str = workload.name) -> None:
+                shown.show(f"{name}: {phase}")
+
+            result = measure(workload, bandwidth, ("mpk", "xla") if xla else ("mpk",), repeats, on_phase)
+            results.append(result)
+            shown.hide()
+            ours = result.timings["mpk"]
+            note(
+                f"{result.shape}: parity holds (error {ours.parity_error:.2g}, allowed "
+                f"{ours.parity_allowed:.2g}); {ours.step_us:,.1f} us a step"
+            )
+
+    if as_json:
+        document = {
+            "device": device_name(),
+            "jax": jax.__version__,
+            "bandwidth_gigabytes_per_second": bandwidth / 1e9,
+            "steps": steps,
+            "repeats": repeats,
+            "sampling": dataclasses.asdict(sampling),
+            "results": [dataclasses.asdict(result) for result in results],
+        }
+        print(json.dumps(document, indent=2))
+        return
+    print(f"{device_name()}, jax {jax.__version__}, memory read at {bandwidth / 1e9:,.1f} GB/s")
+    print(
+        f"batch {batch}, position {position:,}, capacity {results[0].capacity:,}, "
+        f"{'greedy' if sampling.greedy else 'sampled'}, median of {repeats} loops of {steps} steps"
+    )
+    console().print(_table(results, bandwidth))
+
+
+def _table(results: list[Result], bandwidth: float) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("shape", overflow="fold")
+    table.add_column("engine", no_wrap=True)
+    for heading in ("us/step", "tokens/s", "GB/s", "of floor", "vs XLA", "compile s"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        labels = iter([printable(result.shape), result.dtype, ""])
+        for engine, timing in result.timings.items():
+            table.add_row(
+                next(labels),
+                engine,
+                f"{timing.step_us:,.1f}",
+                f"{timing.tokens_per_second:,.1f}",
+                f"{timing.gigabytes_per_second:,.1f}",
+                f"{result.floor_us / timing.step_us:.0%}",
+                f"{result.speedup:.2f}x" if result.speedup and engine == "mpk" else "",
+                f"{timing.compile_seconds:.1f}",
+            )
+        floor = (f"{result.floor_us:,.1f}", f"{result.batch * 1e6 / result.floor_us:,.1f}")
+        table.add_row(next(labels), "floor", *floor, f"{bandwidth / 1e9:,.1f}", end_section=True)
+    return table

@@ -1,0 +1,78 @@
+"""jax-mpk chat"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from . import options
+from .generate import report, show_phase
+from .loading import load_model
+from .terminal import activity, note, write
+
+EXAMPLES = ("chat", 'chat --system "Answer in French." --temperature 0.7')
+
+
+def chat(
+    model: options.Model = options.DEFAULT_MODEL,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: options.MaxTokens = 512,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    dtype: options.DType = None,
+    engine: options.Engine = options.EngineName.mpk,
+) -> None:
+    """Talk to a model, one line a turn. /reset starts afresh; /exit, Ctrl-D or Ctrl-C leaves."""
+    from jax_mpk.generation import Chat, Sampling
+
+    Sampling(temperature, top_k, top_p, seed)  # refuses bad values before anything is loaded
+    decoder = load_model(model, dtype)
+    conversation = Chat(
+        decoder,
+        system=system,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        engine=engine.value,
+    )
+    for line in _lines():
+        if line.strip() in ("/exit", "/quit"):
+            break
+        if line.strip() == "/reset":
+            conversation.reset()
+            note("Started a new conversation.")
+        elif line.strip():
+            try:
+                with activity() as shown:
+                    reply = conversation.send(
+                        line, on_text=write, on_phase=lambda phase: show_phase(shown, phase)
+                    )
+            except ValueError as error:
+                if not sys.stdin.isatty():  # a script's later lines assume that this one was answered
+                    raise
+                note(f"error: {error} /reset starts a new conversation.")
+                continue
+            write("\n")
+            report(decoder, reply)
+
+
+def _lines() -> Iterator[str]:
+    at_keyboard = sys.stdin.isatty()
+    if at_keyboard:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() editing and history)
+        note("/reset starts a new conversation; /exit or Ctrl-D leaves.")
+    while True:
+        try:
+            line = input("> " if at_keyboard and sys.stdout.isatty() else "")
+        except EOFError:
+            return
+        yield line.removeprefix("\ufeff").removesuffix("\r")

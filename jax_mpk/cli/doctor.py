@@ -1,0 +1,148 @@
+"""jax-mpk doctor"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+import os
+import platform
+from collections.abc import Callable
+from typing import NamedTuple
+
+import typer
+
+import jax_mpk
+
+from .terminal import activity, printable, write
+
+EXAMPLES = ("doctor",)
+
+_PACKAGES = ("jax", "jaxlib", "flax", "numpy", "huggingface_hub", "safetensors", "tokenizers")
+_INSTALL_CUDA = 'Install the cuda extra, which brings JAX\'s plugin and NVRTC: pip install "jax[cuda13]".'
+_TINY_MODEL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 1000}
+
+
+class Caution(Exception):
+    """Something works, though not as well as it could."""
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], str]  # gives what it found, or raises
+    cure: str
+
+
+def doctor() -> None:
+    """Check the device, the driver, the compilers and a small run, and give the cure for each failure."""
+    failed = False
+    for check in _checks():
+        with activity() as shown:
+            shown.show(f"checking {check.name}")
+            try:
+                status, finding = "ok", check.run()
+            except Caution as caution:
+                status, finding = "warn", str(caution)
+            except Exception as error:
+                status, finding, failed = "FAIL", str(error).strip() or repr(error), True
+        lines = finding.splitlines()[:8] + ([] if status == "ok" else [f"Cure: {check.cure}"])
+        write(printable(f"{status:<5} {check.name:<13} " + f"\n{'':<20}".join(lines)) + "\n")
+    if failed:
+        raise typer.Exit(1)
+
+
+def _checks() -> list[Check]:
+    return [
+        Check("versions", _versions, "Reinstall jax-mpk, which brings the packages that it needs."),
+        Check(
+            "library", _library, "Reinstall jax-mpk with this Python, so that its native library is rebuilt."
+        ),
+        Check("device", _device, f"{_INSTALL_CUDA} JAX_PLATFORMS=cpu selects the CPU; unset it for the GPU."),
+        Check(
+            "driver", _driver, "Install NVIDIA driver 580 or newer; `nvidia-smi` should then list the card."
+        ),
+        Check("NVRTC", _nvrtc, _INSTALL_CUDA),
+        Check("C++ compiler", _host_compiler, "Install g++ or clang++, or name a compiler in CXX."),
+        Check("kernel cache", _cache, "Set JAX_MPK_CACHE_DIR to a folder that only you can write to."),
+        Check("parity", _parity, "Cure any failure above. If there is none, report this output as a bug."),
+    ]
+
+
+def _on_gpu() -> bool:
+    import jax
+
+    return jax.default_backend() == "gpu"
+
+
+def _if_needed(needed: bool, query: Callable[[], str], absent: str) -> str:
+    try:
+        return query()
+    except RuntimeError:
+        if needed:
+            raise
+        return absent
+
+
+def _versions() -> str:
+    found = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in _PACKAGES)
+    return f"jax-mpk {jax_mpk.__version__}, Python {platform.python_version()}, {found}"
+
+
+def _library() -> str:
+    return str(importlib.import_module("jax_mpk._native").__file__)
+
+
+def _device() -> str:
+    from jax_mpk import runtime
+
+    target = runtime.local_target()
+    if _on_gpu():
+        return f"{target.name}, sm_{target.arch}, {target.workers} SMs"
+    if _if_needed(False, runtime.driver_version, absent=""):
+        raise Caution("This machine has an NVIDIA driver, but JAX is using the CPU.")
+    return f"CPU, {target.workers} threads"
+
+
+def _driver() -> str:
+    from jax_mpk import runtime
+
+    return _if_needed(_on_gpu(), lambda: f"CUDA {runtime.driver_version()}", "none, and the CPU needs none")
+
+
+def _nvrtc() -> str:
+    from jax_mpk import runtime
+
+    version = _if_needed(_on_gpu(), runtime.nvrtc_version, "none, and the CPU needs none")
+    if _on_gpu() and int(version.split(".")[0]) > int(runtime.driver_version().split(".")[0]):
+        raise RuntimeError(
+            f"NVRTC {version} makes code that a CUDA {runtime.driver_version()} driver cannot load."
+        )
+    return version
+
+
+def _host_compiler() -> str:
+    from jax_mpk import runtime
+
+    return _if_needed(not _on_gpu(), runtime.cpu_compiler_version, "none, and the GPU needs none")
+
+
+def _cache() -> str:
+    from jax_mpk import runtime
+
+    folder, probe = runtime.cache_folder(), os.urandom(8)
+    if not (runtime.cache_put("doctor", probe) and runtime.cache_get("doctor") == probe):
+        raise Caution(f"{folder or 'The cache'} cannot be used, so every process compiles its kernels anew.")
+    return str(folder)
+
+
+def _parity() -> str:
+    from jax_mpk.bench import Workload, measure
+    from jax_mpk.models import abstract_model
+
+    findings = []
+    for dtype in ("float32", "bfloat16"):
+        workload = Workload(
+            "a small model", abstract_model("qwen3-0.6b", dtype, **_TINY_MODEL), batch=2, position=40
+        )
+        timing = measure(workload, bandwidth=1, engines=["mpk"], repeats=1).timings["mpk"]
+        findings.append(f"{dtype} error {timing.parity_error:.2g} (allowed {timing.parity_allowed:.2g})")
+    return "a two-layer model matches XLA: " + ", ".join(findings)

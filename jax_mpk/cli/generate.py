@@ -1,0 +1,90 @@
+"""jax-mpk generate"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import options
+from .loading import device_name, load_model
+from .terminal import Activity, activity, note, write
+
+if TYPE_CHECKING:
+    from jax_mpk.generation import Completion
+    from jax_mpk.models import Decoder
+
+EXAMPLES = (
+    'generate "Why is the sky blue?"',
+    'generate --temperature 0.8 --top-p 0.9 --seed 1 "Write a haiku."',
+    'generate --model openai-community/gpt2 --raw --max-tokens 40 "Once upon a time"',
+)
+
+
+def generate(
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The prompt, or - to read it from stdin.")],
+    model: options.Model = options.DEFAULT_MODEL,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
+    max_tokens: options.MaxTokens = 256,
+    temperature: options.Temperature = None,
+    top_k: options.TopK = None,
+    top_p: options.TopP = None,
+    seed: options.Seed = None,
+    dtype: options.DType = None,
+    engine: options.Engine = options.EngineName.mpk,
+) -> None:
+    """Answer or continue a prompt. The new text goes to stdout, and the figures to stderr."""
+    from jax_mpk import generation
+
+    generation.Sampling(temperature, top_k, top_p, seed)  # refuses bad values before anything is loaded
+    text = _read_stdin() if prompt == "-" else prompt
+    if not text:
+        raise ValueError("The prompt is empty.")
+    decoder = load_model(model, dtype)
+    if not raw and decoder.tokenizer is not None and decoder.tokenizer.template is None:
+        note("This checkpoint has no chat template, so the prompt is continued as raw text.")
+    with activity() as shown:
+        completion = generation.generate(
+            decoder,
+            text,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            raw=raw,
+            engine=engine.value,
+            on_text=lambda row, piece: write(piece),
+            on_phase=lambda phase: show_phase(shown, phase),
+        )
+    write("\n")
+    report(decoder, completion)
+
+
+def show_phase(shown: Activity, phase: str) -> None:
+    if phase == "decoding":
+        shown.hide()
+    else:
+        shown.show(phase)
+
+
+def report(model: Decoder, completion: Completion) -> None:
+    if completion.finish == "context":
+        note(f"Stopped: the model's context of {model.config.context:,} tokens is full.")
+    elif completion.finish == "length":
+        note("Stopped at --max-tokens.")
+    cost = completion.statistics
+    note(
+        f"engine {cost.engine}, back end {device_name()}, {model.dtype.name}: "
+        f"compile {cost.compile_seconds:.1f} s, prefill {cost.prefill_seconds:.1f} s, "
+        f"{len(completion.tokens)} tokens at {cost.tokens_per_second:,.1f} tokens/s, "
+        f"{cost.gigabytes_per_second:,.1f} GB/s"
+    )
+
+
+def _read_stdin() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"The prompt on stdin is not UTF-8 text (see byte {error.start}).") from None

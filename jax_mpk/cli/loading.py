@@ -1,0 +1,45 @@
+"""Finds the model that a command names, and reports on the device."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from .options import DTypeName
+from .terminal import activity
+
+if TYPE_CHECKING:
+    from jax_mpk.models import Decoder
+
+
+def load_model(name_or_folder: str, dtype: DTypeName | None) -> Decoder:
+    from huggingface_hub.utils import disable_progress_bars
+
+    from jax_mpk.models import load
+
+    # The hub's client draws the bars for downloads, even into a log file.
+    if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars()
+    with activity() as shown:
+        return load(
+            name_or_folder,
+            dtype and dtype.value,
+            on_progress=lambda done, total: shown.show("loading", done, total),
+        )
+
+
+def find_shape(name: str, dtype: DTypeName | None, may_be_checkpoint: bool) -> Decoder:
+    """A model without weights, from the table of shapes or from a checkpoint's config.json."""
+    from jax_mpk.models import SHAPES, abstract_model, load_abstract
+
+    if may_be_checkpoint and (name not in SHAPES or os.path.isdir(name)):
+        return load_abstract(name, dtype and dtype.value)
+    return abstract_model(name, (dtype or DTypeName.bfloat16).value)
+
+
+def device_name() -> str:
+    import jax
+
+    device = jax.local_devices()[0]
+    return "CPU" if device.platform == "cpu" else f"CUDA ({device.device_kind})"
