@@ -7,6 +7,9 @@ from pathlib import Path
 import jax
 import pytest
 
+# For the tests of tensor parallelism. It must be set before any back end starts.
+jax.config.update("jax_num_cpu_devices", 4)
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":

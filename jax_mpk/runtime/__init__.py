@@ -9,6 +9,7 @@ from jax_mpk.runtime.toolchain import (
     compile_cuda,
     cpu_compiler_version,
     driver_version,
+    kernel_headers,
     nvrtc_version,
 )
 
@@ -25,6 +26,7 @@ __all__ = [
     "compile_cuda",
     "cpu_compiler_version",
     "driver_version",
+    "kernel_headers",
     "local_target",
     "nvrtc_version",
     "options",

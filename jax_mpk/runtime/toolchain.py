@@ -64,6 +64,11 @@ def compile_cuda(source: str, arch: int) -> CudaBinary:
     )
 
 
+def kernel_headers() -> dict[str, bytes]:
+    """The files of csrc/ that emitted source can include, by name."""
+    return _native.headers()
+
+
 def nvrtc_version() -> str:
     """As in "13.0"."""
     locate_nvrtc()

@@ -1,0 +1,45 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Why is the sky blue?
+
+BIN := $(VENV)/bin
+# make installs nothing while the environment is newer than these.
+BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi csrc -type f)
+CUDA := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo '[cuda]')
+CPP_FILES := $(shell find ffi csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu')
+
+# Through the environment, so that the shell never reads the prompt as code.
+override PROMPT := $(value PROMPT)
+export PROMPT
+
+.PHONY: demo test test-slow lint
+
+demo: $(VENV)/.package
+	@$(BIN)/jax-mpk generate -- "$$PROMPT"
+
+test: $(VENV)/.package $(VENV)/.extra-test
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.package $(VENV)/.extra-test $(VENV)/.extra-reference
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy jax_mpk models examples ffi
+	$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.package: $(BUILD_INPUTS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(CUDA)'
+	@touch $@
+
+# Reads the extra's list itself, because `pip install .[extra]` would build the library again.
+$(VENV)/.extra-%: pyproject.toml | $(VENV)/.package
+	$(BIN)/python -c "import tomllib; project = tomllib.load(open('$<', 'rb'))['project']; \
+	  print(*project['optional-dependencies']['$*'], sep='\n')" > $@.txt
+	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	@touch $@

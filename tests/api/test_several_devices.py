@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from toy_decoder import WIDTH, assert_close, kernels, normal
+
+from jax_mpk import UnsupportedError, megakernel
+
+SPECS = (P(None, "model"), P("model", None), P())
+
+
+def cpu_mesh(*shape, kind=AxisType.Auto):
+    names = ("model", "data")[: len(shape)]
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+
+
+def arguments(mesh=None):
+    arrays = (normal(0, WIDTH, 64), normal(1, 64, WIDTH), normal(2, WIDTH))
+    return jax.device_put(arrays, tuple(NamedSharding(mesh, spec) for spec in SPECS)) if mesh else arrays
+
+
+def two_layers(up, down, x, combine=lambda partial: jax.lax.psum(partial, "model")):
+    for _ in range(2):
+        x = x + combine(jnp.tanh(x @ up) @ down)
+    return x
+
+
+def on_one_device(up, down, x):
+    return two_layers(up, down, x, lambda whole: whole)
+
+
+@pytest.mark.parametrize(("devices", "kind"), [(2, AxisType.Auto), (4, AxisType.Explicit)])
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("inside", [True, False])
+def test_tensor_parallelism_runs_kernels_between_collectives(devices, kind, check_vma, inside):
+    mesh = cpu_mesh(devices, kind=kind)
+    sharded = jax.shard_map(mesh=mesh, in_specs=SPECS, out_specs=P(), check_vma=check_vma)
+    if inside:
+        fast = sharded(megakernel(two_layers, fallback=True))
+    else:
+        fast = megakernel(sharded(two_layers), fallback=True)
+    compiled = jax.jit(fast).lower(*arguments(mesh)).compile()
+    assert_close(compiled(*arguments(mesh)), on_one_device(*arguments()))
+    assert len(kernels(fast, *arguments(mesh))) == 3
+    assert "all-gather" not in compiled.as_text()
+
+
+def test_a_collective_needs_fallback():
+    mesh = cpu_mesh(2)
+    with pytest.raises(UnsupportedError, match=r"psum.*fallback=True"):
+        jax.shard_map(megakernel(two_layers), mesh=mesh, in_specs=SPECS, out_specs=P())(*arguments(mesh))
+
+
+@pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn])
+def test_results_keep_their_varying_axes_under_shard_map(transform):
+    mesh = cpu_mesh(2)
+    up, _, x = arguments(mesh)
+    fn = megakernel(lambda up, x: (x @ up, x * 2))
+    fast = jax.shard_map(fn, mesh=mesh, in_specs=(SPECS[0], P()), out_specs=(P("model"), P()))
+    assert_close(transform(fast)(up, x), (x @ up, x * 2))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn])
+def test_several_devices_outside_shard_map_are_refused(kind, transform):
+    up, _, x = arguments(cpu_mesh(2, kind=kind))
+    with pytest.raises(UnsupportedError, match=r"spans 2.*shard_map"):
+        transform(megakernel(lambda up, x: x @ up))(up, x)
+
+
+def test_a_shard_map_over_some_axes_only_is_refused():
+    mesh = cpu_mesh(2, 2)
+    up, _, x = arguments(mesh)
+    fn = megakernel(lambda up, x: x @ up)
+    fast = jax.shard_map(fn, mesh=mesh, in_specs=(SPECS[0], P()), out_specs=P("model"), axis_names={"model"})
+    with pytest.raises(UnsupportedError, match="all the axes"):
+        jax.jit(fast)(up, x)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_mesh_of_one_device_is_one_kernel(kind):
+    mesh = cpu_mesh(1, kind=kind)
+    fast = megakernel(jax.shard_map(two_layers, mesh=mesh, in_specs=SPECS, out_specs=P()))
+    assert_close(jax.jit(fast)(*arguments(mesh)), on_one_device(*arguments()))
+    assert len(kernels(fast, *arguments(mesh))) == 1

@@ -1,0 +1,65 @@
+import re
+from pathlib import Path
+
+import jax
+import pytest
+import tiny_step
+
+from jax_mpk import runtime
+
+SPILLING = """
+extern "C" __global__ void __launch_bounds__(1024) mpk_step(volatile float* data) {
+  float held[100];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) held[i] = data[i];
+#pragma unroll
+  for (int i = 0; i < 100; ++i) data[i] = held[99 - i];
+}
+"""
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_cuda_compiles_with_no_gpu_and_a_hit_keeps_its_log(arch, monkeypatch, tmp_path):
+    monkeypatch.setenv("JAX_MPK_CACHE_DIR", str(tmp_path))
+    before = runtime.compilation_count()
+    binary = runtime.compile_cuda(tiny_step.source(), arch)
+    assert binary.cubin.startswith(b"\x7fELF") and f"sm_{arch}" in binary.log
+    assert binary.registers > 0 and binary.spill_bytes == binary.stack_bytes == 0
+    assert runtime.compile_cuda(tiny_step.source(), arch) == binary
+    assert runtime.compilation_count() == before + 1
+
+
+def test_spills_are_reported():
+    binary = runtime.compile_cuda(SPILLING, 90)
+    assert binary.spill_bytes > 0 and binary.stack_bytes > 0
+
+
+def test_a_cuda_error_carries_the_log():
+    with pytest.raises(RuntimeError, match="undeclared_name"):
+        runtime.compile_cuda(tiny_step.source("undeclared_name"), 90)
+    with pytest.raises(RuntimeError, match="sm_1"):
+        runtime.compile_cuda(tiny_step.source(), 1)
+
+
+def test_the_library_has_every_file_of_csrc():
+    root = Path(__file__).parents[2] / "csrc"
+    files = {
+        path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*") if path.is_file()
+    }
+    assert runtime.kernel_headers() == files, "csrc/ has changed: install the package again"
+
+
+def test_versions_and_the_local_target_are_reported():
+    assert re.fullmatch(r"1\d\.\d+", runtime.nvrtc_version())
+    assert re.search(r"\d", runtime.cpu_compiler_version())
+    target = runtime.local_target()
+    assert target.platform == {"gpu": "cuda", "cpu": "cpu"}[jax.default_backend()]
+    assert target.workers >= 1 and target.bandwidth > 1e9
+
+
+@pytest.mark.gpu
+def test_the_driver_describes_the_card():
+    device, target = jax.local_devices()[0], runtime.local_target()
+    assert target.arch == int(device.compute_capability.replace(".", ""))
+    assert target.workers == device.core_count
+    assert re.fullmatch(r"1\d\.\d+", runtime.driver_version())
