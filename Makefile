@@ -1,6 +1,8 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+# A requirement that chooses jax's version, as in JAX=jax==0.10.2.
+JAX ?= jax
 PROMPT ?= Why is the sky blue?
 
 BIN := $(VENV)/bin
@@ -34,7 +36,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.package: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.$(CUDA)'
+	$(BIN)/python -m pip install --quiet --editable '.$(CUDA)' '$(JAX)'
 	@touch $@
 
 # Reads the extra's list itself, because `pip install .[extra]` would build the library again.

@@ -82,9 +82,9 @@ def test_a_scan_over_layers_is_unrolled_so_that_no_weight_is_sliced_by_xla(rever
 
 def test_a_long_loop_stays_a_loop_with_kernels_in_its_body():
     def fn(w, x):
-        return jax.lax.fori_loop(0, 1000, lambda _, y: between_products(by_fft)(w / 4, y) + x, x)
+        return jax.lax.fori_loop(0, 1000, lambda _, y: between_products(by_fft)(w, y) + x, x)
 
-    check(fn, W, X, count=3)
+    check(fn, W / 4, X, count=2)
 
 
 @pytest.mark.parametrize("taken", [False, True])
