@@ -1,8 +1,6 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-# A requirement that chooses jax's version, as in JAX=jax==0.10.2.
-JAX ?= jax
 PROMPT ?= Why is the sky blue?
 
 BIN := $(VENV)/bin
@@ -36,7 +34,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.package: $(BUILD_INPUTS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.$(CUDA)' '$(JAX)'
+	$(BIN)/python -m pip install --quiet --editable '.$(CUDA)'
 	@touch $@
 
 # Reads the extra's list itself, because `pip install .[extra]` would build the library again.
