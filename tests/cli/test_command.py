@@ -1,0 +1,200 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from tiny_checkpoints import CONFIG, write_checkpoint, write_json
+from typer.testing import CliRunner
+
+import jax_mpk
+from jax_mpk.cli import app, terminal
+from jax_mpk.generation import Chat, generate
+from jax_mpk.models import SHAPES, load
+
+COMMANDS = ["generate", "chat", "bench", "explain", "profile", "doctor"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("cli") / "tiny [bold] model")
+
+
+def run(*arguments, stdin=None, status=0):
+    result = CliRunner().invoke(
+        app, [str(argument) for argument in arguments], input=stdin, catch_exceptions=False
+    )
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def test_version():
+    assert run("--version").stdout == f"jax-mpk {jax_mpk.__version__}\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_has_examples(command):
+    assert command in run("--help").stdout
+    assert f"jax-mpk {command}" in run(command, "--help").stdout.split("Examples:")[1]
+
+
+def test_help_does_not_wait_for_jax(run_python):
+    assert run_python("import sys, jax_mpk.cli; print('jax' in sys.modules)") == "False"
+
+
+@pytest.mark.parametrize("engine", ["xla", "mpk"])
+def test_generate_prints_only_the_new_text(folder, engine):
+    result = run(
+        "generate", "--model", folder, "--max-tokens", 12, "--temperature", 0, "--engine", engine, "hi"
+    )
+    assert result.stdout == generate(load(folder), "hi", max_tokens=12, engine="xla").text + "\n"
+    for part in (f"engine {engine}", "back end", "compile", "tokens/s", "GB/s"):
+        assert part in result.stderr
+
+
+def test_generate_passes_every_option_on(folder):
+    options = {"temperature": 1.5, "top_k": 30, "top_p": 0.8, "seed": 3, "max_tokens": 20, "engine": "xla"}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    result = run("generate", "-m", folder, "--raw", "--dtype", "float16", *flags, "-", stdin="\ufeffpiped é")
+    assert result.stdout == generate(load(folder, "float16"), "piped é", raw=True, **options).text + "\n"
+    assert "float16" in result.stderr
+
+
+def test_a_full_context_is_reported(folder):
+    result = run("generate", "-m", folder, "--raw", "--engine", "xla", "x" * 250)
+    assert len(result.stdout) == 6 + 1
+    assert "context of 256 tokens is full" in result.stderr
+
+
+def test_chat_takes_a_line_a_turn(folder):
+    lines = "one\r\n\ntwo\n/reset\none\n/exit\nunread\n"
+    result = run("chat", "-m", folder, "-n", 8, "--system", "Hi.", "--engine", "xla", stdin=lines)
+    chat = Chat(load(folder), system="Hi.", max_tokens=8, engine="xla")
+    first, second = chat.send("one").text, chat.send("two").text
+    assert result.stdout.splitlines() == [first, second, first]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (
+            ["generate", "-m", "./[red]absent\x1b[2J", "hi"],
+            "The folder ./[red]absent\\x1b[2J does not exist.",
+        ),
+        (["generate", "--temperature", "-1", "hi"], "temperature"),
+        (["generate", "--top-p", "2", "hi"], "top-p"),
+        (["generate", ""], "empty"),
+        (["bench", "llama-9"], "no shape named 'llama-9', only gpt2"),
+        (["bench", "gpt2", "--batch", "17"], "1 to 16 rows"),
+        (["bench", "gpt2", "--position", "1000"], "beyond the context"),
+        (["bench", "gpt2", "--capacity", "150"], "needs a capacity from 192"),
+        (["bench", "gpt2", "--capacity", str(10**9)], "has room for"),
+        (["explain", "gpt2", "--position", "-1"], "position"),
+        (["explain", "gpt2", "--model", "other"], "not both"),
+        (["explain", "--graph", "stages.png"], ".svg or .dot"),
+        (["profile", "--trace", "absent/trace.json"], "does not exist"),
+    ],
+)
+def test_a_failure_is_one_line_on_stderr(arguments, cause):
+    result = run(*arguments, status=1)
+    [line] = result.stderr.splitlines()
+    assert line.startswith("error: ") and cause in line
+    assert result.stdout == ""
+
+
+def test_escapes_reach_a_pipe_but_not_a_terminal(capsys, monkeypatch):
+    text = "\x1b]0;title\x07[red]é\n"
+    terminal.write(text)
+    assert capsys.readouterr().out == text
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    terminal.write(text)
+    assert capsys.readouterr().out == "\\x1b]0;title\\x07[red]é\n"
+
+
+@pytest.mark.parametrize(("ending", "status"), [("interrupt", 130), ("closed pipe", 141)])
+def test_an_endless_generation_ends_cleanly(ending, status, tmp_path):
+    write_checkpoint(tmp_path, max_position_embeddings=2**16)
+    with subprocess.Popen(
+        [
+            sys.executable,
+            "-m",
+            "jax_mpk.cli",
+            "generate",
+            "-m",
+            tmp_path,
+            "-n",
+            "60000",
+            "--engine",
+            "xla",
+            "hi",
+        ],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"},
+    ) as process:
+        assert process.stdout.read(1)
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        errors = process.stderr.read().decode()
+    assert process.returncode == status
+    assert "Traceback" not in errors and "Exception" not in errors
+
+
+def test_bench_lists_its_shapes():
+    assert run("bench", "--list").stdout.split() == list(SHAPES)
+
+
+def test_bench_as_json_and_as_a_table(folder):
+    arguments = ["bench", "--model", folder, "--position", 20, "--steps", 4, "--repeats", 1]
+    document = json.loads(run(*arguments, "--json").stdout)
+    [result] = document["results"]
+    assert (result["batch"], result["position"], result["capacity"]) == (1, 20, 148)
+    assert result["speedup"] == result["timings"]["xla"]["step_us"] / result["timings"]["mpk"]["step_us"]
+    bandwidth = document["bandwidth_gigabytes_per_second"]
+    assert result["floor_us"] == pytest.approx(result["bytes_per_step"] / bandwidth / 1e3)
+
+    table = run(*arguments, "--no-xla")
+    assert " mpk " in table.stdout and " floor " in table.stdout and " xla " not in table.stdout
+    assert "parity holds" in table.stderr
+
+
+def test_explain_needs_only_the_config(tmp_path):
+    write_json(tmp_path / "config.json", CONFIG)
+    arguments = ["explain", "--model", tmp_path, "--target", "h100", "--batch", 2]
+    report = json.loads(run(*arguments, "--json", "--graph", tmp_path / "stages.svg").stdout)
+    assert report["kernels"] == 1 and report["hops"] > 0
+    assert ElementTree.parse(tmp_path / "stages.svg").getroot().tag.endswith("svg")
+    assert "stages" in run(*arguments, "--graph", tmp_path / "stages.dot").stdout
+    assert "digraph" in (tmp_path / "stages.dot").read_text()
+
+
+def test_profile_writes_a_trace_and_a_timeline(folder, tmp_path):
+    trace, timeline = tmp_path / "trace.json", tmp_path / "timeline.svg"
+    assert run("profile", "--model", folder, "--trace", trace, "--timeline", timeline).stdout.strip()
+    assert json.loads(trace.read_text())["traceEvents"]
+    assert ElementTree.parse(timeline).getroot().tag.endswith("svg")
+
+
+def test_doctor_passes_here():
+    report = run("doctor").stdout
+    assert "FAIL" not in report
+    for part in ("versions", "device", "driver", "C++ compiler", "matches XLA"):
+        assert part in report
+
+
+def test_doctor_gives_the_cure_for_a_missing_compiler(tmp_path):
+    (tmp_path / "file").touch()
+    broken = {"JAX_PLATFORMS": "cpu", "CXX": "no-such-compiler", "JAX_MPK_CACHE_DIR": str(tmp_path / "file")}
+    done = subprocess.run(
+        [sys.executable, "-m", "jax_mpk.cli", "doctor"],
+        env=os.environ | broken,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    for part in ("FAIL  C++ compiler", "Cure: Install g++", "warn  kernel cache", "FAIL  parity"):
+        assert part in done.stdout

@@ -1,0 +1,312 @@
+import functools
+import re
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tiny_checkpoints import CONFIG, SMOLLM2, load_or_skip, random_tensors, write_checkpoint
+
+import jax_mpk
+from jax_mpk.generation import Chat, Sampling, generate, prefill
+from jax_mpk.generation.session import Session
+from jax_mpk.generation.step import compile_loop
+from jax_mpk.models import CheckpointError, abstract_model, load, with_random_weights
+from jax_mpk.models.memory import size_in_bytes
+
+both_engines = pytest.mark.parametrize("engine", ["xla", "mpk"])
+PROMPT = list(range(40, 51))
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return load(write_checkpoint(tmp_path_factory.mktemp("model")))
+
+
+@jax.jit
+def all_logits(model, tokens):
+    with jax.default_matmul_precision("highest"):
+        return model(tokens[None], jnp.zeros(1, jnp.int32), model.empty_cache(1, len(tokens)))[0][0]
+
+
+def assert_greedy(model, prompt, tokens):
+    """One pass over the whole text, with no chunks and no kept cache, must predict every token."""
+    text = np.array(prompt + tokens, np.int32)
+    logits = np.asarray(all_logits(model, np.pad(text, (0, -len(text) % 256))))
+    assert tokens and tokens == logits[len(prompt) - 1 : len(text) - 1].argmax(-1).tolist()
+
+
+@both_engines
+@pytest.mark.parametrize("length", [1, 2, 33, 34, 140])
+def test_greedy_tokens(model, engine, length):
+    prompt = np.random.default_rng(length).integers(0, 256, length).tolist()
+    completion = generate(model, prompt, max_tokens=21, engine=engine)
+    assert (len(completion.tokens), completion.finish) == (21, "length")
+    assert_greedy(model, prompt, completion.tokens)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma-2-2b", "gemma-3-1b", "qwen2.5-0.5b", "qwen3-0.6b"])
+@both_engines
+def test_every_family_generates(family, engine):
+    sizes = {key: value for key, value in CONFIG.items() if key != "model_type"}
+    sizes |= {"n_layer": 2, "n_embd": 48, "head_dim": 16, "sliding_window": 8, "sliding_window_pattern": 2}
+    model = with_random_weights(abstract_model(family, "float32", **sizes))
+    assert_greedy(model, PROMPT, generate(model, PROMPT, max_tokens=20, engine=engine).tokens)
+
+
+@both_engines
+def test_each_row_of_a_ragged_batch_gives_what_it_gives_alone(model, engine):
+    prompts = ["a", "a longer prompt " * 9, "x" * 250]
+    options = {"max_tokens": 30, "raw": True, "engine": engine}
+    pieces = [[], [], []]
+    batch = generate(model, prompts, on_text=lambda row, piece: pieces[row].append(piece), **options)
+    assert batch == [generate(model, prompt, **options) for prompt in prompts]
+    assert [completion.finish for completion in batch] == ["length", "length", "context"]
+    assert ["".join(row) for row in pieces] == [model.tokenizer.decode(one.tokens) for one in batch]
+
+
+@pytest.mark.parametrize(
+    ("engine", "batches"),
+    [("xla", [16]), ("mpk", [16]), pytest.param("mpk", range(2, 16), marks=pytest.mark.slow)],
+)
+def test_batches_up_to_the_limit(model, engine, batches):
+    for batch in batches:
+        prompts = [list(range(row, 2 * row + 1)) for row in range(batch)]
+        for prompt, completion in zip(
+            prompts, generate(model, prompts, max_tokens=6, engine=engine), strict=True
+        ):
+            assert_greedy(model, prompt, completion.tokens)
+
+
+@both_engines
+def test_a_stop_token_ends_the_text_and_is_left_out(model, engine):
+    tokens = generate(model, PROMPT, max_tokens=20, engine=engine).tokens
+    stopped = generate(model, PROMPT, max_tokens=20, stop_tokens=[tokens[9], 200], engine=engine)
+    assert (stopped.tokens, stopped.finish) == (tokens[: tokens.index(tokens[9])], "stop")
+
+
+@both_engines
+def test_generation_stops_when_the_context_is_full(model, engine):
+    completion = generate(model, PROMPT, max_tokens=10**9, engine=engine)
+    assert (len(PROMPT) + len(completion.tokens), completion.finish) == (256, "context")
+    assert_greedy(model, PROMPT, completion.tokens)
+
+
+def test_text_goes_through_the_template_unless_raw(model):
+    run = functools.partial(generate, model, max_tokens=8, engine="xla")
+    assert run("hi") == run("<|start|>user: hi<|end|>\n<|start|>assistant: ", raw=True) != run("hi", raw=True)
+    assert run(np.array(PROMPT)) == run(tuple(PROMPT)) == run(jnp.array([PROMPT]))[0]
+
+
+@both_engines
+def test_seeds_repeat_and_values_do_not_recompile(model, engine):
+    def run(prompt=PROMPT, **changes):
+        options = {"temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 1} | changes
+        return generate(model, prompt, max_tokens=24, engine=engine, **options).tokens
+
+    first, compiled = run(), []
+
+    def listener(event, seconds, **details):
+        compiled.extend([event] if "backend_compile" in event else [])
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        assert run() == first != run(seed=2)
+        assert run(seed=None) != run(seed=None)
+        assert run(temperature=0.2) != first
+        assert_greedy(model, PROMPT * 2, run(PROMPT * 2, top_k=1))
+        assert_greedy(model, PROMPT, run(top_p=1e-6))
+        assert not compiled
+        jax.jit(lambda x: x + 1)(0)
+        assert compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_both_engines_sample_the_same_text(model):
+    options = {"max_tokens": 24, "temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 1}
+    assert generate(model, PROMPT, engine="mpk", **options) == generate(
+        model, PROMPT, engine="xla", **options
+    )
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "error", "cause"),
+    [
+        ([1, 259], {}, ValueError, "259 is outside the vocabulary"),
+        ([[1], [-1]], {}, ValueError, "-1 is outside the vocabulary"),
+        ([1, 2.0], {}, TypeError, "must be integers"),
+        (["text", 3], {}, TypeError, "must be integers"),
+        (b"bytes", {}, TypeError, "text or a list of token ids"),
+        ([], {}, ValueError, "empty"),
+        ("", {"raw": True}, ValueError, "empty"),
+        ([1] * 256, {}, ValueError, "context of 256"),
+        ([[1]] * 17, {}, ValueError, "1 to 16 rows, not 17"),
+        ([1], {"max_tokens": 0}, ValueError, "max_tokens"),
+        ([1], {"stop_tokens": [999]}, ValueError, "999 is outside"),
+        ([1], {"engine": "cuda"}, ValueError, "mpk or xla"),
+    ],
+)
+def test_limits_are_refused_before_any_work(model, prompt, options, error, cause):
+    phases = []
+    with pytest.raises(error, match=cause):
+        generate(model, prompt, on_phase=phases.append, **options)
+    assert not phases
+
+
+def test_a_cache_too_big_is_refused(tmp_path):
+    model = load(write_checkpoint(tmp_path, max_position_embeddings=2**30))
+    with pytest.raises(MemoryError, match="has room for"):
+        generate(model, [[1]] * 16, max_tokens=2**30)
+
+
+def test_a_checkpoint_without_a_tokenizer_takes_only_ids(tmp_path):
+    (write_checkpoint(tmp_path) / "tokenizer.json").unlink()
+    model = load(tmp_path)
+    assert_greedy(model, PROMPT, generate(model, PROMPT, max_tokens=4, engine="xla").tokens)
+    with pytest.raises(ValueError, match=r"no tokenizer\.json"):
+        generate(model, "text")
+
+
+@both_engines
+def test_nan_logits_raise_instead_of_becoming_text(tmp_path, engine):
+    tensors = random_tensors()
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 3] = np.nan
+    with pytest.raises(FloatingPointError, match="NaN or infinite at position 10"):
+        generate(load(write_checkpoint(tmp_path, tensors)), PROMPT, max_tokens=4, engine=engine)
+
+
+def test_a_timeout_in_the_kernel_reaches_the_caller_before_any_text(model, monkeypatch):
+    def check():
+        raise RuntimeError("timed out")
+
+    monkeypatch.setattr(jax_mpk, "check", check)
+    pieces = []
+    with pytest.raises(RuntimeError, match="timed out"):
+        generate(model, PROMPT, max_tokens=4, on_text=lambda row, piece: pieces.append(piece))
+    assert not pieces
+
+
+@both_engines
+def test_threads_generate_at_once(model, engine):
+    results = {}
+
+    def run(start):
+        results[start] = generate(model, [start, 5], max_tokens=40, engine=engine).tokens
+
+    threads = [threading.Thread(target=run, args=(start,)) for start in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for start in range(3):
+        assert_greedy(model, [start, 5], results[start])
+
+
+def test_the_model_is_not_flattened_for_each_token(model, monkeypatch):
+    calls = []
+    for name in ("flatten", "leaves", "structure"):
+        original = getattr(jax.tree, name)
+        monkeypatch.setattr(jax.tree, name, lambda *a, original=original: calls.append(a) or original(*a))
+
+    def flattenings(max_tokens):
+        calls.clear()
+        generate(model, PROMPT, max_tokens=max_tokens, engine="xla")
+        return len(calls)
+
+    flattenings(1)
+    assert 0 < flattenings(200) == flattenings(1)
+
+
+def test_the_loop_is_one_call_that_copies_no_cache_and_no_weight(model):
+    compiled = compile_loop(model, "mpk", 4, 1, 256, Sampling().controls())
+    text = compiled.as_text()
+    assert text.count(" custom-call(") == 1 and " dot(" not in text
+    copied = re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", text)
+    assert all(np.prod([int(size) for size in shape.split(",")]) < 48 * 16 for shape in copied)
+    assert compiled.memory_analysis().alias_size_in_bytes == size_in_bytes(model.cache_shapes(1, 256))
+
+
+@pytest.mark.parametrize(("batch", "capacity"), [(1, 256), (1, 8192), (16, 1024)])
+def test_prefill_temporaries_fit_the_memory_allowance(batch, capacity):
+    model = abstract_model("smollm2-135m", "float32")
+    count, cache = prefill.largest_chunk(model, batch, capacity), model.cache_shapes(batch, capacity)
+    weights, structure = jax.tree.flatten(model)
+    tokens, slots = np.zeros((batch, count), np.int32), np.zeros(batch, np.int32)
+    x, [span] = prefill._embed.eval_shape(structure, capacity, weights, tokens, slots)
+    weights, structure = jax.tree.flatten(model.layers[0])
+    used = prefill._run_layer.lower(structure, weights, x, span, cache[0]).compile().memory_analysis()
+    assert used.alias_size_in_bytes == size_in_bytes(cache[0])
+    assert used.temp_size_in_bytes + 2 * size_in_bytes((x, span)) < 64e6 + 0.05 * size_in_bytes(
+        (model, cache)
+    )
+
+
+@pytest.mark.gpu
+def test_peak_device_memory(run_python):
+    beyond = run_python("""
+        import jax
+        from jax_mpk.generation import generate
+        from jax_mpk.models import abstract_model, with_random_weights
+        from jax_mpk.models.memory import size_in_bytes
+
+        model = with_random_weights(abstract_model("smollm2-135m"))
+        generate(model, [7] * 1900, max_tokens=100)
+        held = size_in_bytes((model, model.cache_shapes(1, 2048)))
+        print(jax.local_devices()[0].memory_stats()["peak_bytes_in_use"] - 1.05 * held)
+    """)
+    assert float(beyond) < 64e6
+
+
+@both_engines
+def test_chat_keeps_its_cache_and_says_what_a_fresh_run_says(model, engine):
+    chat, reused = Chat(model, system="Be brief.", max_tokens=10, engine=engine), 0
+    for message in ("one", "twö", "three", "4", "5"):
+        pieces = []
+        reply = chat.send(message, on_text=pieces.append)
+        prompt = model.tokenizer.encode_chat(chat.messages[:-1])
+        assert_greedy(model, prompt, reply.tokens)
+        assert "".join(pieces) == reply.text == chat.messages[-1]["content"]
+        assert reply.statistics.reused_tokens == reused
+        reused = len(prompt) + len(reply.tokens) - 1
+
+    history = list(chat.messages)
+    with pytest.raises(ValueError, match="context"):
+        chat.send("too long " * 9)
+    assert chat.messages == history
+    chat.reset()
+    assert chat.send("one").text == history[2]["content"]
+
+
+def test_chat_survives_an_interrupted_turn(model):
+    def interrupt(piece):
+        raise KeyboardInterrupt
+
+    chat = Chat(model, max_tokens=10, engine="xla")
+    chat.send("one")
+    with pytest.raises(KeyboardInterrupt):
+        chat.send("two", on_text=interrupt)
+    reply = chat.send("three")
+    assert [message["content"] for message in chat.messages[::2]] == ["one", "three"]
+    assert_greedy(model, model.tokenizer.encode_chat(chat.messages[:-1]), reply.tokens)
+
+
+def test_a_session_refills_an_edited_prompt_and_outgrows_its_cache(tmp_path):
+    model = load(write_checkpoint(tmp_path, max_position_embeddings=1024))
+    session, text = Session(model, "xla"), np.random.default_rng(0).integers(0, 256, 300).tolist()
+    for prompt, reused in [(text[:240], 0), (text[:250], 240), (text[:90] + PROMPT, 90), (text, 0)]:
+        [row], statistics = session.run([prompt], 5, Sampling())
+        assert statistics.reused_tokens == reused
+        assert_greedy(model, prompt, row.tokens)
+
+
+def test_chat_needs_a_template(tmp_path):
+    (write_checkpoint(tmp_path) / "tokenizer_config.json").unlink()
+    with pytest.raises(CheckpointError, match="no chat template"):
+        Chat(load(tmp_path))
+
+
+def test_smollm2_answers_a_question():
+    completion = generate(load_or_skip(SMOLLM2, "bfloat16"), "What is the capital of France?", max_tokens=12)
+    assert "Paris" in completion.text

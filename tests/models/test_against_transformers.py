@@ -1,0 +1,101 @@
+"""Each family gives transformers' logits, from a checkpoint that transformers wrote."""
+
+import jax
+import numpy as np
+import pytest
+from tiny_checkpoints import SMOLLM2, load_or_skip
+
+from jax_mpk.generation import generate
+from jax_mpk.models import load
+
+REASON = "the comparison needs the `reference` extra: torch and transformers"
+torch = pytest.importorskip("torch", reason=REASON)
+transformers = pytest.importorskip("transformers", reason=REASON)
+
+SIZES = {
+    "vocab_size": 101,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TRAINED = {"original_max_position_embeddings": 32}
+GEMMA = SIZES | {"head_dim": 16, "query_pre_attn_scalar": 20, "sliding_window": 5}
+GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+GPT2 = {"vocab_size": 101, "n_embd": 48, "n_layer": 2, "n_head": 6, "n_positions": 64}
+CASES = {
+    "smollm2": ("llama", SIZES | {"tie_word_embeddings": True, "rope_theta": 1e5}),
+    "llama3": ("llama", SIZES | {"head_dim": 32, "rope_scaling": LLAMA3 | TRAINED}),
+    "llama-biases": ("llama", SIZES | {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"}),
+    "mistral": ("mistral", SIZES | {"sliding_window": 5}),
+    "qwen2": ("qwen2", SIZES | {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", SIZES | {"head_dim": 16, "rope_scaling": {"type": "yarn", "factor": 2.0} | TRAINED}),
+    "gpt2": ("gpt2", GPT2),
+    "gpt2-untied": ("gpt2", GPT2 | {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA3),
+}
+
+
+def randomised(auto_class, config):
+    torch.manual_seed(0)
+    model = auto_class.from_config(config, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in model.parameters():  # biases start at zero and gains at one, which would hide faults
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return model
+
+
+def assert_same_logits(theirs, folder):
+    theirs.save_pretrained(folder)
+    tokens = np.random.default_rng(0).integers(0, 90, (2, 20), np.int32)
+    with torch.no_grad():
+        expected = theirs(torch.tensor(tokens).long()).logits.numpy()
+
+    model = load(folder)
+    forward = jax.jit(type(model).__call__)
+    with jax.default_matmul_precision("highest"):
+        logits, cache = forward(model, tokens[:, :12], np.zeros(2, np.int32), model.empty_cache(2, 24))
+        np.testing.assert_allclose(logits, expected[:, :12], atol=1e-4, rtol=1e-4)
+        for step in range(8):  # the second row goes back, so that each row has a position of its own
+            positions = np.array([12 + step, 7 + step], np.int32)
+            logits, cache = forward(model, tokens[[0, 1], positions][:, None], positions, cache)
+            np.testing.assert_allclose(logits[:, 0], expected[[0, 1], positions], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_prefill_and_decode_match(case, tmp_path):
+    model_type, sizes = CASES[case]
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    assert_same_logits(randomised(transformers.AutoModelForCausalLM, config), tmp_path)
+
+
+def test_gemma3_with_a_vision_tower_loads_as_its_text_model(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=GEMMA3,
+        vision_config=vision | {"image_size": 32},
+        mm_tokens_per_image=4,
+        image_token_index=99,
+    )
+    assert_same_logits(randomised(transformers.AutoModelForImageTextToText, config), tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["xla", "mpk"])
+@pytest.mark.parametrize("name", [SMOLLM2, "openai-community/gpt2"])
+def test_real_checkpoints_give_transformers_greedy_text(name, engine):
+    prompt = "Explain why the sky is blue, in simple words."
+    ours = generate(load_or_skip(name, "float32"), prompt, max_tokens=48, engine=engine)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    if tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    inputs = tokenizer(prompt, return_tensors="pt")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokens = theirs.generate(**inputs, max_new_tokens=48, do_sample=False)[0, inputs.input_ids.shape[1] :]
+    assert ours.text == tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)

@@ -1,0 +1,131 @@
+"""The spellings of config.json, and the table of real shapes."""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from tiny_checkpoints import CONFIG
+
+from jax_mpk import models
+from jax_mpk.models import SHAPES, CheckpointError, abstract_model, families, with_random_weights
+from jax_mpk.models.settings import Settings
+
+LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
+
+
+def read(values):
+    return families.read_architecture(Settings(values))[1]
+
+
+def test_transformers_4_and_5_spell_the_same_rope():
+    old = read(CONFIG | {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"rope_type": "llama3"}})
+    older = read(CONFIG | {"rope_theta": 5e5, "rope_scaling": LLAMA3 | {"type": "llama3"}})
+    parameters = LLAMA3 | {"rope_type": "llama3", "rope_theta": 5e5}
+    new = read(CONFIG | {"rope_theta": None, "rope_parameters": parameters})
+    assert old == older == new != read(CONFIG | {"rope_theta": 5e5})
+
+
+def test_transformers_4_and_5_spell_the_same_gemma3():
+    base = {"model_type": "gemma3_text", "num_hidden_layers": 3}
+    linear = {"rope_type": "linear", "factor": 8}
+    old = {
+        "rope_theta": 7e5,
+        "rope_local_base_freq": 2e4,
+        "rope_scaling": linear,
+        "sliding_window_pattern": 3,
+    }
+    new = {
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "full_attention": linear | {"rope_theta": 7e5},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 2e4},
+        },
+    }
+    assert read(base | old) == read(base | new)
+
+
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        ({"model_type": "llama", "sliding_window": 9}, [None, None]),
+        ({"model_type": "mistral"}, [4096, 4096]),
+        ({"model_type": "mistral", "sliding_window": None}, [None, None]),
+        ({"model_type": "qwen2", "sliding_window": 9, "max_window_layers": 0}, [None, None]),
+        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, [None, 4096]),
+        ({"model_type": "gemma2", "sliding_window": 9}, [9, None]),
+    ],
+)
+def test_windows_without_layer_types(changes, windows):
+    assert [kind.window for kind in read(CONFIG | changes).layers] == windows
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "mamba"}, "architecture 'mamba' is not supported, only gemma2"),
+        ({"model_type": None}, "lacks model_type"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "rope type 'longrope' is not supported"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "lacks factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"hidden_size": None}, "lacks hidden_size"),
+        ({"hidden_size": "48"}, 'hidden_size as "48"'),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"num_key_value_heads": 2}, "a divisor of the 3"),
+        ({"head_dim": 7}, "head_dim as 7, but it must be even"),
+        ({"hidden_act": "mish"}, 'hidden_act as "mish"'),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps"),
+        ({"tie_word_embeddings": "false"}, "true or false"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+    ],
+)
+def test_a_bad_config_names_its_fault(changes, cause):
+    with pytest.raises(CheckpointError, match=cause):
+        read(CONFIG | changes)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_a_shape_has_about_the_parameters_in_its_name(name):
+    def parameters(layers):
+        model = abstract_model(name, num_hidden_layers=layers, n_layer=layers)
+        return sum(leaf.size for leaf in jax.tree.leaves(model))
+
+    one = parameters(1)
+    total = one + (parameters(2) - one) * (len(read(SHAPES[name]).layers) - 1)
+    size = {"gpt2": "124m", "gemma-2-2b": "2.6b", "qwen2.5-7b": "7.6b"}.get(name, name.rsplit("-")[-1])
+    size = {"llama-3.2-1b": "1.24b"}.get(name, size)
+    assert total == pytest.approx(float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.08)
+
+
+def test_random_weights_are_seeded_and_leave_the_abstract_model_alone():
+    abstract = abstract_model(CONFIG, "float32")
+    first, again, other = (jax.tree.leaves(with_random_weights(abstract, seed)) for seed in (0, 0, 1))
+    assert all(
+        np.array_equal(a, b) and not np.array_equal(a, c) for a, b, c in zip(first, again, other, strict=True)
+    )
+    assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(abstract))
+
+
+def test_a_family_is_one_file(tmp_path, monkeypatch):
+    (tmp_path / "alpaca.py").write_text(
+        "from .llama import Llama, read_llama_config\n"
+        "class Alpaca(Llama):\n"
+        "    model_types = ('alpaca',)\n"
+        "    @classmethod\n"
+        "    def read_config(cls, settings):\n"
+        "        return read_llama_config(settings, lambda layer: False)\n"
+    )
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    monkeypatch.setattr(families, "families", families.families.__wrapped__)
+    try:
+        assert type(abstract_model(CONFIG | {"model_type": "alpaca"})).__name__ == "Alpaca"
+    finally:
+        sys.modules.pop(f"{families.__name__}.alpaca", None)
+
+
+def test_the_models_import_nothing_else_from_the_package():
+    sources = list(Path(models.__file__).parent.rglob("*.py"))
+    assert len(sources) > 10
+    assert not [path.name for path in sources if "jax_mpk" in path.read_text()]
