@@ -35,6 +35,7 @@ class Expr(Term):
     | within    | `0 <= indices[0] < attr`                                  |
     | load      | the element of the array `attr` at `indices`              |
     | undefined | the branch of a select that is never taken                |
+    | symbol    | the C++ variable `attr`, which varies with `indices`      |
     | round     | to the narrow float type `attr`                           |
     | select    | `args[1] if args[0] else args[2]`                         |
     | any other | the function of that name in csrc/scalar.h                |
@@ -67,7 +68,8 @@ class Expr(Term):
 
 
 def const(value: Any, dtype: DType) -> Expr:
-    exact = np.asarray(value).astype(dtype).astype(compute_type(dtype))
+    with np.errstate(over="ignore", invalid="ignore"):
+        exact = np.asarray(value).astype(dtype).astype(compute_type(dtype))
     return Expr("const", exact.dtype, (), (), exact.tobytes())
 
 
@@ -76,6 +78,10 @@ TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
 def undefined(dtype: DType) -> Expr:
     return Expr("undefined", compute_type(dtype), (), (), None)
+
+
+def symbol(name: str, dtype: DType, indices: Sequence[Index]) -> Expr:
+    return Expr("symbol", compute_type(dtype), (), tuple(indices), name)
 
 
 def load(array: Array, indices: Sequence[Index]) -> Expr:
@@ -240,6 +246,8 @@ def rebuild(expr: Expr, args: Sequence[Expr], indices: Sequence[Index]) -> Expr:
             return within(indices[0], expr.attr)
         case "load":
             return load(expr.attr, indices)
+        case "symbol":
+            return symbol(expr.attr, expr.dtype, indices)
         case "select":
             return select(*args)
         case "round":

@@ -256,7 +256,9 @@ def _flatten(indices: tuple[Index, ...], shape: tuple[int, ...]) -> Index:
     flat = ZERO
     for index, size in zip(indices, shape, strict=True):
         flat = flat * size + index
-    return _rejoin(flat)
+    joined = _rejoin(flat)
+    # A partial join can leave terms that cancel, whose static bounds would overrun the array.
+    return joined if flat.lo <= joined.lo and joined.hi <= flat.hi else flat
 
 
 def unflatten(flat: Index, shape: Sequence[int]) -> tuple[Index, ...]:

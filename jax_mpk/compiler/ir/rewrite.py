@@ -79,16 +79,21 @@ def substitute(expr: Expr, bindings: Bindings) -> Expr:
     return Rewriter(bindings)(expr)
 
 
+class Transform(Rewriter):
+    """Replaces the outermost subexpressions for which `rule` gives something."""
+
+    def __init__(self, rule: Callable[[Expr], Expr | None]) -> None:
+        super().__init__({})
+        self._rule = rule
+
+    def __call__(self, expr: Expr) -> Expr:
+        if expr not in self._done:
+            self._done[expr] = self._rule(expr) or self._rewrite(expr)
+        return self._done[expr]
+
+
 def replace(expr: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
-    """Replaces whole subexpressions, outside indices."""
-    done = dict(replacements)
-
-    def visit(part: Expr) -> Expr:
-        if part not in done:
-            done[part] = rebuild(part, [visit(arg) for arg in part.args], part.indices)
-        return done[part]
-
-    return visit(expr)
+    return Transform(replacements.get)(expr)
 
 
 def atoms(index: Index) -> Iterator[Atom]:

@@ -1,0 +1,99 @@
+// Attention over a cache, a tile of slots at a time, with a running softmax.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace mpk {
+
+template <class S>
+struct Attention : S {
+  using Keys = Simd<typename S::Key>;
+  using Values = Simd<typename S::Value>;
+  static constexpr int kPartSize = S::kRows * S::kPitch;
+
+  template <class Routine, class Score, class WeightOf, class KeyPatch, class ValuePatch>
+  static void attend(Worker& w, Slots slots, int task, Deal mine, Local<typename S::Query> narrow_query,
+                     Score score, WeightOf weight_of, KeyPatch key_patch, ValuePatch value_patch,
+                     Local<float> sums, Local<float>) {
+    const auto key_address = Routine::keys(w, slots, task);
+    const auto value_address = Routine::values(w, slots, task);
+    float query[S::kRows][S::kKeySize];
+    memset(sums.data, 0, kPartSize * sizeof(float));
+    for (int m = 0; m < S::kRows; ++m) {
+      for (int k = 0; k < S::kKeySize; ++k) query[m][k] = widen(narrow_query.data[m * S::kQueryPitch + k]);
+      sums.data[m * S::kPitch + S::kTop] = minus_infinity();
+    }
+    for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
+      const int end = op_min((tile + 1) * S::kTileSlots, S::kSlots);
+      for (int slot = tile * S::kTileSlots; slot < end; ++slot) {
+        typename Keys::Floats key[S::kKeySize / Keys::kLanes];
+        typename Values::Floats value[S::kValueSize / Values::kLanes];
+        read<typename S::Key>(w, key, slot, key_address, key_patch, [](auto raw) { return Routine::decode_key(raw); });
+        read<typename S::Value>(w, value, slot, value_address, value_patch,
+                                [](auto raw) { return Routine::decode_value(raw); });
+        for (int m = 0; m < S::kRows; ++m) {
+          typename Keys::Floats products = {};
+          for (int k = 0; k < S::kKeySize; k += Keys::kLanes) products += key[k / Keys::kLanes] * Keys::of(query[m] + k);
+          float* row = sums.data + m * S::kPitch;
+          const float power = raise_top(row, score(m, slot, Keys::sum(products)));
+          const float weight = power * weight_of(m, slot);
+          row[S::kSum] += power;
+          for (int v = 0; v < S::kValueSize; v += Values::kLanes) {
+            const auto total = Values::of(row + v) + value[v / Values::kLanes] * weight;
+            memcpy(row + v, &total, sizeof total);
+          }
+        }
+      }
+    }
+  }
+
+  // Helpers post their sums and leave; the leader adds them to its own. Says whether the task goes on.
+  static bool merge(Worker& w, int task, Deal mine, Local<float> sums, Local<float>, Mailbox<float> exchange) {
+    if (S::rank(task) > 0) {
+      for (int at = 0; at < kPartSize; ++at) {
+        auto posted = pack_for<1>(exchange);
+        posted.set(0, sums.data[at]);
+        store(exchange, task * kPartSize + at, posted);
+      }
+      return false;
+    }
+    for (int helper = 1; helper < mine.stride; ++helper) {
+      for (int m = 0; m < S::kRows; ++m) {
+        const auto posted = [&](int at) { return load<1>(w, exchange, (task - helper) * kPartSize + m * S::kPitch + at)[0]; };
+        float* row = sums.data + m * S::kPitch;
+        const float factor = raise_top(row, posted(S::kTop));
+        for (int v = 0; v < S::kValueSize; ++v) row[v] += posted(v) * factor;
+        row[S::kSum] += posted(S::kSum) * factor;
+      }
+    }
+    return true;
+  }
+
+ private:
+  // Moves a row's sums to a top score of at least `score`, and returns that score's weight.
+  static MPK_INLINE float raise_top(float* row, float score) {
+    if (!(score <= row[S::kTop])) {
+      const float top = op_max(score, row[S::kTop]), factor = rescale(row[S::kTop], top);
+      for (int at = 0; at < S::kPitch; ++at) row[at] *= factor;
+      row[S::kTop] = top;
+    }
+    return rescale(score, row[S::kTop]);
+  }
+
+  template <class T, class Floats, int kChunks, class Address, class PatchT, class Decode>
+  static MPK_INLINE void read(Worker& w, Floats (&to)[kChunks], int slot, Address address, PatchT patch,
+                              Decode decode) {
+    constexpr int kLanes = Simd<T>::kLanes;
+    if constexpr (!kSame<PatchT, NoPatch>) {
+      if (patch.is_new(slot)) {
+        T fresh[kChunks * kLanes];
+        for (int at = 0; at < kChunks * kLanes; ++at) fresh[at] = narrow<T>(patch.value(slot, at));
+        for (int chunk = 0; chunk < kChunks; ++chunk) to[chunk] = Simd<T>::decoded(fresh + chunk * kLanes, decode);
+        return;
+      }
+    }
+    for (int chunk = 0; chunk < kChunks; ++chunk) to[chunk] = Simd<T>::decoded(address(w, slot, chunk * kLanes), decode);
+  }
+};
+
+}  // namespace mpk

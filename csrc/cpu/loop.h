@@ -1,0 +1,50 @@
+// The loops of generated code, on one thread.
+#pragma once
+
+#include "cpu/worker.h"
+
+namespace mpk {
+
+template <int kRows, int kSteps, int kTeam, int kUnroll, int kFirstThread>
+struct Loop {
+  int row = 0;
+
+  template <class Body>
+  MPK_INLINE void rows(Body body) {
+    for (row = 0; row < kRows; ++row) body(row);
+  }
+
+  template <class Body>
+  MPK_INLINE void batches(Body body) const {
+    body();
+  }
+
+  template <class Body>
+  MPK_INLINE void steps(Body body) const {
+    for (int step = 0; step < kSteps; ++step) body(step, 0);
+  }
+
+  template <class Combiner, class T>
+  MPK_INLINE void fold(T value, Local<T> parts) const {
+    parts.data[row] = value;
+  }
+};
+
+// Nothing is gained by loading early here.
+template <int kLanes, class ArrayT, class IndexOf>
+struct Fetch {
+  ArrayT array;
+  IndexOf index_of;
+
+  MPK_INLINE auto get(Worker& w, int row, int step, int) const { return load<kLanes>(w, array, index_of(row, step)); }
+};
+
+template <int kLanes, class LoopT, class ArrayT, class IndexOf>
+MPK_INLINE Fetch<kLanes, ArrayT, IndexOf> fetch(const LoopT&, ArrayT array, IndexOf index_of) {
+  return {array, index_of};
+}
+
+template <class... Fetches>
+MPK_INLINE void receive(Worker&, Fetches&...) {}
+
+}  // namespace mpk

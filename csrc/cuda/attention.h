@@ -1,0 +1,272 @@
+// Attention over a streamed cache, with a running softmax.
+//
+// A warp takes 16 slots at a time. Scores are held transposed, slots by query rows, so that eight rows
+// fill a tensor-core tile: a lane has slots `lane / 4` and 8 more, for rows `lane % 4 * 2` and the next.
+#pragma once
+
+#include "cuda/ring.h"
+
+namespace mpk {
+
+template <class S>
+struct Attention : S {
+  using Keys = Tile<typename S::Key, S::kTileSlots, S::kKeySize>;
+  using Values = Tile<typename S::Value, S::kTileSlots, S::kValueSize>;
+  using Query = typename S::Query;
+  using Weight = typename S::Weight;
+  static constexpr int kTileWarps = S::kTileSlots / 16, kTurns = kWarps / kTileWarps;
+  static constexpr int kRowBlocks = (S::kRows + 7) / 8;
+  static constexpr int kKeyBlocks = (S::kKeySize + 15) / 16, kValueBlocks = (S::kValueSize + 15) / 16;
+  static constexpr int kPartSize = S::kRows * S::kPitch;
+
+  // One block of eight query rows, as one warp has seen the cache so far.
+  struct Rows {
+    u32 query[kKeyBlocks][2];
+    float top[2], sum[2], out[kValueBlocks][4];
+  };
+
+  template <class Routine>
+  static MPK_INLINE void stream(Worker& w, Slots slots, int task) {
+    const auto key = Routine::keys(w, slots, task);
+    const auto value = Routine::values(w, slots, task);
+    const Deal mine = Routine::deal(w, slots, task);
+    if (mine.is_idle) return;
+    MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
+      const int first = tile * S::kTileSlots;
+      const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
+      ring::produce(w, [&](char* data) {
+        Keys{data}.fill(count, S::kKeySize, [&](int s, int k) { return key(w, first + s, k); });
+        Values{data + Keys::kBytes}.fill(count, S::kValueSize, [&](int s, int v) { return value(w, first + s, v); });
+      });
+    }
+  }
+
+  template <class Routine, class Score, class WeightOf, class KeyPatch, class ValuePatch>
+  static MPK_INLINE void attend(Worker& w, Slots, int, Deal mine, Local<Query> query, Score score,
+                                WeightOf weight_of, KeyPatch key_patch, ValuePatch value_patch,
+                                Local<float> parts, Local<float> tops) {
+    Rows blocks[kRowBlocks] = {};
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) begin(blocks[block], block, query);
+    const int row = warp_id() % kTileWarps * 16;
+    u32 turn = 0;
+    MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride, ++turn) {
+      ring::consume(w, [&](char* data) {
+        if (turn % kTurns != warp_id() / kTileWarps) return;
+        const Keys keys{data};
+        const Values values{data + Keys::kBytes};
+        const int slot = tile * S::kTileSlots + row;
+        apply<typename S::Key, S::kKeySize>(key_patch, keys, row, slot);
+        apply<typename S::Value, S::kValueSize>(value_patch, values, row, slot);
+        MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+          float held[4] = {};
+          find_logits<Routine>(held, blocks[block], block, query, keys, row);
+          weigh(held, blocks[block], block, slot, score, weight_of);
+          add_values<Routine>(blocks[block], held, values, row);
+        }
+      });
+    }
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+      MPK_UNROLL for (int side = 0; side < 2; ++side) {
+        const int m = row_of(block, side);
+        if (lane_id() < 4 && m < S::kRows) tops.data[warp_id() * S::kRows + m] = blocks[block].top[side];
+      }
+    }
+    w.sync();
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) leave(blocks[block], block, parts, tops);
+    w.sync();
+  }
+
+  // Helpers post their sums and leave; the leader adds them to its own. Says whether the task goes on.
+  static MPK_INLINE bool merge(Worker& w, int task, Deal mine, Local<float> parts, Local<float> tops,
+                               Mailbox<float> exchange) {
+    if (S::rank(task) > 0) {
+      for (int at = threadIdx.x; at < kPartSize; at += kThreads) {
+        auto posted = pack_for<1>(exchange);
+        posted.set(0, total<kWarps, kPartSize, Add>(parts, at));
+        store(exchange, task * kPartSize + at, posted);
+      }
+      return false;
+    }
+    if (mine.stride == 1) return true;
+    constexpr int kLanes = S::kRows * S::kValueSize > kThreads ? 2 : 1;
+    MPK_ROLLED for (int at = threadIdx.x * kLanes; at < S::kRows * S::kValueSize; at += kThreads * kLanes) {
+      merge_columns<kLanes>(w, task, mine.stride - 1, at / S::kValueSize, at % S::kValueSize, parts, tops, exchange);
+    }
+    w.sync();
+    return true;
+  }
+
+ private:
+  static MPK_INLINE int row_of(int block, int side) { return block * 8 + lane_id() % 4 * 2 + side; }
+  static MPK_INLINE int real_row(int m) { return min(m, S::kRows - 1); }
+
+  static MPK_INLINE void begin(Rows& rows, int block, Local<Query> query) {
+    rows.top[0] = rows.top[1] = minus_infinity();
+    if constexpr (!kSame<Query, float>) {
+      const Query* own = query.data + real_row(block * 8 + lane_id() / 4) * S::kQueryPitch + lane_id() % 4 * 2;
+      MPK_UNROLL for (int k = 0; k < kKeyBlocks; ++k) {
+        rows.query[k][0] = *reinterpret_cast<const u32*>(own + k * 16);
+        rows.query[k][1] = *reinterpret_cast<const u32*>(own + k * 16 + 8);
+      }
+    }
+  }
+
+  // The loaded copy of a new slot is replaced, never multiplied by zero: it may hold anything.
+  template <class T, int kSize, class PatchT, class TileT>
+  static MPK_INLINE void apply(PatchT patch, TileT tile, int row, int first_slot) {
+    if constexpr (!kSame<PatchT, NoPatch>) {
+      const int slot = first_slot + lane_id() % 16;
+      u32 pending = __ballot_sync(~0u, slot < S::kSlots && patch.is_new(slot)) & 0xFFFF;
+      MPK_ROLLED for (; pending; pending &= pending - 1) {
+        const int at = __ffs(pending) - 1;
+        MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
+          const int column = first + lane_id();
+          if (kSize % 32 != 0 && column >= kSize) break;
+          *reinterpret_cast<T*>(tile.element(row + at, column)) = narrow<T>(patch.value(first_slot + at, column));
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  template <class Routine>
+  static MPK_INLINE void find_logits(float (&logits)[4], const Rows& rows, int block, Local<Query> query, Keys keys,
+                                     int row) {
+    const int lane = lane_id();
+    if constexpr (kSame<Query, float>) {
+      constexpr int kChunk = Keys::kChunk;
+#pragma unroll 4
+      for (int k = 0; k < S::kKeySize; k += kChunk) {
+        MPK_UNROLL for (int at = 0; at < 4; ++at) {
+          const auto key = keys.template get<kChunk>(row + lane / 4 + at / 2 * 8, k);
+          const int first = real_row(row_of(block, at % 2)) * S::kQueryPitch + k;
+          const auto own = load_plain<Pack<float, kChunk>>(query.address(first));
+          MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] = fmaf(Routine::decode_key(key[i]), own[i], logits[at]);
+        }
+      }
+    } else {
+      float odd[4] = {};
+      MPK_UNROLL for (int k = 0; k < kKeyBlocks; ++k) {
+        u32 key[4];
+        ptx::load_matrices<false>(key, keys.chunk(row + lane % 16, 2 * k + lane / 16));
+        ptx::mma<Query>(k % 2 ? odd : logits, key[0], key[1], key[2], key[3], rows.query[k][0], rows.query[k][1]);
+      }
+      MPK_UNROLL for (int at = 0; at < 4; ++at) logits[at] += odd[at];
+    }
+  }
+
+  // Turns logits into weights, and moves what the rows hold to their new top scores.
+  template <class Score, class WeightOf>
+  static MPK_INLINE void weigh(float (&held)[4], Rows& rows, int block, int first_slot, Score score,
+                               WeightOf weight_of) {
+    MPK_UNROLL for (int side = 0; side < 2; ++side) {
+      const int m = real_row(row_of(block, side));
+      float scores[2], weights[2];
+      MPK_UNROLL for (int half = 0; half < 2; ++half) {
+        const int slot = first_slot + half * 8 + lane_id() / 4;
+        const bool is_real = S::kSlots % S::kTileSlots == 0 || slot < S::kSlots;
+        scores[half] = is_real ? score(m, slot, held[2 * half + side]) : minus_infinity();
+        weights[half] = is_real ? weight_of(m, slot) : 0.f;
+      }
+      float top = op_max(op_max(scores[0], scores[1]), rows.top[side]);
+      MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) top = op_max(top, ptx::shuffle_xor(top, distance));
+      const float factor = rescale(rows.top[side], top);
+      rows.top[side] = top;
+      rows.sum[side] *= factor;
+      MPK_UNROLL for (int half = 0; half < 2; ++half) {
+        const float power = rescale(scores[half], top);
+        rows.sum[side] += power;
+        held[2 * half + side] = power * weights[half];
+        MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) rows.out[v][2 * half + side] *= factor;
+      }
+    }
+  }
+
+  template <class Routine>
+  static MPK_INLINE void add_values(Rows& rows, const float (&weights)[4], Values values, int row) {
+    const int lane = lane_id();
+    if constexpr (kSame<Weight, float>) {
+      MPK_UNROLL for (int half = 0; half < 2; ++half) {
+#pragma unroll 2
+        for (int slot = 0; slot < 8; ++slot) {
+          const float even = __shfl_sync(~0u, weights[2 * half], slot * 4 + lane % 4);
+          const float odd = __shfl_sync(~0u, weights[2 * half + 1], slot * 4 + lane % 4);
+          MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
+            const int column = min(v * 8 + lane / 4, S::kValueSize - 1);
+            const float value = Routine::decode_value(values.template get<1>(row + half * 8 + slot, column)[0]);
+            float* out = rows.out[v / 2] + v % 2 * 2;
+            out[0] = fmaf(even, value, out[0]), out[1] = fmaf(odd, value, out[1]);
+          }
+        }
+      }
+    } else {
+      Pack<Weight, 4> narrowed;
+      MPK_UNROLL for (int at = 0; at < 4; ++at) narrowed.set(at, weights[at]);
+      const u32 low = ptx::transpose_matrix(narrowed.words[0]), high = ptx::transpose_matrix(narrowed.words[1]);
+      MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
+        u32 value[4];
+        ptx::load_matrices<true>(value, values.chunk(row + lane % 8 + lane / 16 * 8, 2 * v + lane / 8 % 2));
+        ptx::mma<Weight>(rows.out[v], value[0], value[1], value[2], value[3], low, high);
+      }
+    }
+  }
+
+  // Writes this warp's part, scaled to the block's top score, so that the parts simply add up.
+  static MPK_INLINE void leave(Rows& rows, int block, Local<float> parts, Local<float> tops) {
+    MPK_UNROLL for (int side = 0; side < 2; ++side) {
+      const int m = row_of(block, side);
+      const float top = total<kWarps, S::kRows, Max>(tops, real_row(m)), factor = rescale(rows.top[side], top);
+      float sum = rows.sum[side];
+      MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) sum += ptx::shuffle_xor(sum, distance);
+      if (m >= S::kRows) continue;
+      float* part = parts.data + warp_id() * kPartSize + m * S::kPitch;
+      MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
+        const int column = v * 8 + lane_id() / 4;
+        if (S::kValueSize % 8 == 0 || column < S::kValueSize) part[column] = rows.out[v / 2][v % 2 * 2 + side] * factor;
+      }
+      if (lane_id() < 4) part[S::kTop] = warp_id() == 0 ? top : 0.f, part[S::kSum] = sum * factor;
+    }
+  }
+
+  template <int kLanes>
+  static MPK_INLINE void merge_columns(Worker& w, int task, int helpers, int m, int column, Local<float> parts,
+                                       Local<float> tops, Mailbox<float> exchange) {
+    constexpr int kHelpers = S::kSplits - 1;
+    Pack<float, kLanes, true> values[kHelpers];
+    Pack<float, 2, true> totals[kHelpers];
+    w.wait_while([&] {
+      MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+        const int first = (task - 1 - helper) * kPartSize + m * S::kPitch;
+        if (helper >= helpers) continue;
+        ptx::load_relaxed<4 * kLanes>(values[helper].words, exchange.address(first + column));
+        ptx::load_relaxed<8>(totals[helper].words, exchange.address(first + S::kTop));
+      }
+      bool missing = false;
+      MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+        missing |= values[helper].has_unwritten() | totals[helper].has_unwritten();
+      }
+      return missing;
+    });
+    const float own_top = total<kWarps, S::kRows, Max>(tops, m);
+    float top = own_top;
+    MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+      if (helper < helpers) top = op_max(top, totals[helper][0]);
+    }
+    const auto add_up = [&](int at, auto of_helper) {
+      float sum = total<kWarps, kPartSize, Add>(parts, at) * rescale(own_top, top);
+      MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+        if (helper < helpers) sum = fmaf(of_helper(helper), rescale(totals[helper][0], top), sum);
+      }
+      MPK_UNROLL for (int warp = 0; warp < kWarps; ++warp) parts.data[warp * kPartSize + at] = warp == 0 ? sum : 0.f;
+    };
+    MPK_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      add_up(m * S::kPitch + column + lane, [&](int helper) { return values[helper][lane]; });
+    }
+    if (column == 0) {
+      add_up(m * S::kPitch + S::kSum, [&](int helper) { return totals[helper][1]; });
+      parts.data[m * S::kPitch + S::kTop] = top;
+    }
+  }
+};
+
+}  // namespace mpk

@@ -1,0 +1,98 @@
+// The loops of generated code, on a block's compute threads.
+#pragma once
+
+#include "cuda/memory.h"
+
+namespace mpk {
+
+// kTeam neighbouring threads share a row, counted from kFirstThread. A thread takes every kTeam-th
+// step, in batches of kUnroll whose loads are all in flight at once.
+template <int kRows, int kSteps, int kTeam, int kUnroll, int kFirstThread>
+struct Loop {
+  static constexpr int kHeld = kUnroll, kRowsAtOnce = kThreads / kTeam, kBatch = kTeam * kUnroll;
+
+  int first_row = 0, first_step = 0;
+
+  static MPK_INLINE u32 thread() { return (threadIdx.x - kFirstThread) % kThreads; }
+  MPK_INLINE int row() const { return first_row + thread() / kTeam; }
+  MPK_INLINE int step(int held) const { return first_step + held * kTeam + thread() % kTeam; }
+  MPK_INLINE bool has_row() const { return kRows % kRowsAtOnce == 0 || row() < kRows; }
+  MPK_INLINE bool has_step(int held) const { return has_row() && (kSteps % kBatch == 0 || step(held) < kSteps); }
+
+  // Whole warps enter, since `fold` shuffles.
+  template <class Body>
+  MPK_INLINE void rows(Body body) {
+    MPK_ROLLED for (first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
+      if (kRows % kRowsAtOnce == 0 || first_row + thread() / 32 * 32 / kTeam < kRows) body(min(row(), kRows - 1));
+    }
+  }
+
+  template <class Body>
+  MPK_INLINE void batches(Body body) {
+    MPK_ROLLED for (first_step = 0; first_step < kSteps; first_step += kBatch) body();
+  }
+
+  template <class Body>
+  MPK_INLINE void steps(Body body) const {
+    MPK_UNROLL for (int held = 0; held < kUnroll; ++held) {
+      if (has_step(held)) body(step(held), held);
+    }
+  }
+
+  // Leaves one part for each warp of the team.
+  template <class Combiner, class T>
+  MPK_INLINE void fold(T value, Local<T> parts) const {
+    constexpr int kLanes = kTeam < 32 ? kTeam : 32;
+    MPK_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+      value = Combiner::apply(value, ptx::shuffle_xor(value, distance));
+    }
+    if (has_row() && thread() % kLanes == 0) parts.data[thread() % kTeam / 32 * kRows + row()] = value;
+  }
+};
+
+// One batch of a loop's loads from one array, held in registers.
+template <int kLanes, class LoopT, class T, Space kSpace, class IndexOf>
+struct Fetch {
+  using Vector = Pack<T, kLanes, kSpace == Space::kMailbox>;
+
+  const LoopT loop;
+  const Array<T, kSpace> array;
+  const IndexOf index_of;
+  Vector vectors[LoopT::kHeld];
+
+  MPK_INLINE void issue(int held) {
+    const char* from = array.address(index_of(loop.row(), loop.step(held)));
+    if constexpr (kSpace == Space::kMailbox) {
+      ptx::load_relaxed<Vector::kBytes>(vectors[held].words, from);
+    } else {
+      ptx::load_early<Vector::kBytes>(vectors[held].words, from);
+    }
+  }
+
+  MPK_INLINE bool reissue_missing() {
+    bool any = false;
+    MPK_UNROLL for (int held = 0; held < LoopT::kHeld; ++held) {
+      if (vectors[held].has_unwritten()) issue(held), any = true;
+    }
+    return any;
+  }
+
+  MPK_INLINE Vector get(Worker&, int, int, int held) const { return vectors[held]; }
+};
+
+template <int kLanes, class LoopT, class T, Space kSpace, class IndexOf>
+MPK_INLINE auto fetch(const LoopT& loop, Array<T, kSpace> array, IndexOf index_of) {
+  Fetch<kLanes, LoopT, T, kSpace, IndexOf> fetched{loop, array, index_of, {}};
+  MPK_UNROLL for (int held = 0; held < LoopT::kHeld; ++held) {
+    if (loop.has_step(held)) fetched.issue(held);
+  }
+  return fetched;
+}
+
+// Polls all that is missing at once, so that a hand-off takes one trip to L2 however many arrays it has.
+template <class... Fetches>
+MPK_INLINE void receive(Worker& w, Fetches&... fetches) {
+  w.wait_while([&] { return (fetches.reissue_missing() | ...); });
+}
+
+}  // namespace mpk

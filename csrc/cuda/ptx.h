@@ -1,0 +1,144 @@
+// The PTX instructions that the kernel uses. None is newer than sm_80, but for a better wait on sm_90.
+#pragma once
+
+#include "pack.h"
+
+namespace mpk::ptx {
+
+MPK_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+MPK_INLINE u64 nanoseconds() {
+  u64 now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+#define MPK_LOAD(name, form)                                                                               \
+  template <int kBytes>                                                                                    \
+  MPK_INLINE void name(u32* to, const char* from) {                                                        \
+    if constexpr (kBytes == 1) asm volatile(form ".u8 %0, [%1];" : "=r"(to[0]) : "l"(from));               \
+    if constexpr (kBytes == 2) asm volatile(form ".u16 %0, [%1];" : "=r"(to[0]) : "l"(from));              \
+    if constexpr (kBytes == 4) asm volatile(form ".u32 %0, [%1];" : "=r"(to[0]) : "l"(from));              \
+    if constexpr (kBytes == 8) asm volatile(form ".v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from)); \
+    if constexpr (kBytes >= 16)                                                                            \
+      asm volatile(form ".v4.u32 {%0, %1, %2, %3}, [%4];"                                                  \
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                    \
+                   : "l"(from));                                                                           \
+    if constexpr (kBytes > 16) name<kBytes - 16>(to + 4, from + 16);                                       \
+  }
+// Volatile, so that a load issued before a poll stays before it.
+MPK_LOAD(load_early, "ld.global.nc")
+MPK_LOAD(load_relaxed, "ld.relaxed.gpu.global")
+#undef MPK_LOAD
+
+template <int kBytes>
+MPK_INLINE void store_relaxed(char* to, const u32* from) {
+  if constexpr (kBytes == 2) asm volatile("st.relaxed.gpu.global.u16 [%0], %1;" ::"l"(to), "r"(from[0]));
+  if constexpr (kBytes == 4) asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(from[0]));
+  if constexpr (kBytes == 8)
+    asm volatile("st.relaxed.gpu.global.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(from[0]), "r"(from[1]));
+  if constexpr (kBytes >= 16)
+    asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(from[0]), "r"(from[1]),
+                 "r"(from[2]), "r"(from[3]));
+  if constexpr (kBytes > 16) store_relaxed<kBytes - 16>(to + 16, from + 4);
+}
+
+MPK_INLINE u32 load_acquire(const char* from) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+MPK_INLINE void increment_release(char* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+MPK_INLINE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+MPK_INLINE void barrier_arrive(u32 barrier) {
+  asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
+}
+
+MPK_INLINE void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+#if __CUDA_ARCH__ >= 900 && !defined(MPK_SM80_PATH)
+#define MPK_BARRIER_WAIT "mbarrier.try_wait"
+#else
+#define MPK_BARRIER_WAIT "mbarrier.test_wait"
+#endif
+
+MPK_INLINE bool barrier_has_passed(u32 barrier, u32 parity) {
+  u32 passed;
+  asm volatile("{ .reg .pred p; " MPK_BARRIER_WAIT ".parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return passed;
+}
+
+// Weights are read once, so they leave L2 first, and activations and gains stay.
+MPK_INLINE u64 evict_first() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+// Copies 16 bytes, or writes as many zeros.
+MPK_INLINE void copy_async(u32 to, const void* from, bool is_real, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
+               "r"(is_real ? 16 : 0), "l"(policy));
+}
+
+MPK_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Four 8 x 8 matrices of 16-bit elements; each lane gives the address of one row.
+template <bool kTransposed>
+MPK_INLINE void load_matrices(u32 (&to)[4], const void* row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+MPK_INLINE u32 transpose_matrix(u32 fragment) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(fragment));
+  return fragment;
+}
+
+// sums[16, 8] += a[16, 16] * b[16, 8]
+template <class T>
+MPK_INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#define MPK_MMA(type)                                                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                             \
+      : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+  if constexpr (kSame<T, bf16>) {
+    MPK_MMA("bf16");
+  } else {
+    MPK_MMA("f16");
+  }
+#undef MPK_MMA
+}
+
+template <class T>
+MPK_INLINE T shuffle_xor(T value, int distance) {
+  if constexpr (sizeof(T) < 4) {
+    return T(__shfl_xor_sync(~0u, int(value), distance));
+  } else {
+    return __shfl_xor_sync(~0u, value, distance);
+  }
+}
+
+}  // namespace mpk::ptx

@@ -1,0 +1,95 @@
+// The ring in shared memory. Loader warps fill its tiles ahead of the compute warps, across tasks.
+#pragma once
+
+#include "cuda/memory.h"
+#include "shapes.h"
+
+namespace mpk {
+namespace ring {
+
+MPK_INLINE u32 full(int tile) { return ptx::shared_address(shared_memory + kBarriersAt + tile * 16); }
+MPK_INLINE u32 empty(int tile) { return full(tile) + 8; }
+
+MPK_INLINE void initialize(int tile) {
+  ptx::barrier_init(full(tile), kLoaders);
+  ptx::barrier_init(empty(tile), kWarps);
+}
+
+MPK_INLINE void await(Worker& w, u32 barrier, u32 parity) {
+  if (!ptx::barrier_has_passed(barrier, parity)) w.wait_while([&] { return !ptx::barrier_has_passed(barrier, parity); });
+}
+
+// For loaders. A hand-off between SMs queues behind the loads under way, so their number is capped.
+template <class Fill>
+MPK_INLINE void produce(Worker& w, Fill fill) {
+  await(w, empty(w.next.tile), w.next.parity ^ 1);
+  if (w.in_flight == kTilesInFlight) {
+    await(w, full(w.oldest_in_flight.tile), w.oldest_in_flight.parity);
+    w.oldest_in_flight.advance();
+  } else {
+    ++w.in_flight;
+  }
+  fill(shared_memory + w.next.tile * kTileBytes);
+  ptx::barrier_arrive_after_copies(full(w.next.tile));
+  w.next.advance();
+}
+
+// For compute warps, each of which passes every tile.
+template <class Use>
+MPK_INLINE void consume(Worker& w, Use use) {
+  const u32 began = w.profile_clock();
+  await(w, full(w.next.tile), w.next.parity);
+  w.starved_ns += w.profile_clock() - began;
+  __syncwarp();
+  use(shared_memory + w.next.tile * kTileBytes);
+  __syncwarp();
+  if (lane_id() == 0) ptx::barrier_arrive(empty(w.next.tile));
+  w.next.advance();
+}
+
+}  // namespace ring
+
+// A matrix in the ring. Chunks are permuted within rows, so that eight rows fall in different banks.
+template <class T, int kRows, int kColumns>
+struct Tile {
+  static constexpr int kChunk = kChunkBytes / sizeof(T), kChunks = kColumns / kChunk;
+  static constexpr int kBytes = kRows * kChunks * kChunkBytes;
+
+  char* data;
+
+  MPK_INLINE char* chunk(u32 row, u32 index) const {
+    const u32 twist = kChunks % 8 == 0 ? row % 8 : kChunks % 4 == 0 ? row / 2 % 4 : kChunks % 2 == 0 ? row / 4 % 2 : 0;
+    return data + (row * kChunks + (index ^ twist)) * kChunkBytes;
+  }
+
+  MPK_INLINE char* element(u32 row, u32 column) const {
+    return chunk(row, column / kChunk) + column % kChunk * sizeof(T);
+  }
+
+  template <int kLanes>
+  MPK_INLINE Pack<T, kLanes> get(int row, int column) const {
+    return load_plain<Pack<T, kLanes>>(element(row, column));
+  }
+
+  // Starts to copy `rows` by `columns` elements from `source(row, column)`; the rest become zeros.
+  template <class Source>
+  MPK_INLINE void fill(int rows, int columns, Source source) const {
+    constexpr int kCount = kRows * kChunks;
+    const u32 loader = threadIdx.x - kThreads;
+    __builtin_assume(loader < kLoaders);
+    const u64 policy = ptx::evict_first();
+    MPK_UNROLL for (int first = 0; first < kCount; first += kLoaders) {
+      // Spelled so that, for the usual sizes, all but one term is a constant.
+      constexpr bool kWholeRows = kLoaders % kChunks == 0, kPartRows = kChunks % kLoaders == 0;
+      const u32 at = first + loader;
+      const u32 row = kWholeRows ? first / kChunks + loader / kChunks : kPartRows ? first / kChunks : at / kChunks;
+      const u32 index = kWholeRows ? loader % kChunks : kPartRows ? first % kChunks + loader : at % kChunks;
+      if (first + kLoaders > kCount && at >= kCount) break;
+      const bool is_real = (rows >= kRows || row < rows) && (columns >= kColumns || index * kChunk < columns);
+      const T* from = source(is_real ? row : 0, is_real ? index * kChunk : 0);
+      ptx::copy_async(ptx::shared_address(chunk(row, index)), from, is_real, policy);
+    }
+  }
+};
+
+}  // namespace mpk

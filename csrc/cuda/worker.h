@@ -1,0 +1,111 @@
+// One thread's view of its block: shared memory, barriers, bounded waits and the profile.
+#pragma once
+
+#include "cuda/ptx.h"
+#include "indexing.h"
+
+namespace mpk {
+
+constexpr int kThreads = kWarps * 32, kLoaders = kLoaderWarps * 32;
+constexpr int kLocalsAt = kRingTiles * kTileBytes, kBarriersAt = kLocalsAt + kLocalBytes;
+constexpr int kPointersAt = kBarriersAt + kBarrierBytes;
+
+extern __shared__ __align__(128) char shared_memory[];
+
+MPK_INLINE int lane_id() { return threadIdx.x % 32; }
+MPK_INLINE int warp_id() { return threadIdx.x / 32; }
+
+MPK_INLINE char** buffer_pointers() { return reinterpret_cast<char**>(shared_memory + kPointersAt); }
+MPK_INLINE char* resolve(SlotRow slot) { return buffer_pointers()[slot.buffer] + offset_of(slot); }
+
+// A stage's buffers. Lane i holds the address of slot i, so the whole warp must ask together.
+struct Slots {
+  char* held;
+  const SlotRow* rows;
+
+  template <class Array>
+  MPK_INLINE Array get(int slot) const {
+    const u64 address = slot < 32 ? __shfl_sync(~0u, u64(held), slot) : u64(resolve(rows[slot]));
+    Array array{reinterpret_cast<decltype(Array::data)>(address)};
+    __builtin_assume(__isGlobal(array.data));
+    return array;
+  }
+};
+
+// A place in the ring: a tile, and the parity of the number of laps so far.
+struct RingCursor {
+  int tile = 0;
+  u32 parity = 0;
+
+  MPK_INLINE void advance() {
+    if (++tile == kRingTiles) tile = 0, parity ^= 1;
+  }
+};
+
+struct Worker {
+  const Launch& launch;
+  int stage = 0;
+  bool has_given_up = false;
+  RingCursor next, oldest_in_flight;
+  int in_flight = 0;
+  u32 starved_ns = 0;
+
+  MPK_INLINE char* arena() const { return launch.buffers[kBuffers - 1]; }
+  MPK_INLINE const Table& table() const { return *reinterpret_cast<const Table*>(launch.buffers[kTableBuffer]); }
+
+  template <class T>
+  MPK_INLINE Local<T> local(int offset) const {
+    return {reinterpret_cast<T*>(shared_memory + kLocalsAt + offset)};
+  }
+
+  // A barrier for the compute warps.
+  MPK_INLINE void sync() const { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+
+  MPK_INLINE u32 fault() const {
+    u32 word;
+    ptx::load_relaxed<4>(&word, arena() + kFaultAt);
+    return word;
+  }
+
+  // Spins while `is_waiting()`. After a timeout anywhere, this and all later waits end at once. The
+  // thread then runs on with junk, which is safe because every index that reads data is clamped.
+  template <class IsWaiting>
+  MPK_INLINE void wait_while(IsWaiting is_waiting) {
+    constexpr u32 kSpinsPerCheck = 256;
+    constexpr int kTickBits = 20;  // about a millisecond
+    u32 began = 0;
+    MPK_ROLLED for (u32 spins = 1; is_waiting() && !has_given_up; ++spins) {
+      if (__builtin_expect(spins % kSpinsPerCheck != 0, 1)) continue;
+      const u32 now = ptx::nanoseconds() >> kTickBits;
+      if (spins == kSpinsPerCheck) began = now;
+      if (fault() != kNoFault || now - began > launch.header.timeout_ns >> kTickBits) {
+        atomicMin(reinterpret_cast<u32*>(arena() + kFaultAt), stage << kFaultStageShift | blockIdx.x);
+        __threadfence();
+        has_given_up = true;
+      }
+    }
+  }
+
+  // The barrier that ended the last task has ordered its loads before this.
+  MPK_INLINE void signal_fence() const {
+    if (threadIdx.x == kThreads - 1) ptx::increment_release(arena() + kFenceAt);
+  }
+
+  // The counter starts at -1, like all of the arena.
+  MPK_INLINE void await_fence() {
+    if (threadIdx.x == 0) wait_while([&] { return ptx::load_acquire(arena() + kFenceAt) != kWorkers - 1; });
+    sync();
+  }
+
+  MPK_INLINE void record(Mark mark, u32 value) const {
+    if constexpr (kProfileBuffer >= 0) {
+      u32* profile = reinterpret_cast<u32*>(launch.buffers[kProfileBuffer]);
+      if (threadIdx.x % kThreads == 0) profile[(stage * kWorkers + blockIdx.x) * kMarks + mark] = value;
+    }
+  }
+
+  MPK_INLINE u32 profile_clock() const { return kProfileBuffer >= 0 ? ptx::nanoseconds() : 0; }
+  MPK_INLINE void mark(Mark mark) const { record(mark, profile_clock()); }
+};
+
+}  // namespace mpk

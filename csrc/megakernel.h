@@ -1,0 +1,40 @@
+// All that generated routines call. The generated source defines the plan's constants before this.
+#pragma once
+
+#include "indexing.h"
+#include "launch.h"
+#include "pack.h"
+#include "scalar.h"
+#include "shapes.h"
+
+#ifdef __CUDACC__
+#include "cuda/attention.h"
+#include "cuda/loop.h"
+#include "cuda/product.h"
+#else
+#include "cpu/attention.h"
+#include "cpu/loop.h"
+#include "cpu/product.h"
+#endif
+
+namespace mpk {
+
+template <class Array, class Index>
+MPK_INLINE auto at(Worker& w, Array array, Index index) {
+  return load<1>(w, array, index)[0];
+}
+
+template <class Array, class Index, class Value>
+MPK_INLINE void put(Array array, Index index, Value value) {
+  auto pack = pack_for<1>(array);
+  pack.set(0, value);
+  store(array, index, pack);
+}
+
+// The primitive of a stage that streams nothing.
+struct Light {
+  template <class Routine>
+  static MPK_INLINE void stream(Worker&, Slots, int) {}
+};
+
+}  // namespace mpk

@@ -1,0 +1,72 @@
+// The parameters of the two streaming primitives, and what follows from them on any back end.
+#pragma once
+
+#include "indexing.h"
+
+namespace mpk {
+
+constexpr int kChunkBytes = 16;  // addresses are given for chunks, which are contiguous and aligned
+
+// Each round multiplies x[kRows, kDepth] by kWidth columns of each of kBranches weights, into
+// sums[kRows, kBranches, kPaddedWidth].
+template <class WeightT, class XT, bool kMajor, bool verbatim, int rows, int depth, int x_pitch, int branches,
+          int width, int padded_width, int tile_depth>
+struct ProductShape {
+  using Weight = WeightT;
+  using X = XT;
+  static constexpr bool kIsKMajor = kMajor, kIsVerbatim = verbatim;
+  static constexpr int kRows = rows, kDepth = depth, kXPitch = x_pitch, kBranches = branches;
+  static constexpr int kWidth = width, kPaddedWidth = padded_width, kTileDepth = tile_depth;
+  static constexpr int kColumns = kBranches * kPaddedWidth, kChunk = kChunkBytes / sizeof(Weight);
+};
+
+// The cache tiles that one split visits: first, first + stride, and so on, before end.
+struct Deal {
+  int first, stride, end;
+  bool is_idle;
+};
+
+// Attends from query[kRows, kKeySize], into sums[kRows, kValueSize + 2]: the weighted values, the
+// top score and the sum of weights. A query or weight type of float means no tensor cores.
+template <class KeyT, class ValueT, class QueryT, class WeightT, int rows, int slots, int key_size,
+          int value_size, int query_pitch, int tile_slots, int splits, int solo_tiles>
+struct AttentionShape {
+  using Key = KeyT;
+  using Value = ValueT;
+  using Query = QueryT;
+  using Weight = WeightT;
+  static constexpr int kRows = rows, kSlots = slots, kKeySize = key_size, kValueSize = value_size;
+  static constexpr int kQueryPitch = query_pitch, kTileSlots = tile_slots, kSplits = splits;
+  static constexpr int kPitch = kValueSize + 2, kTop = kValueSize, kSum = kValueSize + 1;
+  static constexpr int kTiles = (kSlots + kTileSlots - 1) / kTileSlots;
+
+  // A group's last task leads: it always works, and merges the `stride - 1` helpers before it.
+  static MPK_INLINE int rank(int task) { return kSplits - 1 - modulo<kSplits>(task); }
+
+  static MPK_INLINE Deal deal(int task, int first, int end) {
+    first = clamp<0, kTiles>(first), end = clamp<0, kTiles>(end);
+    const int working = end - first <= solo_tiles ? 1 : op_min(kSplits, (end - first) / 2);
+    return {first + rank(task), working, end, rank(task) >= working};
+  }
+};
+
+// The slots of a cache that this step replaces, and their new contents.
+template <class IsNew, class New>
+struct Patch {
+  IsNew is_new;
+  New value;
+};
+struct NoPatch {};
+
+template <class IsNew, class New>
+MPK_INLINE Patch<IsNew, New> patch(IsNew is_new, New value) {
+  return {is_new, value};
+}
+
+MPK_INLINE float minus_infinity() { return bitcast<float>(0xFF800000u); }
+
+// The factor that moves a sum of exponentials from one top score to a higher one. A row that has
+// seen only minus infinity has no weight yet.
+MPK_INLINE float rescale(float from, float to) { return from == minus_infinity() ? 0.f : op_exp(from - to); }
+
+}  // namespace mpk

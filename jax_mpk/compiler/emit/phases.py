@@ -1,0 +1,117 @@
+"""Prints one level of phases."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from jax_mpk.compiler.emit.arrays import is_mailbox
+from jax_mpk.compiler.emit.loops import FETCH_REGISTERS, Loop, plan_loops, vector_start
+from jax_mpk.compiler.emit.printer import Printer, combiner
+from jax_mpk.compiler.ir.dtypes import C_NAMES
+from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr
+from jax_mpk.compiler.ir.graph import identity
+from jax_mpk.compiler.ir.index import ZERO
+from jax_mpk.compiler.ir.rewrite import Rewriter, loads
+from jax_mpk.compiler.tile.stage import Local, Phase
+
+
+def print_level(out: Printer, phases: Sequence[Phase], threads: int) -> None:
+    """Small loops start on different warps, and all wait for their data at once."""
+    loops = plan_loops([phase for phase in phases if phase.guard is not FALSE], out.arrays, threads)
+    with out.block("{", sealed=True):
+        names, first_thread, registers = [], 0, 0
+        early: dict[int, dict[Expr, str]] = {}
+        for at, loop in enumerate(loops):
+            names.append(out.fresh("loop"))
+            shape = loop.row.size, loop.step.size, loop.team, loop.unroll, first_thread
+            out.add(f"Loop<{', '.join(map(str, shape))}> {names[at]};")
+            first_thread = (first_thread + loop.threads) % threads
+            if loop.is_resident and registers + loop.registers <= FETCH_REGISTERS:
+                registers += loop.registers
+                early[at] = _fetch(out, loop, names[at])
+        _receive(out, [fetched for group in early.values() for fetched in group.items()])
+        for at in sorted(range(len(loops)), key=lambda at: at not in early):
+            _print_loop(out, loops[at], names[at], early.get(at))
+
+
+def _fetch(out: Printer, loop: Loop, name: str) -> dict[Expr, str]:
+    fetched, first_lane = {}, Rewriter({loop.lane: ZERO})
+    for access in loop.fetches:
+        place, width = out.place(access), loop.lane.size if loop.lane in access.vars else 1
+        fetched[access] = out.fresh("fetch")
+        address = f"[&](int row, int step) {{ return {out.index(first_lane.index(place.index))}; }}"
+        out.add(f"auto {fetched[access]} = fetch<{width}>({name}, {place.name}, {address});")
+    return fetched
+
+
+def _receive(out: Printer, fetched: Sequence[tuple[Expr, str]]) -> None:
+    polled = [name for access, name in fetched if is_mailbox(access.attr)]
+    if polled:
+        out.add(f"receive(w, {', '.join(polled)});")
+
+
+def _print_loop(out: Printer, loop: Loop, name: str, fetched: dict[Expr, str] | None) -> None:
+    out.expect(*(expr for phase in loop.phases for expr in phase.exprs))
+    with out.block(f"{name}.rows([&](int row) {{", "});", [loop.row], sealed=True):
+        totals = {}
+        for phase in loop.phases:
+            if isinstance(phase.array, Local) and phase.over:
+                total = totals[phase.array] = out.fresh("total")
+                start = out.value(identity(phase.array.op, phase.array.dtype))
+                out.add(f"{C_NAMES[phase.array.dtype]} {total} = {start};")
+        with ExitStack() as blocks:
+            if fetched is None:
+                blocks.enter_context(out.block(f"{name}.batches([&] {{", "});"))
+                fetched = _fetch(out, loop, name)
+                _receive(out, list(fetched.items()))
+            blocks.enter_context(out.block(f"{name}.steps([&](int step, int held) {{", "});", [loop.step]))
+            _print_step(out, loop, fetched, totals)
+        for local, total in totals.items():
+            out.add(f"{name}.fold<{combiner(local.op)}>({total}, {out.arrays.name(local)});")
+
+
+def _print_step(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: dict[Local, str]) -> None:
+    lane = loop.lane
+    vectors: dict[Expr, str] = {}
+    for access in loads(*(expr for phase in loop.phases for expr in phase.exprs)):
+        whole = not isinstance(access.attr, Local) or access.attr.parts == 1
+        if access in fetched:
+            text = f"{fetched[access]}.get(w, row, step, held)"
+        elif whole and lane in access.vars and (start := vector_start(access.attr, access.indices, lane)):
+            text = f"load<{lane.size}>(w, {out.place(access).name}, {out.index(start)})"
+        else:
+            continue
+        vector = out.fresh("in")
+        out.add(f"const auto {vector} = {text};")
+        if lane in access.vars:
+            vectors[access] = vector
+        else:
+            out.define(access, f"{vector}[0]")
+
+    stores, packs = [], {}
+    for phase in loop.phases:
+        start = vector_start(phase.array, phase.indices, lane)
+        if lane.size > 1 and start and not phase.over and lane not in phase.guard.vars:
+            array, packs[phase] = out.arrays.place(phase.array, phase.indices).name, out.fresh("out")
+            out.add(f"auto {packs[phase]} = pack_for<{lane.size}>({array});")
+            stores.append(f"{_guard(out, phase)}store({array}, {out.index(start)}, {packs[phase]});")
+    with ExitStack() as blocks:
+        if lane.size > 1:
+            header = f"MPK_UNROLL for (int lane = 0; lane < {lane.size}; ++lane) {{"
+            blocks.enter_context(out.block(header, vars=[lane]))
+        for access, vector in vectors.items():
+            out.define(access, f"{vector}[lane]")
+        for phase in loop.phases:
+            value = out.value(phase.value)
+            if isinstance(phase.array, Local) and phase.over:
+                total = totals[phase.array]
+                out.add(f"{total} = op_{phase.array.op}({total}, {value});")
+            elif phase in packs:
+                out.add(f"{packs[phase]}.set(lane, {value});")
+            else:
+                place = out.arrays.place(phase.array, phase.indices)
+                out.add(f"{_guard(out, phase)}put({place.name}, {out.index(place.index)}, {value});")
+    out.add(*stores)
+
+
+def _guard(out: Printer, phase: Phase) -> str:
+    return "" if phase.guard is TRUE else f"if ({out.value(phase.guard)}) "

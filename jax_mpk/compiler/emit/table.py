@@ -1,0 +1,88 @@
+"""The table that tells workers what to run. Its layout is defined here, and printed for C++."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jax_mpk.compiler.emit.arrays import Slot
+from jax_mpk.compiler.fuse.writes import Output
+from jax_mpk.compiler.ir.dtypes import C_NAMES
+from jax_mpk.compiler.ir.graph import Input
+from jax_mpk.compiler.machine import WARP, round_up
+from jax_mpk.compiler.schedule import Schedule
+
+_ROWS = {
+    "StageRow": np.dtype(
+        [("function", "u2"), ("first_worker", "u2"), ("workers", "u4"), ("tasks", "u4"), ("first_slot", "u4")]
+    ),
+    # A place in a buffer; in the list of results to poison after a fault, that buffer's end.
+    "SlotRow": np.dtype([("offset_low", "u4"), ("offset_high", "u2"), ("buffer", "u2")]),
+    # Only the CPU back end reads the waits: a GPU's tasks poll their data.
+    "WaitListRow": np.dtype([("first", "u4"), ("end", "u4")]),
+    "WaitRow": np.dtype([("producer", "u4"), ("first_range", "u4")]),
+    "RangeRow": np.dtype([("first", "u4"), ("end", "u4")]),
+}
+
+
+class Table:
+    def __init__(
+        self,
+        plan: Schedule,
+        functions: Sequence[int],
+        slots: Sequence[Sequence[Slot]],
+        buffers: Mapping[Input | Output, int],
+    ) -> None:
+        position = {stage: at for at, stage in enumerate(plan.stages)}
+        stages, slot_rows, wait_lists, waits = [], [], [], []
+        ranges: dict[bytes, int] = {}
+        range_count = 0
+        for stage, function, own in zip(plan.stages, functions, slots, strict=True):
+            stages.append((function, plan.first_worker[stage], stage.workers, stage.tasks, len(slot_rows)))
+            for buffer, offset in own:
+                if isinstance(buffer, Input | Output):
+                    slot_rows.append(_slot_row(buffers[buffer], offset * buffer.dtype.itemsize))
+                else:
+                    slot_rows.append(_slot_row(plan.shared.buffers - 1, plan.arena.offsets[buffer]))
+            wait_lists.append((len(waits), len(waits) + len(plan.waits[stage])))
+            for wait in plan.waits[stage]:
+                first = ranges.setdefault(wait.ranges.tobytes(), range_count)
+                range_count += len(wait.ranges) * (first == range_count)
+                waits.append((position[wait.producer], first))
+        poisoned = [
+            _slot_row(number, math.prod(buffer.shape) * buffer.dtype.itemsize)
+            for buffer, number in buffers.items()
+            if isinstance(buffer, Output) and buffer.alias is None
+        ]
+        # A warp reads stages and slots 32 at a time, and one block of stages ahead.
+        self._sections = {
+            "stages": _section("StageRow", stages, round_up(len(stages), WARP) + WARP),
+            "slots": _section("SlotRow", slot_rows, len(slot_rows) + WARP),
+            "poisoned": _section("SlotRow", poisoned),
+            "wait_lists": _section("WaitListRow", wait_lists),
+            "waits": _section("WaitRow", waits),
+            "ranges": _section("RangeRow", np.frombuffer(b"".join(ranges), _ROWS["RangeRow"])),
+        }
+
+    def words(self) -> NDArray[np.uint32]:
+        return np.concatenate([rows.view(np.uint32) for _, rows in self._sections.values()])
+
+    def declarations(self) -> list[str]:
+        lines = []
+        for name, row in _ROWS.items():
+            fields = " ".join(f"{C_NAMES[row[field]]} {field};" for field in row.names or ())
+            lines.append(f"struct alignas({row.itemsize}) {name} {{ {fields} }};")
+        members = [f"  {row} {name}[{len(rows)}];" for name, (row, rows) in self._sections.items()]
+        return [*lines, "struct Table {", *members, "};"]
+
+
+def _slot_row(buffer: int, offset: int) -> tuple[int, int, int]:
+    return offset & 0xFFFFFFFF, offset >> 32, buffer
+
+
+def _section(row: str, rows: Any, length: int = 1) -> tuple[str, NDArray[Any]]:
+    padded = np.zeros(max(length, len(rows)), _ROWS[row])
+    padded[: len(rows)] = np.array(rows, _ROWS[row])
+    return row, padded

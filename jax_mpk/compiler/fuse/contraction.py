@@ -1,0 +1,189 @@
+"""Reads a sum of products as one large, streamed factor and the factors that multiply it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from jax_mpk.compiler.fuse.flow import Flow
+from jax_mpk.compiler.fuse.heavy import Stream, element
+from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
+from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, rebuild, select, undefined
+from jax_mpk.compiler.ir.graph import Input, Node, Reduce, axes
+from jax_mpk.compiler.ir.index import Index, Var
+from jax_mpk.compiler.ir.relabel import digits, merge, position
+from jax_mpk.compiler.ir.rewrite import Rewriter
+
+# Below this, an operand is cheaper to read in each task that needs it than to give a stage.
+MIN_STREAMED_ELEMENTS = 512
+ONE = const(1, F32)
+
+
+def product_of(factors: Sequence[Expr]) -> Expr:
+    result = ONE
+    for factor in factors:
+        if factor is not ONE:
+            result = factor if result is ONE else apply("mul", result, factor)
+    return result
+
+
+def reciprocal(expr: Expr) -> Expr:
+    return apply("div", ONE, expr)
+
+
+def multiplier_dtype(stream: Stream, factors: Sequence[Expr]) -> DType:
+    """The type to hold the other operand in: the stream's own, if that loses no precision."""
+    if stream.dtype not in (BF16, F16) or not stream.is_verbatim or len(factors) != 1:
+        return F32
+    factor = factors[0]
+    declared = factor.attr.dtype if factor.op == "load" else factor.attr if factor.op == "round" else F32
+    return stream.dtype if declared == stream.dtype else F32
+
+
+@dataclass(frozen=True)
+class Factored:
+    stream: Stream
+    scales: tuple[Expr, ...]  # what the streamed operand was multiplied by before the contraction
+    others: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A factored sum over g (shared by both sides), m (the small side's), n (the stream's) and k."""
+
+    g: Var
+    m: Var
+    n: Var
+    k: Var
+    stream: Stream
+    scale: Expr  # over g, n
+    others: tuple[Expr, ...]  # over g, m, k
+    indices: tuple[Index, Index, Index]  # g, m and n, from the reduction's own axes
+
+
+class Factorizer:
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._carries: dict[Node, bool] = {}
+
+    def factor(self, body: Expr, over: Sequence[Var]) -> Factored | None:
+        """Splits a summand around the largest streamed operand that varies with `over`."""
+        while body.op == "load" and self._carries_stream(body) and (opened := self._flow.open(body)):
+            body = opened
+        if body.op != "mul" or body.dtype != F32:
+            return None
+        options = []
+        for large, other in (body.args, body.args[::-1]):
+            found = self._stream(large, over)
+            if found:
+                options.append(Factored(found[0], found[1], (other,)))
+        return max(options, key=lambda option: _span(option.stream), default=None)
+
+    def contraction(self, node: Reduce) -> Contraction | None:
+        factored = self.factor(node.body, node.over) if node.op == "add" else None
+        if factored is None:
+            return None
+        outer = axes(node.shape)
+        cut = digits([factored.stream.address], [*outer, *node.over])
+        join = Rewriter(cut.join)
+        stream = factored.stream.at(cut.join)
+        inner = [var for var in cut.vars if cut.part[var].vars <= set(node.over)]
+        factors = [join(factor) for factor in (*factored.scales, *factored.others)]
+        scales = [factor for factor in factors if factor.vars.isdisjoint(inner)]
+        others = [factor for factor in factors if factor not in scales]
+        small = frozenset().union(*(factor.vars for factor in others))
+        large = frozenset().union(*(expr.vars for expr in stream.exprs))
+        address = stream.address
+
+        def by_stride(vars: Sequence[Var]) -> list[Var]:
+            return sorted(vars, key=lambda var: -abs(address.scale_of(var)))
+
+        kept = [var for var in cut.vars if var not in inner]
+        groups = (
+            [var for var in kept if var in large and var in small],
+            [var for var in kept if var not in large],
+            by_stride([var for var in kept if var in large and var not in small]),
+            by_stride(inner) if all(address.scale_of(var) for var in inner) else inner,
+        )
+        merged = [merge(group, name) for group, name in zip(groups, "gmnk", strict=True)]
+        bindings = {var: index for _, parts in merged for var, index in parts.items()}
+        move = Rewriter(bindings)
+        g, m, n, k = (flat for flat, _ in merged)
+        at_g, at_m, at_n = (position(group, cut) for group in groups[:3])
+        scale = move(product_of(scales))
+        moved = tuple(move(factor) for factor in others)
+        return Contraction(g, m, n, k, stream.at(bindings), scale, moved, (at_g, at_m, at_n))
+
+    def _stream(self, expr: Expr, over: Sequence[Var]) -> tuple[Stream, tuple[Expr, ...]] | None:
+        if not self._carries_stream(expr) or expr.vars.isdisjoint(over):
+            return None
+        if expr.op == "load":
+            opened = self._flow.open(expr)
+            if opened is not None:
+                return self._stream(opened, over)
+            stream = Stream(expr, FALSE, undefined(expr.dtype), element(expr.attr.dtype))
+            return (stream, ()) if expr.attr.dtype.itemsize <= 4 else None
+        if expr.op == "select":
+            return self._patched(expr, over)
+        if expr.op == "mul":
+            sides = [(self._stream(a, over), b) for a, b in (expr.args, expr.args[::-1])]
+            found = [(side[0], (*side[1], scale)) for side, scale in sides if side]
+            return max(found, key=lambda side: _span(side[0]), default=None)
+        inner = self._stream(expr.args[0], over)
+        if inner is None:
+            return None
+        stream, scales = inner
+        if expr.op == "div":
+            return stream, (*scales, reciprocal(expr.args[1]))
+        if scales:
+            # A scaled operand keeps more precision than bfloat16 asks for; other changes would show.
+            return inner if expr.op == "round" and expr.attr == BF16 else None
+        if expr.op == "round" and expr.attr == stream.dtype and stream.is_verbatim:
+            return inner
+        return replace(stream, decode=rebuild(expr, [stream.decode], [])), ()
+
+    def _patched(self, expr: Expr, over: Sequence[Var]) -> tuple[Stream, tuple[Expr, ...]] | None:
+        condition, yes, no = expr.args
+        if no.op == "undefined":
+            return self._stream(yes, over)
+        if no.op == "const" and no.dtype == F32 and math.isnan(no.value):
+            inner = self._stream(yes, over) if condition.vars.isdisjoint(over) else None
+            if inner:
+                return inner[0], (*inner[1], select(condition, ONE, no))
+        options = []
+        for changed, fresh, old in ((condition, yes, no), (apply("not", condition), no, yes)):
+            inner = self._stream(old, over)
+            if inner and inner[0].is_verbatim and not inner[1] and self._is_exact(fresh, inner[0].dtype):
+                stream = inner[0]
+                fresh = fresh if stream.changed is FALSE else select(changed, fresh, stream.fresh)
+                options.append(replace(stream, changed=apply("or", changed, stream.changed), fresh=fresh))
+        return (max(options, key=lambda stream: stream.raw.attr.size), ()) if options else None
+
+    @staticmethod
+    def _is_exact(expr: Expr, dtype: DType) -> bool:
+        """Whether the jaxpr itself holds this value in `dtype`, so that a patch may round it."""
+        if expr.dtype == dtype or expr.op == "undefined":
+            return True
+        if expr.op == "select":
+            return all(Factorizer._is_exact(arg, dtype) for arg in expr.args[1:])
+        if expr.op == "const":
+            return const(expr.value, dtype) is expr
+        return (expr.attr.dtype if expr.op == "load" else expr.attr if expr.op == "round" else F32) == dtype
+
+    def _carries_stream(self, expr: Expr) -> bool:
+        """A quick test that spares `_stream` from opening activations."""
+        if expr.op == "load":
+            node = expr.attr
+            if node not in self._carries:
+                body = self._flow.body(node)
+                large = isinstance(node, Input) and node.size >= MIN_STREAMED_ELEMENTS
+                self._carries[node] = large or (body is not None and self._carries_stream(body))
+            return self._carries[node]
+        through = {"select": expr.args[1:], "mul": expr.args}.get(expr.op, ())
+        if expr.op in ("round", "cast", "div"):
+            through = expr.args[:1]
+        return any(self._carries_stream(arg) for arg in through)
+
+
+def _span(stream: Stream) -> int:
+    """How many elements a stream covers, at most."""
+    return min(math.prod(var.size for var in stream.raw.vars), stream.raw.attr.size)

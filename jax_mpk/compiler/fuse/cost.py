@@ -1,0 +1,177 @@
+"""The cost model: how a wave's workers are shared out, and how each anchor is cut into tasks.
+
+Times are nanoseconds. Only shapes and the target's properties enter.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from jax_mpk.compiler.fuse.epilogue import Anchor
+from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, K_BLOCK, Attention, Product, possible_splits
+from jax_mpk.compiler.ir.dtypes import F32
+from jax_mpk.compiler.machine import Machine, ceil_div, round_up
+from jax_mpk.compiler.target import KB
+
+HOP = 1500  # from one SM's store to the first result of another that polls it
+ROUND = 120  # the barriers and the epilogue between two tiles of columns
+SHARED_RATE = 110  # bytes a nanosecond from the ring into products
+POLL_RATE = 40  # bytes a nanosecond from L2, with every SM reading
+CATCH_UP = 1.4  # how far beyond its fair share of bandwidth one SM can pull
+MMA_COLUMNS = 8
+MAX_ROWS = 16  # of one tensor-core product
+_MAX_SUMMED_BYTES = 40 * KB
+
+
+class _Shape(NamedTuple):
+    """All that the cost of a product depends on."""
+
+    groups: int
+    rows: int
+    columns: int
+    depth: int
+    branches: int
+    stride: int
+    weight_size: int
+    x_size: int
+    k_major: bool
+
+    @classmethod
+    def of(cls, anchor: Anchor) -> "_Shape":
+        p = anchor.heavy
+        assert isinstance(p, Product)
+        sizes = p.g.size, p.m.size, anchor.column.size, p.k.size, len(anchor.branches), anchor.stride
+        return cls(*sizes, p.weight.dtype.itemsize, p.x_dtype.itemsize, p.k_major)
+
+    @property
+    def output_bytes(self) -> int:
+        return self.groups * self.rows * self.columns * self.branches * self.stride * F32.itemsize
+
+
+@dataclass(frozen=True)
+class ProductTiling:
+    """A task has one group, `rows` rows, and every `lanes`-th tile of `columns` columns."""
+
+    rows: int
+    columns: int
+    lanes: int
+    padded_width: int  # of a branch's part of a tile, in the weight's columns
+    tile_depth: int
+    time: float
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    rows: int
+    splits: int
+    solo_tiles: int  # a span up to this long is not split
+
+
+def streamed_bytes(anchor: Anchor) -> int:
+    heavy = anchor.heavy
+    if isinstance(heavy, Attention):
+        return heavy.g.size * heavy.s.size * heavy.slot_bytes
+    per_column = heavy.g.size * heavy.k.size * heavy.weight.dtype.itemsize
+    return per_column * anchor.column.size * anchor.stride * len(anchor.branches)
+
+
+def share_workers(wave: Sequence[Anchor], machine: Machine) -> list[int]:
+    """Workers in proportion to bytes. With too few to divide well, the stages take turns on all of them."""
+    sizes = [streamed_bytes(anchor) for anchor in wave]
+    if machine.workers < 4 * len(wave):
+        return [machine.workers] * len(wave)
+    return [max(1, machine.workers * size // sum(sizes)) for size in sizes]
+
+
+def is_cheap_to_sum(anchor: Anchor, parts: int) -> bool:
+    """Whether each reader should add up the partial products itself."""
+    return parts * _Shape.of(anchor).output_bytes <= _MAX_SUMMED_BYTES
+
+
+def choose_splits(wave: Sequence[Anchor], machine: Machine) -> list[int]:
+    return [
+        _best_split(_Shape.of(anchor), share, machine) if isinstance(anchor.heavy, Product) else 1
+        for anchor, share in zip(wave, share_workers(wave, machine), strict=True)
+    ]
+
+
+@lru_cache(maxsize=256)
+def _best_split(shape: _Shape, workers: int, machine: Machine) -> int:
+    def time(parts: int) -> float:
+        part = shape._replace(groups=shape.groups * parts, depth=shape.depth // parts)
+        tiling = _best_tiling(part, workers, machine)
+        if tiling is None:
+            return float("inf")
+        if parts == 1:
+            return tiling.time
+        summed = parts * shape.output_bytes
+        return tiling.time + ROUND + (summed / POLL_RATE if summed <= _MAX_SUMMED_BYTES else HOP + 500)
+
+    return min(possible_splits(shape.depth, shape.weight_size if shape.k_major else CHUNK_BYTES), key=time)
+
+
+def tile_product(anchor: Anchor, workers: int, machine: Machine) -> ProductTiling:
+    tiling = _best_tiling(_Shape.of(anchor), workers, machine)
+    assert tiling is not None, "the split leaves a depth that fits"
+    return tiling
+
+
+@lru_cache(maxsize=1024)
+def _best_tiling(shape: _Shape, workers: int, machine: Machine) -> ProductTiling | None:
+    return min(_tilings(shape, workers, machine), key=lambda tiling: tiling.time, default=None)
+
+
+def _tilings(shape: _Shape, workers: int, machine: Machine) -> Iterator[ProductTiling]:
+    uses_mma = shape.x_size < F32.itemsize
+    unit = MMA_COLUMNS if shape.k_major else max(MMA_COLUMNS, CHUNK_BYTES // shape.weight_size)
+    row_bytes = round_up(shape.depth, K_BLOCK) * shape.x_size + CHUNK_BYTES
+    most_rows = min(MAX_ROWS if uses_mma else MAX_ROWS // 2, machine.operand_bytes // row_bytes)
+    if most_rows == 0:
+        return
+    row_tiles = ceil_div(shape.rows, most_rows)
+    rows, groups = ceil_div(shape.rows, row_tiles), shape.groups * row_tiles
+    # Sums for all of a tile's columns stay in registers, and then in what the operand leaves.
+    widest = (machine.local_bytes - machine.operand_bytes) // (2 * machine.warps * rows * F32.itemsize)
+    if machine.has_ring:
+        widest = min(widest, 64 if uses_mma else 8 * (48 // rows), machine.tile_bytes // (K_BLOCK * shape.weight_size))
+    for width in range(unit, max(widest // shape.branches, unit) + 1, unit):
+        columns = min(width // shape.stride, shape.columns)
+        tiles = ceil_div(shape.columns, columns)
+        rounds = ceil_div(tiles, max(1, workers // groups))
+        lanes = ceil_div(tiles, rounds)
+        passes = ceil_div(groups * lanes, workers)
+        column_bytes = width * shape.branches * shape.weight_size
+        depth = machine.tile_bytes // column_bytes
+        step = K_BLOCK * machine.warps if depth >= K_BLOCK * machine.warps else K_BLOCK
+        whole = round_up(shape.depth, K_BLOCK)
+        depth = whole if whole <= depth or not machine.has_ring else depth // step * step
+
+        task_bytes = passes * rounds * column_bytes * shape.depth
+        run = min(depth, shape.depth) * shape.weight_size if shape.k_major else width * shape.weight_size
+        total = groups * tiles * column_bytes * shape.depth * _waste(run, machine)
+        memory = max(total / workers, task_bytes / (CATCH_UP if machine.has_ring else 1)) / machine.worker_bandwidth
+        overhead = passes * (rows * row_bytes / POLL_RATE + rounds * (ROUND + 20 * ceil_div(shape.depth, depth)))
+        yield ProductTiling(rows, columns, lanes, width, depth, memory + task_bytes / SHARED_RATE + overhead)
+        if columns == shape.columns:
+            return
+
+
+def _waste(run: int, machine: Machine) -> float:
+    """How much longer memory takes when it is read in runs of so many bytes."""
+    if not machine.has_ring:
+        return 1 + 128 / run
+    return 1.4 if run % 32 else 1.12 if run % 64 else 1.02 if run < 128 else 1
+
+
+def tile_attention(attention: Attention, workers: int, machine: Machine) -> AttentionTiling:
+    most_rows = MAX_ROWS if attention.k.size + attention.v.size <= 128 else MAX_ROWS // 2
+    row_bytes = (attention.v.size + 2) * F32.itemsize * machine.warps
+    most_rows = min(most_rows, machine.local_bytes // 2 // row_bytes)
+    row_tiles = ceil_div(attention.m.size, most_rows)
+    # What the ring holds before the query arrives costs one SM less to finish than a hop to share it.
+    solo_tiles = max(128 * KB // (attention.tile_slots * attention.slot_bytes), 256 // attention.tile_slots)
+    splits = min(workers // (attention.g.size * row_tiles), attention.tiles // 2, 16)
+    if attention.tiles <= solo_tiles:
+        splits = 1
+    return AttentionTiling(ceil_div(attention.m.size, row_tiles), max(splits, 1), solo_tiles)

@@ -1,0 +1,194 @@
+"""Turns the step's results into writes, in place where a result is an argument with parts replaced."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from jax_mpk.compiler.fuse.flow import Flow
+from jax_mpk.compiler.fuse.heavy import Heavy
+from jax_mpk.compiler.ir.dtypes import BOOL, DType, is_integer
+from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, apply, as_index, clamp, from_index
+from jax_mpk.compiler.ir.graph import Input, Node, Result, axes
+from jax_mpk.compiler.ir.index import Index, Var, flatten, indices_of
+from jax_mpk.compiler.ir.rewrite import Rewriter, chain, loads
+
+MIN_ALIASED_ELEMENTS = 1024  # smaller state is simply written anew
+_NOTED_COPY_BYTES = 1 << 20
+_MAX_BRANCHES = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """A result of the custom call."""
+
+    position: int
+    shape: tuple[int, ...]
+    dtype: DType
+    alias: Input | None  # the argument whose memory it is
+
+    def __repr__(self) -> str:
+        return f"result{self.position}"
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """`output[indices] = value` wherever `guard` holds, for all values of `vars`."""
+
+    output: Output
+    vars: tuple[Var, ...]
+    indices: tuple[Index, ...]
+    value: Expr
+    guard: Expr
+    source: str
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.value, self.guard, *(from_index(index) for index in self.indices)
+
+    @property
+    def size(self) -> int:
+        return math.prod(var.size for var in self.vars)
+
+    def rewritten(self, move: Rewriter) -> "Write":
+        indices = tuple(move.index(index) for index in self.indices)
+        return replace(self, indices=indices, value=move(self.value), guard=move(self.guard))
+
+
+class WritePlanner:
+    """The writes of one output never overlap, and no write in place reads an aliased argument."""
+
+    def __init__(self, flow: Flow, may_alias: Callable[[Input, Result], bool]) -> None:
+        self._flow, self._may_alias = flow, may_alias
+        self._bases: dict[Node, tuple[Input, ...]] = {}
+        self._inputs: dict[Node, frozenset[Node]] = {}
+
+    def plan(self, results: list[Result]) -> tuple[list[Output], list[Write]]:
+        outputs: list[Output] = []
+        writes: list[Write] = []
+        aliased: set[Node] = set()
+        for position, result in enumerate(results):
+            vars = axes(result.shape)
+            output = Output(position, result.shape, result.dtype, None)
+            whole = Write(output, vars, indices_of(vars), result.value, TRUE, result.source)
+            pieces = [whole] if whole.size else []
+            for base in self._bases_of(result.value):
+                if base in aliased or base.size < MIN_ALIASED_ELEMENTS or not self._may_alias(base, result):
+                    continue
+                shared = replace(output, alias=base)
+                changes = self._changes(replace(whole, output=shared), base)
+                if changes is not None:
+                    output, pieces = shared, changes
+                    aliased.add(base)
+                    break
+                if base.size * base.dtype.itemsize >= _NOTED_COPY_BYTES:
+                    self._flow.note(result.source, f"an update of {base.source} copies all of it")
+            outputs.append(output)
+            writes += pieces
+        return outputs, [self._detached(write, aliased) if write.output.alias else write for write in writes]
+
+    def _bases_of(self, expr: Expr) -> tuple[Input, ...]:
+        """The arguments whose elements may reach this value unchanged."""
+        if expr.op in ("select", "round"):
+            branches = expr.args[:0:-1] if expr.op == "select" else expr.args
+            return tuple(dict.fromkeys(base for branch in branches for base in self._bases_of(branch)))
+        if expr.op != "load":
+            return ()
+        node = expr.attr
+        if node not in self._bases:
+            body = self._flow.body(node)
+            own = (node,) if isinstance(node, Input) and node.is_argument else ()
+            self._bases[node] = own if body is None else self._bases_of(body)
+        return self._bases[node]
+
+    def _changes(self, whole: Write, base: Input) -> list[Write] | None:
+        """The parts of `whole` that differ from `base`; None if writing them in place would not pay."""
+        changes, pending, keeps_any = [], [whole], False
+        for _ in range(_MAX_BRANCHES):
+            if not pending:
+                rereads = sum(write.size for write in changes if base in self._inputs_of(*write.exprs))
+                return changes if keeps_any and 2 * rereads <= base.size else None
+            write = pending.pop()
+            value = write.value
+            if write.guard is FALSE or value.op == "undefined":
+                continue
+            if base not in self._bases_of(value):
+                changes.append(write)
+            elif value.op == "select":
+                pending += self._branches(write)
+            elif value.op == "round" and value.attr == base.dtype:
+                pending.append(replace(write, value=value.args[0]))
+            elif (opened := self._flow.open(value)) is not None:
+                pending.append(replace(write, value=opened))
+            elif value.attr is base and flatten(value.indices, base.shape) is flatten(write.indices, base.shape):
+                keeps_any = True
+            else:
+                changes.append(write)
+        return None
+
+    def _branches(self, write: Write) -> list[Write]:
+        condition, yes, no = write.value.args
+        condition = self._flow.inline(
+            condition, lambda access: bool(access.vars) and (access.dtype == BOOL or is_integer(access.dtype))
+        )
+        if condition.op == "ne":
+            condition, yes, no = apply("eq", *condition.args), no, yes
+        elif condition.op == "not":
+            condition, yes, no = condition.args[0], no, yes
+        taken = replace(write, value=yes, guard=apply("and", write.guard, condition))
+        while solved := _solve(condition, taken.vars):
+            var, window, index = solved
+            move = Rewriter({var: index})
+            vars = tuple(window if other is var else other for other in taken.vars)
+            taken, condition = replace(taken.rewritten(move), vars=vars), move(condition)
+        return [replace(write, value=no, guard=apply("and", write.guard, apply("not", condition))), taken]
+
+    def _inputs_of(self, *exprs: Expr) -> frozenset[Node]:
+        """The inputs that a task would read to compute these."""
+        return frozenset().union(*(self._inputs_under(access.attr) for access in loads(*exprs)))
+
+    def _inputs_under(self, node: Node) -> frozenset[Node]:
+        if node not in self._inputs:
+            if isinstance(node, Input):
+                self._inputs[node] = frozenset([node] if node.size >= MIN_ALIASED_ELEMENTS else [])
+            elif isinstance(node, Heavy) or node in self._flow.stored:
+                self._inputs[node] = frozenset()
+            else:
+                self._inputs[node] = frozenset().union(*map(self._inputs_under, self._flow.operands(node)))
+        return self._inputs[node]
+
+    def _detached(self, write: Write, aliased: set[Node]) -> Write:
+        """Has an earlier stage read whatever old values the write needs."""
+
+        def through_the_arena(access: Expr) -> Expr:
+            if aliased.isdisjoint(self._inputs_under(access.attr)):
+                return access
+            copy = self._flow.graph.node(write.vars, access, access.dtype, write.source)
+            self._flow.stored.add(copy.attr)
+            return copy
+
+        return write.rewritten(Rewriter({}, through_the_arena))
+
+
+def _solve(condition: Expr, vars: tuple[Var, ...]) -> tuple[Var, Var, Index] | None:
+    """A variable that the condition confines to a window, a variable for the window, and their relation."""
+    for term in chain("and", condition):
+        for var in vars:
+            start, size = _window(term, var)
+            if start is not None and size < var.size:
+                window = Var(var.name, size)
+                return var, window, clamp(start, 0, var.size - size) + window.index
+    return None
+
+
+def _window(term: Expr, var: Var) -> tuple[Expr | None, int]:
+    if term.op == "within" and var in term.vars and term.indices[0].is_linear_in(var):
+        index = term.indices[0]
+        if index.scale_of(var) == 1:
+            return from_index(var.index - index), term.attr
+        if index.scale_of(var) == -1:
+            return from_index(index + var.index - (term.attr - 1)), term.attr
+    if term.op == "eq":
+        for side, other in (term.args, term.args[::-1]):
+            if as_index(side) is var.index and var not in other.vars:
+                return other, 1
+    return None, 0
