@@ -8,6 +8,7 @@ from jax_mpk.compiler.ir.dtypes import BOOL, compute_type
 from jax_mpk.compiler.ir.graph import Input, Reduce, Result, axes, topological
 from jax_mpk.compiler.ir.index import Clamp, Div, Var
 from jax_mpk.compiler.ir.rewrite import loads
+from support.comparison import to_host
 from support.scalar_ops import FUNCTIONS, cast
 
 
@@ -81,14 +82,6 @@ def nodes_of(graph):
     """The nodes that the results need, each after its operands."""
     values = [result.value for result in graph.results if isinstance(result, Result)]
     return topological(access.attr for access in loads(*values))
-
-
-def _is_key(array):
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def to_host(array):
-    return np.asarray(jax.random.key_data(array) if _is_key(array) else array)
 
 
 def _stored(array, node):

@@ -103,7 +103,7 @@ def _as_formula(array: Any, kind: ArrayType) -> Expr | None:
     index = constant(int(first))
     for axis, position in enumerate(axis_indices(kind.shape)):
         if position.terms:
-            strides = np.diff(host.astype(np.int64), axis=axis)
+            strides: np.ndarray = np.diff(host.astype(np.int64), axis=axis)
             if (strides != strides.flat[0]).any():
                 return None
             index += position * int(strides.flat[0])

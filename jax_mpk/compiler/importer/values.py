@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 I64 = np.dtype(np.int64)
 
 # Elements that are a pair of scalars, and the type of each half.
-_PAIRS = {"complex64": F32, "complex128": F64, "key<fry>": U32}
+_PAIRS: dict[str, DType] = {"complex64": F32, "complex128": F64, "key<fry>": U32}
 
 
 class ArrayType(NamedTuple):

@@ -1,0 +1,30 @@
+"""Whole programs keep their values through the import, as run by the interpreter."""
+
+import pytest
+from support.decoding import SMALL, check_form
+from support.interpreter import interpreted
+from support.random_programs import campaign_seeds, check_random_program
+
+from benchmarks.forms import CHOICES, combined_forms, single_forms
+
+
+def test_the_combined_forms_make_every_choice():
+    for part, choices in CHOICES.items():
+        assert {getattr(form, part) for form in combined_forms()} == set(choices)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", single_forms() + combined_forms(), ids=str)
+def test_decoder(form):
+    check_form(interpreted, form, SMALL.replace(batch=3), "float32")
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_random_program(seed):
+    check_random_program(interpreted, seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", campaign_seeds())
+def test_random_program_campaign(seed):
+    check_random_program(interpreted, seed)

@@ -1,0 +1,240 @@
+"""Seeded random programs over the supported primitives.
+
+Values stay near 1, and no choice depends on a computed float, so every program is well conditioned.
+"""
+
+import math
+import os
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from support.comparison import assert_correct, in_float32, under_xla
+
+_SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 33, 64)
+_WIDTHS = (1, 6, 31, 48, 64, 129, 200, 256, 515)
+_LARGEST = 40_000
+
+
+def campaign_seeds():
+    """The seeds of a long run: JAX_MPK_SEEDS is "first:stop"."""
+    return range(*map(int, os.environ.get("JAX_MPK_SEEDS", "1000:1200").split(":")))
+
+
+class _Builder:
+    """Makes the same choices each time that it is traced. `fetch` supplies each further argument."""
+
+    def __init__(self, seed, states, fetch):
+        self.random, self.fetch = random.Random(seed), fetch
+        self.states = list(states)
+        self.values = [*states, fetch(self.shape(), "normal")]
+
+    def shape(self):
+        return _shape(self.random)
+
+    def pick(self):
+        """Mostly a recent value, so that chains grow deep; any other may be an updated state's old self."""
+        x = self.random.choice(self.values[-2:] if self.random.random() < 0.6 else self.values)
+        return x if x.ndim else x[None]
+
+    def axis(self, x):
+        return self.random.randrange(x.ndim)
+
+    def fitted(self, shape):
+        """Some value, cut, repeated and folded into `shape`."""
+        flat, size = self.pick().ravel(), math.prod(shape)
+        if flat.size < size:
+            return jnp.tile(flat, -(-size // flat.size))[:size].reshape(shape)
+        start = self.random.randint(0, flat.size - size)
+        return flat[start : start + size].reshape(shape)
+
+    def view(self):
+        x = self.pick()
+        for _ in range(self.random.randint(1, 3)):
+            axis, kind = self.axis(x), self.random.randrange(6)
+            if kind == 0:
+                x = x.transpose(self.random.sample(range(x.ndim), x.ndim))
+            elif kind == 1:
+                first = self.random.choice([n for n in range(1, 65) if x.size % n == 0])
+                x = x.reshape(self.random.choice([(first, -1), (-1, first), (-1, 1, first)]))
+            elif kind == 2:
+                start = self.random.randrange(-(-x.shape[axis] // 2))
+                x = lax.slice_in_dim(x, start, None, self.random.randint(1, 3), axis)
+            elif kind == 3:
+                x = jnp.flip(x, axis)
+            elif kind == 4:
+                x = jnp.repeat(x, 2, axis)
+            else:
+                x = jnp.roll(x, self.random.randint(-3, 3), axis)
+        return x
+
+    def assemble(self):
+        x = self.pick()
+        axis = self.axis(x)
+        if self.random.random() < 0.3:
+            edges = (self.random.randint(0, 2), self.random.randint(0, 3), self.random.randint(0, 1))
+            return lax.pad(
+                x, jnp.asarray(0.5, x.dtype), [edges if d == axis else (0, 0, 0) for d in range(x.ndim)]
+            )
+        other = self.fitted(x.shape)
+        return jnp.stack([x, other], axis) if x.ndim < 3 else jnp.concatenate([other, x, -other], axis)
+
+    def unary(self):
+        functions = [jnp.tanh, jnp.sin, jax.nn.silu, jax.nn.gelu, jax.nn.softplus, jnp.abs, jax.nn.relu]
+        return self.random.choice([*functions, lambda x: lax.rsqrt(x * x + 1)])(self.pick()) + 0.25
+
+    def binary(self):
+        x = self.pick()
+        shape = tuple(size if self.random.random() < 0.7 else 1 for size in x.shape)
+        y = self.fitted(shape) if self.random.random() < 0.7 else self.fetch(shape, "normal")
+        return self.random.choice([x * 0.75 + y * 0.5, x * jnp.tanh(y), jnp.maximum(x, y), x / (y * y + 1)])
+
+    def masked(self):
+        x = self.pick()
+        axis = self.axis(x)
+        ramp, limit = lax.broadcasted_iota("int32", x.shape, axis), self.fetch((), x.shape[axis])
+        condition = self.random.choice([ramp <= limit, ramp == limit, (ramp + limit) % 3 == 0])
+        return jnp.where(condition, x, self.fitted(x.shape) * 0.5)
+
+    def reduce(self):
+        x = self.pick()
+        axis, kind = self.axis(x), self.random.randrange(7)
+        if kind < 3:
+            axes = self.random.sample(range(x.ndim), self.random.randint(1, min(2, x.ndim)))
+            return (jnp.mean, jnp.max, jnp.min)[kind](x, axes, keepdims=self.random.random() < 0.5)
+        if kind == 3:
+            return x * lax.rsqrt((x * x).mean(axis, keepdims=True) + 0.1)
+        if kind == 4:
+            return jnp.tanh(jax.nn.softmax(x, axis) * x.shape[axis])
+        if kind == 5 or x.shape[axis] > 300:
+            return lax.cumsum(x / x.shape[axis], axis, self.random.random() < 0.5) + 0.5
+        return (
+            jnp.sort(x, axis)
+            if self.random.random() < 0.5
+            else lax.top_k(x, min(3, x.shape[axis]), axis=axis)[0]
+        )
+
+    def matmul(self):
+        x, width = self.pick(), self.random.choice(_WIDTHS)
+        if x.shape[-1] < 32 and self.random.random() < 0.6:
+            x = self.fitted((self.random.choice((1, 1, 2, 3, 9)), self.random.choice(_WIDTHS[2:])))
+        depth, kind = x.shape[-1], self.random.randrange(5)
+        if depth > 1024:
+            return x.mean(-1)
+        if kind == 0:
+            y = x @ self.fetch((depth, width), "normal")
+        elif kind == 1:
+            y = x @ self.fetch((width, depth), "normal").T
+        elif kind == 2:
+            y = x @ self.fetch((2, width + 1, depth + 3), "normal")[1, 1:, 3:].T
+        elif kind == 3:
+            y = jnp.einsum(
+                "...k,enk->...en", x, self.fetch((3, width, depth), "normal")[self.fetch((2,), 3)]
+            ).mean(-2)
+        else:
+            y = x @ jnp.tanh(self.fitted((depth, min(width, 31)))) * depth**-0.5
+        return y * depth**-0.5
+
+    def attend(self):
+        cache = self.random.choice(self.states)
+        keys = cache.reshape(-1, cache.shape[-1])
+        scores = self.fitted((2, keys.shape[1])) @ keys.T * keys.shape[1] ** -0.5
+        visible = jnp.arange(len(keys)) <= self.fetch((), len(keys))
+        return jax.nn.softmax(jnp.where(visible, scores, -1e4)) @ keys + 0.5
+
+    def read(self):
+        x = self.pick()
+        axis, kind = self.axis(x), self.random.randrange(3)
+        size = x.shape[axis]
+        if kind == 0:
+            return lax.dynamic_slice_in_dim(x, self.fetch((), size), self.random.randint(1, size), axis)
+        if kind == 1:
+            return jnp.take(x, self.fetch((3,), size), axis, mode="fill", fill_value=0.5)
+        return jnp.take(x, self.fetch((2, size), "normal").argmax(1), axis, mode="clip")
+
+    def update(self):
+        """Mostly of a donated state. Its old value stays among those that later steps read."""
+        which = self.random.randrange(len(self.states)) if self.random.random() < 0.8 else None
+        x = self.pick() if which is None else self.states[which]
+        axis, kind = self.axis(x), self.random.randrange(6)
+        before, rest = (slice(None),) * axis, x.shape[:axis] + x.shape[axis + 1 :]
+        if kind < 2:
+            window = [self.random.choice([1, size, self.random.randint(1, size)]) for size in x.shape]
+            starts = [self.fetch((), size) if self.random.random() < 0.7 else 0 for size in x.shape]
+            x = lax.dynamic_update_slice(x, self.fitted(window), starts)
+        elif kind == 2:
+            x = x.at[(*before, self.fetch((), x.shape[axis]))].set(self.fitted(rest))
+        elif kind == 3 and x.ndim > 1:
+            x = x.at[jnp.arange(len(x)), self.fetch((len(x),), x.shape[1])].set(
+                self.fitted((len(x), *x.shape[2:]))
+            )
+        elif kind == 4:
+            x = x.at[self.fetch((3,), len(x))].add(self.fitted((3, *x.shape[1:])) * 0.5)
+        else:
+            here = lax.broadcasted_iota("int32", x.shape, axis) == self.fetch((), x.shape[axis])
+            x = jnp.where(here, jnp.expand_dims(self.fitted(rest), axis), x)
+        if which is not None:
+            self.states[which] = x
+        return x
+
+    def scan(self):
+        rows = self.fitted((3, self.random.choice(_SIZES)))
+        last, history = lax.scan(lambda h, row: (jnp.tanh(h * 0.5 + row), h), rows[0], rows)
+        return history + last
+
+    def run(self):
+        moves = [self.view, self.matmul, self.update] * 2 + [
+            self.assemble,
+            self.unary,
+            self.binary,
+            self.masked,
+        ]
+        moves += [self.reduce, self.reduce, self.attend, self.read, self.scan]
+        for _ in range(self.random.randint(6, 18)):
+            value = self.random.choice(moves)()
+            if value.size <= _LARGEST and value.ndim <= 4:
+                self.values.append(value)
+        results = [*self.random.sample(self.values, 2), *self.values[-2:]]
+        # A lone sum may come out near zero, where no relative error is meaningful.
+        return self.states, [x if x.size > 16 else abs(x) + 1 for x in results]
+
+
+def _shape(chooser):
+    while True:
+        shape = tuple(chooser.choice(_SIZES) for _ in range(chooser.randint(1, 3)))
+        shape = (*shape[:-1], chooser.choice(_WIDTHS)) if chooser.random() < 0.3 else shape
+        if 16 < math.prod(shape) <= _LARGEST // 2:
+            return shape
+
+
+def random_program(seed):
+    """`program(states, arguments) -> (states, results)`, and NumPy arguments for it."""
+    chooser, generator = random.Random(-1 - seed), np.random.default_rng(seed)
+    dtype = chooser.choice([np.float32] * 4 + [jnp.bfloat16, np.float16])
+    states = [generator.normal(size=_shape(chooser)).astype(dtype) for _ in range(chooser.randint(1, 2))]
+    arguments = []
+
+    def invent(shape, kind):
+        """Floats, or indices for an axis of size `kind`, some of them out of range."""
+        if kind == "normal":
+            arguments.append(generator.normal(size=shape).astype(dtype))
+        else:
+            arguments.append(generator.integers(-1 - kind // 8, kind + 1 + kind // 8, shape).astype(np.int32))
+        return jnp.asarray(arguments[-1])
+
+    def program(states, arguments):
+        supply = iter(arguments)
+        return _Builder(seed, states, lambda shape, kind: next(supply)).run()
+
+    jax.eval_shape(lambda states: _Builder(seed, states, invent).run(), states)
+    return program, (states, arguments)
+
+
+def check_random_program(engine, seed):
+    program, args = random_program(seed)
+    float32_run = None if args[0][0].dtype == np.float32 else under_xla(program)(*in_float32(args))
+    ours = engine(program)(*jax.tree.map(jnp.array, args))
+    assert_correct(ours, under_xla(program)(*args), float32_run, before=(args[0], [None] * len(ours[1])))
