@@ -35,6 +35,7 @@ def last_node(fn, *args):
         lambda x: jnp.repeat(x.T.reshape(4, 6)[::-1, 1::2], 3, 0),
         lambda x: ((x * 1 - 0) / 1).astype("float32").T,
         lambda x: jnp.where(jnp.arange(8) >= 0, x, 0)[jnp.arange(3)[::-1], np.arange(1, 7, 2)],
+        lambda x: x[jnp.arange(12) // 4, jnp.arange(12) % 8],
         lambda x: lax.cond(True, jnp.transpose, lambda x: jnp.exp(x).T, x),
     ],
 )

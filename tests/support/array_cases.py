@@ -41,6 +41,7 @@ def counting(x, scale):
             lax.iota("float32", 5) * scale,
         ),
         (x[:, None] + np.arange(12).reshape(3, 4) * -3, x * ints(1, 4, 9), jnp.eye(3) * abs(x), ramp * 2**29),
+        (jnp.arange(12) // 4, jnp.arange(0, 12, 2) // 4, jnp.arange(12) // -4),
         lax.select_n(jnp.clip(x, 0, 2), x, x * 2, x * 3),
     )
 
@@ -215,6 +216,7 @@ def sorts(x, small):
         jnp.sort(x),
         jnp.argsort(x, descending=True),
         jnp.sort(small, 0),
+        [jnp.searchsorted(jnp.sort(x[0]), x[1], side) for side in ("left", "right")],
         lax.sort((small, x, small > 0), num_keys=2),
     )
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_mpk.compiler.ir.dtypes import C_NAMES, F32, F64, I32, U32, DType
 from jax_mpk.compiler.ir.expr import Expr, cast, from_index, round_to
-from jax_mpk.compiler.ir.graph import Graph, Input, axes
+from jax_mpk.compiler.ir.graph import Graph, Input, Map, axes
 from jax_mpk.compiler.ir.index import Index, Var, indices_of
 from jax_mpk.compiler.ir.rewrite import substitute
 
@@ -124,6 +124,13 @@ class Site:
 def rounded(expr: Expr, dtype: DType) -> Expr:
     is_stored = expr.op == "load" and isinstance(expr.attr, Input) and expr.attr.dtype == dtype
     return expr if is_stored else round_to(expr, dtype)
+
+
+def opened(expr: Expr) -> Expr:
+    """What a load of a map computes; any other expression as it is."""
+    if expr.op != "load" or not isinstance(expr.attr, Map):
+        return expr
+    return substitute(expr.attr.body, dict(zip(axis_vars(expr.attr.shape), expr.indices, strict=True)))
 
 
 def index_value(index: Index, dtype: DType) -> Expr:

@@ -16,7 +16,7 @@ from jax_mpk.compiler.importer.rules.pointwise import combine
 from jax_mpk.compiler.importer.rules.views import strided
 from jax_mpk.compiler.importer.steps import Step
 from jax_mpk.compiler.importer.table import Lowering, rule
-from jax_mpk.compiler.importer.values import I64, Site, Value, axis_vars, index_value
+from jax_mpk.compiler.importer.values import I64, Site, Value, index_value, opened
 from jax_mpk.compiler.ir.dtypes import I32
 from jax_mpk.compiler.ir.expr import (
     Expr,
@@ -30,7 +30,7 @@ from jax_mpk.compiler.ir.expr import (
     select,
     within,
 )
-from jax_mpk.compiler.ir.graph import Map, identity
+from jax_mpk.compiler.ir.graph import identity
 from jax_mpk.compiler.ir.index import (
     ZERO,
     Index,
@@ -51,8 +51,7 @@ MAX_CHAINED_ROWS = 32
 def _component(indices: Value, row: Sequence[Index], n: int) -> Expr:
     """One coordinate of a row of indices, seen through the concatenation that assembled them."""
     expr = indices.at((*row, constant(n)))
-    while expr.op == "load" and isinstance(expr.attr, Map):
-        inner = substitute(expr.attr.body, dict(zip(axis_vars(expr.attr.shape), expr.indices, strict=True)))
+    while (inner := opened(expr)) is not expr:
         if inner.op not in ("load", "const", "index") or any(index.reads for index in inner.indices):
             break
         expr = inner

@@ -57,6 +57,14 @@ def _position_in(packed: Expr, dtype: DType) -> Expr:
     return cast(apply("not", cast(packed, U32)), dtype)
 
 
+def _in_total_order(op: str) -> Lowering:
+    return lambda site, a, b: site.map(apply(op, _key(a.rounded.expr), _key(b.rounded.expr)))
+
+
+for _op in ("lt", "le"):
+    rule(f"{_op}_to")(_in_total_order(_op))
+
+
 def _arg_extreme(smallest: bool) -> Lowering:
     def lower(site: Site, x: Value) -> Value:
         (axis,) = site.params["axes"]

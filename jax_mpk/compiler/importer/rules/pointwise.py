@@ -7,9 +7,9 @@ from typing import TypeVar
 import numpy as np
 
 from jax_mpk.compiler.importer.table import Lowering, rule
-from jax_mpk.compiler.importer.values import Site, Value, rounded
+from jax_mpk.compiler.importer.values import Site, Value, opened, rounded
 from jax_mpk.compiler.ir.dtypes import BF16, BOOL, F16, NARROW_FLOATS, DType, compute_type, is_float
-from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, apply, cast, const, select
+from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, apply, as_index, cast, const, select, within
 
 # Each is the function of the same name in csrc/scalar.h.
 FLOAT_FUNCTIONS = (
@@ -32,7 +32,7 @@ FLOAT_FUNCTIONS = (
     *("erf", "erfc", "erf_inv"),
 )
 EXACT_FUNCTIONS = (
-    *("abs", "sign", "floor", "ceil", "rem", "and", "or", "xor", "not", "clz", "population_count"),
+    *("abs", "sign", "floor", "ceil", "rem", "or", "xor", "not", "clz", "population_count"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic"),
 )
 
@@ -122,6 +122,25 @@ rule("mul", rounds=True)(_arithmetic("mul"))
 rule("div", rounds=True)(_arithmetic("div"))
 rule("max")(_arithmetic("max"))
 rule("min")(_arithmetic("min"))
+
+
+def _is_idle_floor_correction(signs_differ: Expr, is_inexact: Expr) -> bool:
+    """`i // n` subtracts 1 where `sign(i) != 1 and i % n != 0`, which no index from 0 up satisfies."""
+    if signs_differ.op != "ne" or not is_const(signs_differ.args[1], 1) or is_inexact.op != "not":
+        return False
+    sign, is_exact = opened(signs_differ.args[0]), is_inexact.args[0]
+    dividend = as_index(sign.args[0]) if sign.op == "sign" else None
+    if dividend is None or dividend.lo < 0 or is_exact.op != "within":
+        return False
+    return is_exact is within(dividend % (is_exact.indices[0].hi + 1), 1)
+
+
+@rule("and")
+def _and(site: Site, a: Value, b: Value) -> Value:
+    # Without this, `arange(n) // k` would be data rather than an index, and gathering by it no view.
+    if site.dtype == BOOL and _is_idle_floor_correction(opened(a.expr), opened(b.expr)):
+        return site.map(FALSE)
+    return site.map(apply("and", a.expr, b.expr))
 
 
 @rule("convert_element_type")
