@@ -97,9 +97,8 @@ def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0) -> Ca
     """A cache that looks as if every slot had been written."""
     shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity))
     keys = (np.array([seed, 2**31 + index], np.uint32) for index in range(len(shapes)))
-    return structure.unflatten(
-        _draw(key, 0.0, 1.0, s.shape, s.dtype) for key, s in zip(keys, shapes, strict=True)
-    )
+    drawn = [_draw(key, 0.0, 1.0, s.shape, s.dtype) for key, s in zip(keys, shapes, strict=True)]
+    return jax.tree.unflatten(structure, drawn)
 
 
 @partial(jax.jit, static_argnums=(3, 4))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -39,15 +40,16 @@ def _options(
     """Run a language model's decode step as one persistent kernel."""
 
 
-for _command, _lines in {
-    generate.generate: generate.EXAMPLES,
-    chat.chat: chat.EXAMPLES,
-    bench.bench: bench.EXAMPLES,
-    inspect.explain: inspect.EXPLAIN_EXAMPLES,
-    inspect.profile: inspect.PROFILE_EXAMPLES,
-    doctor.doctor: doctor.EXAMPLES,
-}.items():
-    app.command(epilog=_examples(*_lines))(reporting_errors(_command))
+def _add(command: Callable[..., None], examples: tuple[str, ...]) -> None:
+    app.command(epilog=_examples(*examples))(reporting_errors(command))
+
+
+_add(generate.generate, generate.EXAMPLES)
+_add(chat.chat, chat.EXAMPLES)
+_add(bench.bench, bench.EXAMPLES)
+_add(inspect.explain, inspect.EXPLAIN_EXAMPLES)
+_add(inspect.profile, inspect.PROFILE_EXAMPLES)
+_add(doctor.doctor, doctor.EXAMPLES)
 
 
 def main() -> None:
