@@ -10,10 +10,26 @@
 
 namespace mpk {
 
+// GCC ignores a vector size that depends on a template's parameter.
+template <int kLanes>
+struct FloatVector;
+template <>
+struct FloatVector<4> {
+  using Type = float __attribute__((vector_size(16)));
+};
+template <>
+struct FloatVector<8> {
+  using Type = float __attribute__((vector_size(32)));
+};
+template <>
+struct FloatVector<16> {
+  using Type = float __attribute__((vector_size(64)));
+};
+
 template <class T>
 struct Simd {
   static constexpr int kLanes = kChunkBytes / sizeof(T);
-  typedef float Floats __attribute__((vector_size(kLanes * sizeof(float))));
+  using Floats = typename FloatVector<kLanes>::Type;
 
   static MPK_INLINE Floats of(const float* from) {
     Floats vector;

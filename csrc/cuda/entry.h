@@ -84,7 +84,7 @@ MPK_INLINE void report_fault(const Worker& w) {
   if (fault == kNoFault) return;
   *static_cast<volatile u32*>(w.launch.header.fault) = fault;
   for (const SlotRow& result : w.table().poisoned) {
-    for (u64 at = lane_id(); at < offset_of(result); at += 32) buffer_pointers()[result.buffer][at] = kUnwrittenByte;
+    for (u64 at = lane_id(); at < offset_of(result); at += 32) buffer_pointers()[result.buffer][at] = char(kUnwrittenByte);
   }
 }
 

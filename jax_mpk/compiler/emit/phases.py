@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from jax_mpk.compiler.emit.arrays import is_mailbox
+from jax_mpk.compiler.emit.arrays import Arrays, is_mailbox
 from jax_mpk.compiler.emit.loops import FETCH_REGISTERS, Loop, plan_loops, vector_start
 from jax_mpk.compiler.emit.printer import Printer, combiner
 from jax_mpk.compiler.ir.dtypes import C_NAMES
@@ -11,7 +11,7 @@ from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr
 from jax_mpk.compiler.ir.graph import identity
 from jax_mpk.compiler.ir.index import ZERO
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads
-from jax_mpk.compiler.tile.stage import Local, Phase
+from jax_mpk.compiler.tile.stage import Buffer, Local, Phase
 
 
 def print_level(out: Printer, phases: Sequence[Phase], threads: int) -> None:
@@ -87,20 +87,26 @@ def _print_step(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: dict
         else:
             out.define(access, f"{vector}[0]")
 
-    stores, packs = [], {}
+    stores, packs, computed = [], {}, list(loop.phases)
     for phase in loop.phases:
         start = vector_start(phase.array, phase.indices, lane)
-        if lane.size > 1 and start and not phase.over and lane not in phase.guard.vars:
-            array, packs[phase] = out.arrays.place(phase.array, phase.indices).name, out.fresh("out")
-            out.add(f"auto {packs[phase]} = pack_for<{lane.size}>({array});")
-            stores.append(f"{_guard(out, phase)}store({array}, {out.index(start)}, {packs[phase]});")
+        if lane.size == 1 or start is None or phase.over or lane in phase.guard.vars:
+            continue
+        array = out.arrays.place(phase.array, phase.indices).name
+        if phase.value in vectors and _is_laid_out_alike(out.arrays, phase.value.attr, phase.array):
+            vector = vectors[phase.value]
+            computed.remove(phase)
+        else:
+            vector = packs[phase] = out.fresh("out")
+            out.add(f"auto {vector} = pack_for<{lane.size}>({array});")
+        stores.append(f"{_guard(out, phase)}store({array}, {out.index(start)}, {vector});")
     with ExitStack() as blocks:
-        if lane.size > 1:
+        if lane.size > 1 and computed:
             header = f"MPK_UNROLL for (int lane = 0; lane < {lane.size}; ++lane) {{"
             blocks.enter_context(out.block(header, vars=[lane]))
         for access, vector in vectors.items():
             out.define(access, f"{vector}[lane]")
-        for phase in loop.phases:
+        for phase in computed:
             value = out.value(phase.value)
             if isinstance(phase.array, Local) and phase.over:
                 total = totals[phase.array]
@@ -111,6 +117,12 @@ def _print_step(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: dict
                 place = out.arrays.place(phase.array, phase.indices)
                 out.add(f"{_guard(out, phase)}put({place.name}, {out.index(place.index)}, {value});")
     out.add(*stores)
+
+
+def _is_laid_out_alike(arrays: Arrays, source: Local | Buffer, target: Local | Buffer) -> bool:
+    """Whether a vector's bytes can be stored as they were loaded. A mailbox's NaNs must be checked."""
+    layouts = {(arrays.dtype(array), arrays.element_bytes(array)) for array in (source, target)}
+    return len(layouts) == 1 and not is_mailbox(target)
 
 
 def _guard(out: Printer, phase: Phase) -> str:

@@ -80,7 +80,7 @@ def _split_products(flow: Flow, waves: list[list[Anchor]], machine: Machine) -> 
             products = dict.fromkeys(product for product, _ in anchor.branches)
             partials |= {split_product(flow, product, parts) for product in products}
             if not is_cheap_to_sum(anchor, parts):
-                flow.stored.add(anchor.output)
+                flow.store(anchor.output)
             if anchor.output.dtype in NARROW_FLOATS:
                 flow.rounded.add(anchor.output)
     return frozenset(partials)

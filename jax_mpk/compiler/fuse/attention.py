@@ -60,8 +60,12 @@ class AttentionMatcher:
         if k.size > MAX_HEAD_SIZE or found.n.size == 1 or k in key.changed.vars or not key.is_chunked_along(k):
             return
         derived, reductions = self._downstream(logits)
-        segments = [part for node in reductions for part in self._segments(node, derived)]
-        uses = [use for node in segments if (use := self._use(node, logits, found, derived))]
+        if not any((body := self._flow.body(node)) and body.op == "exp" for node in derived):
+            return
+        cut = {node: total for node in reductions if (total := self._cut_at_joins(node, derived))}
+        whole = {part: node for node, total in cut.items() for part in _pieces(node, total)}
+        candidates = [*(node for node in reductions if node not in cut), *whole]
+        uses = [use for node in candidates if (use := self._use(node, logits, found, derived))]
         for use in uses:
             if use.value is None:
                 continue
@@ -69,6 +73,15 @@ class AttentionMatcher:
             for other in uses:
                 if other is use or (other.value is None and other.score is use.score):
                     self._redefine(other, attention)
+                    if other.node in whole:
+                        self._adopt(whole[other.node], cut[whole[other.node]])
+
+    def _adopt(self, node: Reduce, total: Expr) -> None:
+        """Redefines a reduction by its pieces, where another cache's logits will find theirs."""
+        self._flow.redefine(node, total)
+        for part in _pieces(node, total):
+            for operand in part.operands:
+                self._consumers.setdefault(operand, []).append(part)
 
     def _downstream(self, logits: Node) -> tuple[set[Node], list[Reduce]]:
         """The maps that are computed from `logits` pointwise, and the reductions that read those."""
@@ -84,10 +97,10 @@ class AttentionMatcher:
                     pending.append(node)
         return derived, list(reductions)
 
-    def _segments(self, node: Reduce, derived: set[Node]) -> list[Reduce]:
+    def _cut_at_joins(self, node: Reduce, derived: set[Node]) -> Expr | None:
         """Cuts a reduction along a concatenation, as of a sink or a second cache, into one for each piece."""
         if len(node.over) > 1:
-            return [node]
+            return None
         (slot,) = node.over
         body = self._flow.inline(node.body, lambda access: access.attr in derived and slot in access.vars)
         cuts = {0, slot.size}
@@ -96,7 +109,7 @@ class AttentionMatcher:
                 cuts |= _concatenation_cuts(body, slot)
                 break
         if len(cuts) == 2:
-            return [node]
+            return None
         pieces = []
         for start, end in pairwise(sorted(cuts)):
             part = Var("part", end - start)
@@ -105,12 +118,7 @@ class AttentionMatcher:
         total = pieces[0]
         for piece in pieces[1:]:
             total = apply(node.op, total, piece)
-        self._flow.redefine(node, total)
-        made = [part for part in nodes_read(total) if isinstance(part, Reduce) and part.number > node.number]
-        for part in made:
-            for operand in part.operands:
-                self._consumers.setdefault(operand, []).append(part)
-        return made
+        return total
 
     def _use(self, node: Reduce, logits: Reduce, found: Contraction, derived: set[Node]) -> _Use | None:
         over = set(node.over)
@@ -217,6 +225,10 @@ class AttentionMatcher:
         column = constant(attention.v.size + 1) if use.value is None else use.at_v
         rescale = apply("exp", apply("sub", top, use.shift))
         self._flow.redefine(use.node, product_of([load(attention, (*use.at, column)), rescale, use.factor]))
+
+
+def _pieces(node: Reduce, total: Expr) -> list[Reduce]:
+    return [part for part in nodes_read(total) if isinstance(part, Reduce) and part.number > node.number]
 
 
 def _concatenation_cuts(body: Expr, slot: Var) -> set[int]:

@@ -21,6 +21,8 @@ class Flow:
     graph: Graph
     # Nodes that a stage of their own computes, which every reader must load.
     stored: set[Node] = field(default_factory=set)
+    # Those of them that delay their readers by a hop; the others are computed beside the critical path.
+    leading: set[Node] = field(default_factory=set)
     # Narrow nodes that are rounded wherever they are computed, so that all copies agree.
     rounded: set[Node] = field(default_factory=set)
     notes: list[Note] = field(default_factory=list)
@@ -29,6 +31,11 @@ class Flow:
     def redefine(self, node: Node, body: Expr) -> None:
         """Makes `node` a map with this body."""
         self._redefined[node] = body, nodes_read(body)
+
+    def store(self, node: Node) -> None:
+        """Gives `node` a stage on the critical path."""
+        self.stored.add(node)
+        self.leading.add(node)
 
     def body(self, node: Node) -> Expr | None:
         """The body of a map; None for every other kind of node."""

@@ -27,7 +27,7 @@ def lay_out(flow: Flow, writes: list[Write]) -> Layout:
     ready: dict[Node, int] = {}
     for node in order:
         latest = max((ready[operand] for operand in flow.operands(node)), default=0)
-        ready[node] = latest + (node in flow.stored or is_heavy(flow, node))
+        ready[node] = latest + (node in flow.leading or is_heavy(flow, node))
     return Layout(frozenset(roots), order, {node: i for i, node in enumerate(order)}, flow.consumers(order), ready)
 
 

@@ -26,5 +26,5 @@ def split_long_reduction(flow: Flow, node: Reduce, workers: int) -> None:
     body = select(within(at, length), body, identity(node.op, node.dtype))
     outer, wide = axes(node.shape), compute_type(node.dtype)
     partial = flow.graph.reduce(node.op, [part, *outer], [inner], body, wide, node.source)
-    flow.stored.add(partial.attr)
+    flow.store(partial.attr)
     flow.redefine(node, flow.graph.reduce(node.op, outer, [part], partial, wide, node.source))

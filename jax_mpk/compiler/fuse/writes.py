@@ -134,13 +134,14 @@ class WritePlanner:
             condition, yes, no = apply("eq", *condition.args), no, yes
         elif condition.op == "not":
             condition, yes, no = condition.args[0], no, yes
+        other = replace(write, value=no, guard=apply("and", write.guard, apply("not", condition)))
         taken = replace(write, value=yes, guard=apply("and", write.guard, condition))
         while solved := _solve(condition, taken.vars):
             var, window, index = solved
             move = Rewriter({var: index})
-            vars = tuple(window if other is var else other for other in taken.vars)
+            vars = tuple(window if old is var else old for old in taken.vars)
             taken, condition = replace(taken.rewritten(move), vars=vars), move(condition)
-        return [replace(write, value=no, guard=apply("and", write.guard, apply("not", condition))), taken]
+        return [other, taken]
 
     def _inputs_of(self, *exprs: Expr) -> frozenset[Node]:
         """The inputs that a task would read to compute these."""
@@ -163,7 +164,7 @@ class WritePlanner:
             if aliased.isdisjoint(self._inputs_under(access.attr)):
                 return access
             copy = self._flow.graph.node(write.vars, access, access.dtype, write.source)
-            self._flow.stored.add(copy.attr)
+            self._flow.store(copy.attr)
             return copy
 
         return write.rewritten(Rewriter({}, through_the_arena))

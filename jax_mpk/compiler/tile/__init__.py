@@ -69,7 +69,7 @@ def tile(fusion: Fusion, machine: Machine) -> Tasks:
         if node in shares:
             add(partial(heavy_stage, context, *shares[node]))
         else:
-            add(partial(node_stage, context, node, layout.ready[node] + (node not in stored_early)))
+            add(partial(node_stage, context, node, layout.ready[node] + (node not in fusion.flow.leading)))
 
     stages.reverse()
     mailboxes = {node: context.stored_type(node) for node in layout.order if node in context.wanted}

@@ -76,8 +76,12 @@ class ProductCall:
     sums: Local
 
     @property
-    def exprs(self) -> tuple[Expr, ...]:
+    def streams(self) -> tuple[Expr, ...]:
         return tuple(weight.raw for weight in self.weights)
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return self.streams
 
     @property
     def tile_bytes(self) -> int:
@@ -104,6 +108,10 @@ class AttentionCall:
     sums: Local
     tops: Local
     exchange: Node | None  # where a group's other splits leave their sums for its last
+
+    @property
+    def streams(self) -> tuple[Expr, ...]:
+        return self.key.raw, self.value.raw
 
     @property
     def exprs(self) -> tuple[Expr, ...]:

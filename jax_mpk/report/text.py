@@ -1,0 +1,29 @@
+"""Plain-text pieces that reports and profiles share."""
+
+import os
+from collections.abc import Sequence
+
+
+def size(nbytes: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.3g} {unit}" if nbytes < 999.5 * scale else f"{nbytes / scale:.0f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def short(source: str) -> str:
+    """A source line without its folders, and with nothing that a terminal or XML would act on."""
+    return "".join(c if c.isprintable() else "?" for c in os.path.basename(source))
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int) -> list[str]:
+    """Aligned lines: the first `text_columns` to the left, numbers to the right."""
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if at < text_columns else cell.rjust(width)
+            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in cells
+    ]
