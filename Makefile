@@ -1,6 +1,7 @@
 # Each target sets up the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
+JOBS ?= $(shell nproc)
 PROMPT ?= Why is the sky blue?
 
 BIN := $(VENV)/bin
@@ -13,13 +14,19 @@ CPP_FILES := $(shell find ffi csrc tests -name '*.cc' -o -name '*.h' -o -name '*
 override PROMPT := $(value PROMPT)
 export PROMPT
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-backend test-slow lint
 
 demo: $(VENV)/.package
 	@$(BIN)/jax-mpk generate -- "$$PROMPT"
 
 test: $(VENV)/.package $(VENV)/.extra-test
 	$(BIN)/pytest
+
+# Compiling dominates, so the shards share one device and one kernel cache.
+test-backend: $(VENV)/.package $(VENV)/.extra-test
+	cache=$$(mktemp -d); trap 'rm -r "$$cache"' EXIT; seq $(JOBS) | \
+	  JAX_MPK_CACHE_DIR=$$cache XLA_PYTHON_CLIENT_PREALLOCATE=false xargs -P0 -I{} \
+	  $(BIN)/pytest -q -m 'backend and not slow' --shard {}/$(JOBS)
 
 test-slow: $(VENV)/.package $(VENV)/.extra-test $(VENV)/.extra-reference
 	$(BIN)/pytest -m slow

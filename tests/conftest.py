@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,27 @@ import pytest
 
 # For the tests of tensor parallelism. It must be set before any back end starts.
 jax.config.update("jax_num_cpu_devices", 4)
+
+# Where tests run kernels on JAX's default device, unless they are marked `host`.
+ON_THE_BACKEND = ("kernel", "parity", "ffi/test_handlers.py", "report/test_profile.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", metavar="K/N", help="run only the Kth of N shares of the selected tests")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        runs_kernels = any(item.path.is_relative_to(Path(__file__).parent / path) for path in ON_THE_BACKEND)
+        if item.get_closest_marker("gpu") or (runs_kernels and not item.get_closest_marker("host")):
+            item.add_marker("backend")
+    yield  # -m and -k select here
+    if shard := config.getoption("shard"):
+        match = re.fullmatch(r"(\d+)/(\d+)", shard)
+        if not match or not 1 <= int(match[1]) <= int(match[2]):
+            raise pytest.UsageError(f"--shard takes K/N, with K from 1 to N, not {shard!r}")
+        items[:] = items[int(match[1]) - 1 :: int(match[2])]
 
 
 def pytest_runtest_setup(item):

@@ -11,6 +11,7 @@ from jax_mpk.report import text
 from jax_mpk.report.svg import COLOURS, Picture
 
 _WIDTH, _MARGIN = 1800, 40
+_DETAILS = ("source", "after", "merges", "hops")
 _IDLE_COLOURS = {"wait": "#e8e8e8", "load": "#f2cf5b"}
 
 
@@ -20,13 +21,15 @@ def write_trace(stages: Sequence[StageTimes], path: str | os.PathLike[str]) -> N
     tracks = {}
     for number, times in enumerate(stages):
         summary = times.summary
-        details = {"stage": number, "hops": summary.hops, "after": summary.after, "source": summary.source}
+        details = {"stage": number} | {name: getattr(summary, name) for name in _DETAILS}
         for worker, doing, start, end in times.spans():
             track = 2 * worker + (doing == "load")
             tracks[track] = f"SM {worker}" + " loaders" * (doing == "load")
             name = "wait" if doing == "wait" else summary.title
             timing = {"ts": round(start, 3), "dur": round(end - start, 3)}
-            events.append({"name": name, "cat": doing, "ph": "X", "pid": 0, "tid": track, **timing, "args": details})
+            events.append(
+                {"name": name, "cat": doing, "ph": "X", "pid": 0, "tid": track, **timing, "args": details}
+            )
     events += [
         {"name": "thread_name", "ph": "M", "pid": 0, "tid": track, "args": {"name": name}}
         for track, name in tracks.items()
@@ -34,7 +37,9 @@ def write_trace(stages: Sequence[StageTimes], path: str | os.PathLike[str]) -> N
     Path(path).write_text(json.dumps({"displayTimeUnit": "ns", "traceEvents": events}), encoding="utf-8")
 
 
-def draw_timeline(stages: Sequence[StageTimes], workers: int, total_us: float, path: str | os.PathLike[str]) -> None:
+def draw_timeline(
+    stages: Sequence[StageTimes], workers: int, total_us: float, path: str | os.PathLike[str]
+) -> None:
     lane = max(6, 240 // workers)
     scale, bottom = _WIDTH / max(total_us, 1e-3), _MARGIN + workers * lane
     picture = Picture(_WIDTH + 2 * _MARGIN, bottom + _MARGIN)
@@ -54,5 +59,7 @@ def draw_timeline(stages: Sequence[StageTimes], workers: int, total_us: float, p
         picture.add("text", name, x=_MARGIN + 100 * at + 16, y=24, font_size=12)
     for tick in range(11):
         label = f"{total_us * tick / 10:,.1f} us"
-        picture.add("text", label, x=_MARGIN + _WIDTH * tick / 10, y=bottom + 18, font_size=12, text_anchor="middle")
+        picture.add(
+            "text", label, x=_MARGIN + _WIDTH * tick / 10, y=bottom + 18, font_size=12, text_anchor="middle"
+        )
     picture.write(path)

@@ -49,8 +49,12 @@ class Profile:
             summary = times.summary
             sent = max([*(ends[at] for at in summary.after), times.began.min()])
             spans = times.received - sent, times.prepared - times.received, times.streamed - times.prepared
-            medians = [float(np.median(span[times.is_working])) for span in (*spans, times.starved, times.finishing)]
-            alike[summary.title, text.short(summary.source)].append([max(0, end - frontier), summary.bytes_read, *medians])
+            medians = [
+                float(np.median(span[times.is_working])) for span in (*spans, times.starved, times.finishing)
+            ]
+            alike[summary.title, text.short(summary.source)].append(
+                [max(0, end - frontier), summary.bytes_read, *medians]
+            )
             frontier = max(frontier, end)
         rows = []
         for name, members in alike.items():
@@ -58,15 +62,27 @@ class Profile:
             rate = f"{nbytes / added / 1e3:,.0f}" if added > 0 and nbytes > 1e5 else "-"
             each = [f"{value:.2f}" for value in np.median(members, 0)[2:]]
             rows.append([*name, len(members), f"{added:.1f}", text.size(nbytes), rate, *each])
-        header = "stage", "source", "count", "us", "reads", "GB/s", "hand-off", "prologue", "stream", "starved", "epilogue"
+        header = (
+            "stage",
+            "source",
+            "count",
+            "us",
+            "reads",
+            "GB/s",
+            "hand-off",
+            "prologue",
+            "stream",
+            "starved",
+            "epilogue",
+        )
         return "\n".join([
             f"{self.total_us:,.1f} us on {self.report.target}, {self.hops} hops; "
             f"the memory floor with full caches is {self.report.floor_us:,.1f} us",
             "",
             *text.table(header, rows, 2),
             "",
-            "us: how much later the step ends for these stages. The last five columns are medians for one task;",
-            "starved is the part of stream spent waiting for memory. The clocks themselves slow the step a little.",
+            "us: how much later the step ends for these stages. The last five columns are medians for one",
+            "task; starved is the part of stream spent waiting for memory. The clocks slow the step a little.",
         ])  # fmt: skip
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
@@ -78,13 +94,20 @@ class Profile:
         export.draw_timeline(self.stages, self.workers, self.total_us, path)
 
 
-def profile(fn: Callable[..., Any], /, *args: Any, target: Target | str | None = None, **kwargs: Any) -> Profile:
+def profile(
+    fn: Callable[..., Any], /, *args: Any, target: Target | str | None = None, **kwargs: Any
+) -> Profile:
     """Runs `fn` as a megakernel that records times. The arguments are left as they are."""
     jaxpr, arrays, _ = trace(fn, *args, **kwargs)
+    if any(isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) for array in arrays):
+        raise TypeError("profile runs the step, so it needs real arrays. explain takes abstract ones.")
     require_supported(jaxpr)
     plan = plan_jaxpr(jaxpr, resolve_target(target), profile=True)
+    if not plan.outputs:
+        raise ValueError("This step computes nothing, so it has no kernel to profile.")
     program = program_of(plan)
     run = jax.jit(lambda *arrays: runtime.call_with_results(program, *arrays)[1][-1])
+    arrays = jax.device_put(arrays)
     for _ in range(_WARM_UP_RUNS):
         run(*arrays)
     clocks = np.asarray(run(*arrays))
@@ -95,13 +118,17 @@ def profile(fn: Callable[..., Any], /, *args: Any, target: Target | str | None =
 def read_clocks(plan: Plan, clocks: NDArray[np.uint32]) -> Profile:
     schedule, report = plan.schedule, summarize(plan)
     workers = schedule.machine.workers
-    owners = [(schedule.first_worker[stage] + np.arange(stage.workers)) % workers for stage in schedule.stages]
+    owners = [
+        (schedule.first_worker[stage] + np.arange(stage.workers)) % workers for stage in schedule.stages
+    ]
     raw = [clocks[at, mine] for at, mine in enumerate(owners)]
     # The clocks wrap every four seconds, so only their differences mean anything.
     signed = [(marks - raw[0][0, 0]).astype(np.int32) / 1e3 for marks in raw]
     start = min((marks[:, 0].min() for marks in signed), default=0)
     stages = []
-    for stage, summary, mine, marks, own in zip(schedule.stages, report.stage_list, owners, signed, raw, strict=True):
+    for stage, summary, mine, marks, own in zip(
+        schedule.stages, report.stage_list, owners, signed, raw, strict=True
+    ):
         at = dict(zip(MARKS, (marks - start).T, strict=True))
         has_loader = stage.call is not None and jax.default_backend() != "cpu"
         loading = (at["LoadBegan"], at["LoadEnded"]) if has_loader else None

@@ -28,13 +28,15 @@ def draw(stages: Sequence[StageSummary], path: str | os.PathLike[str]) -> None:
 
 
 def _caption(stage: StageSummary) -> tuple[str, str]:
-    return stage.title, f"{text.short(stage.source)}, {stage.tasks} task{'s' * (stage.tasks > 1)}"
+    return stage.title, f"{text.short(stage.source)}, {text.count(stage.tasks, 'task')}"
 
 
 def _graphviz(stages: Sequence[StageSummary]) -> str:
     lines = ["digraph stages {", "  node [shape=box, style=filled, fontcolor=white];"]
     for at, stage in enumerate(stages):
-        escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in _caption(stage))
+        escaped = (
+            line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in _caption(stage)
+        )
         label = "\\n".join(escaped)
         lines.append(f'  stage{at} [label="{label}", fillcolor="{COLOURS[stage.kind]}"];')
         lines += [f"  stage{before} -> stage{at};" for before in stage.after]
@@ -46,16 +48,28 @@ def _picture(stages: Sequence[StageSummary]) -> Picture:
     filled: Counter[int] = Counter()
     corners = []
     for stage in stages:
-        corners.append((_GAP + filled[stage.hops] * (_BOX_WIDTH + _GAP), _GAP + stage.hops * (_BOX_HEIGHT + _GAP)))
+        corners.append(
+            (_GAP + filled[stage.hops] * (_BOX_WIDTH + _GAP), _GAP + stage.hops * (_BOX_HEIGHT + _GAP))
+        )
         filled[stage.hops] += 1
     right, bottom = (max((corner[axis] for corner in corners), default=0) for axis in (0, 1))
     picture = Picture(right + _BOX_WIDTH + _GAP, bottom + _BOX_HEIGHT + _GAP)
     middle = _BOX_WIDTH / 2
     for stage, (x, y) in zip(stages, corners, strict=True):
         for from_x, from_y in (corners[before] for before in stage.after):
-            picture.add("line", x1=from_x + middle, y1=from_y + _BOX_HEIGHT, x2=x + middle, y2=y, stroke="#aaa")
+            picture.add(
+                "line", x1=from_x + middle, y1=from_y + _BOX_HEIGHT, x2=x + middle, y2=y, stroke="#aaa"
+            )
     for stage, (x, y) in zip(stages, corners, strict=True):
         picture.add("rect", x=x, y=y, width=_BOX_WIDTH, height=_BOX_HEIGHT, rx=4, fill=COLOURS[stage.kind])
         for line, caption in enumerate(_caption(stage)):
-            picture.add("text", caption, x=x + middle, y=y + 16 + 14 * line, fill="white", font_size=11, text_anchor="middle")
+            picture.add(
+                "text",
+                caption,
+                x=x + middle,
+                y=y + 16 + 14 * line,
+                fill="white",
+                font_size=11,
+                text_anchor="middle",
+            )
     return picture

@@ -26,6 +26,7 @@ class StageSummary:
     tasks: int
     bytes_read: int
     after: tuple[int, ...]  # the stages that it waits for
+    merges: bool  # whether some of its tasks wait for others, which is one more hand-off
     hops: int  # hand-offs on the longest chain that ends in it
 
     @property
@@ -53,13 +54,18 @@ class Report:
 
     def __str__(self) -> str:
         alike = Counter((s.title, text.short(s.source), s.tasks, s.bytes_read) for s in self.stage_list)
-        rows = [(title, at, count, tasks, text.size(read)) for (title, at, tasks, read), count in alike.items()]
+        rows = [
+            (title, at, count, tasks, text.size(read)) for (title, at, tasks, read), count in alike.items()
+        ]
         slow = [f"  {text.short(note.source)}: {note.text}" for note in self.slow_paths]
+        counts = [
+            text.count(getattr(self, f"{noun}s"), noun)
+            for noun in ("kernel", "stage", "task", "event", "hop")
+        ]
         return "\n".join([
-            f"Plan for {self.target}: {self.kernels} kernel, {self.stages} stages, {self.tasks} tasks, "
-            f"{self.events} events, {self.hops} hops",
+            f"Plan for {self.target}: {', '.join(counts)}",
             f"Reads {text.size(self.bytes_read)} with full caches: a memory floor of {self.floor_us:,.1f} us",
-            f"Shared memory {text.size(self.shared_bytes)}, of which the ring has {text.size(self.ring_bytes)}; "
+            f"Shared memory {text.size(self.shared_bytes)}, with a ring of {text.size(self.ring_bytes)}; "
             f"arena {text.size(self.arena_bytes)}",
             "",
             *text.table(("stage", "source", "count", "tasks", "reads"), rows, 2),
@@ -75,7 +81,9 @@ class Report:
         drawing.draw(self.stage_list, path)
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, target: Target | str | None = None, **kwargs: Any) -> Report:
+def explain(
+    fn: Callable[..., Any], /, *args: Any, target: Target | str | None = None, **kwargs: Any
+) -> Report:
     """Plans `fn` as `megakernel` would. Arrays may be `jax.ShapeDtypeStruct`s; `target` may name a card."""
     jaxpr = trace(fn, *args, **kwargs).jaxpr
     require_supported(jaxpr)
@@ -89,8 +97,10 @@ def summarize(plan: Plan) -> Report:
     for stage in schedule.stages:
         producers = [wait.producer for wait in schedule.waits[stage]]
         after = tuple(position[producer] for producer in producers if producer is not stage)
-        hops = max((stages[at].hops + 1 for at in after), default=0) + (stage in producers)
-        stages.append(StageSummary(stage.kind, stage.source, _shape(stage), stage.tasks, _bytes_read(stage), after, hops))
+        merges = stage in producers
+        hops = max((stages[at].hops + 1 for at in after), default=0) + merges
+        figures = _shape(stage), stage.tasks, _bytes_read(stage)
+        stages.append(StageSummary(stage.kind, stage.source, *figures, after, merges, hops))
     bytes_read = sum(stage.bytes_read for stage in stages)
     return Report(
         target=target.name,
@@ -126,4 +136,6 @@ def _bytes_read(stage: Stage) -> int:
             counters = frozenset().union(*(index.vars for index in read.indices))
             box = math.prod(index.hi - index.lo + 1 for index in read.indices)
             touched[read.buffer] += min(box, math.prod(var.size for var in counters))
-    return stage.streamed_bytes + sum(min(count, node.size) * node.dtype.itemsize for node, count in touched.items())
+    return stage.streamed_bytes + sum(
+        min(count, node.size) * node.dtype.itemsize for node, count in touched.items()
+    )

@@ -3,7 +3,13 @@
 import os
 from xml.etree import ElementTree
 
-COLOURS = {"product": "#4c78a8", "attention": "#e45756", "light": "#54a24b", "write": "#f58518", "fence": "#b279a2"}
+COLOURS = {
+    "product": "#4c78a8",
+    "attention": "#e45756",
+    "light": "#54a24b",
+    "write": "#f58518",
+    "fence": "#b279a2",
+}
 
 
 class Picture:
@@ -12,8 +18,12 @@ class Picture:
         self._root.attrib |= {"width": f"{width:g}", "height": f"{height:g}", "font-family": "sans-serif"}
         self.add("rect", width=width, height=height, fill="white")
 
-    def add(self, tag: str, text: str | None = None, tooltip: str | None = None, **attributes: float | str) -> None:
-        spelled = {k.replace("_", "-"): v if isinstance(v, str) else f"{v:.6g}" for k, v in attributes.items()}
+    def add(
+        self, tag: str, text: str | None = None, tooltip: str | None = None, **attributes: float | str
+    ) -> None:
+        spelled = {
+            k.replace("_", "-"): v if isinstance(v, str) else f"{v:.6g}" for k, v in attributes.items()
+        }
         element = ElementTree.SubElement(self._root, tag, spelled)
         element.text = text
         if tooltip:

@@ -1,0 +1,63 @@
+"""Real models' steps compile for each card with no spills, and fit it. None of this needs a GPU."""
+
+import pytest
+from support.plans import plan_of, shared_program
+
+from jax_mpk import runtime
+from jax_mpk.bench import Workload
+from jax_mpk.compiler.pipeline import program_of
+from jax_mpk.generation import Sampling
+from jax_mpk.models import abstract_model
+
+pytestmark = pytest.mark.host
+
+REGISTERS_PER_SM = 65_536
+ARCHES = {"a100": 80, "rtx4090": 89, "h100": 90, "b200": 100}
+
+
+def assert_builds_and_fits(program, card):
+    target = runtime.resolve_target(card)
+    assert program.workers <= target.workers and program.shared_bytes <= target.shared_bytes
+    binary = runtime.compile_cuda(program.source, ARCHES[card])
+    assert binary.spill_bytes == 0, binary.log
+    assert binary.registers * program.threads <= REGISTERS_PER_SM
+
+
+def program_for(card, shape, batch, dtype="bfloat16", **sampling):
+    model = abstract_model(shape, dtype, **{"n_layer" if shape == "gpt2" else "num_hidden_layers": 2})
+    workload = Workload(shape, model, batch, capacity=1024, sampling=Sampling(**sampling))
+    target = runtime.resolve_target(card)
+    return program_of(plan_of(workload.step(), *workload.abstract_arguments(), target=target))
+
+
+@pytest.mark.parametrize(
+    ("card", "shape", "batch"),
+    [
+        ("a100", "smollm2-135m", 1),
+        ("rtx4090", "qwen3-8b", 16),
+        ("h100", "llama-3.2-1b", 1),
+        ("b200", "qwen3-0.6b", 8),
+    ],
+)
+def test_a_step_builds_for_each_card(card, shape, batch):
+    assert_builds_and_fits(program_for(card, shape, batch), card)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ARCHES)
+@pytest.mark.parametrize(
+    ("shape", "batch", "dtype"),
+    [("qwen3-32b", 1, "bfloat16"), ("gemma-2-9b", 4, "float16"), ("gpt2", 3, "float32")],
+)
+def test_other_sizes_and_types_build_for_every_card(card, shape, batch, dtype):
+    assert_builds_and_fits(program_for(card, shape, batch, dtype), card)
+
+
+@pytest.mark.slow
+def test_a_sampled_step_builds():
+    assert_builds_and_fits(program_for("h100", "llama-3.2-1b", 1, top_k=40, top_p=0.9), "h100")
+
+
+@pytest.mark.slow
+def test_a_profiled_step_builds():
+    assert_builds_and_fits(shared_program(runtime.resolve_target("h100"), profile=True), "h100")
