@@ -47,9 +47,13 @@ class Lists {
   };
 
   // Stored inverted, since the arena starts as all ones.
-  u64* word(int worker) const { return reinterpret_cast<u64*>(arena_ + kProgressAt + worker * kProgressBytes); }
+  u64* word(int worker) const {
+    return reinterpret_cast<u64*>(arena_ + kProgressAt + worker * kProgressBytes);
+  }
   u64 progress(int worker) const { return ~__atomic_load_n(word(worker), __ATOMIC_ACQUIRE); }
-  bool has_fault() const { return __atomic_load_n(reinterpret_cast<u32*>(arena_ + kFaultAt), __ATOMIC_RELAXED) != kNoFault; }
+  bool has_fault() const {
+    return __atomic_load_n(reinterpret_cast<u32*>(arena_ + kFaultAt), __ATOMIC_RELAXED) != kNoFault;
+  }
 
   u64 first_from(u32 stage, int worker) const {
     for (; stage < kStages; ++stage) {
@@ -104,7 +108,8 @@ class Lists {
       w.record(kStarved, 0);
     }
     const Slots slots{launch_, table_.slots + row.first_slot};
-    with_routine(row.function, [&](auto routine) __attribute__((noinline)) { decltype(routine)::run(w, slots, task); });
+    with_routine(row.function,
+                 [&](auto routine) __attribute__((noinline)) { decltype(routine)::run(w, slots, task); });
     w.mark(kEnded);
     return task + row.workers < row.tasks ? place(stage, task + row.workers) : first_from(stage + 1, worker);
   }

@@ -21,7 +21,8 @@ struct Slots {
 
   template <class Array>
   MPK_INLINE Array get(int slot) const {
-    return {reinterpret_cast<decltype(Array::data)>(launch.buffers[rows[slot].buffer] + offset_of(rows[slot]))};
+    return {
+        reinterpret_cast<decltype(Array::data)>(launch.buffers[rows[slot].buffer] + offset_of(rows[slot]))};
   }
 };
 
@@ -45,12 +46,14 @@ struct Worker {
     u32 expected = kNoFault;
     __atomic_compare_exchange_n(word, &expected, stage << kFaultStageShift | number, false, __ATOMIC_RELAXED,
                                 __ATOMIC_RELAXED);
-    if (expected == kNoFault) __atomic_store_n(launch.header.fault, stage << kFaultStageShift | number, __ATOMIC_RELAXED);
+    if (expected == kNoFault)
+      __atomic_store_n(launch.header.fault, stage << kFaultStageShift | number, __ATOMIC_RELAXED);
   }
 
   void record(Mark mark, u32 value) const {
     if constexpr (kProfileBuffer >= 0) {
-      reinterpret_cast<u32*>(launch.buffers[kProfileBuffer])[(stage * kWorkers + number) * kMarks + mark] = value;
+      reinterpret_cast<u32*>(launch.buffers[kProfileBuffer])[(stage * kWorkers + number) * kMarks + mark] =
+          value;
     }
   }
 
