@@ -1,0 +1,68 @@
+"""Mixtures of experts in each spelling, and DeepSeek's latent attention."""
+
+import jax
+import numpy as np
+import pytest
+from support.comparison import assert_correct, under_xla
+from support.plans import card
+from support.variants import SIZES, check_variant, decoder_of, each
+
+import jax_mpk
+from benchmarks.features import __main__ as benchmark
+from benchmarks.features.experts import mlp, random_mlp
+from benchmarks.features.variants import CHOICES, Variant
+from benchmarks.spellings import host_draws
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "batch"),
+    [
+        ("mlp=einsum,routing=softmax_top,shared=gated", "bfloat16", 1),
+        ("mlp=multiply_sum", "float32", 2),
+        ("mlp=ragged,routing=grouped,shared=added,cache=latent", "float32", 3),
+        ("mlp=one_hot,routing=sigmoid", "float32", 2),
+    ],
+)
+def test_routings_and_dispatches_together(variant, dtype, batch):
+    check_variant(variant, dtype, card(), batch=batch, experts=16, chosen=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "batch"), [("float32", 3), ("bfloat16", 1)])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        *each("mlp"),
+        *each("routing", ",mlp=einsum"),
+        *each("shared", ",mlp=einsum"),
+        "cache=latent",
+        "cache=latent_expanded",
+    ],
+)
+def test_each_spelling_alone(variant, dtype, batch):
+    check_variant(variant, dtype, layers=2, batch=batch)
+
+
+def test_a_deepseek_step_is_one_call():
+    decoder = decoder_of("mlp=ragged,routing=grouped,shared=added,cache=latent", latent=512)
+    module = jax.jit(jax_mpk.megakernel(decoder.step)).lower(*decoder.abstract_arguments()).as_text()
+    assert module.count("stablehlo.custom_call") == 1 and "dot_general" not in module
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dispatch", CHOICES["mlp"][2:])
+def test_the_dispatches_spell_one_function(dispatch):
+    def result(dispatch):
+        variant, x = Variant(mlp=dispatch), np.random.default_rng(1).normal(size=(3, SIZES.width))
+        weights = random_mlp(variant, SIZES, "float32", host_draws())
+        return under_xla(lambda *arrays: mlp(variant, SIZES, *arrays))(weights, x)
+
+    assert_correct(result(dispatch), result("einsum"))
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_each_engine(capsys):
+    sizes = "--layers 1 --width 64 --heads 2 --kv-heads 1 --mlp-width 64 --vocabulary 64 --position 16"
+    benchmark.main(f"mlp=einsum,cache=paged {sizes} --steps 2 --engines mpk xla".split())
+    printed = capsys.readouterr().out
+    assert all(part in printed for part in ("mlp=einsum,cache=paged", "mpk_us", "xla_us"))

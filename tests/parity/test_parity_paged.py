@@ -1,0 +1,44 @@
+"""Caches that are read and written through a table of pages."""
+
+import jax
+import numpy as np
+import pytest
+from support.comparison import assert_correct, to_host, under_xla
+from support.engines import compiled
+from support.plans import card
+from support.variants import check_variant, decoder_of
+
+from benchmarks.spellings import host_draws
+
+LAYOUTS = ["cache=paged", "cache=paged_slots", "cache=paged_heads", "cache=paged_flat"]
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "tokens"), [("cache=paged_slots", "bfloat16", 1), ("cache=paged_flat", "float32", 3)]
+)
+def test_rows_of_different_lengths(variant, dtype, tokens):
+    check_variant(variant, dtype, card(), batch=3, tokens=tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "batch", "page"), [("float32", 1, 5), ("bfloat16", 8, 16), ("float16", 2, 200)]
+)
+@pytest.mark.parametrize("variant", [*LAYOUTS, "cache=paged,cache_type=int8"])
+def test_each_layout(variant, dtype, batch, page):
+    check_variant(variant, dtype, layers=2, batch=batch, page=page)
+
+
+def test_tables_as_servers_fill_them():
+    decoder, draw = decoder_of("cache=paged", batch=3), host_draws()
+    weights, cache = decoder.weights("float32", draw), jax.tree.map(to_host, decoder.cache("float32", draw))
+    inputs = decoder.inputs([70, 32, 15])
+    used = np.arange(inputs["table"].shape[1]) <= inputs["lengths"][:, None] // decoder.sizes.page
+    prefix = inputs["table"].copy()
+    prefix[1, :2] = prefix[0, :2]
+    # Two rows that share a prefix, then unused entries of zero, of minus one, and far out of range.
+    tables = [prefix, *(np.where(used, inputs["table"], np.int32(fill)) for fill in (0, -1, 2**31 - 1))]
+    engines = compiled(decoder.step, target=card()), under_xla(decoder.step)
+    for table in tables:
+        ours, xla = (run(weights, cache, inputs | {"table": table}) for run in engines)
+        assert_correct(ours, xla, before=(None, cache))

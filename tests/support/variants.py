@@ -1,0 +1,52 @@
+"""Checks a variant of the decoder in benchmarks/features against XLA."""
+
+import numpy as np
+import pytest
+
+import jax_mpk
+from benchmarks.features.decoder import Decoder
+from benchmarks.features.variants import CHOICES, Sizes, Variant
+from benchmarks.spellings import host_draws
+from support.decoding import check_decoding
+from support.engines import compiled
+
+# The least at which every matrix has whole groups of scales and is worth streaming.
+SIZES = Sizes(
+    layers=1,
+    width=256,
+    heads=4,
+    kv_heads=2,
+    head_size=32,
+    mlp_width=384,
+    vocabulary=301,
+    capacity=400,
+    latent=96,
+)
+
+
+def each(part, also=""):
+    """Every choice for one part but the default, as slow cases."""
+    return [pytest.param(f"{part}={choice}{also}", marks=pytest.mark.slow) for choice in CHOICES[part][1:]]
+
+
+def decoder_of(variant, **sizes):
+    return Decoder(Variant.parse(variant), SIZES.replace(**sizes))
+
+
+def check_variant(variant, dtype, target=None, **sizes):
+    """Three steps. The rows differ in length, and the first fills its cache to the last slot."""
+    decoder, draw = decoder_of(variant, **sizes), host_draws()
+    count, capacity = decoder.sizes.tokens, decoder.sizes.capacity
+    start = (capacity - 3 * count) * (1 - np.linspace(0, 1, decoder.sizes.batch))
+    check_decoding(
+        lambda step: compiled(step, donate=1, target=target),
+        lambda weights: (decoder.step, weights),
+        decoder.weights(dtype, draw),
+        decoder.cache(dtype, draw),
+        [decoder.inputs(start + step * count, seed=step) for step in range(3)],
+    )
+
+
+def report_of(variant, **sizes):
+    decoder = decoder_of(variant, **sizes)
+    return jax_mpk.explain(decoder.step, *decoder.abstract_arguments(), target="h100")
