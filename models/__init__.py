@@ -3,8 +3,9 @@
 from .attention import Span
 from .checkpoint import load, load_abstract
 from .decoder import Cache, Config, Decoder
+from .drawing import random_cache, with_random_weights
 from .errors import CheckpointError
-from .shapes import SHAPES, abstract_model, random_cache, with_random_weights
+from .shapes import SHAPES, abstract_model
 from .tokenizer import Tokenizer
 
 __all__ = [

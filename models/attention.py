@@ -8,9 +8,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .caches import LayerCache, read, store
 from .rotary import Rotary, rotate
-
-LayerCache = tuple[jax.Array, jax.Array]  # keys and values, each [B, KV, S, D]
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,13 @@ class Span(NamedTuple):
     first_slots: jax.Array  # [B]: the tokens fill consecutive cache slots from here
     positions: jax.Array  # [B, T]
     visible: jax.Array  # [B, T, S], boolean
+    pages: jax.Array | None = None  # [B, N]: each row's pages, if the cache is a pool of them
     cos_sin: tuple[jax.Array, jax.Array] | None = None
 
     @staticmethod
-    def causal(first_slots: jax.Array, count: int, capacity: int) -> Span:
+    def causal(first_slots: jax.Array, count: int, capacity: int, pages: jax.Array | None = None) -> Span:
         positions = first_slots[:, None] + jnp.arange(count, dtype=first_slots.dtype)
-        return Span(first_slots, positions, jnp.arange(capacity) <= positions[:, :, None])
+        return Span(first_slots, positions, jnp.arange(capacity) <= positions[:, :, None], pages)
 
     def seen_by(self, kind: LayerKind) -> Span:
         """This span narrowed to a layer's window, with that layer's rotary angles."""
@@ -60,19 +60,14 @@ def attend(
     batch, count, kv_heads, head_size = keys.shape
     if span.cos_sin is not None:
         queries, keys = rotate(queries, *span.cos_sin), rotate(keys, *span.cos_sin)
-    keys = _store(cache[0], keys, span.first_slots)
-    values = _store(cache[1], values, span.first_slots)
+    cache = (
+        store(cache[0], keys, span.first_slots, span.pages),
+        store(cache[1], values, span.first_slots, span.pages),
+    )
+    keys, values = (read(stored, span.pages) for stored in cache)
 
     groups = queries.reshape(batch, count, kv_heads, -1, head_size)
     scores = jnp.einsum("btkgd,bksd->bktgs", groups, keys, preferred_element_type=jnp.float32)
     scores = jnp.where(span.visible[:, None, :, None], soft_cap(scores * scale, cap), -1e30)
     mixed = jnp.einsum("bktgs,bksd->btkgd", jax.nn.softmax(scores).astype(values.dtype), values)
-    return mixed.reshape(batch, count, -1), (keys, values)
-
-
-def _store(cache: jax.Array, new: jax.Array, first_slots: jax.Array) -> jax.Array:
-    new = new.swapaxes(1, 2).astype(cache.dtype)
-    if len(cache) == 1:  # XLA runs a plain update faster than the scatter that vmap makes of it
-        return jax.lax.dynamic_update_slice_in_dim(cache, new, first_slots[0], axis=2)
-    store_row = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
-    return store_row(cache, new, first_slots, 1)
+    return mixed.reshape(batch, count, -1), cache

@@ -17,6 +17,7 @@ from .errors import CheckpointError
 from .families import read_architecture
 from .files import Files
 from .memory import shortage, size_in_bytes
+from .quantisation import require_format
 from .settings import Settings
 from .tensors import list_tensors
 from .tokenizer import Tokenizer
@@ -28,6 +29,7 @@ def load(
     name_or_folder: str | os.PathLike[str],
     dtype: DTypeLike | None = None,
     *,
+    quantize: str | None = None,
     revision: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Decoder:
@@ -36,6 +38,7 @@ def load(
     Args:
         name_or_folder: a folder, or a name on the Hugging Face hub.
         dtype: float32, bfloat16 or float16. By default, the checkpoint's own.
+        quantize: "int8", "fp8" or "int4", to hold the matrices in that format. They compute in dtype.
         revision: a branch, tag or commit on the hub.
         on_progress: called after each tensor with the bytes loaded and the bytes in all.
 
@@ -43,13 +46,14 @@ def load(
         CheckpointError: with one sentence that names the cause.
     """
     chosen = None if dtype is None else float_dtype(dtype)
+    require_format(quantize)
     files = Files(name_or_folder, revision)
     settings = files.settings("config.json", required=True)
     family, config = read_architecture(settings)
     chosen = _declared_dtype(settings) if chosen is None else chosen
 
     # Whatever can be refused is refused before the weights are downloaded.
-    model = family.abstract(config, jnp.bfloat16 if chosen is None else chosen)
+    model = family.abstract(config, jnp.bfloat16 if chosen is None else chosen, quantize)
     _require_room(files.name, model)
     tokenizer = Tokenizer.read(files)
     stop_tokens = _stop_tokens(files, settings, tokenizer, config.vocabulary)
@@ -63,7 +67,7 @@ def load(
         warnings.warn(message, stacklevel=2)
         config = replace(config, tied=False)
     if (config, chosen) != (model.config, model.dtype):
-        model = family.abstract(config, chosen)
+        model = family.abstract(config, chosen, quantize)
         _require_room(files.name, model)
 
     weights.fill(model, named, on_progress or (lambda done, total: None))
@@ -71,12 +75,14 @@ def load(
     return model
 
 
-def load_abstract(name_or_folder: str | os.PathLike[str], dtype: DTypeLike | None = None) -> Decoder:
+def load_abstract(
+    name_or_folder: str | os.PathLike[str], dtype: DTypeLike | None = None, *, quantize: str | None = None
+) -> Decoder:
     """A checkpoint's model with shapes in place of weights. Reads config.json alone."""
     settings = Files(name_or_folder).settings("config.json", required=True)
     family, config = read_architecture(settings)
     chosen = _declared_dtype(settings) if dtype is None else dtype
-    return family.abstract(config, float_dtype("bfloat16" if chosen is None else chosen))
+    return family.abstract(config, float_dtype("bfloat16" if chosen is None else chosen), quantize)
 
 
 def float_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -98,8 +104,10 @@ def _declared_dtype(settings: Settings) -> jnp.dtype | None:
 
 def _require_room(name: str, model: Decoder) -> None:
     if problem := shortage(size_in_bytes(model)):
-        cure = "bfloat16 or a smaller model" if model.dtype.itemsize > 2 else "a smaller model"
-        raise CheckpointError(f"{name} in {model.dtype.name} {problem}: use {cure}.")
+        cure = "a smaller model" if model.quantize == "int4" else "quantised weights or a smaller model"
+        if model.dtype.itemsize > 2 and not model.quantize:
+            cure = f"bfloat16, {cure}"
+        raise CheckpointError(f"{name} in {model.quantize or model.dtype.name} {problem}: use {cure}.")
 
 
 def _stop_tokens(files: Files, config: Settings, tokenizer: Tokenizer | None, limit: int) -> tuple[int, ...]:

@@ -10,8 +10,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from .attention import LayerCache, LayerKind, Span, soft_cap
-from .layers import Factory
+from . import caches
+from .attention import LayerKind, Span, soft_cap
+from .caches import LayerCache, capacity_of
+from .experts import Routing
+from .layers import Factory, Table
+from .matrix import Matrix
+from .quantisation import require_format
 from .settings import Settings
 from .tokenizer import Tokenizer
 
@@ -33,6 +38,7 @@ class Config:
     epsilon: float
     tied: bool  # the embedding serves as the head
     logit_cap: float | None = None
+    routing: Routing | None = None  # in a mixture of experts
 
 
 class Decoder(nnx.Module):
@@ -49,7 +55,7 @@ class Decoder(nnx.Module):
     layers: nnx.List
 
     def __init__(self, config: Config, make: Factory) -> None:
-        self.config = config
+        self.config, self.quantize = config, make.quantize
         self.lm_head = None if config.tied else make.linear(config.width, config.vocabulary)
         self.tokenizer: Tokenizer | None = None
         self.stop_tokens: tuple[int, ...] = ()
@@ -59,7 +65,7 @@ class Decoder(nnx.Module):
         raise NotImplementedError
 
     @property
-    def token_table(self) -> nnx.Embed:
+    def token_table(self) -> Table:
         raise NotImplementedError
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
@@ -69,12 +75,16 @@ class Decoder(nnx.Module):
     def final_norm(self, x: jax.Array) -> jax.Array:
         raise NotImplementedError
 
-    def __call__(self, tokens: jax.Array, positions: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    def __call__(
+        self, tokens: jax.Array, positions: jax.Array, cache: Cache, pages: jax.Array | None = None
+    ) -> tuple[jax.Array, Cache]:
         """Feeds tokens [B, T], each row from its own position [B]. Gives logits [B, T, V] and the new cache.
 
+        With pages [B, N], the cache is a pool, and each row's slots lie in the pages that it lists.
         The caller keeps tokens within the vocabulary, and position + T within the cache.
         """
-        return self.forward(tokens, Span.causal(positions, tokens.shape[1], cache[0][0].shape[2]), cache)
+        span = Span.causal(positions, tokens.shape[1], capacity_of(cache[0], pages), pages)
+        return self.forward(tokens, span, cache)
 
     def forward(self, tokens: jax.Array, span: Span, cache: Cache) -> tuple[jax.Array, Cache]:
         """The forward pass, under any mask."""
@@ -87,29 +97,34 @@ class Decoder(nnx.Module):
 
     def logits(self, x: jax.Array) -> jax.Array:
         x = self.final_norm(x)
-        if self.lm_head is None:
-            logits = jnp.einsum("btd,vd->btv", x, self.token_table.embedding[...])
-        else:
+        if self.lm_head is not None:
             logits = self.lm_head(x)
+        elif isinstance(self.token_table, Matrix):
+            logits = self.token_table(x)
+        else:
+            logits = jnp.einsum("btd,vd->btv", x, self.token_table.embedding[...])
         return soft_cap(logits, self.config.logit_cap)
 
     @property
     def dtype(self) -> jnp.dtype:
-        return jnp.dtype(self.token_table.embedding.dtype)
+        table = self.token_table
+        return table.dtype if isinstance(table, Matrix) else jnp.dtype(table.embedding.dtype)
 
     def lookup_tables(self) -> list[nnx.Embed]:
         """The tables of which a token reads one row: all but an embedding that is also the head."""
         tables = [child for child in vars(self).values() if isinstance(child, nnx.Embed)]
         return [table for table in tables if not (self.config.tied and table is self.token_table)]
 
-    def cache_shapes(self, batch: int, capacity: int) -> list[tuple[Any, Any]]:
+    def cache_shapes(self, batch: int, capacity: int, int8: bool = False) -> list[tuple[Any, Any]]:
         shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
-        return [(jax.ShapeDtypeStruct(shape, self.dtype),) * 2 for _ in self.config.layers]
+        return [(caches.abstract(shape, self.dtype, int8),) * 2 for _ in self.config.layers]
 
-    def empty_cache(self, batch: int, capacity: int) -> Cache:
-        return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self.cache_shapes(batch, capacity))
+    def empty_cache(self, batch: int, capacity: int, int8: bool = False) -> Cache:
+        """For a pool, batch is the number of pages and capacity is their size."""
+        return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self.cache_shapes(batch, capacity, int8))
 
     @classmethod
-    def abstract(cls, config: Config, dtype: DTypeLike) -> Decoder:
+    def abstract(cls, config: Config, dtype: DTypeLike, quantize: str | None = None) -> Decoder:
         """The model with shapes in place of weights: it takes no memory."""
-        return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0))))
+        require_format(quantize)
+        return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0), quantize)))

@@ -11,6 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from .matrix import Matrix
+
+Table = nnx.Embed | Matrix
+
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
@@ -28,15 +32,26 @@ class Factory:
 
     dtype: DTypeLike
     rngs: nnx.Rngs
+    quantize: str | None = None
 
-    def linear(self, inputs: int, outputs: int, bias: bool = False) -> nnx.Linear:
+    def linear(self, inputs: int, outputs: int, bias: bool = False) -> nnx.Linear | Matrix:
+        if self.quantize:
+            return Matrix((outputs, inputs), self.dtype, self.quantize, bias)
         return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=self.dtype, rngs=self.rngs)
 
-    def embedding(self, rows: int, width: int) -> nnx.Embed:
+    def stack(self, count: int, inputs: int, outputs: int) -> Matrix:
+        return Matrix((count, outputs, inputs), self.dtype, self.quantize)
+
+    def embedding(self, rows: int, width: int, is_head: bool = False) -> Table:
+        """Only a table that is also the head is quantised: of any other, a step reads just a row."""
+        if self.quantize and is_head:
+            return Matrix((rows, width), self.dtype, self.quantize)
         return nnx.Embed(rows, width, param_dtype=self.dtype, rngs=self.rngs)
 
 
-def look_up(table: nnx.Embed, rows: jax.Array) -> jax.Array:
+def look_up(table: Table, rows: jax.Array) -> jax.Array:
+    if isinstance(table, Matrix):
+        return table.rows(rows)
     return jnp.take(table.embedding[...], rows, axis=0, mode="clip")
 
 

@@ -32,5 +32,8 @@ def shortage(needed: int) -> str | None:
     free, device = free_bytes(), jax.local_devices()[0]
     if needed <= free:
         return None
-    place = "this computer" if device.platform == "cpu" else f"JAX's share of the {device.device_kind}"
-    return f"needs {needed / 1e9:,.2f} GB, but {place} has room for {free / 1e9:,.2f} GB"
+    room = f"has room for {free / 1e9:,.2f} GB"
+    if device.platform == "cpu":
+        return f"needs {needed / 1e9:,.2f} GB, but this computer {room}"
+    share = f"JAX's share of the {device.device_kind}, which XLA_PYTHON_CLIENT_MEM_FRACTION sets,"
+    return f"needs {needed / 1e9:,.2f} GB, but {share} {room}"

@@ -74,9 +74,12 @@ class Settings:
             self.refuse(key, "a JSON object")
         return Settings(value, f"{key} in {self.source}")
 
-    def token_ids(self, key: str) -> tuple[int, ...]:
+    def integers(self, key: str, expected: str = "a list of whole numbers") -> tuple[int, ...]:
         value = self._get(key, [])
-        ids = value if isinstance(value, list) else [value]
-        if not all(_is_whole(token) for token in ids):
-            self.refuse(key, "a token id or a list of them")
-        return tuple(int(token) for token in ids)
+        listed = value if isinstance(value, list) else [value]
+        if not all(_is_whole(each) for each in listed):
+            self.refuse(key, expected)
+        return tuple(int(each) for each in listed)
+
+    def token_ids(self, key: str) -> tuple[int, ...]:
+        return self.integers(key, "a token id or a list of them")

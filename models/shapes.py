@@ -1,18 +1,13 @@
-"""The dimensions of real models, and models of those dimensions with random weights."""
+"""The dimensions of real models."""
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 
 from .checkpoint import float_dtype
-from .decoder import Cache, Decoder
+from .decoder import Decoder
 from .families import read_architecture
 from .settings import Settings
 
@@ -63,11 +58,17 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-8b": _shape("qwen3", 36, 4096, 32, 8, 128, 12_288, 151_936, 40_960, 1e6, False),
     "gemma-2-9b": _shape("gemma2", 42, 3584, 16, 8, 256, 14_336, 256_000, 8192, 1e4, True),
     "qwen3-14b": _shape("qwen3", 40, 5120, 40, 8, 128, 17_408, 151_936, 40_960, 1e6, False),
+    "qwen3-30b-a3b": _shape(
+        "qwen3_moe", 48, 2048, 32, 4, 128, 6144, 151_936, 40_960, 1e6, False, norm_topk_prob=True
+    ),
     "qwen3-32b": _shape("qwen3", 64, 5120, 64, 8, 128, 25_600, 151_936, 40_960, 1e6, False),
+    "mixtral-8x7b": _shape("mixtral", 32, 4096, 32, 8, 128, 14_336, 32_000, 32_768, 1e6, False),
 }
 
 
-def abstract_model(shape: str | dict[str, Any], dtype: DTypeLike = "bfloat16", **changes: Any) -> Decoder:
+def abstract_model(
+    shape: str | dict[str, Any], dtype: DTypeLike = "bfloat16", *, quantize: str | None = None, **changes: Any
+) -> Decoder:
     """A model without weights, from a name in SHAPES or the contents of a config.json.
 
     Changes use config.json's keys: ``abstract_model("qwen3-32b", num_hidden_layers=1)``.
@@ -77,37 +78,4 @@ def abstract_model(shape: str | dict[str, Any], dtype: DTypeLike = "bfloat16", *
     family, config = read_architecture(
         Settings((SHAPES[shape] if isinstance(shape, str) else shape) | changes)
     )
-    return family.abstract(config, float_dtype(dtype))
-
-
-def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
-    """A copy of the model with weights drawn on the device, scaled to keep activations near 1."""
-    model = nnx.clone(abstract)
-    found = [(path[-1], node) for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Param)]
-    for index, (role, parameter) in enumerate(found):
-        shape = tuple(parameter.shape)
-        mean = 1.0 if role == "scale" else 0.0
-        deviation = 0.1 if len(shape) == 1 else shape[0 if role == "kernel" else 1] ** -0.5
-        key = np.array([seed, index], np.uint32)
-        parameter.set_value(_draw(key, mean, deviation, shape, parameter.dtype))
-    return model
-
-
-def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0) -> Cache:
-    """A cache that looks as if every slot had been written."""
-    shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity))
-    keys = (np.array([seed, 2**31 + index], np.uint32) for index in range(len(shapes)))
-    drawn = [_draw(key, 0.0, 1.0, s.shape, s.dtype) for key, s in zip(keys, shapes, strict=True)]
-    return jax.tree.unflatten(structure, drawn)
-
-
-@partial(jax.jit, static_argnums=(3, 4))
-def _draw(
-    key: jax.Array, mean: float, deviation: float, shape: tuple[int, ...], dtype: DTypeLike
-) -> jax.Array:
-    # Only the shape is static, so a whole model takes about ten small compilations.
-    bound = 3**0.5
-    unit = jax.random.uniform(
-        jax.random.wrap_key_data(key, impl="threefry2x32"), shape, jnp.float32, -bound, bound
-    )
-    return (mean + deviation * unit).astype(dtype)
+    return family.abstract(config, float_dtype(dtype), quantize)

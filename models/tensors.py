@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +20,21 @@ _BLOCK_VALUES = 4 << 20
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
+class Tensor(Protocol):
+    """A stored tensor, or a rearrangement of some."""
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def read(self, dtype: np.dtype) -> np.ndarray: ...
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     path: Path
@@ -30,7 +46,7 @@ class StoredTensor:
     def dtype(self) -> np.dtype:
         if self.format not in _DTYPES:
             raise CheckpointError(
-                f"{self.key} is stored as {self.format}, and quantised weights are not supported: "
+                f"{self.key} is stored as {self.format}, and quantised checkpoints are not supported: "
                 "use a float32, float16 or bfloat16 checkpoint."
             )
         return np.dtype(_DTYPES[self.format])

@@ -10,53 +10,77 @@ from dataclasses import dataclass
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 from .decoder import Decoder
 from .errors import CheckpointError
-from .tensors import StoredTensor
+from .matrix import Matrix
+from .memory import size_in_bytes
+from .quantisation import quantise
+from .stacking import stack_experts
+from .tensors import StoredTensor, Tensor
 
 _HEAD = "lm_head.weight"
+_BLOCK_VALUES = 4 << 20
 
 
 @dataclass(frozen=True)
 class _Wanted:
+    module: nnx.Module
     parameter: nnx.Param
     transposed: bool
 
     @property
+    def quantised(self) -> Matrix | None:
+        module = self.module
+        return (
+            module
+            if isinstance(module, Matrix) and module.quantize and self.parameter is module.weight
+            else None
+        )
+
+    @property
     def stored_shape(self) -> tuple[int, ...]:
-        shape = tuple(self.parameter.shape)
+        shape = tuple(self.parameter.shape if self.quantised is None else self.quantised.shape)
         return shape[::-1] if self.transposed else shape
+
+    @property
+    def size(self) -> int:
+        return size_in_bytes((self.parameter, self.quantised and self.quantised.scales))
 
 
 def _wanted(model: Decoder) -> dict[str, _Wanted]:
     """The model's parameters under their names in a checkpoint, less its prefix."""
-    wanted = {}
-    for (top, *inner, leaf), node in ((p, n) for p, n in nnx.iter_graph(model) if isinstance(n, nnx.Param)):
+    wanted, nodes = {}, dict(nnx.iter_graph(model))
+    for path, node in nodes.items():
+        if not isinstance(node, nnx.Param) or path[-1] == "scales":
+            continue
+        (top, *inner, leaf), module = path, nodes[path[:-1]]
         parts = [
             model.stored_layers if top == "layers" else top,
             *inner,
             "bias" if leaf == "bias" else "weight",
         ]
-        transposed = leaf == "kernel" and (model.stores_out_in or top == "lm_head")
-        wanted[".".join(map(str, parts))] = _Wanted(node, transposed)
+        stored_out_in = model.stores_out_in or top == "lm_head" or module is model.token_table
+        transposed = stored_out_in if leaf == "kernel" else leaf == "weight" and not stored_out_in
+        wanted[".".join(map(str, parts))] = _Wanted(module, node, transposed)
     return wanted
 
 
 def _embedding_name(model: Decoder, wanted: dict[str, _Wanted]) -> str:
-    return next(name for name, want in wanted.items() if want.parameter is model.token_table.embedding)
+    return next(name for name, want in wanted.items() if want.module is model.token_table)
 
 
-def strip_prefix(model: Decoder, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+def strip_prefix(model: Decoder, stored: dict[str, StoredTensor]) -> dict[str, Tensor]:
     """Names the tensors as the model does, without what wrappers add ("model.", "_orig_mod.model.", ...)."""
-    stored = {key: tensor for key, tensor in stored.items() if not re.search(model.unused_tensors, key)}
-    wanted = _wanted(model)
-    votes = Counter(key.removesuffix(name) for key in stored for name in wanted if key.endswith(name))
+    used = {key: tensor for key, tensor in stored.items() if not re.search(model.unused_tensors, key)}
+    tensors, wanted = stack_experts(used), _wanted(model)
+    votes = Counter(key.removesuffix(name) for key in tensors for name in wanted if key.endswith(name))
     prefix = max(votes, key=votes.__getitem__, default="")
-    named: dict[str, StoredTensor] = {}
-    for key, tensor in stored.items():
+    named: dict[str, Tensor] = {}
+    for key, tensor in tensors.items():
         name = _HEAD if key.endswith(_HEAD) else key.removeprefix(prefix)
         if name in named:
             raise CheckpointError(f"The checkpoint holds {name} twice, as {named[name].key} and {key}.")
@@ -64,13 +88,15 @@ def strip_prefix(model: Decoder, stored: dict[str, StoredTensor]) -> dict[str, S
     return named
 
 
-def has_own_head(model: Decoder, named: dict[str, StoredTensor]) -> bool:
+def has_own_head(model: Decoder, named: dict[str, Tensor]) -> bool:
     """Whether a head is stored that is not a copy of the embedding."""
-    embedding = named.get(_embedding_name(model, _wanted(model)))
-    return embedding is not None and _HEAD in named and not named[_HEAD].equals(embedding)
+    embedding, head = named.get(_embedding_name(model, _wanted(model))), named.get(_HEAD)
+    return (
+        isinstance(embedding, StoredTensor) and isinstance(head, StoredTensor) and not head.equals(embedding)
+    )
 
 
-def fill(model: Decoder, named: dict[str, StoredTensor], on_progress: Callable[[int, int], None]) -> None:
+def fill(model: Decoder, named: dict[str, Tensor], on_progress: Callable[[int, int], None]) -> None:
     """Puts the stored tensors into an abstract model, reporting the bytes done and the bytes in all."""
     wanted, named = _wanted(model), dict(named)
     if model.config.tied and _HEAD in named:
@@ -78,16 +104,20 @@ def fill(model: Decoder, named: dict[str, StoredTensor], on_progress: Callable[[
     _require_match(wanted, named)
 
     dtype = model.dtype
-    sizes = {name: math.prod(want.stored_shape) * dtype.itemsize for name, want in wanted.items()}
+    sizes = {name: want.size for name, want in wanted.items()}
     done, total = 0, sum(sizes.values())
     # Largest first: a transpose holds a tensor twice, and the device has most room at the start.
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
-        wanted[name].parameter.set_value(_to_device(named[name], dtype, wanted[name].transposed))
+        want = wanted[name]
+        if want.quantised is None:
+            want.parameter.set_value(_to_device(named[name], dtype, want.transposed))
+        else:
+            _fill_quantised(want.quantised, named[name], want.transposed)
         done += sizes[name]
         on_progress(done, total)
 
 
-def _require_match(wanted: dict[str, _Wanted], named: dict[str, StoredTensor]) -> None:
+def _require_match(wanted: dict[str, _Wanted], named: dict[str, Tensor]) -> None:
     shared = [name for name in wanted if name in named]
     for name in shared:
         _ = named[name].dtype  # a quantised checkpoint is better named as such than by its odd shapes
@@ -105,7 +135,22 @@ def _require_match(wanted: dict[str, _Wanted], named: dict[str, StoredTensor]) -
         raise CheckpointError(f"The weights do not match config.json ({listed}).")
 
 
-def _to_device(tensor: StoredTensor, dtype: np.dtype, transposed: bool) -> jax.Array:
+def _fill_quantised(matrix: Matrix, tensor: Tensor, transposed: bool) -> None:
+    """Quantises a block of rows at a time, so that the device never holds the original."""
+    stored = tensor.read(tensor.dtype)
+    rows = (stored.T if transposed else stored).reshape(-1, matrix.shape[-1])
+    blocks = np.array_split(rows, min(len(rows), math.ceil(rows.size / _BLOCK_VALUES)))
+    parts = [jax.block_until_ready(quantise(block, matrix.quantize, matrix.dtype)) for block in blocks]
+    for parameter, pieces in zip((matrix.weight, matrix.scales), zip(*parts, strict=True), strict=True):
+        parameter.set_value(_joined(pieces, tuple(parameter.shape)).block_until_ready())
+
+
+@partial(jax.jit, static_argnums=1)
+def _joined(pieces: tuple[jax.Array, ...], shape: tuple[int, ...]) -> jax.Array:
+    return jnp.concatenate(pieces).reshape(shape)
+
+
+def _to_device(tensor: Tensor, dtype: np.dtype, transposed: bool) -> jax.Array:
     # The host holds the narrower of the two dtypes, and the device does the rest.
     array = jax.device_put(tensor.read(tensor.dtype if tensor.dtype.itemsize < dtype.itemsize else dtype))
     if transposed or array.dtype != dtype:

@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 from jax_mpk.models import Cache, Decoder, Span
-from jax_mpk.models.attention import LayerCache, LayerKind
+from jax_mpk.models.attention import LayerKind
+from jax_mpk.models.caches import LayerCache
 from jax_mpk.models.memory import size_in_bytes
 
 from .step import Weights, full_precision
@@ -32,6 +33,8 @@ def largest_chunk(model: Decoder, batch: int, capacity: int) -> int:
     config = model.config
     budget = 32e6 + 0.03 * size_in_bytes((model, model.cache_shapes(batch, capacity)))
     floats_per_token = 3 * config.heads * capacity + 3 * config.mlp_width + 8 * config.width
+    if routing := config.routing:  # every expert sees every token
+        floats_per_token += routing.experts * (3 * routing.width + 2 * config.width)
     fitting = max(1, int(budget / (4 * batch * floats_per_token)))
     return min(1 << (fitting.bit_length() - 1), _BUCKETS[-1], capacity)
 

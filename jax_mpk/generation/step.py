@@ -9,9 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 import jax_mpk
 from jax_mpk.models import Cache, Decoder
+from jax_mpk.models.experts import Experts
+from jax_mpk.models.memory import size_in_bytes
 
 from .sampling import Controls, choose
 
@@ -87,11 +90,16 @@ def _compile_loop(structure: Any, engine: str, steps: int, layout: Any, shapes: 
     return jax.jit(decode_loop, donate_argnums=1).lower(*layout.unflatten(shapes)).compile()
 
 
-def bytes_per_step(model: Decoder, batch: int, position: float) -> int:
-    """What a step must read: the weights, less the unused rows of lookup tables, and the visible cache."""
-    config = model.config
-    values = sum(leaf.size for leaf in jax.tree.leaves(model))
+def bytes_per_step(
+    model: Decoder, batch: int, position: float, tokens: int = 1, int8_cache: bool = False
+) -> int:
+    """What a step must read: the visible cache, and the weights less unused table rows and experts."""
+    config, fed = model.config, batch * tokens
+    weights: float = size_in_bytes(model)
     for table in model.lookup_tables():
-        values -= max(0, table.num_embeddings - batch) * table.features
-    slots = sum(min(position + 1, kind.window or position + 1) for kind in config.layers)
-    return int((values + 2 * batch * slots * config.kv_heads * config.head_size) * model.dtype.itemsize)
+        weights -= max(0, 1 - fed / table.num_embeddings) * size_in_bytes(table)
+    if config.routing:
+        experts = [module for _, module in nnx.iter_graph(model) if isinstance(module, Experts)]
+        weights -= (1 - config.routing.share_read(fed)) * size_in_bytes(experts)
+    slots = sum(min(position + 1, kind.window or position + 1) + tokens - 1 for kind in config.layers)
+    return round(weights + slots * size_in_bytes(model.cache_shapes(batch, 1, int8_cache)[0]))

@@ -7,15 +7,16 @@ from typing import Any
 
 import jax
 
-from ..attention import LayerCache, Span
+from ..attention import Span
+from ..caches import LayerCache
 from ..layers import ACTIVATIONS, Factory
 from ..settings import Settings
 from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
 
 
 class GemmaLayer(LlamaLayer):
-    def __init__(self, config: LlamaConfig, make: Factory) -> None:
-        super().__init__(config, make)
+    def __init__(self, config: LlamaConfig, make: Factory, depth: int) -> None:
+        super().__init__(config, make, depth)
         self.pre_feedforward_layernorm = config.norm(config.width, make)
         self.post_feedforward_layernorm = config.norm(config.width, make)
 

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import LayerCache, LayerKind, Span, attend
+from ..attention import LayerKind, Span, attend
+from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
-from ..layers import ACTIVATIONS, Factory, LayerNorm, look_up
+from ..layers import ACTIVATIONS, Factory, LayerNorm, Table, look_up
 from ..settings import Settings
 
 
@@ -65,13 +66,13 @@ class GPT2(Decoder):
 
     def __init__(self, config: GPT2Config, make: Factory) -> None:
         super().__init__(config, make)
-        self.wte = make.embedding(config.vocabulary, config.width)
+        self.wte = make.embedding(config.vocabulary, config.width, config.tied)
         self.wpe = make.embedding(config.context, config.width)
         self.layers = nnx.List([GPT2Layer(config, make, depth) for depth in range(len(config.layers))])
         self.ln_f = LayerNorm(config.width, config.epsilon, make)
 
     @property
-    def token_table(self) -> nnx.Embed:
+    def token_table(self) -> Table:
         return self.wte
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:

@@ -9,9 +9,11 @@ from typing import Any, ClassVar
 import jax
 from flax import nnx
 
-from ..attention import LayerCache, LayerKind, Span, attend
+from ..attention import LayerKind, Span, attend
+from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
-from ..layers import ACTIVATIONS, Factory, RMSNorm, look_up
+from ..experts import Mixture
+from ..layers import ACTIVATIONS, Factory, RMSNorm, Table, look_up
 from ..rotary import read_rotary
 from ..settings import Settings
 
@@ -64,11 +66,15 @@ class GatedMLP(nnx.Module):
 
 
 class LlamaLayer(nnx.Module):
-    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+    def __init__(self, config: LlamaConfig, make: Factory, depth: int) -> None:
         self.input_layernorm = config.norm(config.width, make)
         self.self_attn = Attention(config, make)
         self.post_attention_layernorm = config.norm(config.width, make)
-        self.mlp = GatedMLP(config, make)
+        self.mlp: GatedMLP | Mixture
+        if config.routing is None or depth in config.routing.dense_layers:
+            self.mlp = GatedMLP(config, make)
+        else:
+            self.mlp = Mixture(config.routing, config.width, config.activation, make)
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         attended, cache = self.self_attn(self.input_layernorm(x), span, cache)
@@ -82,12 +88,12 @@ class Llama(Decoder):
 
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         super().__init__(config, make)
-        self.embed_tokens = make.embedding(config.vocabulary, config.width)
-        self.layers = nnx.List([self.layer_class(config, make) for _ in config.layers])
+        self.embed_tokens = make.embedding(config.vocabulary, config.width, config.tied)
+        self.layers = nnx.List([self.layer_class(config, make, depth) for depth in range(len(config.layers))])
         self.norm = config.norm(config.width, make)
 
     @property
-    def token_table(self) -> nnx.Embed:
+    def token_table(self) -> Table:
         return self.embed_tokens
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:

@@ -26,6 +26,7 @@ TRAINED = {"original_max_position_embeddings": 32}
 GEMMA = SIZES | {"head_dim": 16, "query_pre_attn_scalar": 20, "sliding_window": 5}
 GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GPT2 = {"vocab_size": 101, "n_embd": 48, "n_layer": 2, "n_head": 6, "n_positions": 64}
+QWEN3_MOE = SIZES | {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
 CASES = {
     "smollm2": ("llama", SIZES | {"tie_word_embeddings": True, "rope_theta": 1e5}),
     "llama3": ("llama", SIZES | {"head_dim": 32, "rope_scaling": LLAMA3 | TRAINED}),
@@ -37,6 +38,9 @@ CASES = {
     "gpt2-untied": ("gpt2", GPT2 | {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA3),
+    "mixtral": ("mixtral", SIZES | {"num_local_experts": 4, "sliding_window": 5}),
+    "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
+    "qwen3-moe-mixed": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
 }
 
 

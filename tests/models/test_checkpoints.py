@@ -4,6 +4,7 @@ import http.server
 import json
 import sys
 import threading
+from hashlib import sha256
 
 import jax
 import jax.numpy as jnp
@@ -226,7 +227,9 @@ def hub(tmp_path):
             found = repository == "open" and file.is_file()
             body = file.read_bytes() if found else b""
             self.send_response(200 if found else status)
-            self.send_header(*(("ETag", f'"{file.name}"') if found else ("X-Error-Code", error)))
+            self.send_header(
+                *(("ETag", f'"{sha256(body).hexdigest()}"') if found else ("X-Error-Code", error))
+            )
             self.send_header("X-Repo-Commit", "a" * 40)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()

@@ -95,7 +95,7 @@ def test_a_shape_has_about_the_parameters_in_its_name(name):
     one = parameters(1)
     total = one + (parameters(2) - one) * (len(read(SHAPES[name]).layers) - 1)
     size = {"gpt2": "124m", "gemma-2-2b": "2.6b", "qwen2.5-7b": "7.6b"}.get(name, name.rsplit("-")[-1])
-    size = {"llama-3.2-1b": "1.24b"}.get(name, size)
+    size = {"llama-3.2-1b": "1.24b", "qwen3-30b-a3b": "30.5b", "mixtral-8x7b": "46.7b"}.get(name, size)
     assert total == pytest.approx(float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.08)
 
 

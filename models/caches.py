@@ -1,0 +1,66 @@
+"""Writes and reads a layer's keys or values: contiguous or paged, as floats or as int8."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+class Int8(NamedTuple):
+    """Keys or values with one scale for each head of each token."""
+
+    values: jax.Array  # [B, KV, S, D], int8
+    scales: jax.Array  # [B, KV, S, 1], in the model's dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+
+# Keys and values, each an array or an Int8. They are [B, KV, S, D], or a pool [pages, KV, page size, D].
+LayerCache = tuple[Any, Any]
+
+
+def abstract(shape: tuple[int, ...], dtype: DTypeLike, int8: bool) -> Any:
+    describe: Any = jax.ShapeDtypeStruct
+    if int8:
+        return Int8(describe(shape, jnp.int8), describe((*shape[:-1], 1), dtype))
+    return describe(shape, dtype)
+
+
+def capacity_of(cache: LayerCache, pages: jax.Array | None = None) -> int:
+    """The most tokens that a row can hold."""
+    return int(cache[0].shape[2] * (1 if pages is None else pages.shape[1]))
+
+
+def store(cache: Any, new: jax.Array, first_slots: jax.Array, pages: jax.Array | None) -> Any:
+    """Writes new [B, T, KV, D] to consecutive slots. pages [B, N] lists each row's pages in the pool."""
+    if isinstance(cache, Int8):
+        wide = new.astype(jnp.float32)
+        scales = (jnp.abs(wide).max(-1, keepdims=True) / 127).astype(cache.scales.dtype)
+        values = jnp.round(wide / jnp.where(scales == 0, 1, scales)).clip(-127, 127)
+        return Int8(
+            store(cache.values, values, first_slots, pages), store(cache.scales, scales, first_slots, pages)
+        )
+    new = new.astype(cache.dtype)
+    if pages is not None:
+        slots, size = first_slots[:, None] + jnp.arange(new.shape[1]), cache.shape[2]
+        return cache.at[jnp.take_along_axis(pages, slots // size, 1, mode="clip"), :, slots % size].set(new)
+    new = new.swapaxes(1, 2)
+    if len(cache) == 1:  # XLA runs a plain update faster than the scatter that vmap makes of it
+        return jax.lax.dynamic_update_slice_in_dim(cache, new, first_slots[0], axis=2)
+    store_row = jax.vmap(jax.lax.dynamic_update_slice_in_dim, in_axes=(0, 0, 0, None))
+    return store_row(cache, new, first_slots, 1)
+
+
+def read(cache: Any, pages: jax.Array | None) -> jax.Array:
+    """Every slot of every row, as floats [B, KV, S, D]."""
+    if isinstance(cache, Int8):
+        return read(cache.values, pages).astype(cache.scales.dtype) * read(cache.scales, pages)
+    if pages is None:
+        return cache
+    rows = jnp.take(cache, pages, axis=0, mode="clip").swapaxes(1, 2)
+    return rows.reshape(*rows.shape[:2], -1, rows.shape[-1])

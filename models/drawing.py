@@ -1,0 +1,79 @@
+"""Random weights and caches, made in place on the device."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from .decoder import Cache, Decoder
+from .matrix import Matrix
+from .quantisation import LARGEST
+
+_UNIFORM = 3**-0.5  # the standard deviation of a uniform draw from -1 to 1
+
+
+def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
+    """A copy of the model with weights drawn on the device, scaled to keep activations near 1."""
+    model = nnx.clone(abstract)
+    modules = [module for _, module in nnx.iter_graph(model) if isinstance(module, nnx.Module)]
+    found = [
+        (module, role, value)
+        for module in modules
+        for role, value in sorted(vars(module).items())
+        if isinstance(value, nnx.Param)
+    ]
+    for index, (module, role, parameter) in enumerate(found):
+        shape = tuple(parameter.shape)
+        parameter.set_value(_draw(_key(seed, index), *_moments(module, role, shape), shape, parameter.dtype))
+    return model
+
+
+def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0, int8: bool = False) -> Cache:
+    """A cache that looks as if every slot had been written."""
+    shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity, int8))
+    spread, drawn = 127 * _UNIFORM, []
+    for index, leaf in enumerate(shapes):
+        moments = (
+            (0.0, spread) if leaf.dtype == jnp.int8 else (1 / spread, 0.1 / spread) if int8 else (0.0, 1.0)
+        )
+        drawn.append(_draw(_key(seed, 2**31 + index), *moments, leaf.shape, leaf.dtype))
+    return jax.tree.unflatten(structure, drawn)
+
+
+def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[float, float]:
+    """A parameter's mean and standard deviation."""
+    if role in ("scale", "bias"):
+        return float(role == "scale"), 0.1
+    if not isinstance(module, Matrix) or module.quantize is None:
+        return 0.0, shape[0 if role == "kernel" else -1] ** -0.5
+    spread = LARGEST[module.quantize] * _UNIFORM
+    scale = module.shape[-1] ** -0.5 / spread
+    if module.quantize == "int4":  # any byte is a pair of levels, and a scale has either sign
+        return (128.0, 127.9 * _UNIFORM) if role == "weight" else (0.0, scale)
+    return (0.0, spread) if role == "weight" else (scale, 0.1 * scale)
+
+
+def _key(seed: int, index: int) -> np.ndarray:
+    return np.random.SeedSequence([seed, index]).generate_state(2)
+
+
+@partial(jax.jit, static_argnums=(3, 4))
+def _draw(
+    key: jax.Array, mean: float, deviation: float, shape: tuple[int, ...], dtype: DTypeLike
+) -> jax.Array:
+    # A hash of each element's index fuses into one pass. Threefry may hold temporaries of the array's size.
+    bits: Any = sum(
+        jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        for axis in range(len(shape))
+    )
+    for word, odd in ((key[0], 0x9E3779B1), (key[1], 0x85EBCA6B), (key[0], 0xC2B2AE35)):
+        bits = ((bits ^ bits >> 16) + word) * np.uint32(odd)
+    unit = (bits >> 8).astype(jnp.float32) * 2.0**-23 - 1
+    return (mean + deviation / _UNIFORM * unit).astype(dtype)

@@ -1,0 +1,63 @@
+"""Mixtral and Qwen3-MoE: Mistral and Qwen3 with experts in place of the MLP."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from ..experts import Routing
+from ..settings import Settings
+from .llama import Llama, LlamaConfig, read_llama_config
+
+_MOST_EXPERTS = 4096
+
+
+class Mixtral(Llama):
+    model_types = ("mixtral",)
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> LlamaConfig:
+        settings = settings.over(**_MIXTRAL)
+        config = read_llama_config(settings, lambda layer: "sliding_window" in settings)
+        experts = settings.integer("num_local_experts", most=_MOST_EXPERTS)
+        chosen = settings.integer("num_experts_per_tok", most=experts)
+        return replace(config, routing=Routing(experts, chosen, config.mlp_width, normalised=True))
+
+
+class Qwen3Moe(Llama):
+    model_types = ("qwen3_moe",)
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> LlamaConfig:
+        # transformers 5 writes the count under Mixtral's key.
+        settings = settings.over(num_experts=settings.values.get("num_local_experts", 128), **_QWEN3)
+        windowed = settings.flag("use_sliding_window") and "sliding_window" in settings
+        config = read_llama_config(settings, lambda layer: windowed)
+        experts = settings.integer("num_experts", most=_MOST_EXPERTS)
+        period, listed = settings.integer("decoder_sparse_step", 1), settings.integers("mlp_only_layers")
+        routing = Routing(
+            experts,
+            settings.integer("num_experts_per_tok", most=experts),
+            settings.integer("moe_intermediate_size"),
+            settings.flag("norm_topk_prob"),
+            frozenset(n for n in range(len(config.layers)) if n in listed or (n + 1) % period),
+        )
+        return replace(config, qk_norm=True, routing=routing)
+
+
+# What transformers assumes for a key that config.json leaves out.
+_MIXTRAL: dict[str, Any] = {
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+_QWEN3: dict[str, Any] = {
+    "max_position_embeddings": 32_768,
+    "num_key_value_heads": 4,
+    "sliding_window": 4096,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}

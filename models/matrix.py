@@ -1,0 +1,60 @@
+"""A weight held as [..., out, in], plain or quantised."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from .quantisation import STORED_AS, dequantise, stored_shapes
+
+
+class Matrix(nnx.Module):
+    """Serves as a linear layer, as a table of rows, or as a stack of experts. It starts as zeros."""
+
+    def __init__(
+        self, shape: tuple[int, ...], dtype: DTypeLike, quantize: str | None = None, bias: bool = False
+    ) -> None:
+        self.shape, self.quantize = shape, quantize
+        if quantize is None:
+            self.weight = nnx.Param(jnp.zeros(shape, dtype))
+        else:
+            values, scales = stored_shapes(quantize, shape)
+            self.weight = nnx.Param(jnp.zeros(values, STORED_AS[quantize]))
+            self.scales = nnx.Param(jnp.zeros(scales, dtype))
+        self.bias = nnx.Param(jnp.zeros(shape[-2], dtype)) if bias else None
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        """The type that it computes in."""
+        return jnp.dtype((self.weight if self.quantize is None else self.scales).dtype)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.multiply("...i,oi->...o", x)
+        return y if self.bias is None else y + self.bias[...]
+
+    def multiply(self, equation: str, x: jax.Array, chosen: jax.Array | None = None) -> jax.Array:
+        """An einsum of x and the weight, or the chosen entries of its first axis.
+
+        The weight's last axis is summed, and its others must be the result's last.
+        """
+        values = _take(self.weight, chosen)
+        if self.quantize is None:
+            return jnp.einsum(equation, x, values)
+        scales = _take(self.scales, chosen)
+        if self.quantize == "int4":
+            return jnp.einsum(equation, x, dequantise(values, scales, self.quantize))
+        # Until they are scaled, the sums would overflow float16.
+        sums = jnp.einsum(equation, x, values.astype(x.dtype), preferred_element_type=jnp.float32)
+        return (sums * scales).astype(x.dtype)
+
+    def rows(self, chosen: jax.Array) -> jax.Array:
+        values = _take(self.weight, chosen)
+        if self.quantize is None:
+            return values
+        return dequantise(values, _take(self.scales, chosen), self.quantize)
+
+
+def _take(parameter: nnx.Param, chosen: jax.Array | None) -> jax.Array:
+    return parameter[...] if chosen is None else jnp.take(parameter[...], chosen, axis=0, mode="clip")
