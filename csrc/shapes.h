@@ -2,22 +2,49 @@
 #pragma once
 
 #include "indexing.h"
+#include "pack.h"
 
 namespace mpk {
 
 constexpr int kChunkBytes = 16;  // addresses are given for chunks, which are contiguous and aligned
 
+enum class Coding { kVerbatim, kInteger, kE4M3, kOther };
+
+// How a stored element holds its `parts` numbers, for tensor cores; float arithmetic uses the routine's
+// own decoding. An integer is `(its bits ^ flip) + offset`, and the low nibble is first unless swapped.
+template <class T, Coding coding, int parts = 1, int flip = 0, int offset = 0, bool swapped = false>
+struct Code {
+  using Stored = T;
+  static constexpr Coding kCoding = coding;
+  static constexpr int kParts = parts, kFlip = flip, kOffset = offset;
+  static constexpr bool kIsSwapped = swapped;
+};
+
 // Each round multiplies x[kRows, kDepth] by kWidth columns of each of kBranches weights, into
-// sums[kRows, kBranches, kPaddedWidth].
-template <class WeightT, class XT, bool kMajor, bool verbatim, int rows, int depth, int x_pitch, int branches,
-          int width, int padded_width, int tile_depth>
+// sums[kRows, kBranches, kPaddedWidth]. Sizes count weights; addresses count stored elements. With a
+// span, scales[round, kBranches, kPaddedWidth, kScalePitch] has a factor for each such run along k.
+template <class CodeT, class XT, bool kMajor, int packed_k, int block, int rows, int depth, int x_pitch,
+          int branches, int width, int padded_width, int tile_depth, int scale_span, int scale_pitch>
 struct ProductShape {
-  using Weight = WeightT;
+  using WeightCode = CodeT;
+  using Weight = typename CodeT::Stored;
   using X = XT;
-  static constexpr bool kIsKMajor = kMajor, kIsVerbatim = verbatim;
+  static constexpr bool kIsKMajor = kMajor;
+  static constexpr int kPackedK = packed_k, kPackedN = CodeT::kParts / packed_k, kBlock = block;
   static constexpr int kRows = rows, kDepth = depth, kXPitch = x_pitch, kBranches = branches;
   static constexpr int kWidth = width, kPaddedWidth = padded_width, kTileDepth = tile_depth;
   static constexpr int kColumns = kBranches * kPaddedWidth, kChunk = kChunkBytes / sizeof(Weight);
+  static constexpr int kScaleSpan = scale_span, kScalePitch = scale_pitch;
+
+  template <class T>
+  static MPK_INLINE float scale(Local<T> scales, int round, int column, int k) {
+    if constexpr (kScaleSpan == 0) {
+      return 1;
+    } else {
+      const int run = quotient<kScaleSpan>(kDepth % kBlock == 0 ? k : op_min(k, kDepth - 1));
+      return widen(scales.data[(round * kColumns + column) * kScalePitch + run]);
+    }
+  }
 };
 
 // The cache tiles that one split visits: first, first + stride, and so on, before end.
@@ -31,8 +58,10 @@ struct Deal {
 template <class KeyT, class ValueT, class QueryT, class WeightT, int rows, int slots, int key_size,
           int value_size, int query_pitch, int tile_slots, int splits, int solo_tiles>
 struct AttentionShape {
-  using Key = KeyT;
-  using Value = ValueT;
+  using KeyCode = KeyT;
+  using ValueCode = ValueT;
+  using Key = typename KeyT::Stored;
+  using Value = typename ValueT::Stored;
   using Query = QueryT;
   using Weight = WeightT;
   static constexpr int kRows = rows, kSlots = slots, kKeySize = key_size, kValueSize = value_size;
@@ -67,6 +96,15 @@ MPK_INLINE float minus_infinity() { return bitcast<float>(0xFF800000u); }
 
 // The factor that moves a sum of exponentials from one top score to a higher one. A row that has
 // seen only minus infinity has no weight yet.
-MPK_INLINE float rescale(float from, float to) { return from == minus_infinity() ? 0.f : op_exp(from - to); }
+MPK_INLINE float rescale(float from, float to) {
+#ifdef __CUDACC__
+  // Two instructions, and within 1e-6 of exp wherever a weight is large enough to matter.
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"((from - to) * 1.44269504f));
+#else
+  const float power = op_exp(from - to);
+#endif
+  return from == minus_infinity() ? 0.f : power;
+}
 
 }  // namespace mpk

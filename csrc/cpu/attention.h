@@ -28,9 +28,9 @@ struct Attention : S {
       for (int slot = tile * S::kTileSlots; slot < end; ++slot) {
         typename Keys::Floats key[S::kKeySize / Keys::kLanes];
         typename Values::Floats value[S::kValueSize / Values::kLanes];
-        read<typename S::Key>(w, key, slot, key_address, key_patch, [](auto raw) { return Routine::decode_key(raw); });
+        read<typename S::Key>(w, key, slot, key_address, key_patch, [](auto raw) { return Routine::decode_key(raw, 0); });
         read<typename S::Value>(w, value, slot, value_address, value_patch,
-                                [](auto raw) { return Routine::decode_value(raw); });
+                                [](auto raw) { return Routine::decode_value(raw, 0); });
         for (int m = 0; m < S::kRows; ++m) {
           typename Keys::Floats products = {};
           for (int k = 0; k < S::kKeySize; k += Keys::kLanes) products += key[k / Keys::kLanes] * Keys::of(query[m] + k);

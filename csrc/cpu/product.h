@@ -10,45 +10,54 @@ struct Product {
   using X = typename S::X;
   using Vectors = Simd<typename S::Weight>;
   using Floats = typename Vectors::Floats;
-  static constexpr int kChunk = S::kChunk;
+  // In stored elements. Each of a packed element's parts has a plane of x, or of the sums, to itself.
+  static constexpr int kChunk = S::kChunk, kDepth = S::kDepth / S::kPackedK, kWidth = S::kWidth / S::kPackedN;
+  using Rows = float[S::kRows][S::kPackedK][kDepth];
 
   static void pad(Local<X>) {}
 
-  template <class Routine>
-  static void multiply(Worker& w, Slots slots, int task, int round, Local<X> narrow_x, Local<float> sums) {
-    float x[S::kRows][S::kDepth];
+  template <class Routine, class Scales>
+  static void multiply(Worker& w, Slots slots, int task, int round, Local<X> narrow_x, Scales scales,
+                       Local<float> sums) {
+    Rows x;
     for (int row = 0; row < S::kRows; ++row) {
-      for (int k = 0; k < S::kDepth; ++k) x[row][k] = widen(narrow_x.data[row * S::kXPitch + k]);
+      for (int part = 0; part < S::kPackedK; ++part) {
+        for (int k = 0; k < kDepth; ++k) x[row][part][k] = widen(narrow_x.data[row * S::kXPitch + k * S::kPackedK + part]);
+      }
     }
     const auto address = Routine::weights(w, slots, task);
 #pragma GCC unroll 4
     for (int branch = 0; branch < S::kBranches; ++branch) {
-      const auto weights = [&](int n, int k) __attribute__((always_inline)) {
-        return Vectors::decoded(address(w, round, branch, n, k), [](auto raw) { return Routine::decode(raw); });
+      const auto weights = [&](int n, int k, int part) __attribute__((always_inline)) {
+        return Vectors::decoded(address(w, round, branch, n, k), [=](auto raw) { return Routine::decode(raw, part); });
+      };
+      const auto scale = [&](int n, int k) __attribute__((always_inline)) {
+        return S::scale(scales, round, branch * S::kPaddedWidth + n, k * S::kPackedK);
       };
       if constexpr (S::kIsKMajor) {
-        along_k(x, weights, sums.data + branch * S::kPaddedWidth);
+        along_k(x, weights, scale, sums.data + branch * S::kPaddedWidth);
       } else {
-        along_n(x, weights, sums.data + branch * S::kPaddedWidth);
+        along_n(x, weights, scale, sums.data + branch * S::kPaddedWidth);
       }
     }
   }
 
  private:
   // Several columns at once give independent chains of additions, and as many streams from memory.
-  template <class Weights>
-  static MPK_INLINE void along_k(const float (&x)[S::kRows][S::kDepth], Weights weights, float* sums) {
-    constexpr int kTogether = S::kRows == 1 ? 8 : S::kRows <= 3 ? 4 : 1;
-    constexpr int kApart = ceil_div(S::kWidth, kTogether);
+  template <class Weights, class Scale>
+  static MPK_INLINE void along_k(const Rows& x, Weights weights, Scale scale, float* sums) {
+    constexpr int kTogether = S::kRows * kChunk <= 8 ? 8 : S::kRows * kChunk <= 24 ? 4 : 1;
+    constexpr int kApart = ceil_div(kWidth, kTogether);
     for (int first = 0; first < kApart; ++first) {
-      const auto column = [&](int at) { return op_min(first + at * kApart, S::kWidth - 1); };
+      const auto column = [&](int at) { return op_min(first + at * kApart, kWidth - 1); };
       Floats totals[kTogether][S::kRows] = {};
-      for (int k = 0; k < S::kDepth; k += kChunk) {
-#pragma GCC unroll 8
-        for (int at = 0; at < kTogether; ++at) {
-          const Floats chunk = weights(column(at), k);
+      for (int k = 0; k < kDepth; k += kChunk) {
 #pragma GCC unroll 16
-          for (int row = 0; row < S::kRows; ++row) totals[at][row] += chunk * Vectors::of(x[row] + k);
+        for (int both = 0; both < kTogether * S::kPackedK; ++both) {
+          const int at = both / S::kPackedK, part = both % S::kPackedK;
+          const Floats chunk = weights(column(at), k, part) * scale(column(at), k);
+#pragma GCC unroll 16
+          for (int row = 0; row < S::kRows; ++row) totals[at][row] += chunk * Vectors::of(x[row][part] + k);
         }
       }
       for (int at = 0; at < kTogether; ++at) {
@@ -57,21 +66,36 @@ struct Product {
     }
   }
 
-  template <class Weights>
-  static MPK_INLINE void along_n(const float (&x)[S::kRows][S::kDepth], Weights weights, float* sums) {
-    constexpr int kTogether = S::kDepth % 8 == 0 ? 8 : 1, kApart = S::kDepth / kTogether;
+  // Takes several rows of the weight at once, all within one run that shares its scales.
+  template <class Weights, class Scale>
+  static MPK_INLINE void along_n(const Rows& x, Weights weights, Scale scale, float* sums) {
+    constexpr int kRun = S::kScaleSpan ? S::kScaleSpan / S::kPackedK : kDepth;
+    constexpr int kTogether = kRun % 8 == 0 ? 8 : 1, kApart = kRun / kTogether;
     for (int row = 0; row < S::kRows; ++row) memset(sums + row * S::kColumns, 0, S::kWidth * sizeof(float));
-    for (int first = 0; first < kApart; ++first) {
-      for (int n = 0; n < S::kWidth; n += kChunk) {
-        Floats chunks[kTogether];
+    for (int run = 0; run < kDepth; run += kRun) {
+      float planes[S::kRows][S::kPackedN][kWidth] = {};
+      for (int first = run; first < run + kApart; ++first) {
+        for (int n = 0; n < kWidth; n += kChunk) {
+#pragma GCC unroll 2
+          for (int part = 0; part < S::WeightCode::kParts; ++part) {
+            Floats chunks[kTogether];
 #pragma GCC unroll 8
-        for (int at = 0; at < kTogether; ++at) chunks[at] = weights(n, first + at * kApart);
-        for (int row = 0; row < S::kRows; ++row) {
-          Floats total = chunks[0] * x[row][first];
+            for (int at = 0; at < kTogether; ++at) chunks[at] = weights(n, first + at * kApart, part);
+            for (int row = 0; row < S::kRows; ++row) {
+              const float* own = x[row][part % S::kPackedK] + first;
+              float* plane = planes[row][part % S::kPackedN] + n;
+              Floats total = chunks[0] * own[0];
 #pragma GCC unroll 8
-          for (int at = 1; at < kTogether; ++at) total += chunks[at] * x[row][first + at * kApart];
-          total += Vectors::of(sums + row * S::kColumns + n);
-          memcpy(sums + row * S::kColumns + n, &total, sizeof total);
+              for (int at = 1; at < kTogether; ++at) total += chunks[at] * own[at * kApart];
+              total += Vectors::of(plane);
+              memcpy(plane, &total, sizeof total);
+            }
+          }
+        }
+      }
+      for (int row = 0; row < S::kRows; ++row) {
+        for (int n = 0; n < S::kWidth; ++n) {
+          sums[row * S::kColumns + n] += planes[row][n % S::kPackedN][n / S::kPackedN] * scale(n, run);
         }
       }
     }

@@ -1,9 +1,10 @@
 // Attention over a streamed cache, with a running softmax.
 //
-// A warp takes 16 slots at a time. Scores are held transposed, slots by query rows, so that eight rows
-// fill a tensor-core tile: a lane has slots `lane / 4` and 8 more, for rows `lane % 4 * 2` and the next.
+// A warp takes 32 slots at a time. Scores are held transposed, slots by query rows, so that eight rows
+// fill a tensor-core tile: a lane has every eighth slot from `lane / 4`, for rows `lane % 4 * 2` and the next.
 #pragma once
 
+#include "cuda/codes.h"
 #include "cuda/ring.h"
 
 namespace mpk {
@@ -14,14 +15,18 @@ struct Attention : S {
   using Values = Tile<typename S::Value, S::kTileSlots, S::kValueSize>;
   using Query = typename S::Query;
   using Weight = typename S::Weight;
-  static constexpr int kTileWarps = S::kTileSlots / 16, kTurns = kWarps / kTileWarps;
+  static constexpr int kSteps = S::kTileSlots > 16 ? 2 : 1, kWarpSlots = 16 * kSteps;
+  static constexpr int kTileWarps = S::kTileSlots / kWarpSlots, kTurns = kWarps / kTileWarps;
+  // How many of a cache's elements share half a word on their way into tensor cores.
+  static constexpr int kKeysPerHalf = kSame<Query, float> ? 1 : 2 / sizeof(typename S::Key);
+  static constexpr int kValuesPerHalf = kSame<Weight, float> ? 1 : 2 / sizeof(typename S::Value);
   static constexpr int kRowBlocks = (S::kRows + 7) / 8;
   static constexpr int kKeyBlocks = (S::kKeySize + 15) / 16, kValueBlocks = (S::kValueSize + 15) / 16;
   static constexpr int kPartSize = S::kRows * S::kPitch;
 
   // One block of eight query rows, as one warp has seen the cache so far.
   struct Rows {
-    u32 query[kKeyBlocks][2];
+    u32 query[2 * kKeyBlocks];
     float top[2], sum[2], out[kValueBlocks][4];
   };
 
@@ -47,24 +52,26 @@ struct Attention : S {
                                 Local<float> parts, Local<float> tops) {
     Rows blocks[kRowBlocks] = {};
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) begin(blocks[block], block, query);
-    const int row = warp_id() % kTileWarps * 16;
-    u32 turn = 0;
-    MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride, ++turn) {
-      ring::consume(w, [&](char* data) {
-        if (turn % kTurns != warp_id() / kTileWarps) return;
-        const Keys keys{data};
-        const Values values{data + Keys::kBytes};
-        const int slot = tile * S::kTileSlots + row;
-        apply<typename S::Key, S::kKeySize>(key_patch, keys, row, slot);
-        apply<typename S::Value, S::kValueSize>(value_patch, values, row, slot);
-        MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
-          float held[4] = {};
-          find_logits<Routine>(held, blocks[block], block, query, keys, row);
-          weigh(held, blocks[block], block, slot, score, weight_of);
-          add_values<Routine>(blocks[block], held, values, row);
+    const int row = warp_id() % kTileWarps * kWarpSlots;
+    const int tiles = mine.stride == 1 ? max(mine.end - mine.first, 0) : ceil_div(mine.end - mine.first, mine.stride);
+    ring::consume_in_turns<kTurns>(w, tiles, warp_id() / kTileWarps, [&](int turn, char* data) {
+      const Keys keys{data};
+      const Values values{data + Keys::kBytes};
+      const int slot = (mine.first + turn * mine.stride) * S::kTileSlots + row;
+      apply<typename S::Key, S::kKeySize>(key_patch, keys, row, slot);
+      apply<typename S::Value, S::kValueSize>(value_patch, values, row, slot);
+      __syncwarp();
+      MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+        float held[kSteps][4] = {};
+        MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
+          find_logits<Routine>(held[step], blocks[block], block, query, keys, row + step * 16);
         }
-      });
-    }
+        weigh(held, blocks[block], block, slot, score, weight_of);
+        MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
+          add_values<Routine>(blocks[block], held[step], values, row + step * 16);
+        }
+      }
+    });
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
       MPK_UNROLL for (int side = 0; side < 2; ++side) {
         const int m = row_of(block, side);
@@ -103,10 +110,9 @@ struct Attention : S {
   static MPK_INLINE void begin(Rows& rows, int block, Local<Query> query) {
     rows.top[0] = rows.top[1] = minus_infinity();
     if constexpr (!kSame<Query, float>) {
-      const Query* own = query.data + real_row(block * 8 + lane_id() / 4) * S::kQueryPitch + lane_id() % 4 * 2;
-      MPK_UNROLL for (int k = 0; k < kKeyBlocks; ++k) {
-        rows.query[k][0] = *reinterpret_cast<const u32*>(own + k * 16);
-        rows.query[k][1] = *reinterpret_cast<const u32*>(own + k * 16 + 8);
+      const Query* own = query.data + real_row(block * 8 + lane_id() / 4) * S::kQueryPitch;
+      MPK_UNROLL for (int at = 0; at < 2 * kKeyBlocks; at += kKeysPerHalf) {
+        load_matching<kKeysPerHalf>(rows.query + at, own + at * 8 + lane_id() % 4 * 2 * kKeysPerHalf);
       }
     }
   }
@@ -115,17 +121,20 @@ struct Attention : S {
   template <class T, int kSize, class PatchT, class TileT>
   static MPK_INLINE void apply(PatchT patch, TileT tile, int row, int first_slot) {
     if constexpr (!kSame<PatchT, NoPatch>) {
-      const int slot = first_slot + lane_id() % 16;
-      u32 pending = __ballot_sync(~0u, slot < S::kSlots && patch.is_new(slot)) & 0xFFFF;
+      const int slot = first_slot + lane_id() % kWarpSlots;
+      u32 pending = __ballot_sync(~0u, slot < S::kSlots && patch.is_new(slot)) & ~0u >> (32 - kWarpSlots);
       MPK_ROLLED for (; pending; pending &= pending - 1) {
         const int at = __ffs(pending) - 1;
+        // All are read before any is stored, or each load would wait for the store before it.
+        T fresh[ceil_div(kSize, 32)];
+        MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
+          fresh[first / 32] = narrow<T>(patch.value(first_slot + at, min(first + lane_id(), kSize - 1)));
+        }
         MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
           const int column = first + lane_id();
-          if (kSize % 32 != 0 && column >= kSize) break;
-          *reinterpret_cast<T*>(tile.element(row + at, column)) = narrow<T>(patch.value(first_slot + at, column));
+          if (kSize % 32 == 0 || column < kSize) *reinterpret_cast<T*>(tile.element(row + at, column)) = fresh[first / 32];
         }
       }
-      __syncwarp();
     }
   }
 
@@ -141,15 +150,21 @@ struct Attention : S {
           const auto key = keys.template get<kChunk>(row + lane / 4 + at / 2 * 8, k);
           const int first = real_row(row_of(block, at % 2)) * S::kQueryPitch + k;
           const auto own = load_plain<Pack<float, kChunk>>(query.address(first));
-          MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] = fmaf(Routine::decode_key(key[i]), own[i], logits[at]);
+          MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] = fmaf(Routine::decode_key(key[i], 0), own[i], logits[at]);
         }
       }
     } else {
       float odd[4] = {};
+      u32 words[4];
       MPK_UNROLL for (int k = 0; k < kKeyBlocks; ++k) {
-        u32 key[4];
-        ptx::load_matrices<false>(key, keys.chunk(row + lane % 16, 2 * k + lane / 16));
-        ptx::mma<Query>(k % 2 ? odd : logits, key[0], key[1], key[2], key[3], rows.query[k][0], rows.query[k][1]);
+        if (k % kKeysPerHalf == 0) {
+          ptx::load_matrices<false>(words, keys.chunk(row + lane % 16, 2 * k / kKeysPerHalf + lane / 16));
+        }
+        const auto key = [&](int half, int at) {
+          return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half], at % kKeysPerHalf);
+        };
+        ptx::mma<Query>(k % 2 ? odd : logits, key(0, 2 * k), key(1, 2 * k), key(0, 2 * k + 1), key(1, 2 * k + 1),
+                        rows.query[2 * k], rows.query[2 * k + 1]);
       }
       MPK_UNROLL for (int at = 0; at < 4; ++at) logits[at] += odd[at];
     }
@@ -157,27 +172,27 @@ struct Attention : S {
 
   // Turns logits into weights, and moves what the rows hold to their new top scores.
   template <class Score, class WeightOf>
-  static MPK_INLINE void weigh(float (&held)[4], Rows& rows, int block, int first_slot, Score score,
+  static MPK_INLINE void weigh(float (&held)[kSteps][4], Rows& rows, int block, int first_slot, Score score,
                                WeightOf weight_of) {
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
       const int m = real_row(row_of(block, side));
-      float scores[2], weights[2];
-      MPK_UNROLL for (int half = 0; half < 2; ++half) {
-        const int slot = first_slot + half * 8 + lane_id() / 4;
+      float scores[2 * kSteps], weights[2 * kSteps], top = rows.top[side];
+      MPK_UNROLL for (int at = 0; at < 2 * kSteps; ++at) {
+        const int slot = first_slot + at * 8 + lane_id() / 4;
         const bool is_real = S::kSlots % S::kTileSlots == 0 || slot < S::kSlots;
-        scores[half] = is_real ? score(m, slot, held[2 * half + side]) : minus_infinity();
-        weights[half] = is_real ? weight_of(m, slot) : 0.f;
+        scores[at] = is_real ? score(m, slot, held[at / 2][at % 2 * 2 + side]) : minus_infinity();
+        weights[at] = is_real ? weight_of(m, slot) : 0.f;
+        top = op_max(top, scores[at]);
       }
-      float top = op_max(op_max(scores[0], scores[1]), rows.top[side]);
       MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) top = op_max(top, ptx::shuffle_xor(top, distance));
       const float factor = rescale(rows.top[side], top);
       rows.top[side] = top;
       rows.sum[side] *= factor;
-      MPK_UNROLL for (int half = 0; half < 2; ++half) {
-        const float power = rescale(scores[half], top);
+      MPK_UNROLL for (int at = 0; at < 2 * kValueBlocks; ++at) rows.out[at / 2][at % 2 * 2 + side] *= factor;
+      MPK_UNROLL for (int at = 0; at < 2 * kSteps; ++at) {
+        const float power = rescale(scores[at], top);
         rows.sum[side] += power;
-        held[2 * half + side] = power * weights[half];
-        MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) rows.out[v][2 * half + side] *= factor;
+        held[at / 2][at % 2 * 2 + side] = power * weights[at];
       }
     }
   }
@@ -193,7 +208,7 @@ struct Attention : S {
           const float odd = __shfl_sync(~0u, weights[2 * half + 1], slot * 4 + lane % 4);
           MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
             const int column = min(v * 8 + lane / 4, S::kValueSize - 1);
-            const float value = Routine::decode_value(values.template get<1>(row + half * 8 + slot, column)[0]);
+            const float value = Routine::decode_value(values.template get<1>(row + half * 8 + slot, column)[0], 0);
             float* out = rows.out[v / 2] + v % 2 * 2;
             out[0] = fmaf(even, value, out[0]), out[1] = fmaf(odd, value, out[1]);
           }
@@ -203,10 +218,16 @@ struct Attention : S {
       Pack<Weight, 4> narrowed;
       MPK_UNROLL for (int at = 0; at < 4; ++at) narrowed.set(at, weights[at]);
       const u32 low = ptx::transpose_matrix(narrowed.words[0]), high = ptx::transpose_matrix(narrowed.words[1]);
+      u32 words[4];
       MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
-        u32 value[4];
-        ptx::load_matrices<true>(value, values.chunk(row + lane % 8 + lane / 16 * 8, 2 * v + lane / 8 % 2));
-        ptx::mma<Weight>(rows.out[v], value[0], value[1], value[2], value[3], low, high);
+        if (v % kValuesPerHalf == 0) {
+          const int chunk = 2 * v / kValuesPerHalf + lane / 8 % 2;
+          ptx::load_matrices<true>(words, values.chunk(row + lane % 8 + lane / 16 * 8, chunk));
+        }
+        const auto value = [&](int half, int at) {
+          return decode_pair<typename S::ValueCode, Weight>(words[half * 2 + at / kValuesPerHalf % 2], at % kValuesPerHalf);
+        };
+        ptx::mma<Weight>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v), value(1, 2 * v + 1), low, high);
       }
     }
   }
@@ -221,7 +242,7 @@ struct Attention : S {
       if (m >= S::kRows) continue;
       float* part = parts.data + warp_id() * kPartSize + m * S::kPitch;
       MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
-        const int column = v * 8 + lane_id() / 4;
+        const int column = (v / kValuesPerHalf * 8 + lane_id() / 4) * kValuesPerHalf + v % kValuesPerHalf;
         if (S::kValueSize % 8 == 0 || column < S::kValueSize) part[column] = rows.out[v / 2][v % 2 * 2 + side] * factor;
       }
       if (lane_id() < 4) part[S::kTop] = warp_id() == 0 ? top : 0.f, part[S::kSum] = sum * factor;

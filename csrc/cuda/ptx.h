@@ -132,6 +132,20 @@ MPK_INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u3
 #undef MPK_MMA
 }
 
+// a * b + c, on two narrow floats at once.
+template <class T>
+MPK_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  if constexpr (kSame<T, bf16>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  if constexpr (kSame<T, f16>) asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// (a & mask) ^ bits in one instruction, which the assembler does not find for two constants.
+MPK_INLINE u32 mask_and_flip(u32 a, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(a) : "r"(mask), "r"(bits));
+  return a;
+}
+
 template <class T>
 MPK_INLINE T shuffle_xor(T value, int distance) {
   if constexpr (sizeof(T) < 4) {

@@ -34,17 +34,44 @@ MPK_INLINE void produce(Worker& w, Fill fill) {
   w.next.advance();
 }
 
+MPK_INLINE void await_tile(Worker& w, RingCursor at) {
+  const u32 began = w.profile_clock();
+  await(w, full(at.tile), at.parity);
+  w.starved_ns += w.profile_clock() - began;
+  __syncwarp();
+}
+
 // For compute warps, each of which passes every tile.
 template <class Use>
 MPK_INLINE void consume(Worker& w, Use use) {
-  const u32 began = w.profile_clock();
-  await(w, full(w.next.tile), w.next.parity);
-  w.starved_ns += w.profile_clock() - began;
-  __syncwarp();
+  await_tile(w, w.next);
   use(shared_memory + w.next.tile * kTileBytes);
   __syncwarp();
   if (lane_id() == 0) ptx::barrier_arrive(empty(w.next.tile));
   w.next.advance();
+}
+
+// For kTurns teams of compute warps, which take the next `count` tiles in turn. All meet at a barrier after.
+template <int kTurns, class Use>
+MPK_INLINE void consume_in_turns(Worker& w, int count, int team, Use use) {
+  // A barrier shows only the parity of its lap, so a team may skip ahead only while the lap before is
+  // surely over. It is for the tiles that the loaders have waited for, before one that the team has seen.
+  if constexpr (kTurns + kTilesInFlight <= kRingTiles) {
+    MPK_ROLLED for (int turn = team; turn < count; turn += kTurns) {
+      const RingCursor at = w.next.after(turn);
+      await_tile(w, at);
+      use(turn, shared_memory + at.tile * kTileBytes);
+      __syncwarp();
+      if (lane_id() < kTurns) ptx::barrier_arrive(empty(at.tile));
+    }
+    w.next = w.next.after(count);
+  } else {
+    MPK_ROLLED for (int turn = 0; turn < count; ++turn) {
+      consume(w, [&](char* tile) {
+        if (turn % kTurns == team) use(turn, tile);
+      });
+    }
+  }
 }
 
 }  // namespace ring

@@ -26,9 +26,7 @@ struct Slots {
   template <class Array>
   MPK_INLINE Array get(int slot) const {
     const u64 address = slot < 32 ? __shfl_sync(~0u, u64(held), slot) : u64(resolve(rows[slot]));
-    Array array{reinterpret_cast<decltype(Array::data)>(address)};
-    __builtin_assume(__isGlobal(array.data));
-    return array;
+    return {static_cast<decltype(Array::data)>(__cvta_global_to_generic(address))};
   }
 };
 
@@ -39,6 +37,11 @@ struct RingCursor {
 
   MPK_INLINE void advance() {
     if (++tile == kRingTiles) tile = 0, parity ^= 1;
+  }
+
+  MPK_INLINE RingCursor after(u32 count) const {
+    constexpr u32 kLap = kRingTiles > 0 ? kRingTiles : 1;
+    return {int((tile + count) % kLap), parity ^ (tile + count) / kLap % 2};
   }
 };
 

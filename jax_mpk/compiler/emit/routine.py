@@ -66,8 +66,9 @@ class _RoutinePrinter:
 
     def _decoder(self, name: str, stream: Stream) -> None:
         out = Printer(self._arrays, self._stage.task)
+        out.expect(stream.decode)
         out.add(f"return {out.value(stream.decode)};")
-        head = f"static MPK_INLINE float {name}({C_NAMES[compute_type(stream.dtype)]} element) {{"
+        head = f"static MPK_INLINE float {name}({C_NAMES[compute_type(stream.dtype)]} element, int part) {{"
         self._lines += [head, *indent(out.lines), "}"]
 
     def _addresses(self, name: str, streams: Sequence[Stream], parameters: str, vars: Sequence[Var]) -> None:
@@ -81,11 +82,11 @@ class _RoutinePrinter:
                     out.add(f"{condition}return {place.name}.data + ({out.index(place.index)});")
 
     def _product(self, call: ProductCall) -> None:
-        tiling, weight = call.tiling, call.weights[0]
+        tiling, format, weight = call.tiling, call.format, call.weights[0]
         arguments = (
-            *(C_NAMES[weight.dtype], C_NAMES[call.x.dtype], _flag(call.k_major), _flag(weight.is_verbatim)),
-            *(tiling.rows, call.depth, call.x.shape[1], len(call.weights), call.column.size),
-            *(tiling.padded_width, tiling.tile_depth),
+            *(_code(weight), C_NAMES[call.x.dtype], _flag(format.k_major), format.packed_k, format.block),
+            *(tiling.rows, call.depth, call.x.shape[1], len(call.weights), call.column.size * format.packed_n),
+            *(tiling.padded_width, tiling.tile_depth, format.scale_span, call.scales.shape[-1] if call.scales else 0),
         )
         self._lines.append(f"using Primitive = Product<ProductShape<{', '.join(map(str, arguments))}>>;")
         self._decoder("decode", weight)
@@ -94,18 +95,18 @@ class _RoutinePrinter:
         self._addresses("weights", call.weights, "int round, int branch, int column, int k", [call.round, call.column, call.k])
         with self._function("void run") as out:
             x, sums = self._arrays.name(call.x), self._arrays.name(call.sums)
+            scales = self._arrays.name(call.scales) if call.scales else "Local<float>()"
             out.add(f"Primitive::pad({x});")
             self._levels(out, self._stage.prologue)
             out.add("w.mark(kPrepared);")
             header = "MPK_ROLLED for (int round = 0; round < rounds(w, slots, task); ++round) {"
             with out.block(header, vars=[call.round]):
-                out.add(f"Primitive::multiply<Self>(w, slots, task, round, {x}, {sums});", "w.mark(kStreamed);")
+                out.add(f"Primitive::multiply<Self>(w, slots, task, round, {x}, {scales}, {sums});", "w.mark(kStreamed);")
                 print_level(out, self._stage.epilogue, self._threads)
 
     def _attention(self, call: AttentionCall) -> None:
-        types = call.key.dtype, call.value.dtype, call.query.dtype, call.weight_dtype
         arguments = (
-            *(C_NAMES[dtype] for dtype in types),
+            *(_code(call.key), _code(call.value), C_NAMES[call.query.dtype], C_NAMES[call.weight_dtype]),
             *(call.m.size, call.s.size, call.k.size, call.v.size, call.query.shape[1], call.tile_slots),
             *(call.tiling.splits, call.tiling.solo_tiles),
         )
@@ -144,6 +145,12 @@ def _lambda(out: Printer, name: str, parameters: str, vars: Sequence[Var], resul
     out.expect(result)
     with out.block(f"const auto {name} = [&]({parameters}) {{", "};", vars):
         out.add(f"return {out.value(result)};")
+
+
+def _code(stream: Stream) -> str:
+    kind, parts, flip, offset, is_swapped = stream.code
+    details = f", {parts}, {flip}, {offset}, {_flag(is_swapped)}" * (kind == "Integer" or parts > 1)
+    return f"Code<{C_NAMES[stream.dtype]}, Coding::k{kind}{details}>"
 
 
 def _flag(value: bool) -> str:

@@ -58,7 +58,7 @@ def _find_heavy_work(flow: Flow, roots: tuple[Node, ...], machine: Machine) -> N
             matcher.match(node, found)
     for node in plain_reductions():
         if found := contractions[node] if node in contractions else factorizer.contraction(node):
-            match_product(flow, node, found, machine)
+            match_product(flow, factorizer, node, found, machine)
         if flow.body(node) is None:
             split_long_reduction(flow, node, machine.workers)
 

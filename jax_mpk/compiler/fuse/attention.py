@@ -18,12 +18,12 @@ from jax_mpk.compiler.fuse.contraction import (
     reciprocal,
 )
 from jax_mpk.compiler.fuse.flow import Flow, nodes_read
-from jax_mpk.compiler.fuse.heavy import Attention, Stream
+from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, Attention, Stream
 from jax_mpk.compiler.fuse.visibility import visible_span
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.expr import Expr, apply, const, load, select, symbol
 from jax_mpk.compiler.ir.graph import Node, Reduce, axes
-from jax_mpk.compiler.ir.index import Index, Var, constant
+from jax_mpk.compiler.ir.index import Index, Var, constant, flatten
 from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, replace, substitute, walk
 
@@ -58,6 +58,8 @@ class AttentionMatcher:
         """Redefines the softmax reductions over `logits`, if it is the first half of attention."""
         key, k = found.stream, found.k
         if k.size > MAX_HEAD_SIZE or found.n.size == 1 or k in key.changed.vars or not key.is_chunked_along(k):
+            return
+        if not key.is_elementwise or found.group_scale is not ONE:
             return
         derived, reductions = self._downstream(logits)
         if not any((body := self._flow.body(node)) and body.op == "exp" for node in derived):
@@ -155,7 +157,8 @@ class AttentionMatcher:
         g, m, s = inverse.counters
         move = Rewriter(inverse.bindings)
         whole = (g.size, m.size, s.size) == (found.g.size, found.m.size, found.n.size)
-        if not whole or [move.index(index) for index in at] != [g.index, m.index, s.index]:
+        located = [flatten([move.index(index)], [var.size]) for index, var in zip(at, (g, m, s), strict=True)]
+        if not whole or located != [g.index, m.index, s.index]:
             return None
 
         logit = product_of([symbol("logit", F32, [m.index, s.index]), substitute(found.scale, {found.n: s.index})])
@@ -170,7 +173,7 @@ class AttentionMatcher:
         value = value.at(inverse.bindings)
         if any(m in expr.vars for expr in value.exprs) or v in value.changed.vars:
             return None
-        if v.size > MAX_HEAD_SIZE or not value.is_chunked_along(v):
+        if v.size > MAX_HEAD_SIZE or not value.is_elementwise or not value.is_chunked_along(v):
             return None
         if weight_dtype == F16 and weight is not ONE:
             weight_dtype = F32
@@ -207,11 +210,11 @@ class AttentionMatcher:
             k=k,
             v=use.v,
             query=product_of(found.others),
-            query_dtype=multiplier_dtype(key, found.others) if k.size % 16 == 0 else F32,
+            query_dtype=multiplier_dtype(key, found.others) if _fills_matrices(key, k) else F32,
             key=key,
             score=use.score,
             weight=use.weight,
-            weight_dtype=use.weight_dtype if use.v.size % 16 == 0 else F32,
+            weight_dtype=use.weight_dtype if _fills_matrices(use.value, use.v) else F32,
             value=use.value,
             tile_slots=tile_slots,
             span=visible_span(self._flow, use.score, (g, m, s), tile_slots, use.node.source),
@@ -225,6 +228,11 @@ class AttentionMatcher:
         column = constant(attention.v.size + 1) if use.value is None else use.at_v
         rescale = apply("exp", apply("sub", top, use.shift))
         self._flow.redefine(use.node, product_of([load(attention, (*use.at, column)), rescale, use.factor]))
+
+
+def _fills_matrices(stream: Stream, along: Var) -> bool:
+    """Tensor cores take a cache's rows two chunks at a time."""
+    return along.size * stream.dtype.itemsize % (2 * CHUNK_BYTES) == 0
 
 
 def _pieces(node: Reduce, total: Expr) -> list[Reduce]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from jax_mpk.compiler.fuse.flow import Flow
 from jax_mpk.compiler.fuse.heavy import Stream, element
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
-from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, rebuild, select, undefined
+from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, clamp, const, from_index, load, rebuild, round_to, select, undefined
 from jax_mpk.compiler.ir.graph import Input, Node, Reduce, axes
-from jax_mpk.compiler.ir.index import Index, Var
+from jax_mpk.compiler.ir.index import Clamp, Index, Var
 from jax_mpk.compiler.ir.relabel import digits, merge, position
-from jax_mpk.compiler.ir.rewrite import Rewriter
+from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, atoms
 
 # Below this, an operand is cheaper to read in each task that needs it than to give a stage.
 MIN_STREAMED_ELEMENTS = 512
@@ -31,12 +31,20 @@ def reciprocal(expr: Expr) -> Expr:
 
 
 def multiplier_dtype(stream: Stream, factors: Sequence[Expr]) -> DType:
-    """The type to hold the other operand in: the stream's own, if that loses no precision."""
-    if stream.dtype not in (BF16, F16) or not stream.is_verbatim or len(factors) != 1:
+    """The type to hold the other operand in: a narrow float, if that loses no precision."""
+    if len(factors) != 1:
         return F32
     factor = factors[0]
     declared = factor.attr.dtype if factor.op == "load" else factor.attr if factor.op == "round" else F32
-    return stream.dtype if declared == stream.dtype else F32
+    kind = stream.code.kind
+    is_exact = kind in ("Integer", "E4M3") or (kind == "Verbatim" and declared == stream.dtype)
+    return declared if is_exact and declared in (BF16, F16) else F32
+
+
+def gathered_vars(stream: Stream) -> frozenset[Var]:
+    """The variables that pick which data the stream's address is read from."""
+    found = (atom.vars for atom in atoms(stream.address) if isinstance(atom, Clamp) and atom.reads)
+    return frozenset().union(*found)
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,7 @@ class Contraction:
     k: Var
     stream: Stream
     scale: Expr  # over g, n
+    group_scale: Expr  # over g, n, k
     others: tuple[Expr, ...]  # over g, m, k
     indices: tuple[Index, Index, Index]  # g, m and n, from the reduction's own axes
 
@@ -64,6 +73,7 @@ class Factorizer:
     def __init__(self, flow: Flow) -> None:
         self._flow = flow
         self._carries: dict[Node, bool] = {}
+        self._bytes: dict[Node, frozenset[Node | None]] = {}
 
     def factor(self, body: Expr, over: Sequence[Var]) -> Factored | None:
         """Splits a summand around the largest streamed operand that varies with `over`."""
@@ -78,7 +88,7 @@ class Factorizer:
                 options.append(Factored(found[0], found[1], (other,)))
         return max(options, key=lambda option: _span(option.stream), default=None)
 
-    def contraction(self, node: Reduce) -> Contraction | None:
+    def contraction(self, node: Reduce, gathers_are_groups: bool = False) -> Contraction | None:
         factored = self.factor(node.body, node.over) if node.op == "add" else None
         if factored is None:
             return None
@@ -89,29 +99,34 @@ class Factorizer:
         inner = [var for var in cut.vars if cut.part[var].vars <= set(node.over)]
         factors = [join(factor) for factor in (*factored.scales, *factored.others)]
         scales = [factor for factor in factors if factor.vars.isdisjoint(inner)]
-        others = [factor for factor in factors if factor not in scales]
+        large = frozenset().union(*(expr.vars for expr in (*stream.exprs, stream.decode)))
+        columns = large.difference(inner, *(factor.vars for factor in factors[len(factored.scales) :]))
+        group_scales = [f for f in factors if f not in scales and f.vars & columns and f.vars <= large]
+        others = [factor for factor in factors if factor not in scales and factor not in group_scales]
         small = frozenset().union(*(factor.vars for factor in others))
-        large = frozenset().union(*(expr.vars for expr in stream.exprs))
+        small |= gathered_vars(stream) if gathers_are_groups else frozenset()
         address = stream.address
 
         def by_stride(vars: Sequence[Var]) -> list[Var]:
-            return sorted(vars, key=lambda var: -abs(address.scale_of(var)))
+            """In memory's order, with the halves of a packed byte last; as they are, if pages break it."""
+            known = all(address.scale_of(var) or var in stream.decode.vars for var in vars)
+            return sorted(vars, key=lambda var: -abs(address.scale_of(var))) if known else list(vars)
 
         kept = [var for var in cut.vars if var not in inner]
         groups = (
             [var for var in kept if var in large and var in small],
             [var for var in kept if var not in large],
             by_stride([var for var in kept if var in large and var not in small]),
-            by_stride(inner) if all(address.scale_of(var) for var in inner) else inner,
+            by_stride(inner),
         )
         merged = [merge(group, name) for group, name in zip(groups, "gmnk", strict=True)]
         bindings = {var: index for _, parts in merged for var, index in parts.items()}
         move = Rewriter(bindings)
         g, m, n, k = (flat for flat, _ in merged)
         at_g, at_m, at_n = (position(group, cut) for group in groups[:3])
-        scale = move(product_of(scales))
+        scale, group_scale = move(product_of(scales)), move(product_of(group_scales))
         moved = tuple(move(factor) for factor in others)
-        return Contraction(g, m, n, k, stream.at(bindings), scale, moved, (at_g, at_m, at_n))
+        return Contraction(g, m, n, k, stream.at(bindings), scale, group_scale, moved, (at_g, at_m, at_n))
 
     def _stream(self, expr: Expr, over: Sequence[Var]) -> tuple[Stream, tuple[Expr, ...]] | None:
         if not self._carries_stream(expr) or expr.vars.isdisjoint(over):
@@ -122,9 +137,12 @@ class Factorizer:
                 return self._stream(opened, over)
             stream = Stream(expr, FALSE, undefined(expr.dtype), element(expr.attr.dtype))
             return (stream, ()) if expr.attr.dtype.itemsize <= 4 else None
+        is_plain = expr.op in ("round", "cast") or (expr.op in ("mul", "div") and expr.dtype == F32)
+        if not is_plain and self._is_code(expr):
+            return self._coded(expr)
         if expr.op == "select":
             return self._patched(expr, over)
-        if expr.op == "mul":
+        if expr.op == "mul" and expr.dtype == F32:
             sides = [(self._stream(a, over), b) for a, b in (expr.args, expr.args[::-1])]
             found = [(side[0], (*side[1], scale)) for side, scale in sides if side]
             return max(found, key=lambda side: _span(side[0]), default=None)
@@ -132,6 +150,8 @@ class Factorizer:
         if inner is None:
             return None
         stream, scales = inner
+        if expr.op in ("mul", "div") and expr.dtype != F32:
+            return None
         if expr.op == "div":
             return stream, (*scales, reciprocal(expr.args[1]))
         if scales:
@@ -140,6 +160,42 @@ class Factorizer:
         if expr.op == "round" and expr.attr == stream.dtype and stream.is_verbatim:
             return inner
         return replace(stream, decode=rebuild(expr, [stream.decode], [])), ()
+
+    def _coded(self, expr: Expr) -> tuple[Stream, tuple[Expr, ...]] | None:
+        """Any function of one stored byte and of the position, such as the unpacking of nibbles."""
+        raws: set[Expr] = set()
+
+        def rule(part: Expr) -> Expr | None:
+            if part.op != "load":
+                return None
+            if (opened := self._flow.open(part)) is not None:
+                return to_decoding(opened)
+            raws.add(part)
+            return element(part.attr.dtype)
+
+        to_decoding = Transform(rule)
+        decode = to_decoding(expr)
+        if len(raws) != 1:
+            return None
+        (raw,) = raws
+        return Stream(raw, FALSE, undefined(raw.dtype), decode), ()
+
+    def _is_code(self, expr: Expr) -> bool:
+        sources = self._byte_sources(expr)
+        return len(sources) == 1 and None not in sources
+
+    def _byte_sources(self, expr: Expr) -> frozenset[Node | None]:
+        """The large arrays of bytes that a value is computed from, and None for any other data."""
+        if expr.op != "load":
+            if any(index.reads for index in expr.indices):
+                return frozenset([None])
+            return frozenset().union(*(self._byte_sources(arg) for arg in expr.args if arg.reads))
+        node = expr.attr
+        if node not in self._bytes:
+            body = self._flow.body(node)
+            is_bytes = isinstance(node, Input) and node.dtype.itemsize == 1 and node.size >= MIN_STREAMED_ELEMENTS
+            self._bytes[node] = self._byte_sources(body) if body else frozenset([node if is_bytes else None])
+        return self._bytes[node]
 
     def _patched(self, expr: Expr, over: Sequence[Var]) -> tuple[Stream, tuple[Expr, ...]] | None:
         condition, yes, no = expr.args
@@ -154,7 +210,7 @@ class Factorizer:
             inner = self._stream(old, over)
             if inner and inner[0].is_verbatim and not inner[1] and self._is_exact(fresh, inner[0].dtype):
                 stream = inner[0]
-                fresh = fresh if stream.changed is FALSE else select(changed, fresh, stream.fresh)
+                fresh = fresh if stream.changed is FALSE else _either(changed, fresh, stream.fresh)
                 options.append(replace(stream, changed=apply("or", changed, stream.changed), fresh=fresh))
         return (max(options, key=lambda stream: stream.raw.attr.size), ()) if options else None
 
@@ -181,7 +237,20 @@ class Factorizer:
         through = {"select": expr.args[1:], "mul": expr.args}.get(expr.op, ())
         if expr.op in ("round", "cast", "div"):
             through = expr.args[:1]
-        return any(self._carries_stream(arg) for arg in through)
+        return any(self._carries_stream(arg) for arg in through) or self._is_code(expr)
+
+
+def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:
+    """A select. Between rows of one array, it chooses the index, so that the array is computed once."""
+    if yes.op == no.op == "round" and yes.attr == no.attr:
+        return round_to(_either(condition, yes.args[0], no.args[0]), yes.attr)
+    if yes.op != "load" or no.op != "load" or yes.attr is not no.attr:
+        return select(condition, yes, no)
+    along = list(zip(yes.indices, no.indices, yes.attr.shape, strict=True))
+    if any(a is not b and a.terms for a, b, _ in along):
+        return select(condition, yes, no)
+    chosen = (a if a is b else clamp(select(condition, from_index(a), from_index(b)), 0, n - 1) for a, b, n in along)
+    return load(yes.attr, list(chosen))
 
 
 def _span(stream: Stream) -> int:

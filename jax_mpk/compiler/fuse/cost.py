@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from jax_mpk.compiler.fuse.epilogue import Anchor
-from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, K_BLOCK, Attention, Product, possible_splits
+from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, MMA_COLUMNS, Attention, Format, Product
 from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.machine import Machine, ceil_div, round_up
 from jax_mpk.compiler.target import KB
@@ -19,9 +19,11 @@ ROUND = 120  # the barriers and the epilogue between two tiles of columns
 SHARED_RATE = 110  # bytes a nanosecond from the ring into products
 POLL_RATE = 40  # bytes a nanosecond from L2, with every SM reading
 CATCH_UP = 1.4  # how far beyond its fair share of bandwidth one SM can pull
-MMA_COLUMNS = 8
 MAX_ROWS = 16  # of one tensor-core product
 _MAX_SUMMED_BYTES = 40 * KB
+SCALE_PADDING = 4  # after each column's scales, so that columns fall in different banks
+_MAX_SCALES = 8192  # that one task holds
+_SPARE_BYTES = 8 * KB  # of a task's shared memory, for its generated phases
 
 
 class _Shape(NamedTuple):
@@ -33,16 +35,14 @@ class _Shape(NamedTuple):
     depth: int
     branches: int
     stride: int
-    weight_size: int
-    x_size: int
-    k_major: bool
+    format: Format
 
     @classmethod
     def of(cls, anchor: Anchor) -> "_Shape":
         p = anchor.heavy
         assert isinstance(p, Product)
         sizes = p.g.size, p.m.size, anchor.column.size, p.k.size, len(anchor.branches), anchor.stride
-        return cls(*sizes, p.weight.dtype.itemsize, p.x_dtype.itemsize, p.k_major)
+        return cls(*sizes, p.format)
 
     @property
     def output_bytes(self) -> int:
@@ -72,8 +72,8 @@ def streamed_bytes(anchor: Anchor) -> int:
     heavy = anchor.heavy
     if isinstance(heavy, Attention):
         return heavy.g.size * heavy.s.size * heavy.slot_bytes
-    per_column = heavy.g.size * heavy.k.size * heavy.weight.dtype.itemsize
-    return per_column * anchor.column.size * anchor.stride * len(anchor.branches)
+    per_column = heavy.g.size * heavy.k.size * heavy.format.weight_bytes
+    return int(per_column * anchor.column.size * anchor.stride * len(anchor.branches))
 
 
 def share_workers(wave: Sequence[Anchor], machine: Machine) -> list[int]:
@@ -108,7 +108,7 @@ def _best_split(shape: _Shape, workers: int, machine: Machine) -> int:
         summed = parts * shape.output_bytes
         return tiling.time + ROUND + (summed / POLL_RATE if summed <= _MAX_SUMMED_BYTES else HOP + 500)
 
-    return min(possible_splits(shape.depth, shape.weight_size if shape.k_major else CHUNK_BYTES), key=time)
+    return min(shape.format.splits(shape.depth), key=time)
 
 
 def tile_product(anchor: Anchor, workers: int, machine: Machine) -> ProductTiling:
@@ -123,35 +123,45 @@ def _best_tiling(shape: _Shape, workers: int, machine: Machine) -> ProductTiling
 
 
 def _tilings(shape: _Shape, workers: int, machine: Machine) -> Iterator[ProductTiling]:
-    uses_mma = shape.x_size < F32.itemsize
-    unit = MMA_COLUMNS if shape.k_major else max(MMA_COLUMNS, CHUNK_BYTES // shape.weight_size)
-    row_bytes = round_up(shape.depth, K_BLOCK) * shape.x_size + CHUNK_BYTES
-    most_rows = min(MAX_ROWS if uses_mma else MAX_ROWS // 2, machine.operand_bytes // row_bytes)
+    format = shape.format
+    unit, whole = max(MMA_COLUMNS, format.chunk_width), round_up(shape.depth, format.block)
+    row_bytes = whole * format.x_dtype.itemsize + CHUNK_BYTES
+    most_rows = min(MAX_ROWS if format.uses_mma else MAX_ROWS // 2, machine.operand_bytes // row_bytes)
     if most_rows == 0:
         return
     row_tiles = ceil_div(shape.rows, most_rows)
     rows, groups = ceil_div(shape.rows, row_tiles), shape.groups * row_tiles
     # Sums for all of a tile's columns stay in registers, and then in what the operand leaves.
-    widest = (machine.local_bytes - machine.operand_bytes) // (2 * machine.warps * rows * F32.itemsize)
+    room = machine.local_bytes - rows * row_bytes - _SPARE_BYTES
+    runs = shape.depth // format.scale_span + SCALE_PADDING if format.scale_span else 0
+    most_scales = min(_MAX_SCALES, room // 2 // F32.itemsize) if runs else 0
+    widest = (room - most_scales * F32.itemsize) // (machine.warps * rows * F32.itemsize)
     if machine.has_ring:
-        widest = min(widest, 64 if uses_mma else 8 * (48 // rows), machine.tile_bytes // (K_BLOCK * shape.weight_size))
+        in_registers = (64 if format.k_major else 128) if format.uses_mma else 8 * (48 // rows)
+        widest = min(widest, in_registers, int(machine.tile_bytes / (format.block * format.weight_bytes)))
     for width in range(unit, max(widest // shape.branches, unit) + 1, unit):
         columns = min(width // shape.stride, shape.columns)
         tiles = ceil_div(shape.columns, columns)
         rounds = ceil_div(tiles, max(1, workers // groups))
+        if runs:
+            held = most_scales // (runs * width * shape.branches)
+            if held == 0:
+                return
+            rounds = ceil_div(rounds, ceil_div(rounds, held))
         lanes = ceil_div(tiles, rounds)
         passes = ceil_div(groups * lanes, workers)
-        column_bytes = width * shape.branches * shape.weight_size
-        depth = machine.tile_bytes // column_bytes
-        step = K_BLOCK * machine.warps if depth >= K_BLOCK * machine.warps else K_BLOCK
-        whole = round_up(shape.depth, K_BLOCK)
-        depth = whole if whole <= depth or not machine.has_ring else depth // step * step
+        column_bytes = width * shape.branches * format.weight_bytes
+        depth = int(machine.tile_bytes / column_bytes)
+        step = format.block * machine.warps if depth >= format.block * machine.warps else format.block
+        depth = whole if whole <= depth or not machine.has_ring else max(depth // step, 1) * step
 
         task_bytes = passes * rounds * column_bytes * shape.depth
-        run = min(depth, shape.depth) * shape.weight_size if shape.k_major else width * shape.weight_size
+        run = (min(depth, shape.depth) if format.k_major else width) * format.itemsize
+        run //= format.packed_k if format.k_major else format.packed_n
         total = groups * tiles * column_bytes * shape.depth * _waste(run, machine)
         memory = max(total / workers, task_bytes / (CATCH_UP if machine.has_ring else 1)) / machine.worker_bandwidth
-        overhead = passes * (rows * row_bytes / POLL_RATE + rounds * (ROUND + 20 * ceil_div(shape.depth, depth)))
+        prologue = rows * row_bytes / POLL_RATE + HOP / 2 * (passes > 1)
+        overhead = passes * (prologue + rounds * (ROUND + 20 * ceil_div(shape.depth, depth)))
         yield ProductTiling(rows, columns, lanes, width, depth, memory + task_bytes / SHARED_RATE + overhead)
         if columns == shape.columns:
             return

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from jax_mpk.compiler.fuse.flow import Flow
-from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, Attention, Heavy, Product
+from jax_mpk.compiler.fuse.heavy import Attention, Heavy, Product
 from jax_mpk.compiler.fuse.layout import Layout
 from jax_mpk.compiler.ir.expr import Expr, load, round_to
 from jax_mpk.compiler.ir.graph import Node, axes
-from jax_mpk.compiler.ir.index import Index, Var, indices_of
+from jax_mpk.compiler.ir.index import Index, Var, flatten, indices_of
 from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads
 
@@ -84,7 +84,7 @@ def _ends(flow: Flow, layout: Layout, heavy: Heavy, claimed: set[Node]) -> Itera
 def _are_siblings(a: Node, b: Node) -> bool:
     if not (isinstance(a, Product) and isinstance(b, Product)):
         return False
-    same = [(p.g, p.m, p.k, p.x, p.x_dtype, p.k_major, p.weight.dtype, p.weight.decode) for p in (a, b)]
+    same = [(p.g, p.m, p.k, p.x, p.format, p.weight.dtype, p.weight.decode) for p in (a, b)]
     return same[0] == same[1]
 
 
@@ -108,7 +108,14 @@ def _pull_back(flow: Flow, heavy: Heavy, output: Node, inside: frozenset[Node]) 
     inverse = invert(widest.indices, own, ("g", "m", "n", "rest"))
     if inverse is None or inverse.rest.size > 1 or inverse.counters[:2] != (heavy.g, heavy.m):
         return None
-    move = Rewriter(inverse.bindings)
+
+    def rejoined(access: Expr) -> Expr:
+        if access.attr not in inside:
+            return access
+        along = zip(access.indices, access.attr.shape, strict=True)
+        return load(access.attr, [flatten([index], [size]) for index, size in along])
+
+    move = Rewriter(inverse.bindings, rejoined)
     value, column = move(value), inverse.counters[2]
     accesses = [access for access in loads(value) if access.attr in inside]
     if any(access.indices[:2] != (heavy.g.index, heavy.m.index) or access.indices[2].reads for access in accesses):
@@ -128,7 +135,7 @@ def _branches(accesses: list[Expr], column: Var) -> tuple[tuple[tuple[Product, i
     for access in accesses:
         product, index = access.attr, access.indices[2]
         first, width = index.offset - index.offset % stride, stride * column.size
-        chunk = 1 if product.k_major else CHUNK_BYTES // product.weight.dtype.itemsize
+        chunk = product.format.chunk_width
         if index.terms != ((column, stride),) or first + width > product.n.size or first % chunk or width % chunk:
             return None
         branches[product, first] = None

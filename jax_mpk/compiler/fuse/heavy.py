@@ -1,15 +1,19 @@
 """The nodes that stream a large operand through the ring. Each anchors a stage."""
 
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from jax_mpk.compiler.ir.dtypes import DType
+from jax_mpk.compiler.fuse.codes import PART, Code, recognise
+from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr, load, symbol
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ir.index import Index, Var, flatten
 from jax_mpk.compiler.ir.rewrite import Bindings, Rewriter
 
 CHUNK_BYTES = 16  # what one asynchronous copy moves
-K_BLOCK = 32  # how far along k one warp multiplies at a time
+K_BLOCK = 32  # the least that one warp multiplies along k at a time
+MMA_COLUMNS = 8
 _MAX_SPLITS = 32
 ELEMENT = Var("e", 2)  # gives the symbol for a streamed element something to vary with
 
@@ -21,7 +25,15 @@ class Stream:
     raw: Expr  # a load of an input
     changed: Expr  # where `fresh` stands in for `raw`
     fresh: Expr
-    decode: Expr  # the operand's value, from the symbol `element`
+    decode: Expr  # the operand's value, from the symbol `element`, and `PART` if a byte holds two
+
+    @property
+    def code(self) -> Code:
+        return recognise(self.decode, self.dtype)
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.decode.vars <= {ELEMENT}
 
     @property
     def dtype(self) -> DType:
@@ -42,22 +54,61 @@ class Stream:
     def at(self, bindings: Bindings) -> "Stream":
         move = Rewriter(bindings)
         raw = load(self.raw.attr, [move.index(index) for index in self.raw.indices])
-        return replace(self, raw=raw, changed=move(self.changed), fresh=move(self.fresh))
+        return Stream(raw, move(self.changed), move(self.fresh), move(self.decode))
 
-    def is_chunked_along(self, var: Var) -> bool:
-        """Whether `var` runs through whole, aligned chunks of memory."""
+    def unpacked(self, var: Var) -> "Stream | None":
+        """The same with `PART` in its decoding, if each byte holds two neighbours along `var`."""
+        if self.dtype.itemsize > 1 or var.size % 2:
+            return None
+        paired = self.at({var: Var("pair", var.size // 2).index * 2 + PART.index})
+        is_packed = PART not in paired.address.vars and paired.decode.vars <= {ELEMENT, PART}
+        return replace(self, decode=paired.decode) if is_packed else None
+
+    def is_chunked_along(self, var: Var, parts: int = 1) -> bool:
+        """Whether `var` runs through whole, aligned chunks of memory, `parts` steps to an element."""
         width = CHUNK_BYTES // self.dtype.itemsize
-        if var.size % width:
+        if var.size % (width * parts):
             return False
-        chunk, lane = Var("chunk", var.size // width), Var("lane", width)
-        start = self.at({var: chunk.index * width + lane.index}).address - lane.index
+        chunk, lane = Var("chunk", var.size // (width * parts)), Var("lane", width)
+        start = self.at({var: (chunk.index * width + lane.index) * parts}).address - lane.index
         return lane not in start.vars and start.is_multiple_of(width)
 
 
-def possible_splits(depth: int, element_bytes: int) -> list[int]:
-    """The numbers of equal parts that k can be cut into, leaving whole chunks of such elements."""
-    chunk = CHUNK_BYTES // element_bytes
-    return [1] + [n for n in range(2, _MAX_SPLITS + 1) if depth % (n * chunk) == 0 and depth // n >= K_BLOCK]
+class Format(NamedTuple):
+    """How a product's weight lies in memory, and what follows for its tiles."""
+
+    itemsize: int
+    k_major: bool  # whether memory runs along k, as in [out, in], or along n
+    packed_k: int  # how many neighbours along k share an element
+    packed_n: int
+    x_dtype: DType  # float32 where tensor cores may not multiply
+    scale_span: int  # how many neighbours along k share a scale; 0 if they all do
+
+    @property
+    def uses_mma(self) -> bool:
+        return self.x_dtype != F32
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.itemsize / (self.packed_k * self.packed_n)
+
+    @property
+    def chunk_depth(self) -> int:
+        return self.packed_k * (CHUNK_BYTES // self.itemsize if self.k_major else 1)
+
+    @property
+    def chunk_width(self) -> int:
+        return 1 if self.k_major else self.packed_n * CHUNK_BYTES // self.itemsize
+
+    @property
+    def block(self) -> int:
+        """How far along k one warp multiplies at a time. Tensor cores take four chunks, or 32 rows."""
+        return max(K_BLOCK * self.packed_k, self.chunk_depth * (4 if self.uses_mma else 1))
+
+    def splits(self, depth: int) -> list[int]:
+        """The numbers of equal parts that k can be cut into."""
+        unit = math.lcm(self.chunk_depth, self.scale_span or 1)
+        return [1, *(n for n in range(2, _MAX_SPLITS + 1) if depth % (n * unit) == 0 and depth >= n * self.block)]
 
 
 def element(dtype: DType) -> Expr:
@@ -66,21 +117,24 @@ def element(dtype: DType) -> Expr:
 
 @dataclass(eq=False, repr=False)
 class Product(Node):
-    """Its element (g, m, n) is `scale(g, m, n) * sum over k of x(g, m, k) * weight(g, n, k)`."""
+    """Its element (g, m, n) is `scale(g, m, n) * sum over k of x(g, m, k) * weight(g, n, k)`.
+
+    Each weight is first multiplied by `group_scale(g, n, k)`, which changes every `scale_span` along k.
+    """
 
     g: Var
     m: Var
     n: Var
     k: Var
     x: Expr
-    x_dtype: DType  # the weight's where tensor cores may multiply them, else float32
     weight: Stream
-    k_major: bool  # whether memory runs along k, as in [out, in], or along n
+    format: Format
     scale: Expr
+    group_scale: Expr
 
     @property
     def bodies(self) -> tuple[Expr, ...]:
-        return self.x, self.weight.raw, self.scale
+        return self.x, self.weight.raw, self.scale, self.group_scale
 
 
 @dataclass(eq=False, repr=False)
@@ -97,11 +151,11 @@ class Attention(Node):
     k: Var
     v: Var
     query: Expr  # over g, m, k
-    query_dtype: DType  # as for a product's x
+    query_dtype: DType  # float32 where tensor cores may not multiply
     key: Stream  # over g, s, k
     score: Expr  # over g, m, s and the symbol `logit`, the product of query and key
     weight: Expr  # over g, m, s
-    weight_dtype: DType  # the value's where tensor cores may multiply them, else float32
+    weight_dtype: DType  # likewise
     value: Stream  # over g, s, v
     tile_slots: int
     span: tuple[Expr, Expr]  # over g: the first tile to visit, and one past the last

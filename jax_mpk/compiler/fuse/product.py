@@ -4,48 +4,104 @@ from dataclasses import replace
 
 from jax_mpk.compiler.fuse.contraction import (
     MIN_STREAMED_ELEMENTS,
+    ONE,
     Contraction,
+    Factorizer,
+    gathered_vars,
     multiplier_dtype,
     product_of,
     reciprocal,
 )
 from jax_mpk.compiler.fuse.flow import Flow
-from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, K_BLOCK, Product, possible_splits
+from jax_mpk.compiler.fuse.heavy import K_BLOCK, Format, Product, Stream
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
 from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, load
 from jax_mpk.compiler.ir.graph import Input, Reduce, axes
 from jax_mpk.compiler.ir.index import Var, indices_of
-from jax_mpk.compiler.ir.rewrite import Rewriter
+from jax_mpk.compiler.ir.relabel import digits
+from jax_mpk.compiler.ir.rewrite import Rewriter, substitute
 from jax_mpk.compiler.machine import Machine
 
 _MAX_SCALE_DEPTH = 6
 
 
-def match_product(flow: Flow, node: Reduce, found: Contraction, machine: Machine) -> None:
+def match_product(flow: Flow, factorizer: Factorizer, node: Reduce, found: Contraction, machine: Machine) -> None:
     """Redefines `node` as a view of a product, if its operand can be streamed where it lies."""
-    g, m, n, k, stream = found.g, found.m, found.n, found.k, found.stream
-    if n.size == 1 or n.size * k.size < MIN_STREAMED_ELEMENTS:
+    if found.n.size == 1 or found.n.size * found.k.size < MIN_STREAMED_ELEMENTS:
         return
-    k_major = stream.is_chunked_along(k)
-    if stream.changed is not FALSE:
+    if found.stream.changed is not FALSE:
         flow.note(node.source, "a contraction over an updated array is not attention: it uses plain loads")
         return
-    if not k_major and not stream.is_chunked_along(n):
-        flow.note(node.source, "a matrix whose rows are not 16-byte aligned uses plain loads")
+    # A task that keeps to one gathered matrix finds its address once.
+    if found.k in gathered_vars(found.stream) and (inner := _sum_each_gathered(flow, factorizer, node)):
+        node, found = inner
+    if found.n in gathered_vars(found.stream):
+        regrouped = factorizer.contraction(node, gathers_are_groups=True)
+        found = regrouped if regrouped and regrouped.n.size > 1 else found
+    streamed = _streamed(found)
+    if isinstance(streamed, str):
+        flow.note(node.source, f"{streamed} uses plain loads")
         return
-    x_dtype = multiplier_dtype(stream, found.others)
-    least_depth = k.size // possible_splits(k.size, stream.dtype.itemsize if k_major else CHUNK_BYTES)[-1]
-    if (least_depth + 2 * K_BLOCK) * x_dtype.itemsize > machine.operand_bytes:
+    (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
+    least_depth = k.size // format.splits(k.size)[-1]
+    if (least_depth + 2 * format.block) * format.x_dtype.itemsize > machine.operand_bytes:
         flow.note(node.source, "a contraction too long to cut evenly uses plain loads")
         return
-    if x_dtype == F32 and m.size > 1:
-        flow.note(node.source, "a product whose operands are not both bfloat16 or float16 uses no tensor cores")
+    if not format.uses_mma and (m.size > 1 or stream.dtype.itemsize == 1):
+        flow.note(node.source, "a product whose operands do not both fit bfloat16 or float16 uses no tensor cores")
     x, scales = product_of(found.others), [found.scale]
-    if x_dtype != F16:  # float16 lacks the range for an unscaled operand
+    if format.x_dtype != F16:  # float16 lacks the range for an unscaled operand
         x = _defer_scales(flow, x, k, scales, _MAX_SCALE_DEPTH)
-    number, shape = flow.graph.next_number(), (g.size, m.size, n.size)
-    product = Product(number, shape, F32, node.source, g, m, n, k, x, x_dtype, stream, k_major, product_of(scales))
+    head = flow.graph.next_number(), (g.size, m.size, n.size), F32, node.source
+    product = Product(*head, g, m, n, k, x, stream, format, product_of(scales), found.group_scale)
     flow.redefine(node, load(product, found.indices))
+
+
+def _sum_each_gathered(flow: Flow, factorizer: Factorizer, node: Reduce) -> tuple[Reduce, Contraction] | None:
+    """Redefines a sum over several gathered matrices at once as the sum of a contraction with each."""
+    factored = factorizer.factor(node.body, node.over)
+    assert factored is not None
+    cut = digits([factored.stream.address], node.over)
+    gathered = gathered_vars(factored.stream.at(cut.join))
+    which, rest = ([var for var in cut.vars if (var in gathered) == side] for side in (True, False))
+    if not which or not rest:
+        return None
+    outer = axes(node.shape)
+    each = flow.graph.reduce("add", [*outer, *which], rest, substitute(node.body, cut.join), F32, node.source)
+    found = factorizer.contraction(each.attr)
+    if found is None:
+        return None
+    flow.redefine(node, flow.graph.reduce("add", outer, which, each, F32, node.source))
+    return each.attr, found
+
+
+def _streamed(found: Contraction) -> tuple[Stream, Format] | str:
+    """The weight as the primitives take it, or what keeps them from it."""
+    stream, n, k = found.stream, found.n, found.k
+    packed_k = packed_n = 1
+    if not stream.is_elementwise:
+        along_k = stream.unpacked(k)
+        unpacked = along_k or stream.unpacked(n)
+        if unpacked is None:
+            return "a matrix that is packed otherwise than two numbers to a byte"
+        stream, packed_k, packed_n = unpacked, 2 if along_k else 1, 1 if along_k else 2
+    k_major = packed_n == 1 and stream.is_chunked_along(k, packed_k)
+    if not k_major and not stream.is_chunked_along(n, packed_n):
+        return "a matrix whose rows are not 16-byte aligned"
+    span = 0 if found.group_scale is ONE else _scale_span(found.group_scale, k)
+    if span is None:
+        return f"a matrix whose scales do not each cover a multiple of {K_BLOCK} rows"
+    x_dtype = multiplier_dtype(stream, found.others)
+    return stream, Format(stream.dtype.itemsize, k_major, packed_k, packed_n, x_dtype, span)
+
+
+def _scale_span(scale: Expr, k: Var) -> int | None:
+    """The longest run along k, in whole blocks, that shares a scale."""
+    for span in range(k.size // K_BLOCK * K_BLOCK, 0, -K_BLOCK):
+        run, inside = Var("run", k.size // span), Var("inside", span)
+        if k.size % span == 0 and inside not in substitute(scale, {k: run.index * span + inside.index}).vars:
+            return span
+    return None
 
 
 def _defer_scales(flow: Flow, x: Expr, k: Var, scales: list[Expr], depth: int) -> Expr:
@@ -90,6 +146,7 @@ def split_product(flow: Flow, product: Product, parts: int) -> Product:
         x=move(product.x),
         weight=product.weight.at(bindings),
         scale=move(product.scale),
+        group_scale=move(product.group_scale),
     )
     at_g, at_m, at_n = indices_of(axes(product.shape))
     total = load(partial, (at_g, at_m, at_n))

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from jax_mpk.compiler.fuse.cost import MAX_ROWS, streamed_bytes, tile_attention, tile_product
+from jax_mpk.compiler.fuse.cost import MAX_ROWS, SCALE_PADDING, streamed_bytes, tile_attention, tile_product
 from jax_mpk.compiler.fuse.epilogue import Anchor
-from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, K_BLOCK, Attention, Product, Stream
-from jax_mpk.compiler.ir.dtypes import BOOL, F32
+from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES, Attention, Product, Stream
+from jax_mpk.compiler.ir.dtypes import BOOL, F32, DType
 from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, load
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ir.index import ZERO, Index, Var, unflatten
@@ -46,17 +46,30 @@ def _product_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     first_column, owns_column = cut(round.index * tiling.lanes + lane, n, anchor.column.size)
     bindings = {product.g: group, product.m: first_row + m.index}
 
-    pitch = round_up(k.size, K_BLOCK) + CHUNK_BYTES // product.x_dtype.itemsize
-    x = builder.local("x", (m.size, pitch), product.x_dtype)
+    format = product.format
+    pitch = round_up(k.size, format.block) + CHUNK_BYTES // format.x_dtype.itemsize
+    x = builder.local("x", (m.size, pitch), format.x_dtype)
     sums = builder.local("sums", (m.size, len(anchor.branches), tiling.padded_width), F32, machine.warps)
+    scales = None
+    if format.scale_span:
+        shape = round.size, len(anchor.branches), tiling.padded_width, k.size // format.scale_span + SCALE_PADDING
+        scales = builder.local("scales", shape, _common_type([branch.group_scale for branch, _ in anchor.branches]))
     builder.assign((m, k), x, (m.index, k.index), builder.inline(substitute(product.x, bindings)))
 
     column = Var("column", tiling.columns * anchor.stride)
     starts = [first_column * anchor.stride + first for _, first in anchor.branches]
-    weights = tuple(
-        _for_loaders(builder, branch.weight.at({branch.g: group, branch.n: start + column.index}))
-        for (branch, _), start in zip(anchor.branches, starts, strict=True)
-    )
+    # Loaders count stored elements, which may each hold two weights.
+    stored_n, stored_k = Var("column", column.size // format.packed_n), Var("k", k.size // format.packed_k)
+    weights = []
+    for number, ((branch, _), start) in enumerate(zip(anchor.branches, starts, strict=True)):
+        at = {branch.n: start + stored_n.index * format.packed_n, k: stored_k.index * format.packed_k}
+        weights.append(_for_loaders(builder, branch.weight.at({branch.g: group} | at)))
+        if scales:
+            run = Var("run", k.size // format.scale_span)
+            at = {branch.g: group, branch.n: start + column.index, k: run.index * format.scale_span}
+            value = builder.inline(substitute(branch.group_scale, at))
+            order = (round, column, run) if format.k_major else (round, run, column)
+            builder.assign(order, scales, (round.index, ZERO + number, column.index, run.index), value)
 
     def read_sums(access: Expr) -> Expr:
         for number, ((branch, _), start) in enumerate(zip(anchor.branches, starts, strict=True)):
@@ -69,8 +82,14 @@ def _product_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     owned = apply("and", owns_row, owns_column)
     _add_epilogue(context, builder, stage, anchor, (m, n), bindings | {anchor.column: first_column + n.index}, read_sums, owned)
     rounds = (tiles + tiling.lanes - 1 - lane) // tiling.lanes
-    stage.call = ProductCall(tiling, k.size, product.k_major, round, rounds, column, k, weights, x, sums)
+    stage.call = ProductCall(tiling, format, round, rounds, stored_n, stored_k, tuple(weights), x, sums, scales)
     return stage
+
+
+def _common_type(exprs: list[Expr]) -> DType:
+    """A type that holds all of these floats as the jaxpr has them."""
+    declared = {expr.attr.dtype if expr.op == "load" else F32 for expr in exprs}
+    return declared.pop() if len(declared) == 1 else F32
 
 
 def _attention_stage(context: Context, anchor: Anchor, workers: int) -> Stage:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from jax_mpk.compiler.fuse.cost import AttentionTiling, ProductTiling
-from jax_mpk.compiler.fuse.heavy import Stream
+from jax_mpk.compiler.fuse.heavy import Format, Stream
 from jax_mpk.compiler.fuse.writes import Output
 from jax_mpk.compiler.ir.dtypes import DType
 from jax_mpk.compiler.ir.expr import TRUE, Expr, from_index
@@ -65,15 +65,19 @@ class Phase:
 @dataclass(frozen=True)
 class ProductCall:
     tiling: ProductTiling
-    depth: int
-    k_major: bool
+    format: Format
     round: Var
     rounds: Index  # how many this task has
-    column: Var  # within a branch's part of a tile
+    column: Var  # within a branch's part of a tile; this and k count stored elements
     k: Var
     weights: tuple[Stream, ...]  # one for each branch, over round, column and k
     x: Local
     sums: Local
+    scales: Local | None  # by round, branch, column and run along k
+
+    @property
+    def depth(self) -> int:
+        return self.k.size * self.format.packed_k
 
     @property
     def streams(self) -> tuple[Expr, ...]:
@@ -86,7 +90,7 @@ class ProductCall:
     @property
     def tile_bytes(self) -> int:
         tiling = self.tiling
-        return len(self.weights) * tiling.padded_width * tiling.tile_depth * self.weights[0].dtype.itemsize
+        return int(len(self.weights) * tiling.padded_width * tiling.tile_depth * self.format.weight_bytes)
 
 
 @dataclass(frozen=True)
