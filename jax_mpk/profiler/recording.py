@@ -82,7 +82,7 @@ class Profile:
             *text.table(header, rows, 2),
             "",
             "us: how much later the step ends for these stages. The last five columns are medians for one",
-            "task; starved is the part of stream spent waiting for memory. The clocks slow the step a little.",
+            "task; starved is the part of stream spent waiting for memory. The clocks slow the step a bit.",
         ])  # fmt: skip
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:

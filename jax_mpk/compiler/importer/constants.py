@@ -49,6 +49,29 @@ def input_value(node: Input, kind: ArrayType) -> Value:
     return Value(kind.shape, kind.dtype, load(node, (*indices, ZERO)), load(node, (*indices, constant(1))))
 
 
+def identity_of(array: Any) -> Hashable:
+    """The same for two uses of one array, while it lives. jax wraps a NumPy array anew at each use."""
+    return (array.ctypes.data, array.strides) if isinstance(array, np.ndarray) else id(array)
+
+
+def is_small(array: Any, kind: ArrayType) -> bool:
+    return is_readable(array) and math.prod(kind.shape) <= SMALL
+
+
+def on_host(array: Any, aval: Any) -> np.ndarray:
+    if is_key(aval):
+        return outside_any_trace(lambda: np.asarray(jax.random.key_data(array)))
+    return np.asarray(array).astype(aval.dtype)
+
+
+def may_be_formula(array: Any, kind: ArrayType) -> bool:
+    """Whether an array is worth reading, to see if it is uniform or a ramp."""
+    is_discrete = not kind.is_pair and (is_integer(kind.dtype) or kind.dtype == BOOL)
+    size = math.prod(kind.shape)
+    is_cheap = isinstance(array, np.ndarray) or size == max(kind.shape, default=1)
+    return is_discrete and is_readable(array) and is_cheap and size <= _LONGEST_RAMP
+
+
 class Constants:
     """Adds each distinct array to the graph once."""
 
@@ -58,18 +81,13 @@ class Constants:
         self._seen: list[Any] = []  # an identity is only unique while its owner lives
 
     def value(self, array: Any, aval: Any, kind: ArrayType, inline_scalar: bool = True) -> Value:
-        if is_readable(array) and math.prod(kind.shape) <= SMALL:
-            if is_key(aval):
-                host = outside_any_trace(lambda: np.asarray(jax.random.key_data(array)))
-            else:
-                host = np.asarray(array).astype(aval.dtype)
+        if is_small(array, kind):
+            host = on_host(array, aval)
             if host.size == 1 and inline_scalar:
                 return _scalar(host.reshape(()), kind)
             return self._merged(host.tobytes(), host, kind)
         self._seen.append(array)
-        if isinstance(array, np.ndarray):  # jax wraps a NumPy array anew at each use
-            return self._merged((array.ctypes.data, array.strides), array, kind)
-        return self._merged(id(array), array, kind)
+        return self._merged(identity_of(array), array, kind)
 
     def _merged(self, identity: Hashable, array: Any, kind: ArrayType) -> Value:
         if (identity, kind) not in self._values:
@@ -89,10 +107,7 @@ def _scalar(host: np.ndarray, kind: ArrayType) -> Value:
 
 def _as_formula(array: Any, kind: ArrayType) -> Expr | None:
     """The expression for integers that are uniform, or affine in their indices."""
-    is_discrete = not kind.is_pair and (is_integer(kind.dtype) or kind.dtype == BOOL)
-    size = math.prod(kind.shape)
-    is_cheap = isinstance(array, np.ndarray) or size == max(kind.shape, default=1)
-    if not (is_discrete and is_readable(array) and is_cheap and size <= _LONGEST_RAMP):
+    if not may_be_formula(array, kind):
         return None
     host = np.asarray(array)
     first = host.flat[0]
