@@ -50,36 +50,38 @@ struct Attention : S {
   static MPK_INLINE void attend(Worker& w, Slots, int, Deal mine, Local<Query> query, Score score,
                                 WeightOf weight_of, KeyPatch key_patch, ValuePatch value_patch,
                                 Local<float> parts, Local<float> tops) {
+    const u32 thread = thread_id();
+    const int lane = thread % 32, warp = thread / 32;
     Rows blocks[kRowBlocks] = {};
-    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) begin(blocks[block], block, query);
-    const int row = warp_id() % kTileWarps * kWarpSlots;
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) begin(lane, blocks[block], block, query);
+    const int row = warp % kTileWarps * kWarpSlots;
     const int tiles = mine.stride == 1 ? max(mine.end - mine.first, 0) : ceil_div(mine.end - mine.first, mine.stride);
-    ring::consume_in_turns<kTurns>(w, tiles, warp_id() / kTileWarps, [&](int turn, char* data) {
+    ring::consume_in_turns<kTurns>(w, tiles, warp / kTileWarps, [&](int turn, char* data) {
       const Keys keys{data};
       const Values values{data + Keys::kBytes};
       const int slot = (mine.first + turn * mine.stride) * S::kTileSlots + row;
-      apply<typename S::Key, S::kKeySize>(key_patch, keys, row, slot);
-      apply<typename S::Value, S::kValueSize>(value_patch, values, row, slot);
+      apply<typename S::Key, S::kKeySize>(lane, key_patch, keys, row, slot);
+      apply<typename S::Value, S::kValueSize>(lane, value_patch, values, row, slot);
       __syncwarp();
       MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
         float held[kSteps][4] = {};
         MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
-          find_logits<Routine>(held[step], blocks[block], block, query, keys, row + step * 16);
+          find_logits<Routine>(lane, held[step], blocks[block], block, query, keys, row + step * 16);
         }
-        weigh(held, blocks[block], block, slot, score, weight_of);
+        weigh(lane, held, blocks[block], block, slot, score, weight_of);
         MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
-          add_values<Routine>(blocks[block], held[step], values, row + step * 16);
+          add_values<Routine>(lane, blocks[block], held[step], values, row + step * 16);
         }
       }
     });
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
       MPK_UNROLL for (int side = 0; side < 2; ++side) {
-        const int m = row_of(block, side);
-        if (lane_id() < 4 && m < S::kRows) tops.data[warp_id() * S::kRows + m] = blocks[block].top[side];
+        const int m = row_of(lane, block, side);
+        if (lane < 4 && m < S::kRows) tops.data[warp * S::kRows + m] = blocks[block].top[side];
       }
     }
     w.sync();
-    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) leave(blocks[block], block, parts, tops);
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) leave(lane, warp, blocks[block], block, parts, tops);
     w.sync();
   }
 
@@ -87,7 +89,7 @@ struct Attention : S {
   static MPK_INLINE bool merge(Worker& w, int task, Deal mine, Local<float> parts, Local<float> tops,
                                Mailbox<float> exchange) {
     if (S::rank(task) > 0) {
-      for (int at = threadIdx.x; at < kPartSize; at += kThreads) {
+      for (int at = thread_id(); at < kPartSize; at += kThreads) {
         auto posted = pack_for<1>(exchange);
         posted.set(0, total<kWarps, kPartSize, Add>(parts, at));
         store(exchange, task * kPartSize + at, posted);
@@ -96,7 +98,7 @@ struct Attention : S {
     }
     if (mine.stride == 1) return true;
     constexpr int kLanes = S::kRows * S::kValueSize > kThreads ? 2 : 1;
-    MPK_ROLLED for (int at = threadIdx.x * kLanes; at < S::kRows * S::kValueSize; at += kThreads * kLanes) {
+    MPK_ROLLED for (int at = thread_id() * kLanes; at < S::kRows * S::kValueSize; at += kThreads * kLanes) {
       merge_columns<kLanes>(w, task, mine.stride - 1, at / S::kValueSize, at % S::kValueSize, parts, tops, exchange);
     }
     w.sync();
@@ -104,34 +106,34 @@ struct Attention : S {
   }
 
  private:
-  static MPK_INLINE int row_of(int block, int side) { return block * 8 + lane_id() % 4 * 2 + side; }
+  static MPK_INLINE int row_of(int lane, int block, int side) { return block * 8 + lane % 4 * 2 + side; }
   static MPK_INLINE int real_row(int m) { return min(m, S::kRows - 1); }
 
-  static MPK_INLINE void begin(Rows& rows, int block, Local<Query> query) {
+  static MPK_INLINE void begin(int lane, Rows& rows, int block, Local<Query> query) {
     rows.top[0] = rows.top[1] = minus_infinity();
     if constexpr (!kSame<Query, float>) {
-      const Query* own = query.data + real_row(block * 8 + lane_id() / 4) * S::kQueryPitch;
+      const Query* own = query.data + real_row(block * 8 + lane / 4) * S::kQueryPitch;
       MPK_UNROLL for (int at = 0; at < 2 * kKeyBlocks; at += kKeysPerHalf) {
-        load_matching<kKeysPerHalf>(rows.query + at, own + at * 8 + lane_id() % 4 * 2 * kKeysPerHalf);
+        load_matching<kKeysPerHalf>(rows.query + at, own + at * 8 + lane % 4 * 2 * kKeysPerHalf);
       }
     }
   }
 
   // The loaded copy of a new slot is replaced, never multiplied by zero: it may hold anything.
   template <class T, int kSize, class PatchT, class TileT>
-  static MPK_INLINE void apply(PatchT patch, TileT tile, int row, int first_slot) {
+  static MPK_INLINE void apply(int lane, PatchT patch, TileT tile, int row, int first_slot) {
     if constexpr (!kSame<PatchT, NoPatch>) {
-      const int slot = first_slot + lane_id() % kWarpSlots;
+      const int slot = first_slot + lane % kWarpSlots;
       u32 pending = __ballot_sync(~0u, slot < S::kSlots && patch.is_new(slot)) & ~0u >> (32 - kWarpSlots);
       MPK_ROLLED for (; pending; pending &= pending - 1) {
         const int at = __ffs(pending) - 1;
         // All are read before any is stored, or each load would wait for the store before it.
         T fresh[ceil_div(kSize, 32)];
         MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
-          fresh[first / 32] = narrow<T>(patch.value(first_slot + at, min(first + lane_id(), kSize - 1)));
+          fresh[first / 32] = narrow<T>(patch.value(first_slot + at, min(first + lane, kSize - 1)));
         }
         MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
-          const int column = first + lane_id();
+          const int column = first + lane;
           if (kSize % 32 == 0 || column < kSize) *reinterpret_cast<T*>(tile.element(row + at, column)) = fresh[first / 32];
         }
       }
@@ -139,16 +141,15 @@ struct Attention : S {
   }
 
   template <class Routine>
-  static MPK_INLINE void find_logits(float (&logits)[4], const Rows& rows, int block, Local<Query> query, Keys keys,
+  static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block, Local<Query> query, Keys keys,
                                      int row) {
-    const int lane = lane_id();
     if constexpr (kSame<Query, float>) {
       constexpr int kChunk = Keys::kChunk;
 #pragma unroll 4
       for (int k = 0; k < S::kKeySize; k += kChunk) {
         MPK_UNROLL for (int at = 0; at < 4; ++at) {
           const auto key = keys.template get<kChunk>(row + lane / 4 + at / 2 * 8, k);
-          const int first = real_row(row_of(block, at % 2)) * S::kQueryPitch + k;
+          const int first = real_row(row_of(lane, block, at % 2)) * S::kQueryPitch + k;
           const auto own = load_plain<Pack<float, kChunk>>(query.address(first));
           MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] = fmaf(Routine::decode_key(key[i], 0), own[i], logits[at]);
         }
@@ -158,7 +159,7 @@ struct Attention : S {
       u32 words[4];
       MPK_UNROLL for (int k = 0; k < kKeyBlocks; ++k) {
         if (k % kKeysPerHalf == 0) {
-          ptx::load_matrices<false>(words, keys.chunk(row + lane % 16, 2 * k / kKeysPerHalf + lane / 16));
+          ptx::load_matrices<false>(words, keys.chunk(lane % 16, 2 * k / kKeysPerHalf + lane / 16) + row * Keys::kRowBytes);
         }
         const auto key = [&](int half, int at) {
           return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half], at % kKeysPerHalf);
@@ -172,13 +173,13 @@ struct Attention : S {
 
   // Turns logits into weights, and moves what the rows hold to their new top scores.
   template <class Score, class WeightOf>
-  static MPK_INLINE void weigh(float (&held)[kSteps][4], Rows& rows, int block, int first_slot, Score score,
+  static MPK_INLINE void weigh(int lane, float (&held)[kSteps][4], Rows& rows, int block, int first_slot, Score score,
                                WeightOf weight_of) {
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
-      const int m = real_row(row_of(block, side));
+      const int m = real_row(row_of(lane, block, side));
       float scores[2 * kSteps], weights[2 * kSteps], top = rows.top[side];
       MPK_UNROLL for (int at = 0; at < 2 * kSteps; ++at) {
-        const int slot = first_slot + at * 8 + lane_id() / 4;
+        const int slot = first_slot + at * 8 + lane / 4;
         const bool is_real = S::kSlots % S::kTileSlots == 0 || slot < S::kSlots;
         scores[at] = is_real ? score(m, slot, held[at / 2][at % 2 * 2 + side]) : minus_infinity();
         weights[at] = is_real ? weight_of(m, slot) : 0.f;
@@ -198,8 +199,7 @@ struct Attention : S {
   }
 
   template <class Routine>
-  static MPK_INLINE void add_values(Rows& rows, const float (&weights)[4], Values values, int row) {
-    const int lane = lane_id();
+  static MPK_INLINE void add_values(int lane, Rows& rows, const float (&weights)[4], Values values, int row) {
     if constexpr (kSame<Weight, float>) {
       MPK_UNROLL for (int half = 0; half < 2; ++half) {
 #pragma unroll 2
@@ -222,7 +222,7 @@ struct Attention : S {
       MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
         if (v % kValuesPerHalf == 0) {
           const int chunk = 2 * v / kValuesPerHalf + lane / 8 % 2;
-          ptx::load_matrices<true>(words, values.chunk(row + lane % 8 + lane / 16 * 8, chunk));
+          ptx::load_matrices<true>(words, values.chunk(lane % 8 + lane / 16 * 8, chunk) + row * Values::kRowBytes);
         }
         const auto value = [&](int half, int at) {
           return decode_pair<typename S::ValueCode, Weight>(words[half * 2 + at / kValuesPerHalf % 2], at % kValuesPerHalf);
@@ -233,19 +233,19 @@ struct Attention : S {
   }
 
   // Writes this warp's part, scaled to the block's top score, so that the parts simply add up.
-  static MPK_INLINE void leave(Rows& rows, int block, Local<float> parts, Local<float> tops) {
+  static MPK_INLINE void leave(int lane, int warp, Rows& rows, int block, Local<float> parts, Local<float> tops) {
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
-      const int m = row_of(block, side);
+      const int m = row_of(lane, block, side);
       const float top = total<kWarps, S::kRows, Max>(tops, real_row(m)), factor = rescale(rows.top[side], top);
       float sum = rows.sum[side];
       MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) sum += ptx::shuffle_xor(sum, distance);
       if (m >= S::kRows) continue;
-      float* part = parts.data + warp_id() * kPartSize + m * S::kPitch;
+      float* part = parts.data + warp * kPartSize + m * S::kPitch;
       MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
-        const int column = (v / kValuesPerHalf * 8 + lane_id() / 4) * kValuesPerHalf + v % kValuesPerHalf;
+        const int column = (v / kValuesPerHalf * 8 + lane / 4) * kValuesPerHalf + v % kValuesPerHalf;
         if (S::kValueSize % 8 == 0 || column < S::kValueSize) part[column] = rows.out[v / 2][v % 2 * 2 + side] * factor;
       }
-      if (lane_id() < 4) part[S::kTop] = warp_id() == 0 ? top : 0.f, part[S::kSum] = sum * factor;
+      if (lane < 4) part[S::kTop] = warp == 0 ? top : 0.f, part[S::kSum] = sum * factor;
     }
   }
 

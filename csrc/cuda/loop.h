@@ -13,7 +13,7 @@ struct Loop {
 
   int first_row = 0, first_step = 0;
 
-  static MPK_INLINE u32 thread() { return (threadIdx.x - kFirstThread) % kThreads; }
+  static MPK_INLINE u32 thread() { return (thread_id() - kFirstThread) % kThreads; }
   MPK_INLINE int row() const { return first_row + thread() / kTeam; }
   MPK_INLINE int step(int held) const { return first_step + held * kTeam + thread() % kTeam; }
   MPK_INLINE bool has_row() const { return kRows % kRowsAtOnce == 0 || row() < kRows; }

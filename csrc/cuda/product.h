@@ -1,7 +1,7 @@
 // A few rows times a streamed weight, in either layout.
 //
-// Warps take turns at blocks along k, and each leaves its own part of every sum. On tensor cores x is
-// the 16-row operand and the weight the 8-column one, so that tiles may be narrow.
+// Teams of warps take turns at tiles, and a team's warps at blocks along k. Each warp leaves its own part
+// of every sum. On tensor cores the weight is the 16-row operand, and x the 8-column one.
 #pragma once
 
 #include "cuda/codes.h"
@@ -22,12 +22,15 @@ struct Product {
   static constexpr int kAlongN = kUsesMma ? S::kPackedN * (S::kIsKMajor ? 1 : kPerHalf) : 1;
   // A group is eight columns, kAlongN apart.
   static constexpr int kBranchGroups = S::kPaddedWidth / 8, kGroups = S::kBranches * kBranchGroups;
-  // Two chains of dependent products hide their latency where there are few groups.
-  static constexpr int kChains = kUsesMma && kGroups <= 2 && S::kScaleSpan == 0 ? 2 : 1;
-  static constexpr int kHeld = kUsesMma ? 4 : S::kRows;
+  // Tensor cores take two groups and eight rows at a time; two chains hide their latency if that is all.
+  static constexpr int kPairs = (kGroups + 1) / 2, kRowBlocks = (S::kRows + 7) / 8;
+  static constexpr int kChains = kPairs * kRowBlocks == 1 && S::kScaleSpan == 0 ? 2 : 1;
   static constexpr int kStoredDepth = S::kTileDepth / S::kPackedK, kStoredWidth = S::kPaddedWidth / S::kPackedN;
   using Branch = Tile<Weight, S::kIsKMajor ? kStoredWidth : kStoredDepth, S::kIsKMajor ? kStoredDepth : kStoredWidth>;
-  using Sums = float[kGroups][kChains][kHeld];
+  struct Sums {
+    float of_pair[kPairs][kRowBlocks][kChains][4];  // on tensor cores
+    float of_group[kGroups][S::kRows];              // in float
+  };
 
   template <class Routine>
   static MPK_INLINE void stream(Worker& w, Slots slots, int task) {
@@ -61,71 +64,93 @@ struct Product {
 
   template <class Routine, class Scales>
   static MPK_INLINE void multiply(Worker& w, Slots, int, int round, Local<X> x, Scales scales, Local<float> parts) {
-    constexpr bool kIsEven = kTileBlocks % kWarps == 0 && kBlocks % kTileBlocks == 0;
+    constexpr int kTeams = best_teams(), kTeamWarps = kWarps / kTeams;
+    constexpr bool kIsEven = kTileBlocks % kTeamWarps == 0 && kBlocks % kTileBlocks == 0;
+    const u32 thread = thread_id(), lane = thread % 32, warp = thread / 32;
     Sums sums = {};
-    MPK_ROLLED for (int first = 0; first < kBlocks; first += kTileBlocks) {
-      ring::consume(w, [&](char* tile) {
-        MPK_UNROLL for (int turn = 0; turn < kTileBlocks; turn += kWarps) {
-          const int block = turn + u32(warp_id() - (kTileBlocks % kWarps == 0 ? 0 : first)) % kWarps;
-          if (!kIsEven && (block >= kTileBlocks || first + block >= kBlocks)) break;
-          const int k = (first + block) * kBlock;
-          const auto scale = [&](int column, int at) { return S::scale(scales, round, column, k + at); };
-          if constexpr (kUsesMma) {
-            multiply_on_tensor_cores(sums, x.data + k, tile, block * kBlock, scale);
-          } else {
-            multiply_in_float<Routine>(sums, x.data + k, tile, block * kBlock, scale);
-          }
+    ring::consume_in_turns<kTeams>(w, kTiles, warp / kTeamWarps, [&](int number, char* tile) {
+      MPK_UNROLL for (int turn = 0; turn < kTileBlocks; turn += kTeamWarps) {
+        const int block = turn + warp % kTeamWarps, k = (number * kTileBlocks + block) * kBlock;
+        if (!kIsEven && (block >= kTileBlocks || k >= S::kDepth)) break;
+        const auto scale = [&](int group, int at) { return S::scale(scales, round, column_of(group, lane), k + at); };
+        if constexpr (kUsesMma) {
+          multiply_on_tensor_cores(sums, lane, x.data + k, tile, block * kBlock, scale);
+        } else {
+          multiply_in_float<Routine>(sums, lane, x.data + k, tile, block * kBlock, scale);
         }
-      });
-    }
+      }
+    });
     if (round > 0) w.sync();  // the last round's epilogue reads the same parts
-    leave(sums, parts.data + warp_id() * S::kRows * S::kColumns);
+    leave(sums, lane, parts.data + warp * S::kRows * S::kColumns);
     w.sync();
   }
 
  private:
+  static constexpr int kTiles = (kBlocks + kTileBlocks - 1) / kTileBlocks;
   static constexpr int kFragments = 4 * kAlongK;  // of eight along k, in a block
 
-  static MPK_INLINE Branch branch_of(char* tile, int group) { return {tile + group / kBranchGroups * Branch::kBytes}; }
-  static MPK_INLINE int column_of(int group, int at) { return (group / kAlongN * 8 + at) * kAlongN + group % kAlongN; }
+  // More teams wait for fewer tiles each, but take longer over the last one. Times are rough cycles.
+  static MPK_INLINE constexpr int best_teams() {
+    constexpr int kTileTime = 200, kBlockTime = 30 + kGroups * kAlongK * (sizeof(Weight) == 2 ? 10 : 40);
+    int best = 1, least = 0;
+    for (int teams = 1; teams <= 4 && (teams == 1 || ring::can_skip(teams)); teams *= 2) {
+      const int each = kTileTime + ceil_div(kTileBlocks * teams, kWarps) * kBlockTime;
+      const int time = ceil_div(kTiles, teams) * each + each / 2;
+      if (teams == 1 || time < least) best = teams, least = time;
+    }
+    return best;
+  }
 
-  static MPK_INLINE void load_rows(u32 (&to)[kFragments], const X* x, int first_row) {
-    const int lane = lane_id();
+  static MPK_INLINE Branch branch_of(char* tile, int group) { return {tile + group / kBranchGroups * Branch::kBytes}; }
+
+  static MPK_INLINE int column_of(int group, u32 lane) {
+    return (group / kAlongN * 8 + lane / 4) * kAlongN + group % kAlongN;
+  }
+
+  static MPK_INLINE void load_rows(u32 (&to)[kFragments], u32 lane, const X* x, int first_row) {
     if constexpr (kAlongK == 1) {
-      ptx::load_matrices<false>(to, x + min(first_row + lane % 8, S::kRows - 1) * S::kXPitch + lane / 8 * 8);
+      ptx::load_matrices<false>(to, x + min(first_row + lane % 8, S::kRows - 1u) * S::kXPitch + lane / 8 * 8);
     } else {
-      const X* row = x + min(first_row + lane / 4, S::kRows - 1) * S::kXPitch + lane % 4 * 2 * kAlongK;
+      const X* row = x + min(first_row + lane / 4, S::kRows - 1u) * S::kXPitch + lane % 4 * 2 * kAlongK;
       MPK_UNROLL for (int at = 0; at < kFragments; at += kAlongK) load_matching<kAlongK>(to + at, row + at * 8);
     }
   }
 
   template <class Scale>
-  static MPK_INLINE void multiply_on_tensor_cores(Sums& sums, const X* x, char* tile, int k, Scale scale) {
+  static MPK_INLINE void multiply_on_tensor_cores(Sums& sums, u32 lane, const X* x, char* tile, u32 k, Scale scale) {
     // How many fragments share a scale, wherever the block lies.
     constexpr int kRun = S::kScaleSpan % kBlock == 0 ? kFragments : S::kScaleSpan % 64 == 0 ? 8 : 4;
-    const int lane = lane_id();
-    u32 top[kFragments], bottom[kFragments] = {}, words[4];
-    load_rows(top, x, 0);
-    if constexpr (S::kRows > 8) load_rows(bottom, x, 8);
-    MPK_UNROLL for (int group = 0; group < kGroups; ++group) {
-      const Branch part = branch_of(tile, group);
-      const int unit = group % kBranchGroups / kAlongN, along_n = group % kAlongN;
-      if (along_n == 0) {
-        ptx::load_matrices<!S::kIsKMajor>(words, S::kIsKMajor
-                                                     ? part.chunk(unit * 8 + lane % 8, k / (8 * kAlongK) + lane / 8)
-                                                     : part.chunk(k / kAlongK + lane, unit));
+    u32 rows[kRowBlocks][kFragments], words[kGroups / kAlongN][4];
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
+    MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
+        if (group % kAlongN != 0) continue;
+        const Branch part = branch_of(tile, group);
+        const int unit = group % kBranchGroups / kAlongN;
+        // Rows eight apart are permuted alike, so all units share one address.
+        const char* from = S::kIsKMajor ? part.chunk(lane % 8, k / (8 * kAlongK) + lane / 8) + unit * 8 * Branch::kRowBytes
+                                        : part.chunk(lane, unit) + k / kAlongK * Branch::kRowBytes;
+        ptx::load_matrices<!S::kIsKMajor>(words[group / kAlongN], from);
       }
-      const auto weights = [&](int at) {
-        return decode_pair<typename S::WeightCode, X>(words[at / kAlongK], along_n * kAlongK + at % kAlongK);
+      const auto weights = [&](int side, int at) {
+        const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
+        return group < kGroups ? decode_pair<typename S::WeightCode, X>(words[group / kAlongN][at / kAlongK], place) : 0;
       };
       MPK_UNROLL for (int first = 0; first < kFragments; first += kRun) {
-        float run[4] = {};
+        float run[kRowBlocks][4] = {};
         MPK_UNROLL for (int at = first; at < first + kRun; at += 2) {
-          ptx::mma<X>(S::kScaleSpan ? run : sums[group][at / 2 % kChains], top[at], bottom[at], top[at + 1],
-                      bottom[at + 1], weights(at), weights(at + 1));
+          const u32 a[4] = {weights(0, at), weights(1, at), weights(0, at + 1), weights(1, at + 1)};
+          MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+            ptx::mma<X>(S::kScaleSpan ? run[block] : sums.of_pair[pair][block][at / 2 % kChains], a[0], a[1], a[2],
+                        a[3], rows[block][at], rows[block][at + 1]);
+          }
         }
-        MPK_UNROLL for (int at = 0; S::kScaleSpan && at < (S::kRows > 8 ? 4 : 2); ++at) {
-          sums[group][0][at] += run[at] * scale(column_of(group, lane % 4 * 2 + at % 2), first * 8);
+        MPK_UNROLL for (int side = 0; S::kScaleSpan && side < 2 && 2 * pair + side < kGroups; ++side) {
+          const float factor = scale(2 * pair + side, first * 8);
+          MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
+            float& sum = sums.of_pair[pair][at / 2][0][2 * side + at % 2];
+            sum = fmaf(run[at / 2][2 * side + at % 2], factor, sum);
+          }
         }
       }
     }
@@ -133,16 +158,16 @@ struct Product {
 
   // Four lanes share a column, and each takes two neighbouring k of every eight.
   template <class Routine, class Scale>
-  static MPK_INLINE void multiply_in_float(Sums& sums, const float* x, char* tile, int first_k, Scale scale) {
+  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, int first_k, Scale scale) {
     MPK_UNROLL for (int step = 0; step < kBlock; step += 8) {
-      const int at = step + lane_id() % 4 * 2, k = first_k + at;
+      const int at = step + lane % 4 * 2, k = first_k + at;
       float2 pairs[S::kRows];
       MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
         pairs[row] = *reinterpret_cast<const float2*>(x + row * S::kXPitch + at);
       }
       MPK_UNROLL for (int group = 0; group < kGroups; ++group) {
         const Branch part = branch_of(tile, group);
-        const int n = group % kBranchGroups * 8 + lane_id() / 4;
+        const int n = group % kBranchGroups * 8 + lane / 4;
         float even, odd;
         if constexpr (S::kPackedK == 2) {
           const auto both = (S::kIsKMajor ? part.template get<1>(n, k / 2) : part.template get<1>(k / 2, n))[0];
@@ -154,37 +179,32 @@ struct Product {
           even = Routine::decode(part.template get<1>(k, n / S::kPackedN)[0], n % S::kPackedN);
           odd = Routine::decode(part.template get<1>(k + 1, n / S::kPackedN)[0], n % S::kPackedN);
         }
-        const float factor = scale(group * 8 + lane_id() / 4, step / 32 * 32);
+        const float factor = scale(group, step / 32 * 32);
         even *= factor, odd *= factor;
         MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
-          sums[group][0][row] = fmaf(odd, pairs[row].y, fmaf(even, pairs[row].x, sums[group][0][row]));
+          float& sum = sums.of_group[group][row];
+          sum = fmaf(odd, pairs[row].y, fmaf(even, pairs[row].x, sum));
         }
       }
     }
   }
 
-  static MPK_INLINE void leave(Sums& sums, float* part) {
-    const int lane = lane_id();
+  static MPK_INLINE void leave(Sums& sums, u32 lane, float* part) {
     MPK_UNROLL for (int group = 0; group < kGroups; ++group) {
-      float(&own)[kHeld] = sums[group][0];
+      float* column = part + column_of(group, lane);
       if constexpr (kUsesMma) {
-        MPK_UNROLL for (int half = 0; half * 8 < S::kRows; ++half) {
-          float2 pair{own[2 * half], own[2 * half + 1]};
-          if constexpr (kChains == 2) pair.x += sums[group][1][2 * half], pair.y += sums[group][1][2 * half + 1];
-          const int row = half * 8 + lane / 4;
-          if (row >= S::kRows) continue;
-          float* first = part + row * S::kColumns + column_of(group, lane % 4 * 2);
-          if constexpr (kAlongN == 1) {
-            *reinterpret_cast<float2*>(first) = pair;
-          } else {
-            first[0] = pair.x, first[kAlongN] = pair.y;
-          }
+        MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
+          const auto& chains = sums.of_pair[group / 2][at / 2];
+          const int row = at / 2 * 8 + lane % 4 * 2 + at % 2, held = group % 2 * 2 + at % 2;
+          const float sum = kChains == 2 ? chains[0][held] + chains[kChains - 1][held] : chains[0][held];
+          if (row < S::kRows) column[row * S::kColumns] = sum;
         }
       } else {
         MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
-          own[row] += ptx::shuffle_xor(own[row], 1);
-          own[row] += ptx::shuffle_xor(own[row], 2);
-          if (lane % 4 == 0) part[row * S::kColumns + group * 8 + lane / 4] = own[row];
+          float sum = sums.of_group[group][row];
+          sum += ptx::shuffle_xor(sum, 1);
+          sum += ptx::shuffle_xor(sum, 2);
+          if (lane % 4 == 0) column[row * S::kColumns] = sum;
         }
       }
     }

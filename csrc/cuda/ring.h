@@ -41,37 +41,23 @@ MPK_INLINE void await_tile(Worker& w, RingCursor at) {
   __syncwarp();
 }
 
-// For compute warps, each of which passes every tile.
-template <class Use>
-MPK_INLINE void consume(Worker& w, Use use) {
-  await_tile(w, w.next);
-  use(shared_memory + w.next.tile * kTileBytes);
-  __syncwarp();
-  if (lane_id() == 0) ptx::barrier_arrive(empty(w.next.tile));
-  w.next.advance();
-}
+// A barrier shows only the parity of its lap, so a team may skip tiles only while the lap before is surely
+// over. It is for the tiles that the loaders had waited for, before they sent one that the team has seen.
+MPK_INLINE constexpr bool can_skip(int teams) { return teams + kTilesInFlight <= kRingTiles; }
 
-// For kTurns teams of compute warps, which take the next `count` tiles in turn. All meet at a barrier after.
-template <int kTurns, class Use>
+// For kTeams teams of compute warps, which take the next `count` tiles in turn, and meet at a barrier after.
+template <int kTeams, class Use>
 MPK_INLINE void consume_in_turns(Worker& w, int count, int team, Use use) {
-  // A barrier shows only the parity of its lap, so a team may skip ahead only while the lap before is
-  // surely over. It is for the tiles that the loaders have waited for, before one that the team has seen.
-  if constexpr (kTurns + kTilesInFlight <= kRingTiles) {
-    MPK_ROLLED for (int turn = team; turn < count; turn += kTurns) {
-      const RingCursor at = w.next.after(turn);
-      await_tile(w, at);
-      use(turn, shared_memory + at.tile * kTileBytes);
-      __syncwarp();
-      if (lane_id() < kTurns) ptx::barrier_arrive(empty(at.tile));
-    }
-    w.next = w.next.after(count);
-  } else {
-    MPK_ROLLED for (int turn = 0; turn < count; ++turn) {
-      consume(w, [&](char* tile) {
-        if (turn % kTurns == team) use(turn, tile);
-      });
-    }
+  constexpr int kStride = can_skip(kTeams) ? kTeams : 1;
+  const bool arrives = lane_id() < kStride;  // for the warps that skip this tile too
+  RingCursor at = w.next.after(team % kStride);
+  MPK_ROLLED for (int turn = team % kStride; turn < count; turn += kStride, at.advance(kStride)) {
+    await_tile(w, at);
+    if (kStride == kTeams || turn % kTeams == team) use(turn, shared_memory + at.tile * kTileBytes);
+    __syncwarp();
+    if (arrives) ptx::barrier_arrive(empty(at.tile));
   }
+  w.next = w.next.after(count);
 }
 
 }  // namespace ring
@@ -80,7 +66,7 @@ MPK_INLINE void consume_in_turns(Worker& w, int count, int team, Use use) {
 template <class T, int kRows, int kColumns>
 struct Tile {
   static constexpr int kChunk = kChunkBytes / sizeof(T), kChunks = kColumns / kChunk;
-  static constexpr int kBytes = kRows * kChunks * kChunkBytes;
+  static constexpr int kRowBytes = kChunks * kChunkBytes, kBytes = kRows * kRowBytes;
 
   char* data;
 

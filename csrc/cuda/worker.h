@@ -12,8 +12,15 @@ constexpr int kPointersAt = kBarriersAt + kBarrierBytes;
 
 extern __shared__ __align__(128) char shared_memory[];
 
-MPK_INLINE int lane_id() { return threadIdx.x % 32; }
-MPK_INLINE int warp_id() { return threadIdx.x / 32; }
+// Volatile, or the compiler would compute every routine's offsets at the kernel's start, and spill them.
+MPK_INLINE u32 thread_id() {
+  u32 id;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  __builtin_assume(id < kThreads + kLoaders);
+  return id;
+}
+MPK_INLINE int lane_id() { return thread_id() % 32; }
+MPK_INLINE int warp_id() { return thread_id() / 32; }
 
 MPK_INLINE char** buffer_pointers() { return reinterpret_cast<char**>(shared_memory + kPointersAt); }
 MPK_INLINE char* resolve(SlotRow slot) { return buffer_pointers()[slot.buffer] + offset_of(slot); }
@@ -35,8 +42,8 @@ struct RingCursor {
   int tile = 0;
   u32 parity = 0;
 
-  MPK_INLINE void advance() {
-    if (++tile == kRingTiles) tile = 0, parity ^= 1;
+  MPK_INLINE void advance(int tiles = 1) {
+    if ((tile += tiles) >= kRingTiles) tile -= kRingTiles, parity ^= 1;
   }
 
   MPK_INLINE RingCursor after(u32 count) const {
@@ -91,19 +98,19 @@ struct Worker {
 
   // The barrier that ended the last task has ordered its loads before this.
   MPK_INLINE void signal_fence() const {
-    if (threadIdx.x == kThreads - 1) ptx::increment_release(arena() + kFenceAt);
+    if (thread_id() == kThreads - 1) ptx::increment_release(arena() + kFenceAt);
   }
 
   // The counter starts at -1, like all of the arena.
   MPK_INLINE void await_fence() {
-    if (threadIdx.x == 0) wait_while([&] { return ptx::load_acquire(arena() + kFenceAt) != kWorkers - 1; });
+    if (thread_id() == 0) wait_while([&] { return ptx::load_acquire(arena() + kFenceAt) != kWorkers - 1; });
     sync();
   }
 
   MPK_INLINE void record(Mark mark, u32 value) const {
     if constexpr (kProfileBuffer >= 0) {
       u32* profile = reinterpret_cast<u32*>(launch.buffers[kProfileBuffer]);
-      if (threadIdx.x % kThreads == 0) profile[(stage * kWorkers + blockIdx.x) * kMarks + mark] = value;
+      if (thread_id() % kThreads == 0) profile[(stage * kWorkers + blockIdx.x) * kMarks + mark] = value;
     }
   }
 

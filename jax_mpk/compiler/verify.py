@@ -8,7 +8,7 @@ from jax_mpk.compiler.fuse.writes import Output
 from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.index import sizes_of
 from jax_mpk.compiler.schedule import Schedule, hazards
-from jax_mpk.compiler.tile.regions import Wait, overlap
+from jax_mpk.compiler.tile.regions import Wait, merged_splits, overlap
 from jax_mpk.compiler.tile.stage import AttentionCall, Local, Stage
 from jax_mpk.errors import PlanError
 
@@ -94,7 +94,8 @@ def _check_reads(plan: Schedule) -> None:
                     covered = _is_covered(overlap(stage, read, producer, write), producer, plan.waits[stage])
                     _require(covered, stage, f"may read {read.buffer} before the {producer.label} writes it")
         if isinstance(stage.call, AttentionCall) and stage.call.exchange:
-            _require(any(wait.producer is stage for wait in plan.waits[stage]), stage, "merges splits too soon")
+            covered = _is_covered(merged_splits(stage), stage, plan.waits[stage])
+            _require(covered, stage, "merges splits too soon")
 
 
 def _check_overwrites(plan: Schedule, position: dict[Stage, int]) -> None:

@@ -118,10 +118,10 @@ class _RoutinePrinter:
         self._addresses("keys", [call.key], "int s, int k", [call.s, call.k])
         self._addresses("values", [call.value], "int s, int v", [call.s, call.v])
         with self._function("void run") as out:
-            self._levels(out, [phase for phase in self._stage.prologue if phase.level < 0])
+            self._levels(out, [phase for phase in self._stage.prologue if phase.level == 0])
             out.add(f"const Deal mine = Primitive::deal(task, {', '.join(map(out.value, call.local_span))});")
             out.add("if (mine.is_idle) return;")
-            self._levels(out, [phase for phase in self._stage.prologue if phase.level >= 0])
+            self._levels(out, [phase for phase in self._stage.prologue if phase.level > 0])
             out.add("w.mark(kPrepared);")
             _lambda(out, "score", "int m, int s, float logit", [call.m, call.s], call.score)
             _lambda(out, "weight", "int m, int s", [call.m, call.s], call.weight)

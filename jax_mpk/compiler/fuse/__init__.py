@@ -10,8 +10,9 @@ from jax_mpk.compiler.fuse.attention import AttentionMatcher
 from jax_mpk.compiler.fuse.contraction import Factorizer
 from jax_mpk.compiler.fuse.epilogue import Anchor, find_anchors
 from jax_mpk.compiler.fuse.flow import Flow, nodes_read
+from jax_mpk.compiler.fuse.heavy import Product
 from jax_mpk.compiler.fuse.layout import Layout, find_published, lay_out
-from jax_mpk.compiler.fuse.product import match_product, split_product
+from jax_mpk.compiler.fuse.product import join_scaled_groups, match_product, note_dense_experts, split_product
 from jax_mpk.compiler.fuse.reductions import split_long_reduction
 from jax_mpk.compiler.fuse.writes import Output, Write, WritePlanner
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
@@ -51,6 +52,9 @@ def _find_heavy_work(flow: Flow, roots: tuple[Node, ...], machine: Machine) -> N
         return [node for node in flow.order(roots) if isinstance(node, Reduce) and flow.body(node) is None]
 
     factorizer = Factorizer(flow)
+    consumers = flow.consumers(flow.order(roots))
+    for node in plain_reductions():
+        join_scaled_groups(flow, factorizer, node, consumers)
     contractions = {node: factorizer.contraction(node) for node in plain_reductions()}
     matcher = AttentionMatcher(flow, factorizer, flow.consumers(flow.order(roots)), machine.tile_bytes)
     for node, found in contractions.items():
@@ -61,6 +65,7 @@ def _find_heavy_work(flow: Flow, roots: tuple[Node, ...], machine: Machine) -> N
             match_product(flow, factorizer, node, found, machine)
         if flow.body(node) is None:
             split_long_reduction(flow, node, machine.workers)
+    note_dense_experts(flow, [node for node in flow.order(roots) if isinstance(node, Product)])
 
 
 def _waves(flow: Flow, layout: Layout, bare: frozenset[Node] = frozenset()) -> list[list[Anchor]]:

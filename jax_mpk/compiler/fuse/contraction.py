@@ -202,7 +202,7 @@ class Factorizer:
         if no.op == "undefined":
             return self._stream(yes, over)
         if no.op == "const" and no.dtype == F32 and math.isnan(no.value):
-            inner = self._stream(yes, over) if condition.vars.isdisjoint(over) else None
+            inner = self._stream(yes, over)
             if inner:
                 return inner[0], (*inner[1], select(condition, ONE, no))
         options = []

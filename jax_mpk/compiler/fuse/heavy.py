@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.fuse.codes import PART, Code, recognise
 from jax_mpk.compiler.ir.dtypes import F32, DType
-from jax_mpk.compiler.ir.expr import Expr, load, symbol
+from jax_mpk.compiler.ir.expr import Expr, load, select, symbol, within
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ir.index import Index, Var, flatten
 from jax_mpk.compiler.ir.rewrite import Bindings, Rewriter
@@ -60,9 +60,10 @@ class Stream:
         """The same with `PART` in its decoding, if each byte holds two neighbours along `var`."""
         if self.dtype.itemsize > 1 or var.size % 2:
             return None
-        paired = self.at({var: Var("pair", var.size // 2).index * 2 + PART.index})
-        is_packed = PART not in paired.address.vars and paired.decode.vars <= {ELEMENT, PART}
-        return replace(self, decode=paired.decode) if is_packed else None
+        first, second = (self.at({var: Var("pair", var.size // 2).index * 2 + part}) for part in range(2))
+        if first.address is not second.address or not (first.is_elementwise and second.is_elementwise):
+            return None
+        return replace(self, decode=select(within(PART.index, 1), first.decode, second.decode))
 
     def is_chunked_along(self, var: Var, parts: int = 1) -> bool:
         """Whether `var` runs through whole, aligned chunks of memory, `parts` steps to an element."""

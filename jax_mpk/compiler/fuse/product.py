@@ -1,5 +1,6 @@
 """Turns contractions with a large operand into products."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from jax_mpk.compiler.fuse.contraction import (
@@ -16,8 +17,8 @@ from jax_mpk.compiler.fuse.flow import Flow
 from jax_mpk.compiler.fuse.heavy import K_BLOCK, Format, Product, Stream
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
 from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, load
-from jax_mpk.compiler.ir.graph import Input, Reduce, axes
-from jax_mpk.compiler.ir.index import Var, indices_of
+from jax_mpk.compiler.ir.graph import Input, Node, Reduce, axes
+from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import Rewriter, substitute
 from jax_mpk.compiler.machine import Machine
@@ -55,6 +56,40 @@ def match_product(flow: Flow, factorizer: Factorizer, node: Reduce, found: Contr
     head = flow.graph.next_number(), (g.size, m.size, n.size), F32, node.source
     product = Product(*head, g, m, n, k, x, stream, format, product_of(scales), found.group_scale)
     flow.redefine(node, load(product, found.indices))
+
+
+def join_scaled_groups(flow: Flow, factorizer: Factorizer, node: Reduce, consumers: dict[Node, list[Node]]) -> None:
+    """Redefines a sum over groups, of a contraction times each group's scale, as one contraction."""
+
+    def opened(expr: Expr) -> Expr:
+        while True:
+            if expr.op == "round" and expr.attr in (BF16, F16):
+                expr = expr.args[0]
+            elif expr.op == "load" and len(consumers.get(expr.attr, ())) == 1 and (body := flow.open(expr)):
+                expr = body
+            else:
+                return expr
+
+    if node.op != "add" or (term := opened(node.body)).op != "mul" or term.dtype != F32:
+        return
+    for sums, scale in (term.args, term.args[::-1]):
+        inner = (sums := opened(sums)).attr
+        if sums.op != "load" or not isinstance(inner, Reduce) or inner.op != "add" or len(consumers[inner]) > 1:
+            continue
+        within = variables("w", sizes_of(inner.over))
+        bindings = zip((*axes(inner.shape), *inner.over), (*sums.indices, *indices_of(within)), strict=True)
+        body = substitute(inner.body, dict(bindings))
+        factored = factorizer.factor(body, within)
+        if factored is None or factored.stream.dtype.itemsize > 1 or gathered_vars(factored.stream) & set(node.over):
+            continue
+        (x,) = factored.others
+        weight = next(arg for arg in opened(body).args if arg is not x)
+        joined = apply("mul", apply("mul", weight, scale), x)
+        total = flow.graph.reduce("add", axes(node.shape), [*node.over, *within], joined, F32, inner.source)
+        found = factorizer.contraction(total.attr)
+        if found and found.stream.changed is FALSE and found.group_scale is not ONE and not isinstance(_streamed(found), str):
+            flow.redefine(node, total)
+            return
 
 
 def _sum_each_gathered(flow: Flow, factorizer: Factorizer, node: Reduce) -> tuple[Reduce, Contraction] | None:
@@ -102,6 +137,17 @@ def _scale_span(scale: Expr, k: Var) -> int | None:
         if k.size % span == 0 and inside not in substitute(scale, {k: run.index * span + inside.index}).vars:
             return span
     return None
+
+
+def note_dense_experts(flow: Flow, products: Sequence[Product]) -> None:
+    """Notes each stack of matrices that is read whole, though a router has a column for each of them."""
+    routers = {product.n.size for product in products if product.g.size == 1}
+    for product in products:
+        raw = product.weight.raw
+        stacked = [index for index in raw.indices[:-2] if index.terms]
+        if len(stacked) == 1 and not stacked[0].reads and (count := stacked[0].hi + 1) in routers:
+            cure = "index the weights by the chosen experts, or use ragged_dot"
+            flow.note(product.source, f"this reads every expert, all {count}: {cure}")
 
 
 def _defer_scales(flow: Flow, x: Expr, k: Var, scales: list[Expr], depth: int) -> Expr:

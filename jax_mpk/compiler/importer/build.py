@@ -56,7 +56,7 @@ class _Builder:
         self._positions[slot] = position
         if slot.type is not None and 0 not in slot.type.shape:
             node = self.graph.argument(position, slot.type.stored_shape, slot.type.dtype)
-            self._values[slot] = input_value(node, slot.type)
+            self._values[slot] = input_value(self.graph, node, slot.type)
             self._positions[self._values[slot]] = position
 
     def add_step(self, step: Step) -> None:

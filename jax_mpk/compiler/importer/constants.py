@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jax_mpk.compiler.importer.values import ArrayType, Value, axis_indices, index_value
+from jax_mpk.compiler.importer.values import ArrayType, Value, axis_indices, axis_vars, index_value
 from jax_mpk.compiler.ir.dtypes import BOOL, is_integer
-from jax_mpk.compiler.ir.expr import Expr, const, load
+from jax_mpk.compiler.ir.expr import Expr, apply, const, load
 from jax_mpk.compiler.ir.graph import Graph, Input
-from jax_mpk.compiler.ir.index import ZERO, constant
+from jax_mpk.compiler.ir.index import ZERO, constant, flatten, unflatten
 
 # Constants of up to this many elements are read on the host, and merged by content.
 SMALL = 1024
@@ -42,8 +42,15 @@ def is_readable(array: Any) -> bool:
     return array is not None and not isinstance(array, jax.core.Tracer)
 
 
-def input_value(node: Input, kind: ArrayType) -> Value:
+def input_value(graph: Graph, node: Input, kind: ArrayType) -> Value:
     indices = axis_indices(kind.shape)
+    if kind.is_packed:
+        position = flatten(indices, kind.shape)
+        byte = load(node, unflatten(position // 2, node.shape))
+        raised = apply("shift_left", byte, index_value(4 - position % 2 * 4, kind.dtype))
+        shift = "shift_right_arithmetic" if kind.dtype.kind == "i" else "shift_right_logical"
+        nibble = graph.map(axis_vars(kind.shape), apply(shift, raised, const(4, kind.dtype)), kind.dtype, node.source)
+        return Value(kind.shape, kind.dtype, nibble)
     if not kind.is_pair:
         return Value(kind.shape, kind.dtype, load(node, indices))
     return Value(kind.shape, kind.dtype, load(node, (*indices, ZERO)), load(node, (*indices, constant(1))))
@@ -66,7 +73,7 @@ def on_host(array: Any, aval: Any) -> np.ndarray:
 
 def may_be_formula(array: Any, kind: ArrayType) -> bool:
     """Whether an array is worth reading, to see if it is uniform or a ramp."""
-    is_discrete = not kind.is_pair and (is_integer(kind.dtype) or kind.dtype == BOOL)
+    is_discrete = not kind.is_pair and not kind.is_packed and (is_integer(kind.dtype) or kind.dtype == BOOL)
     size = math.prod(kind.shape)
     is_cheap = isinstance(array, np.ndarray) or size == max(kind.shape, default=1)
     return is_discrete and is_readable(array) and is_cheap and size <= _LONGEST_RAMP
@@ -94,7 +101,8 @@ class Constants:
             if expr := _as_formula(array, kind):
                 value = Value(kind.shape, kind.dtype, expr)
             else:
-                value = input_value(self._graph.constant(array, kind.stored_shape, kind.dtype), kind)
+                node = self._graph.constant(array, kind.stored_shape, kind.dtype)
+                value = input_value(self._graph, node, kind)
             self._values[identity, kind] = value
         return self._values[identity, kind]
 

@@ -14,6 +14,12 @@ _NO_RULE = {
     "scan": f"unrolled, it would pass the limit of {MAX_STEPS:,} equations in a program",
     "shard_map": "it spans several devices (call megakernel inside the shard_map)",
 }
+# What gives the same on 4-bit integers as on the bytes that hold them.
+_MOVES = frozenset(
+    {"reshape", "squeeze", "transpose", "broadcast_in_dim", "slice", "split", "unstack", "rev", "tile"}
+    | {"concatenate", "stack", "pad", "gather", "dynamic_slice", "select_n"}
+)
+_WIDENS = frozenset({"convert_element_type", "dot_general", "ragged_dot_general"})
 
 
 def unsupported_reason(eqn: Any) -> str | None:
@@ -35,7 +41,7 @@ def check(trace: Trace) -> None:
             f"{MAX_STEPS:,}. Keep the outermost loop outside the megakernel."
         )
     for slot in trace.results:
-        if slot.type is None and slot not in trace.arguments:
+        if (slot.type is None or slot.type.is_packed) and slot not in trace.arguments:
             raise UnsupportedError(f"A megakernel cannot return {_types([slot])}. Move it out of the step.")
 
 
@@ -53,10 +59,16 @@ def _reason(step: Step) -> str | None:
     for slot in (*step.inputs, *step.outputs):
         if slot.type is None:
             return f"arrays of type {_types([slot])} are not supported"
+    if step.name not in _MOVES and (_has_packed(step.outputs) or (_has_packed(step.inputs) and step.name not in _WIDENS)):
+        return "arrays of int4 or uint4 can only be moved, multiplied as matrices, or converted to a wider type"
     rule = rule_for(step)
     if rule.pairs == "refused" and has_pairs(step):
         return "it is not supported on complex numbers or PRNG keys"
     return rule.limit(step) if rule.limit else None
+
+
+def _has_packed(slots: Iterable[Slot]) -> bool:
+    return any(slot.type and slot.type.is_packed for slot in slots)
 
 
 def _types(slots: Iterable[Slot]) -> str:

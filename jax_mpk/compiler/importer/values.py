@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,15 +21,20 @@ I64 = np.dtype(np.int64)
 
 # Elements that are a pair of scalars, and the type of each half.
 _PAIRS: dict[str, DType] = {"complex64": F32, "complex128": F64, "key<fry>": U32}
+_PACKED: dict[str, DType] = {"int4": np.dtype(np.int8), "uint4": np.dtype(np.uint8)}
 
 
 class ArrayType(NamedTuple):
     shape: Shape
     dtype: DType  # of each half, if the elements are pairs
     is_pair: bool = False
+    is_packed: bool = False  # 4-bit integers: held as bytes, but stored two to a byte, the first one low
 
     @property
     def stored_shape(self) -> Shape:
+        if self.is_packed:
+            is_even = self.shape and self.shape[-1] % 2 == 0
+            return (*self.shape[:-1], self.shape[-1] // 2) if is_even else ((math.prod(self.shape) + 1) // 2,)
         return (*self.shape, 2) if self.is_pair else self.shape
 
 
@@ -43,6 +49,8 @@ def _array_type(shape: Shape, dtype: Any) -> ArrayType | None:
         return None
     if str(dtype) in _PAIRS:
         return ArrayType(shape, _PAIRS[str(dtype)], True)
+    if str(dtype) in _PACKED:
+        return ArrayType(shape, _PACKED[str(dtype)], is_packed=True)
     return ArrayType(shape, dtype) if dtype in C_NAMES else None
 
 

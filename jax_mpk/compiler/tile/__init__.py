@@ -20,7 +20,7 @@ from jax_mpk.compiler.tile.builder import Spill
 from jax_mpk.compiler.tile.context import Context
 from jax_mpk.compiler.tile.heavy import heavy_stage
 from jax_mpk.compiler.tile.light import node_stage, write_stage
-from jax_mpk.compiler.tile.regions import Wait, overlap
+from jax_mpk.compiler.tile.regions import Wait, merged_splits, overlap
 from jax_mpk.compiler.tile.stage import AttentionCall, Stage
 
 
@@ -93,7 +93,8 @@ def _with_spills(context: Context, build: Callable[[], Stage]) -> Stage:
             return build()
         except Spill as spill:
             flow.stored.add(spill.node)
-            flow.note(spill.node.source, "work that is too large to repeat in its readers has a stage of its own")
+            if not spill.is_address:  # a loader can only ever get one from another stage
+                flow.note(spill.node.source, "work that is too large to repeat in its readers has a stage of its own")
 
 
 def _find_waits(stages: list[Stage]) -> dict[Stage, list[Wait]]:
@@ -106,8 +107,6 @@ def _find_waits(stages: list[Stage]) -> dict[Stage, list[Wait]]:
                 producer, write = writers[read.buffer]
                 needed[producer] = overlap(stage, read, producer, write) | needed.get(producer, False)
         if isinstance(stage.call, AttentionCall) and stage.call.exchange:
-            splits, task = stage.call.tiling.splits, np.arange(stage.tasks)
-            same_group = task[:, None] // splits == task // splits
-            needed[stage] = same_group & (task[:, None] % splits == splits - 1) & (task < task[:, None])
+            needed[stage] = merged_splits(stage)
         waits[stage] = [Wait.covering(producer, matrix) for producer, matrix in needed.items()]
     return waits

@@ -24,8 +24,8 @@ _MAX_STAGED_BYTES = 16 << 10
 class Spill(Exception):  # noqa: N818 (a request, not an error)
     """The stage cannot recompute `node`: it must get a stage of its own."""
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, is_address: bool = False) -> None:
+        self.node, self.is_address = node, is_address
 
 
 class _Table(NamedTuple):
@@ -78,7 +78,7 @@ class Builder:
             inlined = self._on_load(access)
             if any(isinstance(inner.attr, Local) for inner in loads(inlined)) or len(walk(inlined)) > 32:
                 if not self._in_memory(access.attr):
-                    raise Spill(access.attr)
+                    raise Spill(access.attr, is_address=True)
             return inlined
 
         return Rewriter({}, on_load)(expr)

@@ -15,8 +15,6 @@ from jax_mpk.compiler.tile.builder import Builder
 from jax_mpk.compiler.tile.context import Context, cut
 from jax_mpk.compiler.tile.stage import AttentionCall, Phase, ProductCall, Stage
 
-SPAN_LEVEL = -1  # before the prologue, so that an idle split can leave early
-
 
 def heavy_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     build = _product_stage if isinstance(anchor.heavy, Product) else _attention_stage
@@ -117,8 +115,8 @@ def _attention_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     local_span = span
     if span[1].reads:
         held = builder.local("span", (2,), span[1].dtype)
-        held.level = SPAN_LEVEL
-        stage.prologue += [Phase((), held, (ZERO + side,), end, SPAN_LEVEL) for side, end in enumerate(span)]
+        for side, end in enumerate(span):
+            builder.assign((), held, (ZERO + side,), end)
         local_span = tuple(load(held, (ZERO + side,)) for side in range(2))
     builder.assign((m, k), query, (m.index, k.index), builder.inline(substitute(attention.query, bindings)))
     key, value = (_patched(builder, stream.at(bindings), s) for stream in (attention.key, attention.value))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var
-from jax_mpk.compiler.tile.stage import Access, Stage
+from jax_mpk.compiler.tile.stage import Access, AttentionCall, Stage
 
 Bounds = tuple[NDArray[np.int64], NDArray[np.int64]]
 # The box of each task, as a key: indices that depend on data are replaced by their static bounds.
@@ -57,6 +57,14 @@ def _overlap(a: _Boxes, b: _Boxes) -> NDArray[np.bool_]:
 def overlap(a: Stage, a_access: Access, b: Stage, b_access: Access) -> NDArray[np.bool_]:
     """For each task of `a` and each of `b`, whether the two accesses may share an element."""
     return _overlap(_boxes(a, a_access), _boxes(b, b_access))
+
+
+def merged_splits(stage: Stage) -> NDArray[np.bool_]:
+    """For each two tasks of attention, whether the first leads a group and merges the second's sums."""
+    assert isinstance(stage.call, AttentionCall)
+    splits, task = stage.call.tiling.splits, np.arange(stage.tasks)
+    same_group = task[:, None] // splits == task // splits
+    return same_group & (task[:, None] % splits == splits - 1) & (task < task[:, None])
 
 
 def hulls_overlap(a: Access, b: Access) -> bool:
