@@ -76,6 +76,11 @@ class Tokenizer:
                 tokens += self._literal.encode(part.replace(mark, ""), add_special_tokens=False).ids
         return tokens
 
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        """Each token's id, but for the few that were added after training."""
+        return dict(self._inner.get_vocab(with_added_tokens=False))
+
     @cached_property
     def _literal(self) -> tokenizers.Tokenizer:
         """A copy that reads the spellings of control tokens as ordinary text."""

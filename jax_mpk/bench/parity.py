@@ -12,9 +12,10 @@ import numpy as np
 
 from jax_mpk.generation.prefill import quick_jit
 from jax_mpk.generation.sampling import Controls, candidates
-from jax_mpk.generation.step import full_precision
+from jax_mpk.generation.step import Layout, full_precision
 from jax_mpk.models import Cache, Decoder, Span
-from jax_mpk.models.attention import LayerCache, LayerKind
+from jax_mpk.models.attention import LayerKind
+from jax_mpk.models.caches import LayerCache, capacity_of, read
 
 _FLOAT32_TOLERANCE = 1e-4
 _TOKEN_MARGIN = 8  # in units of a logit's allowed root-mean-square error
@@ -37,13 +38,19 @@ class Reference:
     """
 
     def __init__(
-        self, model: Decoder, cache: Cache, tokens: jax.Array, positions: jax.Array, controls: Controls
+        self,
+        model: Decoder,
+        cache: Cache,
+        tokens: jax.Array,
+        positions: jax.Array,
+        controls: Controls,
+        layout: Layout,
     ) -> None:
-        self._positions = positions
-        self._written, self._logits = _run(model, cache, tokens, positions, jnp.dtype(jnp.float32))
+        span = self._span = _span(layout, positions, capacity_of(cache[0], layout.pages))
+        self._written, self._logits = _run(model, cache, tokens, span, jnp.dtype(jnp.float32))
         self._allowed = logit_error = _FLOAT32_TOLERANCE
         if model.dtype != jnp.float32:
-            written, logits = _run(model, cache, tokens, positions, model.dtype)
+            written, logits = _run(model, cache, tokens, span, model.dtype)
             least = 2 * float(jnp.finfo(model.dtype).eps)
             self._allowed = max(2 * _distance(written, self._written), least)
             logit_error = max(2 * _distance(logits, self._logits), least)
@@ -52,14 +59,19 @@ class Reference:
         self._least_logits = np.where(kept, self._logits, np.inf).min(-1) - margin
 
     def judge(self, cache: Cache, tokens: jax.Array) -> Parity:
-        """Checks the slots that the step wrote, and that it chose tokens which the sampler allows."""
-        error = _distance(np.array([_slot(layer, self._positions) for layer in cache]), self._written)
+        """Checks the slots that the step wrote, and that it chose tokens which the sampler allows.
+
+        Of a tree only the root's slot is checked, since the loop's later steps overwrite the others.
+        """
+        error = _distance(np.array([_slot(layer, self._span) for layer in cache]), self._written)
         if not error <= self._allowed:
             raise ParityError(
                 f"The new keys and values are {error:.2g} from XLA's float32 result, "
                 f"where {self._allowed:.2g} is allowed."
             )
-        for logits, least, token in zip(self._logits, self._least_logits, tokens.tolist(), strict=True):
+        for logits, least, token in zip(
+            self._logits, self._least_logits, tokens.ravel().tolist(), strict=True
+        ):
             if not (0 <= token < len(logits) and logits[token] >= least):
                 raise ParityError(f"Token {token} was chosen, which XLA's logits rule out.")
         return Parity(error, self._allowed)
@@ -70,41 +82,46 @@ def _distance(values: np.ndarray, truth: np.ndarray) -> float:
 
 
 def _run(
-    model: Decoder, cache: Cache, tokens: jax.Array, positions: jax.Array, dtype: Any
+    model: Decoder, cache: Cache, tokens: jax.Array, span: Span, dtype: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     with full_precision(dtype):
-        x, written = _embed(model, tokens, positions, dtype), []
+        x, written = _embed(model, tokens, span, dtype), []
         for layer, kind, layer_cache in zip(model.layers, model.config.layers, cache, strict=True):
-            x, slot = _layer(layer, x, positions, layer_cache, kind)
+            x, slot = _layer(layer, x, span, layer_cache, kind)
             written.append(np.asarray(slot))
         return np.array(written), np.asarray(_logits(model, x))
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda array: array.astype(dtype), tree)
+    """Quantised values, of one byte each, stay as they are."""
+    return jax.tree.map(lambda array: array if array.dtype.itemsize == 1 else array.astype(dtype), tree)
 
 
-def _written_slot(cache: LayerCache, positions: jax.Array) -> jax.Array:
-    return jnp.stack([array[jnp.arange(len(array)), :, positions] for array in cache]).astype(jnp.float32)
+def _written_slot(cache: LayerCache, span: Span) -> jax.Array:
+    rows = jnp.arange(len(span.first_slots))
+    return jnp.stack([read(part, span.pages)[rows, :, span.first_slots] for part in cache]).astype(
+        jnp.float32
+    )
 
 
 _slot, _candidates = quick_jit(_written_slot), quick_jit(candidates)
+_span = quick_jit(Layout.span, static_argnums=2)
 
 
 @partial(quick_jit, static_argnums=3)
-def _embed(model: Decoder, tokens: jax.Array, positions: jax.Array, dtype: Any) -> jax.Array:
-    return _cast(model, dtype).embed(tokens[:, None], positions[:, None])
+def _embed(model: Decoder, tokens: jax.Array, span: Span, dtype: Any) -> jax.Array:
+    return _cast(model, dtype).embed(tokens.reshape(span.positions.shape), span.positions)
 
 
 @partial(quick_jit, static_argnums=4)
 def _layer(
-    layer: Any, x: jax.Array, positions: jax.Array, cache: LayerCache, kind: LayerKind
+    layer: Any, x: jax.Array, span: Span, cache: LayerCache, kind: LayerKind
 ) -> tuple[jax.Array, jax.Array]:
-    span = Span.causal(positions, 1, cache[0].shape[2]).seen_by(kind)
-    x, cache = _cast(layer, x.dtype)(x, span, _cast(cache, x.dtype))
-    return x, _written_slot(cache, positions)
+    x, cache = _cast(layer, x.dtype)(x, span.seen_by(kind), _cast(cache, x.dtype))
+    return x, _written_slot(cache, span)
 
 
 @quick_jit
 def _logits(model: Decoder, x: jax.Array) -> jax.Array:
-    return _cast(model, x.dtype).logits(x)[:, 0].astype(jnp.float32)
+    """[B * T, V]."""
+    return _cast(model, x.dtype).logits(x).reshape(-1, model.config.vocabulary).astype(jnp.float32)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import jax
 
 import jax_mpk
-from jax_mpk.generation.step import bytes_per_step, compile_loop, require_engine
+from jax_mpk.generation.step import compile_loop, require_engine
 
 from .parity import Reference
 from .workload import Workload
@@ -33,7 +33,9 @@ class Timing:
 class Result:
     shape: str
     dtype: str
+    features: list[str]  # what sets it apart from the plain step
     batch: int
+    tokens: int
     position: int
     capacity: int
     bytes_per_step: int
@@ -56,25 +58,25 @@ def measure(
     """
     on_phase("drawing weights")
     batch, steps = workload.batch, workload.steps
-    weights, cache, tokens, positions, controls = workload.random_arguments()
+    weights, cache, *inputs = workload.random_arguments()
     model = jax.tree.unflatten(jax.tree.structure(workload.model), weights)
-    step_bytes = bytes_per_step(model, batch, workload.position + (steps - 1) / 2)
+    step_bytes = workload.bytes_per_step()
     on_phase("running the reference")
-    reference = Reference(model, cache, tokens, positions, controls)
+    reference = Reference(model, cache, *inputs)
 
     timings = {}
     for engine in engines:
         require_engine(engine)
         on_phase(f"compiling for {engine}")
         started = time.perf_counter()
-        loop = compile_loop(model, engine, steps, batch, workload.slots, controls)
+        loop = compile_loop(model, engine, steps, cache, *inputs)
         compile_seconds = time.perf_counter() - started
 
         on_phase(f"timing {engine}")
         seconds = []
         for run in range(1 + repeats):
             started = time.perf_counter()
-            (cache, _, _), chosen = loop(weights, cache, tokens, positions, controls)
+            (cache, _, _), chosen = loop(weights, cache, *inputs)
             chosen.block_until_ready()
             seconds.append((time.perf_counter() - started) / steps)
             if engine == "mpk":
@@ -83,13 +85,20 @@ def measure(
                 parity = reference.judge(cache, chosen[0])
         step = statistics.median(seconds[1:])
         timings[engine] = Timing(
-            step * 1e6, batch / step, step_bytes / step / 1e9, compile_seconds, parity.error, parity.allowed
+            step * 1e6,
+            batch * workload.tokens / step,
+            step_bytes / step / 1e9,
+            compile_seconds,
+            parity.error,
+            parity.allowed,
         )
 
     return Result(
         shape=workload.name,
         dtype=model.dtype.name,
+        features=workload.features,
         batch=batch,
+        tokens=workload.tokens,
         position=workload.position,
         capacity=workload.slots,
         bytes_per_step=step_bytes,

@@ -1,4 +1,4 @@
-"""A decode step to measure: a model's dimensions, a batch, a position and a way of sampling."""
+"""A decode step to measure: a model's dimensions, a batch, a position, a cache and a way of sampling."""
 
 from __future__ import annotations
 
@@ -6,12 +6,23 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from jax_mpk.generation.sampling import Sampling
-from jax_mpk.generation.step import Step, abstract_arguments, require_batch, step_function
+from jax_mpk.generation.step import (
+    Layout,
+    Step,
+    bytes_per_step,
+    require_batch,
+    require_tree,
+    shapes_of,
+    step_function,
+)
+from jax_mpk.generation.trees import ancestors_of
 from jax_mpk.models import Decoder, random_cache, with_random_weights
 from jax_mpk.models.memory import shortage, size_in_bytes
+
+from .routing import settle_routing
 
 SPARE_SLOTS = 128
 
@@ -25,13 +36,25 @@ class Workload:
     capacity: int | None = None  # by default, SPARE_SLOTS beyond the position
     sampling: Sampling = field(default_factory=Sampling)
     steps: int = 1
+    tokens: int = 1  # of each row in a step; several form a tree, as in speculation
+    page_size: int | None = None  # makes the cache a pool of pages, dealt to the rows at random
+    int8_cache: bool = False
 
     def __post_init__(self) -> None:
         require_batch(self.batch)
-        end, context = self.position + self.steps, self.model.config.context
+        require_tree(self.model, self.tokens)
+        if self.page_size is not None and not 1 <= self.page_size <= self.model.config.context:
+            raise ValueError(f"A page must hold from 1 token to the whole context, not {self.page_size:,}.")
+        if self.int8_cache and self.model.dtype == np.float32:
+            raise ValueError(
+                "An int8 cache is not supported with float32, where one rounding would fail parity: "
+                "use bfloat16 or float16."
+            )
+        end, context = self.position + self.steps + self.tokens - 1, self.model.config.context
         if self.position < 0:
             raise ValueError(f"The position must be 0 or more, not {self.position}.")
         reach = f"Position {self.position:,}" + (f" plus {self.steps} steps" if self.steps > 1 else "")
+        reach += f" with {self.tokens} tokens a step" if self.tokens > 1 else ""
         if end > context:
             raise ValueError(f"{reach} is beyond the context of {self.name}, {context:,} tokens.")
         if not end <= self.slots < 2**31:
@@ -39,14 +62,33 @@ class Workload:
 
     @property
     def slots(self) -> int:
-        return self.position + SPARE_SLOTS if self.capacity is None else self.capacity
+        """For each row, in whole pages."""
+        slots = self.position + SPARE_SLOTS if self.capacity is None else self.capacity
+        return slots + -slots % (self.page_size or 1)
+
+    @property
+    def features(self) -> list[str]:
+        """What sets it apart from the plain step."""
+        named = {
+            f"{self.model.quantize} weights": self.model.quantize,
+            f"{self.tokens} tokens": self.tokens > 1,
+            f"pages of {self.page_size}": self.page_size,
+            "int8 cache": self.int8_cache,
+        }
+        return [name for name, is_used in named.items() if is_used]
+
+    def bytes_per_step(self) -> int:
+        middle = self.position + (self.steps - 1) / 2
+        return bytes_per_step(self.model, self.batch, middle, self.tokens, self.int8_cache)
 
     def step(self) -> Step:
         """The step that generate would run."""
         return step_function(jax.tree.structure(self.model))
 
     def abstract_arguments(self) -> tuple[Any, ...]:
-        return abstract_arguments(self.model, self.batch, self.slots, self.sampling.controls())
+        cache = self.model.cache_shapes(*self._cache_size(), self.int8_cache)
+        pages = self.page_size and jax.ShapeDtypeStruct((self.batch, self.slots // self.page_size), np.int32)
+        return tuple(shapes_of((jax.tree.leaves(self.model), cache, *self._inputs(pages))))
 
     def require_room(self) -> None:
         if problem := shortage(size_in_bytes(self.abstract_arguments())):
@@ -57,10 +99,25 @@ class Workload:
     def random_arguments(self) -> tuple[Any, ...]:
         """The step's arguments, drawn on the device. The same on every call, given a sampling seed."""
         self.require_room()
-        return (
-            jax.tree.leaves(with_random_weights(self.model)),
-            random_cache(self.model, self.batch, self.slots),
-            jnp.arange(self.batch, dtype=jnp.int32) % self.model.config.vocabulary,
-            jnp.full(self.batch, self.position, jnp.int32),
-            jax.device_put(self.sampling.controls()),
-        )
+        model, pages = with_random_weights(self.model), None
+        if model.config.routing:
+            settle_routing(model)
+        if self.page_size:
+            pages = np.random.default_rng(0).permutation(self._cache_size()[0]).astype(np.int32)
+            pages = pages.reshape(self.batch, -1)
+        cache = random_cache(self.model, *self._cache_size(), int8=self.int8_cache)
+        return jax.tree.leaves(model), cache, *jax.device_put(self._inputs(pages))
+
+    def _cache_size(self) -> tuple[int, int]:
+        if self.page_size is None:
+            return self.batch, self.slots
+        return self.batch * self.slots // self.page_size, self.page_size
+
+    def _inputs(self, pages: Any) -> tuple[Any, ...]:
+        tokens = np.arange(self.batch * self.tokens, dtype=np.int32) % self.model.config.vocabulary
+        ancestors = None
+        if self.tokens > 1:
+            binary_tree = ancestors_of([node // 2 for node in range(self.tokens - 1)])
+            tokens, ancestors = tokens.reshape(self.batch, -1), np.tile(binary_tree, (self.batch, 1))
+        positions = np.full(self.batch, self.position, np.int32)
+        return tokens, positions, self.sampling.controls(), Layout(ancestors, pages)

@@ -21,6 +21,8 @@ EXAMPLES = (
     "bench smollm2-135m qwen3-0.6b llama-3.2-1b",
     "bench llama-3.2-1b --batch 8 --position 4096 --json",
     "bench llama-3.2-1b --temperature 0.8 --top-p 0.9 --no-xla",
+    "bench qwen3-8b --quantize int4 --compare",
+    "bench llama-3.2-1b --batch 8 --position 1024 --page-size 16 --compare",
     "bench --list",
 )
 
@@ -35,6 +37,14 @@ def bench(
     position: options.Position = 128,
     capacity: options.Capacity = None,
     dtype: options.DType = None,
+    quantize: options.Quantize = None,
+    tokens: options.Tokens = 1,
+    page_size: options.PageSize = None,
+    int8_cache: options.Int8Cache = False,
+    compare: Annotated[
+        bool,
+        typer.Option("--compare", help="Also time the step without those four options, and give the ratio."),
+    ] = False,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
@@ -57,10 +67,16 @@ def bench(
         return
     sampling = Sampling(temperature, top_k, top_p, seed)
     names = [*(shapes or []), *([] if model is None else [model])] or [options.DEFAULT_SHAPE]
-    workloads = [
-        Workload(name, find_shape(name, dtype, name == model), batch, position, capacity, sampling, steps)
-        for name in names
-    ]
+    workloads = []
+    for name in names:
+        decoder = find_shape(name, dtype, quantize, name == model)
+        common = (batch, position, capacity, sampling, steps)
+        workload = Workload(name, decoder, *common, tokens, page_size, int8_cache)
+        if compare and not workload.features:
+            raise ValueError("--compare needs --quantize, --tokens, --page-size or --int8-cache.")
+        if compare:
+            workloads.append(Workload(name, find_shape(name, dtype, None, name == model), *common))
+        workloads.append(workload)
     for workload in workloads:
         workload.require_room()
 
@@ -78,10 +94,12 @@ def bench(
             shown.hide()
             ours = result.timings["mpk"]
             note(
-                f"{result.shape}: parity holds (error {ours.parity_error:.2g}, allowed "
+                f"{_title(result)}: parity holds (error {ours.parity_error:.2g}, allowed "
                 f"{ours.parity_allowed:.2g}); {ours.step_us:,.1f} us a step"
             )
 
+    pairs = list(zip(results[::2], results[1::2], strict=True)) if compare else []
+    ratios = [(other, other.timings["mpk"].step_us / plain.timings["mpk"].step_us) for plain, other in pairs]
     if as_json:
         document = {
             "device": device_name(),
@@ -91,6 +109,7 @@ def bench(
             "repeats": repeats,
             "sampling": dataclasses.asdict(sampling),
             "results": [dataclasses.asdict(result) for result in results],
+            "time_over_plain": {result.shape: ratio for result, ratio in ratios},
         }
         print(json.dumps(document, indent=2))
         return
@@ -100,6 +119,12 @@ def bench(
         f"{'greedy' if sampling.greedy else 'sampled'}, median of {repeats} loops of {steps} steps"
     )
     console().print(_table(results, bandwidth))
+    for result, ratio in ratios:
+        print(f"{printable(_title(result))}: a step takes {ratio:.2f}x the plain step's time")
+
+
+def _title(result: Result) -> str:
+    return ", ".join([result.shape, *result.features])
 
 
 def _table(results: list[Result], bandwidth: float) -> Table:
@@ -109,7 +134,7 @@ def _table(results: list[Result], bandwidth: float) -> Table:
     for heading in ("us/step", "tokens/s", "GB/s", "of floor", "vs XLA", "compile s"):
         table.add_column(heading, justify="right", no_wrap=True)
     for result in results:
-        labels = iter([printable(result.shape), result.dtype, ""])
+        labels = iter([printable(result.shape), ", ".join([result.dtype, *result.features]), ""])
         for engine, timing in result.timings.items():
             table.add_row(
                 next(labels),
@@ -121,6 +146,6 @@ def _table(results: list[Result], bandwidth: float) -> Table:
                 f"{result.speedup:.2f}x" if result.speedup and engine == "mpk" else "",
                 f"{timing.compile_seconds:.1f}",
             )
-        floor = (f"{result.floor_us:,.1f}", f"{result.batch * 1e6 / result.floor_us:,.1f}")
+        floor = (f"{result.floor_us:,.1f}", f"{result.batch * result.tokens * 1e6 / result.floor_us:,.1f}")
         table.add_row(next(labels), "floor", *floor, f"{bandwidth / 1e9:,.1f}", end_section=True)
     return table

@@ -11,7 +11,7 @@ import typer
 
 from . import options
 from .generate import report, show_phase
-from .loading import load_model
+from .loading import load_models
 from .terminal import activity, note, write
 
 EXAMPLES = ("chat", 'chat --system "Answer in French." --temperature 0.7')
@@ -26,13 +26,17 @@ def chat(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     dtype: options.DType = None,
+    quantize: options.Quantize = None,
     engine: options.Engine = options.EngineName.mpk,
+    speculate: options.Speculate = None,
+    draft: options.Draft = None,
+    tree_size: options.TreeSize = None,
 ) -> None:
     """Talk to a model, one line a turn. /reset starts afresh; /exit, Ctrl-D or Ctrl-C leaves."""
     from jax_mpk.generation import Chat, Sampling
 
     Sampling(temperature, top_k, top_p, seed)  # refuses bad values before anything is loaded
-    decoder = load_model(model, dtype)
+    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size)
     conversation = Chat(
         decoder,
         system=system,
@@ -42,6 +46,7 @@ def chat(
         top_p=top_p,
         seed=seed,
         engine=engine.value,
+        **speculation,
     )
     for line in _lines():
         if line.strip() in ("/exit", "/quit"):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from . import options
-from .loading import device_name, load_model
+from .loading import device_name, load_models
 from .terminal import Activity, activity, note, write
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ EXAMPLES = (
     'generate "Why is the sky blue?"',
     'generate --temperature 0.8 --top-p 0.9 --seed 1 "Write a haiku."',
     'generate --model openai-community/gpt2 --raw --max-tokens 40 "Once upon a time"',
+    'generate --quantize int8 --speculate lookup "Repeat after me: one, two, three, four."',
 )
 
 
@@ -32,7 +33,11 @@ def generate(
     top_p: options.TopP = None,
     seed: options.Seed = None,
     dtype: options.DType = None,
+    quantize: options.Quantize = None,
     engine: options.Engine = options.EngineName.mpk,
+    speculate: options.Speculate = None,
+    draft: options.Draft = None,
+    tree_size: options.TreeSize = None,
 ) -> None:
     """Answer or continue a prompt. The new text goes to stdout, and the figures to stderr."""
     from jax_mpk import generation
@@ -41,7 +46,7 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     if not text:
         raise ValueError("The prompt is empty.")
-    decoder = load_model(model, dtype)
+    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size)
     if not raw and decoder.tokenizer is not None and decoder.tokenizer.template is None:
         note("This checkpoint has no chat template, so the prompt is continued as raw text.")
     with activity() as shown:
@@ -55,6 +60,7 @@ def generate(
             seed=seed,
             raw=raw,
             engine=engine.value,
+            **speculation,
             on_text=lambda row, piece: write(piece),
             on_phase=lambda phase: show_phase(shown, phase),
         )
@@ -75,11 +81,13 @@ def report(model: Decoder, completion: Completion) -> None:
     elif completion.finish == "length":
         note("Stopped at --max-tokens.")
     cost = completion.statistics
+    weights = f" with {model.quantize} weights" if model.quantize else ""
+    speculated = f", {cost.tokens_per_step:.2f} tokens a step" if cost.speculated else ""
     note(
-        f"engine {cost.engine}, back end {device_name()}, {model.dtype.name}: "
+        f"engine {cost.engine}, back end {device_name()}, {model.dtype.name}{weights}: "
         f"compile {cost.compile_seconds:.1f} s, prefill {cost.prefill_seconds:.1f} s, "
         f"{len(completion.tokens)} tokens at {cost.tokens_per_second:,.1f} tokens/s, "
-        f"{cost.gigabytes_per_second:,.1f} GB/s"
+        f"{cost.gigabytes_per_second:,.1f} GB/s{speculated}"
     )
 
 

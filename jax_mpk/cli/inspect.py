@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -43,6 +43,10 @@ def explain(
     position: options.Position = 128,
     capacity: options.Capacity = None,
     dtype: options.DType = None,
+    quantize: options.Quantize = None,
+    tokens: options.Tokens = 1,
+    page_size: options.PageSize = None,
+    int8_cache: options.Int8Cache = False,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
@@ -57,7 +61,19 @@ def explain(
 ) -> None:
     """Show how a decode step is planned. Needs no weights and no GPU."""
     _require_writable("--graph", graph, (".svg", ".dot"))
-    workload = _workload(shape, model, dtype, batch, position, capacity, temperature, top_k, top_p)
+    workload = _workload(
+        shape,
+        model,
+        dtype,
+        quantize,
+        (temperature, top_k, top_p),
+        batch=batch,
+        position=position,
+        capacity=capacity,
+        tokens=tokens,
+        page_size=page_size,
+        int8_cache=int8_cache,
+    )
     with activity() as shown:
         shown.show("planning")
         report = jax_mpk.explain(workload.step(), *workload.abstract_arguments(), target=target)
@@ -74,6 +90,10 @@ def profile(
     position: options.Position = 128,
     capacity: options.Capacity = None,
     dtype: options.DType = None,
+    quantize: options.Quantize = None,
+    tokens: options.Tokens = 1,
+    page_size: options.PageSize = None,
+    int8_cache: options.Int8Cache = False,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
@@ -87,7 +107,19 @@ def profile(
     """Run a decode step on random weights, and show where its time goes."""
     _require_writable("--trace", trace, (".json",))
     _require_writable("--timeline", timeline, (".svg",))
-    workload = _workload(shape, model, dtype, batch, position, capacity, temperature, top_k, top_p)
+    workload = _workload(
+        shape,
+        model,
+        dtype,
+        quantize,
+        (temperature, top_k, top_p),
+        batch=batch,
+        position=position,
+        capacity=capacity,
+        tokens=tokens,
+        page_size=page_size,
+        int8_cache=int8_cache,
+    )
     with activity() as shown:
         shown.show("drawing weights")
         arguments = workload.random_arguments()
@@ -106,21 +138,18 @@ def _workload(
     shape: str | None,
     model: str | None,
     dtype: options.DTypeName | None,
-    batch: int,
-    position: int,
-    capacity: int | None,
-    temperature: float | None,
-    top_k: int | None,
-    top_p: float | None,
+    quantize: options.FormatName | None,
+    sampler: tuple[float | None, int | None, float | None],
+    **step: Any,
 ) -> Workload:
     from jax_mpk.bench import Workload
     from jax_mpk.generation import Sampling
 
     if shape is not None and model is not None:
         raise ValueError("Give a named shape or --model, not both.")
-    sampling = Sampling(temperature, top_k, top_p, seed=0)
+    sampling = Sampling(*sampler, seed=0)
     name = next(name for name in (shape, model, options.DEFAULT_SHAPE) if name is not None)
-    return Workload(name, find_shape(name, dtype, model is not None), batch, position, capacity, sampling)
+    return Workload(name, find_shape(name, dtype, quantize, model is not None), sampling=sampling, **step)
 
 
 def _require_writable(option: str, path: Path | None, suffixes: tuple[str, ...]) -> None:

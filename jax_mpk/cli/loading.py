@@ -4,16 +4,34 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from .options import DTypeName
+from .options import DTypeName, FormatName, MethodName
 from .terminal import activity
 
 if TYPE_CHECKING:
     from jax_mpk.models import Decoder
 
 
-def load_model(name_or_folder: str, dtype: DTypeName | None) -> Decoder:
+def load_models(
+    name_or_folder: str,
+    dtype: DTypeName | None,
+    quantize: FormatName | None,
+    speculate: MethodName | None,
+    draft: str | None,
+    tree_size: int | None,
+) -> tuple[Decoder, dict[str, Any]]:
+    """The model, and generate's options for speculation. A draft is loaded in the same dtype and format."""
+    from jax_mpk.generation.speculation import require_options
+
+    method = speculate and speculate.value
+    require_options(method, draft is not None, tree_size)
+    model = _load(name_or_folder, dtype, quantize)
+    drafter = None if draft is None else _load(draft, dtype, quantize)
+    return model, {"speculate": method, "draft": drafter, "tree_size": tree_size}
+
+
+def _load(name_or_folder: str, dtype: DTypeName | None, quantize: FormatName | None) -> Decoder:
     from huggingface_hub.utils import disable_progress_bars
 
     from jax_mpk.models import load
@@ -25,17 +43,20 @@ def load_model(name_or_folder: str, dtype: DTypeName | None) -> Decoder:
         return load(
             name_or_folder,
             dtype and dtype.value,
+            quantize=quantize and quantize.value,
             on_progress=lambda done, total: shown.show("loading", done, total),
         )
 
 
-def find_shape(name: str, dtype: DTypeName | None, may_be_checkpoint: bool) -> Decoder:
+def find_shape(
+    name: str, dtype: DTypeName | None, quantize: FormatName | None, may_be_checkpoint: bool
+) -> Decoder:
     """A model without weights, from the table of shapes or from a checkpoint's config.json."""
     from jax_mpk.models import SHAPES, abstract_model, load_abstract
 
     if may_be_checkpoint and (name not in SHAPES or os.path.isdir(name)):
-        return load_abstract(name, dtype and dtype.value)
-    return abstract_model(name, (dtype or DTypeName.bfloat16).value)
+        return load_abstract(name, dtype and dtype.value, quantize=quantize and quantize.value)
+    return abstract_model(name, (dtype or DTypeName.bfloat16).value, quantize=quantize and quantize.value)
 
 
 def device_name() -> str:

@@ -22,7 +22,17 @@ class EngineName(StrEnum):
     xla = "xla"
 
 
-_SAMPLING = "Sampling"
+class FormatName(StrEnum):
+    int8 = "int8"
+    fp8 = "fp8"
+    int4 = "int4"
+
+
+class MethodName(StrEnum):
+    lookup = "lookup"
+
+
+_SAMPLING, _SPECULATION = "Sampling", "Speculation"
 
 Model = Annotated[
     str,
@@ -37,6 +47,7 @@ ModelForShape = Annotated[
 DType = Annotated[
     DTypeName | None, Option(help="By default, the checkpoint's own; bfloat16 for a named shape.")
 ]
+Quantize = Annotated[FormatName | None, Option(help="Hold the weight matrices in this format.")]
 Engine = Annotated[EngineName, Option(help="mpk runs a step as one kernel; xla leaves it to XLA.")]
 MaxTokens = Annotated[int, Option("--max-tokens", "-n", min=1, help="The most new tokens.")]
 Temperature = Annotated[
@@ -49,6 +60,24 @@ TopP = Annotated[
     Option(help="Sample from the likeliest tokens that hold this probability.", rich_help_panel=_SAMPLING),
 ]
 Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help_panel=_SAMPLING)]
+Speculate = Annotated[
+    MethodName | None,
+    Option(
+        help="Guess tokens from earlier in the text, and check several a step.", rich_help_panel=_SPECULATION
+    ),
+]
+Draft = Annotated[
+    str | None,
+    Option(
+        metavar="NAME_OR_FOLDER", help="Guess with this smaller model instead.", rich_help_panel=_SPECULATION
+    ),
+]
+TreeSize = Annotated[
+    int | None, Option(help="Tokens checked in a step, 2 to 16. By default, 8.", rich_help_panel=_SPECULATION)
+]
+Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 16, checked as a tree.")]
+PageSize = Annotated[int | None, Option(help="Keep the cache in pages of so many tokens.")]
+Int8Cache = Annotated[bool, Option("--int8-cache", help="Keep keys and values as int8.")]
 Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 16.")]
 Position = Annotated[int, Option(help="Tokens already in the cache.")]
 Capacity = Annotated[int | None, Option(help="Slots in the cache. By default, the position plus 128.")]

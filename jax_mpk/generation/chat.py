@@ -29,9 +29,14 @@ class Chat:
         top_p: float | None = None,
         seed: int | None = None,
         engine: str = "mpk",
+        speculate: str | None = None,
+        draft: Decoder | None = None,
+        tree_size: int | None = None,
         capacity: int = 2048,
     ) -> None:
-        self._session = Session(model, engine, capacity)
+        self._session = Session(
+            model, engine, capacity, speculate=speculate, draft=draft, tree_size=tree_size
+        )
         self._model, self._tokenizer = model, require_tokenizer(model)
         if self._tokenizer.template is None:
             raise CheckpointError("The checkpoint has no chat template: use generate, or an instruct model.")

@@ -76,17 +76,20 @@ def _is(kind: type, value: object) -> bool:
 
 def choose(logits: jax.Array, controls: Controls, counter: ArrayLike) -> jax.Array:
     """A token for each row of logits [B, V]. Each value of counter gives independent draws."""
-    peak = logits.max(-1).astype(jnp.float32)
-    scores = logits
-    if controls.key is not None:
-        key = jax.random.fold_in(
-            jax.random.wrap_key_data(jnp.asarray(controls.key), impl="threefry2x32"), counter
-        )
-        scaled = _scale(logits, peak, controls)
-        scores = scaled + jax.random.gumbel(key, logits.shape, jnp.float32)
-        if controls.top_k is not None or controls.top_p is not None:
-            scores = jnp.where(_kept(logits, scaled, controls), scores, -jnp.inf)
-    return jnp.where(jnp.abs(peak) < jnp.inf, jax.lax.argmax(scores, 1, jnp.int32), NO_TOKEN)
+    best = jax.lax.argmax(scores_of(logits, controls, counter), 1, jnp.int32)
+    return jnp.where(jnp.abs(logits.max(-1).astype(jnp.float32)) < jnp.inf, best, NO_TOKEN)
+
+
+def scores_of(logits: jax.Array, controls: Controls, counter: ArrayLike) -> jax.Array:
+    """What choose takes the highest of."""
+    if controls.key is None:
+        return logits
+    key = jax.random.wrap_key_data(jnp.asarray(controls.key), impl="threefry2x32")
+    scaled = _scale(logits, logits.max(-1).astype(jnp.float32), controls)
+    scores = scaled + jax.random.gumbel(jax.random.fold_in(key, counter), logits.shape, jnp.float32)
+    if controls.top_k is None and controls.top_p is None:
+        return scores
+    return jnp.where(_kept(logits, scaled, controls), scores, -jnp.inf)
 
 
 def candidates(logits: jax.Array, controls: Controls) -> jax.Array:

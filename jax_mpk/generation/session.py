@@ -15,9 +15,12 @@ import jax_mpk
 from jax_mpk.models import Cache, Decoder
 from jax_mpk.models.memory import shortage, size_in_bytes
 
+from .loops import PlainLoop, SpeculativeLoop
 from .prefill import prefill
 from .sampling import NO_TOKEN, Sampling
-from .step import bytes_per_step, compile_loop, require_batch, require_engine
+from .speculation import NOTHING, Speculation
+from .step import require_batch, require_engine
+from .trees import MAX_TREE_SIZE
 
 Finish = Literal["stop", "length", "context"]
 Phase = Literal["compiling", "prefilling", "decoding"]
@@ -33,13 +36,16 @@ class Statistics:
     prefill_seconds: float
     decode_seconds: float
     steps: int  # whole chunks are run, so this may exceed the tokens kept
+    tokens: int  # that those steps gave
+    speculated: bool
+    tokens_per_step: float  # for each row: 1 without speculation
     batch: int
     bytes_per_step: int
     reused_tokens: int  # how much of the prompt was in the cache already
 
     @property
     def tokens_per_second(self) -> float:
-        return self.steps * self.batch / self.decode_seconds
+        return self.tokens / self.decode_seconds
 
     @property
     def gigabytes_per_second(self) -> float:
@@ -58,7 +64,16 @@ class Row:
 class Session:
     """Owns a cache. A single prompt that extends the previous call's text pays only for its new tokens."""
 
-    def __init__(self, model: Decoder, engine: str = "mpk", capacity: int = _SMALLEST_CACHE) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        engine: str = "mpk",
+        capacity: int = _SMALLEST_CACHE,
+        *,
+        speculate: str | None = None,
+        draft: Decoder | None = None,
+        tree_size: int | None = None,
+    ) -> None:
         if not isinstance(model, Decoder):
             raise TypeError(
                 f"Expected a model from jax_mpk.load, not {type(model).__name__}: "
@@ -67,10 +82,11 @@ class Session:
         require_engine(engine)
         self._model, self._engine = model, engine
         self._least_capacity = _positive("capacity", capacity)
-        self._weights = jax.tree.leaves(model)
-        if not all(isinstance(weight, jax.Array | np.ndarray) for weight in self._weights):
+        self._speculation = Speculation.of(model, speculate, draft, tree_size)
+        self._models = [model] if draft is None else [model, draft]
+        if not all(isinstance(weight, jax.Array | np.ndarray) for weight in jax.tree.leaves(self._models)):
             raise ValueError("This model has shapes but no weights: use jax_mpk.load or with_random_weights.")
-        self._cache: Cache | None = None
+        self._caches: list[Cache] = []
         self._cached: list[int] = []
 
     def run(
@@ -84,57 +100,72 @@ class Session:
     ) -> tuple[list[Row], Statistics]:
         model, context = self._model, self._model.config.context
         require_batch(len(prompts))
+        if self._speculation and len(prompts) > 1:
+            raise ValueError("Speculation is not supported for a batch: give one prompt at a time.")
         rows = [Row(self._checked_prompt(prompt)) for prompt in prompts]
         stops = set(self._checked_tokens(model.stop_tokens if stop_tokens is None else stop_tokens))
         max_tokens = _positive("max_tokens", max_tokens)
-        lengths = np.array([len(row.prompt) for row in rows], np.int32)
-        cache, reused = self._take_cache(rows, min(int(lengths.max()) + max_tokens, context))
-        capacity = cache[0][0].shape[2]
+        lengths = np.array([len(row.prompt) for row in rows])
+        limit = min(int(lengths.max()) + max_tokens, context)
+        caches, reused = self._take_caches(rows, limit)
 
         on_phase("compiling")
         started = time.perf_counter()
-        controls, chunk = jax.device_put(sampling.controls()), _chunk_steps()
-        loop = compile_loop(model, self._engine, chunk, len(rows), capacity, controls)
+        controls, prompts = jax.device_put(sampling.controls()), [row.prompt for row in rows]
+        loop: PlainLoop | SpeculativeLoop
+        if self._speculation is None:
+            loop = PlainLoop(model, self._engine, caches, prompts, controls)
+        else:
+            size = self._speculation.tree_size
+            loop = SpeculativeLoop(self._models, self._engine, caches, prompts[0], controls, size, limit)
 
         on_phase("prefilling")
         compiled = time.perf_counter()
         # The last token is left to the first decode step, so that prefill needs no logits and no sampler.
-        cache = prefill(model, cache, [row.prompt[:-1] for row in rows], reused)
-        state: Any = (cache, np.array([row.prompt[-1] for row in rows], np.int32), lengths - 1)
+        for index, each in enumerate(self._models):
+            caches[index] = prefill(each, caches[index], [prompt[:-1] for prompt in prompts], reused)
 
         on_phase("decoding")
         prefilled = time.perf_counter()
-        most_steps, steps = min(max_tokens, context - int(lengths.min())), 0
-        state, queued = loop(self._weights, *state, controls)
+        wanted = min(max_tokens, context - int(lengths.min()))
+        yields: list[int] = []  # how many tokens each step gave a row
+        queued = loop.advance()
         while any(row.finish is None for row in rows):
-            ready, steps = queued, steps + chunk
-            if steps < most_steps:  # the device runs the next chunk while the host reads this one
-                state, queued = loop(self._weights, *state, controls)
-            for tokens in self._read(ready):
-                for index, (row, token) in enumerate(zip(rows, tokens, strict=True)):
-                    if row.finish is None and self._accept(row, token, stops, max_tokens):
-                        on_token(index, token)
+            ready = queued
+            if (
+                sum(yields) + len(ready) < wanted
+            ):  # the device runs the next chunk while the host reads this one
+                queued = loop.advance()
+            for step in self._read(ready):
+                yields.append(sum(token != NOTHING for token in step[0]))
+                for index, (row, tokens) in enumerate(zip(rows, step, strict=True)):
+                    for token in tokens[: yields[-1]]:
+                        if row.finish is None and self._accept(row, token, stops, max_tokens):
+                            on_token(index, token)
         decoded = time.perf_counter()
         self._read(queued)
 
-        # Steps past the end of the cache all land in its last slot, so that one is never trusted.
-        self._cache, self._cached = state[0], (rows[0].prompt + rows[0].tokens)[:-1][: capacity - 1]
+        self._caches, self._cached = caches, (rows[0].prompt + rows[0].tokens)[:-1][: loop.trusted_slots()]
         return rows, Statistics(
             engine=self._engine,
             compile_seconds=compiled - started,
             prefill_seconds=prefilled - compiled,
             decode_seconds=decoded - prefilled,
-            steps=steps,
+            steps=len(yields),
+            tokens=sum(yields) * len(rows),
+            speculated=self._speculation is not None,
+            tokens_per_step=sum(yields) / int(np.count_nonzero(yields)),
             batch=len(rows),
-            bytes_per_step=bytes_per_step(model, len(rows), float(lengths.mean()) + steps / 2),
+            bytes_per_step=loop.bytes_per_step(float(lengths.mean()) + sum(yields) / 2),
             reused_tokens=reused,
         )
 
-    def _read(self, chunk: jax.Array) -> list[list[int]]:
-        tokens: list[list[int]] = np.asarray(chunk).tolist()
+    def _read(self, chunk: jax.Array) -> list[list[list[int]]]:
+        """The new tokens, by step and then by row."""
+        tokens = np.asarray(chunk)
         if self._engine == "mpk":
             jax_mpk.check()
-        return tokens
+        return list(np.expand_dims(tokens, 1 if self._speculation else 2).tolist())
 
     def _accept(self, row: Row, token: int, stops: Collection[int], max_tokens: int) -> bool:
         if token == NO_TOKEN:
@@ -156,22 +187,26 @@ class Session:
             row.finish = "context"
         return True
 
-    def _take_cache(self, rows: Sequence[Row], needed: int) -> tuple[Cache, int]:
-        """A cache of at least so many slots, and how many already hold the prompt's first tokens."""
-        # Forgotten until the call succeeds: after an error or Ctrl-C its contents are unknown.
-        cache, self._cache = self._cache, None
-        if cache is not None and len(rows) == len(cache[0][0]) == 1 and cache[0][0].shape[2] >= needed:
+    def _take_caches(self, rows: Sequence[Row], needed: int) -> tuple[list[Cache], int]:
+        """Each model's cache for so many tokens, and how many slots already hold the prompt's first ones."""
+        spare = self._speculation.tree_size if self._speculation else 0
+        # Forgotten until the call succeeds: after an error or Ctrl-C their contents are unknown.
+        caches, self._caches = self._caches, []
+        batch, _, capacity, _ = caches[0][0][0].shape if caches else (0, 0, 0, 0)
+        if len(rows) == batch == 1 and capacity >= needed + spare:
             pairs = list(zip(self._cached, rows[0].prompt[:-1], strict=False))
-            return cache, next((slot for slot, (old, new) in enumerate(pairs) if old != new), len(pairs))
-        del cache  # freed before its successor is allocated
+            return caches, next((slot for slot, (old, new) in enumerate(pairs) if old != new), len(pairs))
+        del caches  # freed before their successors are allocated
 
-        bucket = max(self._least_capacity, 1 << (needed - 1).bit_length())
-        capacity = min(bucket, self._model.config.context)
-        if problem := shortage(size_in_bytes(self._model.cache_shapes(len(rows), capacity))):
+        bucket = max(self._least_capacity, 1 << (needed + spare - 1).bit_length())
+        capacity = min(bucket, self._model.config.context + (MAX_TREE_SIZE if spare else 0))
+        if problem := shortage(
+            size_in_bytes([each.cache_shapes(len(rows), capacity) for each in self._models])
+        ):
             raise MemoryError(
                 f"A cache of {len(rows)} x {capacity:,} tokens {problem}: ask for fewer tokens or rows."
             )
-        return self._model.empty_cache(len(rows), capacity), 0
+        return [each.empty_cache(len(rows), capacity) for each in self._models], 0
 
     def _checked_prompt(self, prompt: Sequence[int]) -> list[int]:
         context = self._model.config.context
@@ -202,8 +237,3 @@ def _positive(name: str, value: int) -> int:
     if not _is_integer(value) or value < 1:
         raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
     return int(value)
-
-
-def _chunk_steps() -> int:
-    """Enough steps to hide a dispatch, and few enough that text flows and little is run past a stop token."""
-    return 4 if jax.default_backend() == "cpu" else 16

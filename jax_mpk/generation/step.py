@@ -5,25 +5,41 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 import jax_mpk
-from jax_mpk.models import Cache, Decoder
+from jax_mpk.models import Cache, Decoder, Span
+from jax_mpk.models.caches import capacity_of
 from jax_mpk.models.experts import Experts
 from jax_mpk.models.memory import size_in_bytes
 
 from .sampling import Controls, choose
+from .trees import MAX_TREE_SIZE, tree_span
 
 ENGINES = ("mpk", "xla")
 MAX_BATCH = 16
 
 Weights = list[jax.Array]
 State = tuple[Cache, jax.Array, jax.Array]  # the cache, and each row's next token to feed and its position
-Step = Callable[[Weights, Cache, jax.Array, jax.Array, Controls], State]
+
+
+class Layout(NamedTuple):
+    """What sets a step apart from one token a row in a contiguous cache."""
+
+    ancestors: Any = None  # [B, T], as in a Tree. The tokens fed and the tokens chosen are then [B, T] too
+    pages: Any = None  # [B, N]: each row's pages, if the cache is a pool
+
+    def span(self, positions: jax.Array, capacity: int) -> Span:
+        if self.ancestors is None:
+            return Span.causal(positions, 1, capacity, self.pages)
+        return tree_span(positions, self.ancestors, capacity, self.pages)
+
+
+Step = Callable[[Weights, Cache, jax.Array, jax.Array, Controls, Layout], State]
 
 
 def require_engine(engine: str) -> None:
@@ -38,56 +54,82 @@ def require_batch(batch: int) -> None:
         )
 
 
+def require_tree(model: Decoder, size: int) -> None:
+    if not 1 <= size <= MAX_TREE_SIZE:
+        raise ValueError(f"A step takes 1 to {MAX_TREE_SIZE} tokens a row, not {size}.")
+    # A window is counted in slots, which within a tree are not positions.
+    if (window := min(kind.window or size for kind in model.config.layers)) < size:
+        raise ValueError(
+            f"A tree of {size} tokens is not supported with a sliding window of {window}: use a smaller tree."
+        )
+
+
+def on_engine(engine: str, step: Callable[..., Any]) -> Callable[..., Any]:
+    return jax_mpk.megakernel(step) if engine == "mpk" else step
+
+
 def full_precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
     """Keeps XLA from multiplying float32 as TensorFloat-32, which it does by default on a GPU."""
     return jax.default_matmul_precision("highest") if dtype == jnp.float32 else contextlib.nullcontext()
 
 
 def step_function(structure: Any) -> Step:
-    """For a model flattened by jax.tree.flatten: feeds a token to each row, and chooses the next."""
+    """For a model flattened by jax.tree.flatten: feeds tokens, and chooses the one to follow each."""
 
     def decode_step(
-        weights: Weights, cache: Cache, tokens: jax.Array, positions: jax.Array, controls: Controls
+        weights: Weights,
+        cache: Cache,
+        tokens: jax.Array,
+        positions: jax.Array,
+        controls: Controls,
+        layout: Layout,
     ) -> State:
-        model = structure.unflatten(weights)
+        model, span = (
+            structure.unflatten(weights),
+            layout.span(positions, capacity_of(cache[0], layout.pages)),
+        )
         with full_precision(model.dtype):
-            logits, cache = model(tokens[:, None], positions, cache)
-        return cache, choose(logits[:, 0], controls, positions[0]), positions + 1
+            logits, cache = model.forward(tokens.reshape(len(tokens), -1), span, cache)
+        if layout.ancestors is None:
+            return cache, choose(logits[:, 0], controls, positions[0]), positions + 1
+        return cache, jax.vmap(choose, (1, None, 0), 1)(logits, controls, span.positions[0]), positions + 1
 
     return decode_step
 
 
-def abstract_arguments(model: Decoder, batch: int, capacity: int, controls: Controls) -> tuple[Any, ...]:
-    """The shapes of a step's arguments."""
-    rows = jax.ShapeDtypeStruct((batch,), jnp.int32)
-    arguments = (jax.tree.leaves(model), model.cache_shapes(batch, capacity), rows, rows, controls)
-    return tuple(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments))
+def shapes_of(arrays: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arrays)
 
 
-def compile_loop(
-    model: Decoder, engine: str, steps: int, batch: int, capacity: int, controls: Controls
-) -> jax.stages.Compiled:
-    """Takes a step's arguments, donating the cache. Gives the final State and the tokens [steps, B]."""
-    shapes, layout = jax.tree.flatten(abstract_arguments(model, batch, capacity, controls))
-    return _compile_loop(jax.tree.structure(model), engine, steps, layout, tuple(shapes))
+def compile_loop(model: Decoder, engine: str, steps: int, *arguments: Any) -> jax.stages.Compiled:
+    """Compiles for a step's arguments after the weights, real or abstract.
+
+    The loop takes them all, and donates the cache. It gives the final State, and each step's tokens.
+    """
+    weights, structure = jax.tree.flatten(model)
+    shapes, nesting = jax.tree.flatten(shapes_of((weights, *arguments)))
+    return _compile_loop(structure, engine, steps, nesting, tuple(shapes))
 
 
 @functools.lru_cache(maxsize=32)
-def _compile_loop(structure: Any, engine: str, steps: int, layout: Any, shapes: Any) -> jax.stages.Compiled:
-    step = step_function(structure)
-    if engine == "mpk":
-        step = jax_mpk.megakernel(step)
+def _compile_loop(structure: Any, engine: str, steps: int, nesting: Any, shapes: Any) -> jax.stages.Compiled:
+    step = on_engine(engine, step_function(structure))
 
     def decode_loop(
-        weights: Weights, cache: Cache, tokens: jax.Array, positions: jax.Array, controls: Controls
+        weights: Weights,
+        cache: Cache,
+        tokens: jax.Array,
+        positions: jax.Array,
+        controls: Controls,
+        layout: Layout,
     ) -> tuple[State, jax.Array]:
         def advance(state: State, _: None) -> tuple[State, jax.Array]:
-            state = step(weights, *state, controls)
+            state = step(weights, *state, controls, layout)
             return state, state[1]
 
         return jax.lax.scan(advance, (cache, tokens, positions), length=steps)
 
-    return jax.jit(decode_loop, donate_argnums=1).lower(*layout.unflatten(shapes)).compile()
+    return jax.jit(decode_loop, donate_argnums=1).lower(*nesting.unflatten(shapes)).compile()
 
 
 def bytes_per_step(

@@ -41,6 +41,9 @@ def generate(
     stop_tokens: Iterable[int] | None = None,
     raw: bool = False,
     engine: str = "mpk",
+    speculate: str | None = None,
+    draft: Decoder | None = None,
+    tree_size: int | None = None,
     on_text: Callable[[int, str], None] | None = None,
     on_phase: Callable[[Phase], None] | None = None,
 ) -> Any:
@@ -57,10 +60,14 @@ def generate(
         stop_tokens: ids that end a completion. By default, the checkpoint's.
         raw: skips the chat template.
         engine: "mpk" runs each step as one kernel; "xla" leaves it to XLA.
+        speculate: "lookup" guesses tokens from earlier in the text, and checks several in one step.
+        draft: a smaller model with the same tokenizer, to make the guesses instead.
+        tree_size: the tokens in each such step, from 2 to 16. The default is 8.
         on_text: called with a prompt's index and each new piece of its text.
         on_phase: called as "compiling", "prefilling" and "decoding" begin.
     """
-    sampling, session = Sampling(temperature, top_k, top_p, seed), Session(model, engine)
+    sampling = Sampling(temperature, top_k, top_p, seed)
+    session = Session(model, engine, speculate=speculate, draft=draft, tree_size=tree_size)
     prompts, batched = _as_batch(prompt)
     templated = not raw and model.tokenizer is not None and model.tokenizer.template is not None
     rows = [_encode(model, one, templated) if isinstance(one, str) else one for one in prompts]

@@ -62,6 +62,26 @@ def test_generate_passes_every_option_on(folder):
     assert "float16" in result.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["generate", "chat"])
+def test_quantising_and_speculating(folder, command):
+    expected = generate(load(folder, quantize="int8"), "hi", max_tokens=12, engine="xla").text + "\n"
+    common = [
+        command,
+        "-m",
+        folder,
+        "-n",
+        12,
+        "--quantize",
+        "int8",
+        *(["hi"] if command == "generate" else []),
+    ]
+    assert run(*common, "--speculate", "lookup", stdin="hi\n").stdout == expected
+    result = run(*common, "--draft", folder, "--tree-size", 4, stdin="hi\n")
+    assert result.stdout == expected
+    assert "int8 weights" in result.stderr and "3.00 tokens a step" in result.stderr
+
+
 def test_a_full_context_is_reported(folder):
     result = run("generate", "-m", folder, "--raw", "--engine", "xla", "x" * 250)
     assert len(result.stdout) == 6 + 1
@@ -86,6 +106,12 @@ def test_chat_takes_a_line_a_turn(folder):
         (["generate", "--temperature", "-1", "hi"], "temperature"),
         (["generate", "--top-p", "2", "hi"], "top-p"),
         (["generate", ""], "empty"),
+        (["generate", "--speculate", "lookup", "--draft", "other", "hi"], "cannot be combined"),
+        (["chat", "--tree-size", "4"], "needs speculation"),
+        (["bench", "gpt2", "--tokens", "17"], "1 to 16 tokens"),
+        (["bench", "gpt2", "--page-size", "0"], "A page must hold"),
+        (["bench", "gpt2", "--int8-cache", "--dtype", "float32"], "not supported with float32"),
+        (["bench", "gpt2", "--compare"], "--compare needs"),
         (["bench", "llama-9"], "no shape named 'llama-9', only gpt2"),
         (["bench", "gpt2", "--batch", "17"], "1 to 16 rows"),
         (["bench", "gpt2", "--position", "1000"], "beyond the context"),
@@ -162,9 +188,21 @@ def test_bench_as_json_and_as_a_table(folder):
     assert "parity holds" in table.stderr
 
 
+@pytest.mark.slow
+def test_bench_compares_features_with_the_plain_step(folder):
+    arguments = ["bench", "-m", folder, "--steps", 4, "--repeats", 1, "--no-xla", "--compare"]
+    arguments += ["--quantize", "fp8", "--tokens", 4, "--page-size", 7]
+    document = json.loads(run(*arguments, "--json").stdout)
+    plain, other = document["results"]
+    assert (plain["features"], other["features"]) == ([], ["fp8 weights", "4 tokens", "pages of 7"])
+    ratio = other["timings"]["mpk"]["step_us"] / plain["timings"]["mpk"]["step_us"]
+    assert document["time_over_plain"] == {str(folder): ratio}
+    assert "the plain step's time" in run(*arguments).stdout
+
+
 def test_explain_needs_only_the_config(tmp_path):
     write_json(tmp_path / "config.json", CONFIG)
-    arguments = ["explain", "--model", tmp_path, "--target", "h100", "--batch", 2]
+    arguments = ["explain", "--model", tmp_path, "--target", "h100", "--batch", 2, "--quantize", "int8"]
     report = json.loads(run(*arguments, "--json", "--graph", tmp_path / "stages.svg").stdout)
     assert report["kernels"] == 1 and report["hops"] > 0
     assert ElementTree.parse(tmp_path / "stages.svg").getroot().tag.endswith("svg")

@@ -1,34 +1,52 @@
 import jax
+import numpy as np
 import pytest
 from tiny_checkpoints import CONFIG
 
 from jax_mpk.bench import ParityError, Workload, measure
 from jax_mpk.bench.parity import Reference
 from jax_mpk.generation import Sampling
-from jax_mpk.generation.step import bytes_per_step
+from jax_mpk.generation.step import bytes_per_step, shapes_of
 from jax_mpk.models import abstract_model
 
+EXPERTS = {
+    "model_type": "qwen3_moe",
+    "num_experts": 16,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+}
+WIDE = CONFIG | {"hidden_size": 96, "intermediate_size": 128}  # whole groups for int4
+slow = pytest.mark.slow
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_parity_check_tells_right_from_wrong(dtype):
-    workload = Workload("tiny", abstract_model(CONFIG, dtype), batch=2, position=30)
-    weights, cache, tokens, positions, controls = workload.random_arguments()
-    reference = Reference(
-        jax.tree.structure(workload.model).unflatten(weights), cache, tokens, positions, controls
-    )
+
+@pytest.mark.parametrize(
+    ("dtype", "features"),
+    [
+        pytest.param("float32", {}, marks=slow),
+        ("bfloat16", {}),
+        pytest.param("bfloat16", {"tokens": 5, "page_size": 4, "int8_cache": True}, marks=slow),
+    ],
+)
+def test_the_parity_check_tells_right_from_wrong(dtype, features):
+    workload = Workload("tiny", abstract_model(CONFIG, dtype), batch=2, position=30, **features)
+    weights, cache, *inputs = workload.random_arguments()
+    reference = Reference(jax.tree.structure(workload.model).unflatten(weights), cache, *inputs)
     with jax.default_matmul_precision("highest"):
-        written, chosen, _ = jax.jit(workload.step())(weights, cache, tokens, positions, controls)
+        written, chosen, _ = jax.jit(workload.step())(weights, cache, *inputs)
 
     parity = reference.judge(written, chosen)
     assert parity.error <= parity.allowed < 0.05
-    for wrong in ([written[0], cache[1]], jax.tree.map(lambda x: x * 1.05, written)):
+    for wrong in (
+        [written[0], cache[1]],
+        jax.tree.map(lambda x: x if x.dtype == "int8" else x * 1.05, written),
+    ):
         with pytest.raises(ParityError, match="keys and values"):
             reference.judge(wrong, chosen)
     with pytest.raises(ParityError, match="Token 200 was chosen"):
         reference.judge(written, chosen.at[1].set(200))
 
 
-@pytest.mark.parametrize("engine", ["xla", "mpk"])
+@pytest.mark.parametrize("engine", [pytest.param("xla", marks=slow), "mpk"])
 def test_a_sampled_step_is_measured(engine):
     sampling = Sampling(top_k=3, seed=0)
     workload = Workload("tiny", abstract_model(CONFIG, "float16"), batch=2, sampling=sampling, steps=4)
@@ -37,6 +55,67 @@ def test_a_sampled_step_is_measured(engine):
     assert result.floor_us == pytest.approx(result.bytes_per_step / 1e3)
     assert timing.gigabytes_per_second == pytest.approx(result.floor_us / timing.step_us)
     assert timing.parity_error <= timing.parity_allowed
+
+
+@slow
+@pytest.mark.parametrize(
+    ("changes", "dtype", "quantize", "features"),
+    [
+        ({}, "float32", "int8", {"tokens": 16}),
+        ({"tie_word_embeddings": True}, "bfloat16", "int4", {"page_size": 16, "batch": 8}),
+        ({}, "float16", "fp8", {"int8_cache": True, "sampling": Sampling(top_k=3, seed=0), "tokens": 3}),
+        (EXPERTS, "bfloat16", None, {"batch": 3}),
+        (EXPERTS, "bfloat16", None, {"batch": 2, "tokens": 8, "page_size": 5}),
+        (EXPERTS | {"tie_word_embeddings": True}, "float32", "int4", {}),
+    ],
+)
+def test_each_feature_is_measured(changes, dtype, quantize, features):
+    workload = Workload("tiny", abstract_model(WIDE | changes, dtype, quantize=quantize), steps=3, **features)
+    assert shapes_of(workload.random_arguments()) == workload.abstract_arguments()
+    for timing in measure(workload, bandwidth=1e9, repeats=1).timings.values():
+        assert timing.parity_error <= timing.parity_allowed < 0.05
+        assert timing.tokens_per_second == pytest.approx(
+            workload.batch * workload.tokens * 1e6 / timing.step_us
+        )
+
+
+@slow
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_random_routing_does_not_depend_on_precision(quantize, monkeypatch):
+    changes = {
+        "num_hidden_layers": 6,
+        "attention_bias": True,
+        "mlp_only_layers": [1],
+        "tie_word_embeddings": True,
+    }
+    abstract = abstract_model(WIDE | EXPERTS | changes, quantize=quantize)
+    narrow = jax.tree.structure(abstract).unflatten(Workload("tiny", abstract).random_arguments()[0])
+    wide = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "bfloat16" else x, narrow)
+    top_k, picks = jax.lax.top_k, []
+    monkeypatch.setattr(jax.lax, "top_k", lambda *args: picks.append(top_k(*args)[1]) or top_k(*args))
+
+    @jax.jit
+    def chosen_by(model):
+        picks.clear()
+        model(np.arange(200)[None], np.zeros(1, np.int32), model.empty_cache(1, 200))
+        return list(picks)
+
+    np.testing.assert_array_equal(chosen_by(narrow), chosen_by(wide))
+    assert len(np.unique(chosen_by(narrow))) == 16
+
+
+def test_bytes_count_the_chosen_experts_and_the_format():
+    model, expert = (
+        abstract_model(CONFIG | EXPERTS),
+        2 * 3 * 48 * 32 * 2,
+    )  # layers, matrices, their size, bytes
+    more = abstract_model(CONFIG | EXPERTS, num_experts_per_tok=3)
+    assert bytes_per_step(more, 1, 0) - bytes_per_step(model, 1, 0) == expert
+    plain, *quantised = (
+        bytes_per_step(abstract_model("qwen3-8b", quantize=name, num_hidden_layers=1), 1, 0)
+        for name in (None, "int8", "int4")
+    )
+    assert quantised == pytest.approx([plain / 2, plain * (1 / 4 + 1 / 128)], rel=1e-3)
 
 
 def test_bytes_follow_the_position_and_the_window_and_skip_unread_rows():

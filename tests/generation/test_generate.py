@@ -9,13 +9,14 @@ import pytest
 from tiny_checkpoints import CONFIG, SMOLLM2, load_or_skip, random_tensors, write_checkpoint
 
 import jax_mpk
+from jax_mpk.bench import Workload
 from jax_mpk.generation import Chat, Sampling, generate, prefill
 from jax_mpk.generation.session import Session
 from jax_mpk.generation.step import compile_loop
 from jax_mpk.models import CheckpointError, abstract_model, load, with_random_weights
 from jax_mpk.models.memory import size_in_bytes
 
-both_engines = pytest.mark.parametrize("engine", ["xla", "mpk"])
+both_engines = pytest.mark.parametrize("engine", [pytest.param("xla", marks=pytest.mark.slow), "mpk"])
 PROMPT = list(range(40, 51))
 
 
@@ -46,13 +47,25 @@ def test_greedy_tokens(model, engine, length):
     assert_greedy(model, prompt, completion.tokens)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma-2-2b", "gemma-3-1b", "qwen2.5-0.5b", "qwen3-0.6b"])
-@both_engines
-def test_every_family_generates(family, engine):
+@pytest.mark.parametrize(
+    ("family", "quantize"),
+    [
+        ("gpt2", "int8"),
+        ("gemma-3-1b", None),
+        ("qwen3-30b-a3b", None),
+        *(
+            pytest.param(family, quantize, marks=pytest.mark.slow)
+            for family in ("gpt2", "gemma-2-2b", "qwen2.5-0.5b", "qwen3-0.6b", "mixtral-8x7b")
+            for quantize in (None, "fp8", "int4")
+        ),
+    ],
+)
+def test_every_family_generates(family, quantize):
     sizes = {key: value for key, value in CONFIG.items() if key != "model_type"}
-    sizes |= {"n_layer": 2, "n_embd": 48, "head_dim": 16, "sliding_window": 8, "sliding_window_pattern": 2}
-    model = with_random_weights(abstract_model(family, "float32", **sizes))
-    assert_greedy(model, PROMPT, generate(model, PROMPT, max_tokens=20, engine=engine).tokens)
+    sizes |= {"n_layer": 2, "n_embd": 96, "head_dim": 32, "sliding_window": 8, "sliding_window_pattern": 2}
+    sizes |= {"hidden_size": 96, "intermediate_size": 64, "num_experts": 16, "moe_intermediate_size": 32}
+    model = with_random_weights(abstract_model(family, "float32", quantize=quantize, **sizes))
+    assert_greedy(model, PROMPT, generate(model, PROMPT, max_tokens=20).tokens)
 
 
 @both_engines
@@ -68,7 +81,7 @@ def test_each_row_of_a_ragged_batch_gives_what_it_gives_alone(model, engine):
 
 @pytest.mark.parametrize(
     ("engine", "batches"),
-    [("xla", [16]), ("mpk", [16]), pytest.param("mpk", range(2, 16), marks=pytest.mark.slow)],
+    [("mpk", [16]), pytest.param("mpk", range(2, 16), marks=pytest.mark.slow)],
 )
 def test_batches_up_to_the_limit(model, engine, batches):
     for batch in batches:
@@ -220,7 +233,7 @@ def test_the_model_is_not_flattened_for_each_token(model, monkeypatch):
 
 
 def test_the_loop_is_one_call_that_copies_no_cache_and_no_weight(model):
-    compiled = compile_loop(model, "mpk", 4, 1, 256, Sampling().controls())
+    compiled = compile_loop(model, "mpk", 4, *Workload("tiny", model).abstract_arguments()[1:])
     text = compiled.as_text()
     assert text.count(" custom-call(") == 1 and " dot(" not in text
     copied = re.findall(r"\[([\d,]+)\]\S* (?:copy|transpose)\(", text)

@@ -22,11 +22,17 @@ SIZES = Sizes(
     capacity=400,
     latent=96,
 )
+NEEDS_INT4 = pytest.mark.xfail(
+    raises=jax_mpk.UnsupportedError, strict=True, reason="jnp.int4 is not supported"
+)
 
 
 def each(part, also=""):
-    """Every choice for one part but the default, as slow cases."""
-    return [pytest.param(f"{part}={choice}{also}", marks=pytest.mark.slow) for choice in CHOICES[part][1:]]
+    """Every choice for one part but the default."""
+    return [
+        pytest.param(f"{part}={choice}{also}", marks=[NEEDS_INT4] if choice.startswith("int4") else [])
+        for choice in CHOICES[part][1:]
+    ]
 
 
 def decoder_of(variant, **sizes):

@@ -1,0 +1,79 @@
+"""Measures what each quantised format costs in perplexity.
+
+    python -m benchmarks.perplexity [--model NAME_OR_FOLDER] [--text FILE] [--windows 16] [--length 512]
+
+The text is cut into windows, and each is scored from an empty cache, by XLA. The default text is the Python
+language reference that comes with the interpreter, so nothing but the model is downloaded.
+"""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_mpk
+from jax_mpk.cli.options import DEFAULT_MODEL
+from jax_mpk.generation.step import full_precision
+from jax_mpk.generation.text import require_tokenizer
+from jax_mpk.models import Decoder
+from jax_mpk.models.memory import size_in_bytes
+from jax_mpk.models.quantisation import FORMATS
+
+
+@jax.jit
+def _surprise(model: Decoder, window: jax.Array) -> jax.Array:
+    with full_precision(model.dtype):
+        logits, _ = model(window[None, :-1], jnp.zeros(1, jnp.int32), model.empty_cache(1, len(window)))
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits[0].astype(jnp.float32)), window[1:, None], 1).mean()
+
+
+def perplexity(model: Decoder, text: str, windows: int, length: int) -> float:
+    """Over windows spread evenly through the text."""
+    tokens = np.array(require_tokenizer(model).encode(text), np.int32)
+    if not (windows >= 1 and 2 <= length <= model.config.context and windows * length <= len(tokens)):
+        raise ValueError(
+            f"{windows} windows of {length} tokens do not fit a text of {len(tokens):,} "
+            f"and a context of {model.config.context:,}."
+        )
+    starts = np.arange(windows) * (len(tokens) // windows)
+    return float(
+        np.exp(np.mean([float(_surprise(model, tokens[start : start + length])) for start in starts]))
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--text", type=Path, metavar="FILE")
+    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--dtype", default="float32")
+    options = parser.parse_args(argv)
+    text = (
+        options.text.read_text("utf-8-sig")
+        if options.text
+        else "\n".join(topics[key] for key in sorted(topics))
+    )
+
+    found = []
+    for name in (None, *FORMATS):
+        model = jax_mpk.load(options.model, options.dtype, quantize=name)
+        try:
+            found.append(perplexity(model, text, options.windows, options.length))
+        except ValueError as error:
+            parser.error(str(error))
+        print(
+            f"{name or options.dtype:<9} {size_in_bytes(model) / 1e6:>8,.0f} MB  "
+            f"perplexity {found[-1]:.2f} ({found[-1] / found[0] - 1:+.1%})",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Makes a random mixture of experts choose the same experts at any precision.
+
+With ordinary random weights, rounding sends a token to another expert every few layers. Two correct runs
+then differ by as much as a fault would, and parity could not be judged.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jax_mpk.models import Decoder
+from jax_mpk.models.experts import Mixture
+from jax_mpk.models.matrix import Matrix
+from jax_mpk.models.quantisation import quantise
+
+
+def settle_routing(model: Decoder) -> None:
+    """Reserves some features, which only routers read and no layer writes. Each token sets one of them.
+
+    A router's logits are then one column of its weights times a positive number, so their order is exact.
+    The step does the same work as before.
+    """
+    width, table = model.config.width, model.token_table
+    count = max(1, width // 8)
+    is_free, tokens = jnp.arange(width) >= count, jnp.arange(model.config.vocabulary)
+
+    def marked(rows: jax.Array) -> jax.Array:
+        mark = (tokens[:, None] % count == jnp.arange(width)) * jnp.abs(rows).max()
+        return jnp.where(is_free, rows, mark)
+
+    if isinstance(table, Matrix):
+        values, scales = quantise(marked(table.rows(tokens)), table.quantize, table.dtype)
+        table.weight.set_value(values)
+        table.scales.set_value(scales)
+    else:
+        table.embedding.set_value(marked(table.embedding[...]))
+
+    for path, module in nnx.iter_graph(model):
+        if isinstance(module, Mixture):
+            module.gate.weight.set_value(module.gate.weight[...] * ~is_free)
+        elif path and path[-1] in ("o_proj", "down_proj"):
+            _keep_outputs(module, is_free)
+
+
+def _keep_outputs(module: nnx.Linear | Matrix, kept: jax.Array) -> None:
+    if isinstance(module, nnx.Linear):
+        parameter, mask = module.kernel, kept
+    elif module.quantize is None:
+        parameter, mask = module.weight, kept[:, None]
+    else:
+        parameter, mask = module.scales, kept[:, None] if module.quantize == "int4" else kept
+    parameter.set_value(parameter[...] * mask)
+    if module.bias is not None:
+        module.bias.set_value(module.bias[...] * kept)

@@ -1,0 +1,141 @@
+"""Speculative decoding: guess a tree of tokens, check it in one step, and keep the path that was right.
+
+The model chooses a token after every node, exactly as plain decoding would at that position, and a guess
+counts only if it equals that choice. So guesses change the speed, and never the text.
+
+Nothing in the cache is moved. Where the right path leaves the tree's first branch, its tokens lie in the
+wrong slots, so the next step feeds them again, at the top of its tree.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_mpk.models import Cache, Decoder
+
+from .drafting import ask, draft_function, look_up
+from .sampling import Controls
+from .step import Layout, Weights, on_engine, require_tree, shapes_of, step_function
+from .trees import MAX_TREE_SIZE, confirmed_path, depths_of, graft
+
+DEFAULT_TREE_SIZE = 8
+NOTHING = -2  # fills the rest of a step's row of new tokens
+
+
+@dataclass(frozen=True)
+class Speculation:
+    draft: Decoder | None  # without one, guesses are looked up in the text
+    tree_size: int
+
+    @staticmethod
+    def of(
+        model: Decoder, speculate: str | None, draft: Decoder | None, size: int | None
+    ) -> Speculation | None:
+        """What generate's options ask for, if they suit the model."""
+        require_options(speculate, draft is not None, size)
+        if speculate is None and draft is None:
+            return None
+        size = DEFAULT_TREE_SIZE if size is None else int(size)
+        require_tree(model, size)
+        if draft is not None:
+            _require_same_tokens(model, draft)
+        return Speculation(draft, size)
+
+
+def require_options(speculate: str | None, has_draft: bool, size: int | None) -> None:
+    if speculate not in (None, "lookup"):
+        raise ValueError(f"The only way to speculate without a draft model is 'lookup', not {speculate!r}.")
+    if speculate and has_draft:
+        raise ValueError("Speculation by lookup and by a draft model cannot be combined: choose one.")
+    if size is not None and not (speculate or has_draft):
+        raise ValueError("A tree size needs speculation: ask for lookup, or give a draft model.")
+    if size is not None and not (isinstance(size, Integral) and 2 <= size <= MAX_TREE_SIZE):
+        raise ValueError(f"The tree size must be a whole number from 2 to {MAX_TREE_SIZE}, not {size!r}.")
+
+
+def _require_same_tokens(model: Decoder, draft: Decoder) -> None:
+    if not isinstance(draft, Decoder):
+        raise TypeError(f"The draft must be a model from jax_mpk.load, not {type(draft).__name__}.")
+    # Models of one family may pad their vocabularies to different sizes, so the tokenizers decide.
+    if model.tokenizer is not None and draft.tokenizer is not None:
+        same = model.tokenizer.vocabulary == draft.tokenizer.vocabulary
+    else:
+        same = model.config.vocabulary == draft.config.vocabulary
+    if not same:
+        raise ValueError("The draft model has a different vocabulary: use one with the model's tokenizer.")
+
+
+class Progress(NamedTuple):
+    text: Any  # [capacity]: the prompt and what has been accepted, then junk
+    length: Any
+    cached: Any  # how many tokens lie in their own slots of the model's cache
+    limit: Any  # the length at which steps stop adding tokens; a whole tree must fit after it
+
+
+def compile_speculation(
+    models: list[Decoder], engine: str, steps: int, size: int, capacity: int, controls: Controls
+) -> jax.stages.Compiled:
+    """Takes a list of weights and a donated list of caches, one for each model, a Progress and Controls.
+
+    Gives the caches and the Progress, and each step's new tokens [steps, size].
+    """
+    scalar = jax.ShapeDtypeStruct((), jnp.int32)
+    arguments = (
+        [jax.tree.leaves(model) for model in models],
+        [model.cache_shapes(1, capacity) for model in models],
+        Progress(jax.ShapeDtypeStruct((capacity,), jnp.int32), scalar, scalar, scalar),
+        controls,
+    )
+    shapes, nesting = jax.tree.flatten(shapes_of(arguments))
+    return _compile(tuple(map(jax.tree.structure, models)), engine, steps, size, nesting, tuple(shapes))
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(
+    structures: Any, engine: str, steps: int, size: int, nesting: Any, shapes: Any
+) -> jax.stages.Compiled:
+    verify = on_engine(engine, step_function(structures[0]))
+    draft = on_engine(engine, draft_function(structures[-1]))
+
+    def speculate(weights: list[Weights], caches: list[Cache], progress: Progress, controls: Controls) -> Any:
+        def draft_step(cache: Cache, pair: jax.Array, position: jax.Array) -> Any:
+            return draft(weights[1], cache, pair, position, controls)
+
+        def advance(state: tuple[list[Cache], Progress], _: None) -> tuple[Any, jax.Array]:
+            (cache, *drafts), progress = state
+            text, length, cached, _ = progress
+            if drafts:
+                guesses, drafts[0] = ask(draft_step, drafts[0], text, length, size)
+            else:
+                guesses = look_up(text, length, size)
+            root = length - 1 - cached
+            tree = graft(jax.lax.dynamic_slice_in_dim(text, cached, size), root, guesses)
+            layout = Layout(ancestors=tree.ancestors[None])
+            cache, (chosen,), _ = verify(weights[0], cache, tree.tokens[None], cached[None], controls, layout)
+            progress, new = _accept(progress, chosen, tree.ancestors, confirmed_path(tree, chosen, root))
+            return ([cache, *drafts], progress), new
+
+        return jax.lax.scan(advance, (caches, progress), length=steps)
+
+    return jax.jit(speculate, donate_argnums=1).lower(*nesting.unflatten(shapes)).compile()
+
+
+def _accept(
+    progress: Progress, chosen: jax.Array, ancestors: jax.Array, path: jax.Array
+) -> tuple[Progress, jax.Array]:
+    """Appends the model's choice after each node of the path, from the text's last token on."""
+    text, length, cached, limit = progress
+    nodes = jnp.arange(len(chosen), dtype=jnp.int32)
+    places = cached + depths_of(ancestors) + 1 - length
+    is_at = ((path >> nodes) & 1 == 1) & (places == nodes[:, None]) & (length + places < limit)
+    new = jnp.where(is_at, chosen, NOTHING).max(-1)
+    grown = length + (new != NOTHING).sum(dtype=jnp.int32)
+    in_place = jax.lax.population_count(path & ~(path + 1))  # the path's unbroken run of nodes from 0
+    text = jax.lax.dynamic_update_slice_in_dim(text, new, length, 0)
+    return Progress(text, grown, jnp.minimum(cached + in_place, grown - 1), limit), new
