@@ -18,7 +18,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 NO_TOKEN = -1  # chosen when the logits have no finite maximum
-_DIGIT_BITS = 4  # a reduction with 16 results a row costs about as much as one with a single result
+_DIGIT_BITS = 6  # at most: up to 64 results a row, a reduction costs less than one more round would
 _TINY = 1e-30  # stays clear of the subnormal numbers that XLA flushes to zero
 
 
@@ -127,8 +127,8 @@ def _sortable(logits: jax.Array) -> jax.Array:
 def _threshold(ranks: jax.Array, bits: int, weights: jax.Array, goal: ArrayLike, relative: bool) -> jax.Array:
     """The highest rank [B, 1] at or above which the weights reach goal, or that share of their total."""
     found = jnp.zeros((len(ranks), 1), jnp.uint32)
-    for shift in range(bits - _DIGIT_BITS, -1, -_DIGIT_BITS):
-        trials = found + (np.arange(1 << _DIGIT_BITS, dtype=np.uint32) << shift)
+    for digit in reversed(np.array_split(np.arange(bits), math.ceil(bits / _DIGIT_BITS))):
+        trials = found + (np.arange(1 << len(digit), dtype=np.uint32) << int(digit[0]))
         reached = jnp.where(ranks[:, None] >= trials[:, :, None], weights, 0).sum(-1)
         if relative:  # the first trial of the first round admits every token, so the total comes free
             goal, relative = goal * reached[:, :1], False

@@ -24,6 +24,8 @@ class Place(NamedTuple):
 
 def locate(array: Local | Buffer, indices: Sequence[Index]) -> tuple[Index, int]:
     """An element's position, as a part for the code and a part for the table, such as a layer of a stack."""
+    if isinstance(array, Node) and (order := array.storage_order):
+        return flatten([indices[axis] for axis in order], [array.shape[axis] for axis in order]), 0
     if not isinstance(array, Input | Output):
         return flatten(indices, array.shape), 0
     fixed = flatten([ZERO if index.terms else index for index in indices], array.shape).offset

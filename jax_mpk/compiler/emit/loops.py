@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jax_mpk.compiler.emit.arrays import Arrays, is_mailbox, locate
-from jax_mpk.compiler.ir.expr import Expr, within
+from jax_mpk.compiler.ir.expr import Expr, from_index, within
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of, unflatten
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, walk
 from jax_mpk.compiler.machine import WARP, ceil_div
@@ -69,7 +69,7 @@ def _loop(rows: int, length: int, phases: list[Phase], arrays: Arrays, threads: 
         row, step, lane = Var("row", rows), Var("step", length // width), Var("lane", width)
         moved = tuple(_move(phase, row, step, lane) for phase in phases)
         exprs = [expr for phase in moved for expr in phase.exprs]
-        static = [a for a in loads(*exprs) if not isinstance(a.attr, Local) and not any(i.reads for i in a.indices)]
+        static = [a for a in loads(*exprs) if not isinstance(a.attr, Local) and _is_addressed_early(a)]
         scattered = [a for a in static if lane in a.vars and vector_start(a.attr, a.indices, lane) is None]
         if width == 1 or not any(is_mailbox(access.attr) for access in scattered):
             break
@@ -89,6 +89,12 @@ def _loop(rows: int, length: int, phases: list[Phase], arrays: Arrays, threads: 
     unroll = ceil_div(steps, ceil_div(steps, max(most, 1)))
     resident = unroll == steps and rows * team <= threads
     return Loop(row, step, lane, moved, tuple(fetches), team, unroll, unroll * per_step, resident)
+
+
+def _is_addressed_early(access: Expr) -> bool:
+    """Whether a load's address needs nothing that its own loop fetches."""
+    needed = loads(*(from_index(index) for index in access.indices if index.reads))
+    return all(isinstance(inner.attr, Local) for inner in needed)
 
 
 def _move(phase: Phase, row: Var, step: Var, lane: Var) -> Phase:

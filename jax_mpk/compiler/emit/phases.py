@@ -38,8 +38,13 @@ def _fetch(out: Printer, loop: Loop, name: str) -> dict[Expr, str]:
     for access in loop.fetches:
         place, width = out.place(access), loop.lane.size if loop.lane in access.vars else 1
         fetched[access] = out.fresh("fetch")
-        address = f"[&](int row, int step) {{ return {out.index(first_lane.index(place.index))}; }}"
-        out.add(f"auto {fetched[access]} = fetch<{width}>({name}, {place.name}, {address});")
+        opening = f"auto {fetched[access]} = fetch<{width}>({name}, {place.name}, [&](int row, int step) {{"
+        start = first_lane.index(place.index)
+        if not start.reads:
+            out.add(f"{opening} return {out.index(start)}; }});")
+            continue
+        with out.block(opening, "});", sealed=True):
+            out.add(f"return {out.index(start)};")
     return fetched
 
 

@@ -13,7 +13,7 @@ from jax_mpk.compiler.fuse.flow import Flow, nodes_read
 from jax_mpk.compiler.fuse.heavy import Product
 from jax_mpk.compiler.fuse.layout import Layout, find_published, lay_out
 from jax_mpk.compiler.fuse.product import join_scaled_groups, match_product, note_dense_experts, split_product
-from jax_mpk.compiler.fuse.reductions import split_long_reduction
+from jax_mpk.compiler.fuse.reductions import split_long_reduction, unroll_short_reduction
 from jax_mpk.compiler.fuse.writes import Output, Write, WritePlanner
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.graph import Graph, Input, Node, Reduce, Result
@@ -65,6 +65,8 @@ def _find_heavy_work(flow: Flow, roots: tuple[Node, ...], machine: Machine) -> N
             match_product(flow, factorizer, node, found, machine)
         if flow.body(node) is None:
             split_long_reduction(flow, node, machine.workers)
+    for node in plain_reductions():
+        unroll_short_reduction(flow, node)
     note_dense_experts(flow, [node for node in flow.order(roots) if isinstance(node, Product)])
 
 

@@ -9,6 +9,7 @@ from jax_mpk.compiler.ir.graph import Node, Reduce
 from jax_mpk.compiler.ir.rewrite import walk
 
 _MAX_PUBLISHED_ELEMENTS = 1 << 18
+_MAX_WHOLE_ELEMENTS = 1 << 14
 _COSTLY_OPS = frozenset({"sin", "cos", "tan", "pow", "exp", "log", "tanh", "erf", "erfc", "threefry"})
 
 
@@ -41,6 +42,10 @@ def find_published(flow: Flow, layout: Layout, in_memory: set[Node]) -> set[Node
     This bounds the recomputation of a residual stream, and computes rotary angles once.
     """
     published: set[Node] = set()
+    prologues = {node for node in layout.order if is_heavy(flow, node)}
+    for node in reversed(layout.order):
+        if node in prologues:
+            prologues.update(flow.operands(node))
     cost: dict[Node, int] = {}  # 0: a little work on arguments; 1: one load from the arena; 2: more
     for node in layout.order:
         body = flow.body(node)
@@ -54,7 +59,9 @@ def find_published(flow: Flow, layout: Layout, in_memory: set[Node]) -> set[Node
             own = 2 * ((gathers and node.size > 1) or any(part.op in _COSTLY_OPS for part in parts))
             cost[node] = min(2, own + sum(cost[part.attr] for part in parts if part.op == "load"))
         read_later = any(layout.ready[reader] > layout.ready[node] for reader in layout.consumers[node])
-        if cost[node] == 2 and read_later and node.size <= _MAX_PUBLISHED_ELEMENTS:
+        # Light stages divide a large node among their tasks, so they repeat little by recomputing it.
+        is_repeated = node in prologues or node.size <= _MAX_WHOLE_ELEMENTS or layout.ready[node] == 0
+        if cost[node] == 2 and read_later and is_repeated and node.size <= _MAX_PUBLISHED_ELEMENTS:
             published.add(node)
             cost[node] = 1
     return published

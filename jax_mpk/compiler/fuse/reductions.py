@@ -1,17 +1,30 @@
-"""Spreads a long reduction with few outputs over many tasks."""
+"""Reshapes the reductions that threads would share badly: long ones with few outputs, and short with many."""
 
+import itertools
 import math
+from functools import partial, reduce
 
 from jax_mpk.compiler.fuse.flow import Flow
 from jax_mpk.compiler.ir.dtypes import compute_type
-from jax_mpk.compiler.ir.expr import select, within
+from jax_mpk.compiler.ir.expr import apply, select, within
 from jax_mpk.compiler.ir.graph import Reduce, axes, identity
-from jax_mpk.compiler.ir.index import Var
+from jax_mpk.compiler.ir.index import Var, constant
 from jax_mpk.compiler.ir.relabel import merge
 from jax_mpk.compiler.ir.rewrite import substitute
 
 _MAX_WHOLE_LENGTH = 16384  # up to here, one task is quicker than a second hop
 _PIECE_MULTIPLE = 256
+_MAX_UNROLLED_LENGTH = 16
+_MIN_UNROLLED_OUTPUTS = 512
+
+
+def unroll_short_reduction(flow: Flow, node: Reduce) -> None:
+    """As pointwise work, such as adding up experts, it loads whole vectors and all of them at once."""
+    if math.prod(var.size for var in node.over) > _MAX_UNROLLED_LENGTH or node.size < _MIN_UNROLLED_OUTPUTS:
+        return
+    places = itertools.product(*(map(constant, range(var.size)) for var in node.over))
+    terms = [substitute(node.body, dict(zip(node.over, place, strict=True))) for place in places]
+    flow.redefine(node, reduce(partial(apply, node.op), terms))
 
 
 def split_long_reduction(flow: Flow, node: Reduce, workers: int) -> None:
@@ -25,6 +38,6 @@ def split_long_reduction(flow: Flow, node: Reduce, workers: int) -> None:
     body = substitute(substitute(node.body, parts), {flat: at % length})
     body = select(within(at, length), body, identity(node.op, node.dtype))
     outer, wide = axes(node.shape), compute_type(node.dtype)
-    partial = flow.graph.reduce(node.op, [part, *outer], [inner], body, wide, node.source)
-    flow.store(partial.attr)
-    flow.redefine(node, flow.graph.reduce(node.op, outer, [part], partial, wide, node.source))
+    pieces = flow.graph.reduce(node.op, [part, *outer], [inner], body, wide, node.source)
+    flow.store(pieces.attr)
+    flow.redefine(node, flow.graph.reduce(node.op, outer, [part], pieces, wide, node.source))

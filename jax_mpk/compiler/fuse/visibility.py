@@ -1,11 +1,11 @@
 """Works out, at run time, which cache tiles can matter to attention."""
 
 from jax_mpk.compiler.fuse.flow import Flow
-from jax_mpk.compiler.ir.dtypes import F32, I32
-from jax_mpk.compiler.ir.expr import Expr, apply, clamp, const, from_index, select, within
+from jax_mpk.compiler.ir.dtypes import BOOL, F32, I32
+from jax_mpk.compiler.ir.expr import Expr, apply, clamp, const, from_index, select, symbol, within
 from jax_mpk.compiler.ir.index import Var, constant
 from jax_mpk.compiler.ir.relabel import digits
-from jax_mpk.compiler.ir.rewrite import Rewriter, substitute, walk
+from jax_mpk.compiler.ir.rewrite import Rewriter, replace, substitute, walk
 
 # A slot is hidden when its mask lies this far below its row's best. Its term then underflows for any
 # logits within half of this, so a bias of -1e4 hides nothing and one of -1e9 does.
@@ -31,12 +31,14 @@ def visible_span(flow: Flow, score: Expr, vars: tuple[Var, Var, Var], tile_slots
     used = [var for var in cut.vars if var in mask.vars]
     groups = [var for var in used if g in cut.part[var].vars]
     rows = [var for var in used if var not in groups]
-    tile, slot, end = Var("tile", tiles), Var("slot", tile_slots), Var("end", 2)
-    mask = substitute(mask, {s: clamp(from_index(tile.index * tile_slots + slot.index), 0, s.size - 1)})
+    samples = 2 if _changes_once(mask, s) else tile_slots  # a tile's two ends then show all of its values
+    tile, slot, end = Var("tile", tiles), Var("slot", samples), Var("end", 2)
+    sampled = tile.index * tile_slots + slot.index * ((tile_slots - 1) // (samples - 1))
+    mask = substitute(mask, {s: clamp(from_index(sampled), 0, s.size - 1)})
 
     graph = flow.graph
     tile_best = graph.reduce("max", [*used, tile], [slot], mask, F32, source)
-    if tile_best.attr.size * tile_slots > _MAX_MASK_PER_TASK:
+    if tile_best.attr.size * samples > _MAX_MASK_PER_TASK:
         flow.stored.add(tile_best.attr)
     row_best = graph.reduce("max", used, [tile], tile_best, F32, source)
     hidden = apply("lt", tile_best, apply("sub", row_best, const(HIDDEN_GAP, F32)))
@@ -46,6 +48,17 @@ def visible_span(flow: Flow, score: Expr, vars: tuple[Var, Var, Var], tile_slots
     flow.stored.add(span.attr)
     first, last = (Rewriter(cut.part | {end: constant(side)})(span) for side in (0, 1))
     return apply("neg", first), last
+
+
+def _changes_once(mask: Expr, s: Var) -> bool:
+    """Whether the slot enters a mask only by being compared with one bound."""
+    for test in walk(mask):
+        if test.op in ("lt", "le"):
+            for position, bound in (test.args, test.args[::-1]):
+                is_ramp = position.op == "index" and position.indices[0].is_linear_in(s)
+                if is_ramp and s not in bound.vars and s not in replace(mask, {test: symbol("test", BOOL, [])}).vars:
+                    return True
+    return False
 
 
 def _mask(score: Expr) -> Expr:

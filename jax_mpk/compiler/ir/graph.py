@@ -35,6 +35,8 @@ class Node:
     shape: tuple[int, ...]
     dtype: DType
     source: str  # the user's file and line
+    # If it is kept in the arena: its axes from the outermost in, where that is not their own order.
+    storage_order: tuple[int, ...] | None = field(default=None, init=False)
 
     @property
     def size(self) -> int:

@@ -37,6 +37,10 @@ def tile(fusion: Fusion, machine: Machine) -> Tasks:
         for wave in fusion.waves
         for anchor, workers in zip(wave, share_workers(wave, machine), strict=True)
     }
+    for anchor, _ in shares.values():
+        # Whatever order a contraction gives its result, the next one reads along its columns.
+        has_column = [anchor.column in index.vars for index in anchor.indices]
+        anchor.output.storage_order = tuple(sorted(range(len(has_column)), key=has_column.__getitem__))
     context = Context(fusion, machine, frozenset(shares))
     layout, stored_early = fusion.layout, frozenset(fusion.flow.stored)
     stages: list[Stage] = []

@@ -8,10 +8,10 @@ from jax_mpk.compiler.fuse.flow import Flow
 from jax_mpk.compiler.fuse.heavy import CHUNK_BYTES
 from jax_mpk.compiler.ir.dtypes import DType, compute_type
 from jax_mpk.compiler.ir.expr import TRUE, Expr, load, round_to
-from jax_mpk.compiler.ir.graph import Node, Reduce, axes
-from jax_mpk.compiler.ir.index import Index, Var, indices_of, sizes_of, variables
+from jax_mpk.compiler.ir.graph import Input, Node, Reduce, axes
+from jax_mpk.compiler.ir.index import Clamp, Index, Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits, merge
-from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, substitute, walk
+from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, atoms, loads, replace, substitute, walk
 from jax_mpk.compiler.machine import WARP, Machine, ceil_div, round_up
 from jax_mpk.compiler.tile.stage import Buffer, Local, Phase, Stage
 
@@ -19,6 +19,8 @@ _MAX_INLINED = 600  # loads opened for one stage; this bounds its code
 _MAX_LOCALS = 64
 _MAX_REPEATED_WORK = 1 << 16  # terms that one task may reduce though others do too, or stand idle
 _MAX_STAGED_BYTES = 16 << 10
+_MIN_SHARING_ROWS = 8
+_MAX_UNSHARED_OPS = 4
 
 
 class Spill(Exception):  # noqa: N818 (a request, not an error)
@@ -87,6 +89,7 @@ class Builder:
         self, vars: Sequence[Var], array: Local | Buffer, indices: Sequence[Index], value: Expr, guard: Expr = TRUE
     ) -> None:
         """Adds a phase to the prologue. Its expressions are inlined already."""
+        value = self._stage_choices(value)
         phase = Phase(tuple(vars), array, tuple(indices), value, 0, guard)
         level = _level_after(*phase.exprs)
         if level:
@@ -94,6 +97,20 @@ class Builder:
         if isinstance(array, Local):
             array.level = level
         self._stage.prologue.append(Phase(tuple(vars), array, tuple(indices), value, level, guard))
+
+    def _stage_choices(self, expr: Expr) -> Expr:
+        """Receives first the indices that choose among computed rows, so that the rows are polled together."""
+        choices = {
+            atom.value: None
+            for access in loads(expr)
+            if _is_computed(access) and not access.vars <= {self._stage.task}
+            for index in access.indices
+            for atom in atoms(index)
+            if isinstance(atom, Clamp) and atom.vars <= {self._stage.task} and any(map(_is_computed, loads(atom.value)))
+        }
+        if len(choices) < 2:
+            return expr
+        return replace(expr, {choice: self.tabulate(choice) or choice for choice in choices})
 
     def stage(self, expr: Expr) -> Expr:
         """Moves the loads from memory to the task's start, where they all wait at the same time."""
@@ -166,6 +183,8 @@ class Builder:
                 raise Spill(node)
             bindings = dict(zip(axes(node.shape), table.expr.indices, strict=True)) | parts
             body = Rewriter(bindings, self._on_load)(node.body)
+            if table.size >= _MIN_SHARING_ROWS:
+                body = self._share_among_rows(body, table.vars, over)
             level = _level_after(body)
             warps = max(1, team_size(table.size, over.size, self._machine.threads) // WARP)
             local = self.local(f"{node.op}{len(self._tables)}", sizes_of(table.vars), dtype, warps, node.op)
@@ -173,6 +192,22 @@ class Builder:
             body = self.stage(body) if level else body
             self._stage.prologue.append(Phase(table.vars, local, indices_of(table.vars), body, level, over=over))
         return load(self._tables[table.expr], table.indices)
+
+    def _share_among_rows(self, body: Expr, rows: Sequence[Var], over: Var) -> Expr:
+        """Computes once the work that is the same for every row of a reduction, as for a histogram's bins."""
+
+        def rule(part: Expr) -> Expr | None:
+            if over not in part.vars or not part.reads:
+                return part
+            if part.vars.isdisjoint(rows):
+                return (len(walk(part)) > _MAX_UNSHARED_OPS and self.tabulate(part)) or part
+            return None
+
+        return Transform(rule)(body)
+
+
+def _is_computed(access: Expr) -> bool:
+    return isinstance(access.attr, Node) and not isinstance(access.attr, Input)
 
 
 def _level_after(*exprs: Expr) -> int:

@@ -8,7 +8,7 @@ from jax_mpk.compiler.fuse.writes import Write
 from jax_mpk.compiler.ir.expr import Expr, all_of, apply, load
 from jax_mpk.compiler.ir.graph import Node, Reduce, axes
 from jax_mpk.compiler.ir.index import Index, Var, indices_of, sizes_of, unflatten
-from jax_mpk.compiler.ir.rewrite import Rewriter
+from jax_mpk.compiler.ir.rewrite import Rewriter, loads
 from jax_mpk.compiler.machine import ceil_div, round_up
 from jax_mpk.compiler.tile.context import Context, cut
 from jax_mpk.compiler.tile.stage import Stage
@@ -43,14 +43,15 @@ def write_stage(context: Context, write: Write, level: int) -> Stage:
 
 
 def _work(context: Context, nodes: Sequence[Node], own: Node | None, size: int = 0) -> int:
-    """Roughly how many terms one element takes: the longest reduction that is not shared among elements."""
+    """Roughly how many terms one element takes: its longest own reduction, or its number of loads."""
     flow, size = context.fusion.flow, own.size if own else size
     longest, pending, seen = 1, list(nodes), set(nodes)
     while pending and len(seen) < 256:
         node = pending.pop()
         if node.size < size or (node is not own and (node in flow.stored or node in context.anchored)):
             continue
-        if flow.body(node) is not None:
+        if (body := flow.body(node)) is not None:
+            longest = max(longest, sum(access.attr in context.anchored for access in loads(body)))
             pending += [operand for operand in flow.operands(node) if operand not in seen]
             seen.update(flow.operands(node))
         elif isinstance(node, Reduce):
