@@ -50,12 +50,12 @@ MPK_INLINE u64 scramble(u64 x) {
   return x ^ x >> 32;
 }
 
-#define MPK_COMBINER(Name, function)       \
-  struct Name {                            \
-    template <class T>                     \
-    static MPK_INLINE T apply(T a, T b) {  \
-      return function(a, b);               \
-    }                                      \
+#define MPK_COMBINER(Name, function)      \
+  struct Name {                           \
+    template <class T>                    \
+    static MPK_INLINE T apply(T a, T b) { \
+      return function(a, b);              \
+    }                                     \
   };
 MPK_COMBINER(Add, op_add)
 MPK_COMBINER(Mul, op_mul)

@@ -46,7 +46,8 @@ struct Pack {
     if constexpr (sizeof(T) == 1) bits = bitcast<u8>(exact);
     if constexpr (sizeof(T) == 2) bits = bitcast<u16>(exact);
     if constexpr (sizeof(T) == 4) bits = bitcast<u32>(exact);
-    if constexpr (sizeof(T) == 8) bits = bitcast<u64>(exact), words[word + kHighWord] = bitcast<u64>(exact) >> 32;
+    if constexpr (sizeof(T) == 8)
+      bits = bitcast<u64>(exact), words[word + kHighWord] = bitcast<u64>(exact) >> 32;
     // `narrow` never gives all ones, so only a float needs this.
     if constexpr (kIsMail && kSame<T, float>) bits = bits == ~0u ? ~0u >> 1 : bits;
     words[word] |= bits << shift;

@@ -28,12 +28,14 @@ struct Attention : S {
       for (int slot = tile * S::kTileSlots; slot < end; ++slot) {
         typename Keys::Floats key[S::kKeySize / Keys::kLanes];
         typename Values::Floats value[S::kValueSize / Values::kLanes];
-        read<typename S::Key>(w, key, slot, key_address, key_patch, [](auto raw) { return Routine::decode_key(raw, 0); });
+        read<typename S::Key>(w, key, slot, key_address, key_patch,
+                              [](auto raw) { return Routine::decode_key(raw, 0); });
         read<typename S::Value>(w, value, slot, value_address, value_patch,
                                 [](auto raw) { return Routine::decode_value(raw, 0); });
         for (int m = 0; m < S::kRows; ++m) {
           typename Keys::Floats products = {};
-          for (int k = 0; k < S::kKeySize; k += Keys::kLanes) products += key[k / Keys::kLanes] * Keys::of(query[m] + k);
+          for (int k = 0; k < S::kKeySize; k += Keys::kLanes)
+            products += key[k / Keys::kLanes] * Keys::of(query[m] + k);
           float* row = sums.data + m * S::kPitch;
           const float power = raise_top(row, score(m, slot, Keys::sum(products)));
           const float weight = power * weight_of(m, slot);
@@ -48,7 +50,8 @@ struct Attention : S {
   }
 
   // Helpers post their sums and leave; the leader adds them to its own. Says whether the task goes on.
-  static bool merge(Worker& w, int task, Deal mine, Local<float> sums, Local<float>, Mailbox<float> exchange) {
+  static bool merge(Worker& w, int task, Deal mine, Local<float> sums, Local<float>,
+                    Mailbox<float> exchange) {
     if (S::rank(task) > 0) {
       for (int at = 0; at < kPartSize; ++at) {
         auto posted = pack_for<1>(exchange);
@@ -59,7 +62,9 @@ struct Attention : S {
     }
     for (int helper = 1; helper < mine.stride; ++helper) {
       for (int m = 0; m < S::kRows; ++m) {
-        const auto posted = [&](int at) { return load<1>(w, exchange, (task - helper) * kPartSize + m * S::kPitch + at)[0]; };
+        const auto posted = [&](int at) {
+          return load<1>(w, exchange, (task - helper) * kPartSize + m * S::kPitch + at)[0];
+        };
         float* row = sums.data + m * S::kPitch;
         const float factor = raise_top(row, posted(S::kTop));
         for (int v = 0; v < S::kValueSize; ++v) row[v] += posted(v) * factor;
@@ -88,11 +93,13 @@ struct Attention : S {
       if (patch.is_new(slot)) {
         T fresh[kChunks * kLanes];
         for (int at = 0; at < kChunks * kLanes; ++at) fresh[at] = narrow<T>(patch.value(slot, at));
-        for (int chunk = 0; chunk < kChunks; ++chunk) to[chunk] = Simd<T>::decoded(fresh + chunk * kLanes, decode);
+        for (int chunk = 0; chunk < kChunks; ++chunk)
+          to[chunk] = Simd<T>::decoded(fresh + chunk * kLanes, decode);
         return;
       }
     }
-    for (int chunk = 0; chunk < kChunks; ++chunk) to[chunk] = Simd<T>::decoded(address(w, slot, chunk * kLanes), decode);
+    for (int chunk = 0; chunk < kChunks; ++chunk)
+      to[chunk] = Simd<T>::decoded(address(w, slot, chunk * kLanes), decode);
   }
 };
 

@@ -36,7 +36,9 @@ struct Fetch {
   ArrayT array;
   IndexOf index_of;
 
-  MPK_INLINE auto get(Worker& w, int row, int step, int) const { return load<kLanes>(w, array, index_of(row, step)); }
+  MPK_INLINE auto get(Worker& w, int row, int step, int) const {
+    return load<kLanes>(w, array, index_of(row, step));
+  }
 };
 
 template <int kLanes, class LoopT, class ArrayT, class IndexOf>

@@ -22,14 +22,16 @@ struct Product {
     Rows x;
     for (int row = 0; row < S::kRows; ++row) {
       for (int part = 0; part < S::kPackedK; ++part) {
-        for (int k = 0; k < kDepth; ++k) x[row][part][k] = widen(narrow_x.data[row * S::kXPitch + k * S::kPackedK + part]);
+        for (int k = 0; k < kDepth; ++k)
+          x[row][part][k] = widen(narrow_x.data[row * S::kXPitch + k * S::kPackedK + part]);
       }
     }
     const auto address = Routine::weights(w, slots, task);
 #pragma GCC unroll 4
     for (int branch = 0; branch < S::kBranches; ++branch) {
       const auto weights = [&](int n, int k, int part) __attribute__((always_inline)) {
-        return Vectors::decoded(address(w, round, branch, n, k), [=](auto raw) { return Routine::decode(raw, part); });
+        return Vectors::decoded(address(w, round, branch, n, k),
+                                [=](auto raw) { return Routine::decode(raw, part); });
       };
       const auto scale = [&](int n, int k) __attribute__((always_inline)) {
         return S::scale(scales, round, branch * S::kPaddedWidth + n, k * S::kPackedK);
@@ -61,7 +63,8 @@ struct Product {
         }
       }
       for (int at = 0; at < kTogether; ++at) {
-        for (int row = 0; row < S::kRows; ++row) sums[row * S::kColumns + column(at)] = Vectors::sum(totals[at][row]);
+        for (int row = 0; row < S::kRows; ++row)
+          sums[row * S::kColumns + column(at)] = Vectors::sum(totals[at][row]);
       }
     }
   }

@@ -1,7 +1,8 @@
 // Attention over a streamed cache, with a running softmax.
 //
 // A warp takes 32 slots at a time. Scores are held transposed, slots by query rows, so that eight rows
-// fill a tensor-core tile: a lane has every eighth slot from `lane / 4`, for rows `lane % 4 * 2` and the next.
+// fill a tensor-core tile: a lane has every eighth slot from `lane / 4`, for rows `lane % 4 * 2` and the
+// next.
 #pragma once
 
 #include "cuda/codes.h"
@@ -41,7 +42,8 @@ struct Attention : S {
       const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
       ring::produce(w, [&](char* data) {
         Keys{data}.fill(count, S::kKeySize, [&](int s, int k) { return key(w, first + s, k); });
-        Values{data + Keys::kBytes}.fill(count, S::kValueSize, [&](int s, int v) { return value(w, first + s, v); });
+        Values{data + Keys::kBytes}.fill(count, S::kValueSize,
+                                         [&](int s, int v) { return value(w, first + s, v); });
       });
     }
   }
@@ -55,7 +57,8 @@ struct Attention : S {
     Rows blocks[kRowBlocks] = {};
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) begin(lane, blocks[block], block, query);
     const int row = warp % kTileWarps * kWarpSlots;
-    const int tiles = mine.stride == 1 ? max(mine.end - mine.first, 0) : ceil_div(mine.end - mine.first, mine.stride);
+    const int tiles =
+        mine.stride == 1 ? max(mine.end - mine.first, 0) : ceil_div(mine.end - mine.first, mine.stride);
     ring::consume_in_turns<kTurns>(w, tiles, warp / kTileWarps, [&](int turn, char* data) {
       const Keys keys{data};
       const Values values{data + Keys::kBytes};
@@ -81,7 +84,8 @@ struct Attention : S {
       }
     }
     w.sync();
-    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) leave(lane, warp, blocks[block], block, parts, tops);
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
+        leave(lane, warp, blocks[block], block, parts, tops);
     w.sync();
   }
 
@@ -99,7 +103,8 @@ struct Attention : S {
     if (mine.stride == 1) return true;
     constexpr int kLanes = S::kRows * S::kValueSize > kThreads ? 2 : 1;
     MPK_ROLLED for (int at = thread_id() * kLanes; at < S::kRows * S::kValueSize; at += kThreads * kLanes) {
-      merge_columns<kLanes>(w, task, mine.stride - 1, at / S::kValueSize, at % S::kValueSize, parts, tops, exchange);
+      merge_columns<kLanes>(w, task, mine.stride - 1, at / S::kValueSize, at % S::kValueSize, parts, tops,
+                            exchange);
     }
     w.sync();
     return true;
@@ -134,15 +139,16 @@ struct Attention : S {
         }
         MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
           const int column = first + lane;
-          if (kSize % 32 == 0 || column < kSize) *reinterpret_cast<T*>(tile.element(row + at, column)) = fresh[first / 32];
+          if (kSize % 32 == 0 || column < kSize)
+            *reinterpret_cast<T*>(tile.element(row + at, column)) = fresh[first / 32];
         }
       }
     }
   }
 
   template <class Routine>
-  static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block, Local<Query> query, Keys keys,
-                                     int row) {
+  static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block,
+                                     Local<Query> query, Keys keys, int row) {
     if constexpr (kSame<Query, float>) {
       constexpr int kChunk = Keys::kChunk;
 #pragma unroll 4
@@ -151,7 +157,8 @@ struct Attention : S {
           const auto key = keys.template get<kChunk>(row + lane / 4 + at / 2 * 8, k);
           const int first = real_row(row_of(lane, block, at % 2)) * S::kQueryPitch + k;
           const auto own = load_plain<Pack<float, kChunk>>(query.address(first));
-          MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] = fmaf(Routine::decode_key(key[i], 0), own[i], logits[at]);
+          MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] =
+              fmaf(Routine::decode_key(key[i], 0), own[i], logits[at]);
         }
       }
     } else {
@@ -159,13 +166,15 @@ struct Attention : S {
       u32 words[4];
       MPK_UNROLL for (int k = 0; k < kKeyBlocks; ++k) {
         if (k % kKeysPerHalf == 0) {
-          ptx::load_matrices<false>(words, keys.chunk(lane % 16, 2 * k / kKeysPerHalf + lane / 16) + row * Keys::kRowBytes);
+          ptx::load_matrices<false>(
+              words, keys.chunk(lane % 16, 2 * k / kKeysPerHalf + lane / 16) + row * Keys::kRowBytes);
         }
         const auto key = [&](int half, int at) {
-          return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half], at % kKeysPerHalf);
+          return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half],
+                                                         at % kKeysPerHalf);
         };
-        ptx::mma<Query>(k % 2 ? odd : logits, key(0, 2 * k), key(1, 2 * k), key(0, 2 * k + 1), key(1, 2 * k + 1),
-                        rows.query[2 * k], rows.query[2 * k + 1]);
+        ptx::mma<Query>(k % 2 ? odd : logits, key(0, 2 * k), key(1, 2 * k), key(0, 2 * k + 1),
+                        key(1, 2 * k + 1), rows.query[2 * k], rows.query[2 * k + 1]);
       }
       MPK_UNROLL for (int at = 0; at < 4; ++at) logits[at] += odd[at];
     }
@@ -173,8 +182,8 @@ struct Attention : S {
 
   // Turns logits into weights, and moves what the rows hold to their new top scores.
   template <class Score, class WeightOf>
-  static MPK_INLINE void weigh(int lane, float (&held)[kSteps][4], Rows& rows, int block, int first_slot, Score score,
-                               WeightOf weight_of) {
+  static MPK_INLINE void weigh(int lane, float (&held)[kSteps][4], Rows& rows, int block, int first_slot,
+                               Score score, WeightOf weight_of) {
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
       const int m = real_row(row_of(lane, block, side));
       float scores[2 * kSteps], weights[2 * kSteps], top = rows.top[side];
@@ -185,7 +194,8 @@ struct Attention : S {
         weights[at] = is_real ? weight_of(m, slot) : 0.f;
         top = op_max(top, scores[at]);
       }
-      MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) top = op_max(top, ptx::shuffle_xor(top, distance));
+      MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) top =
+          op_max(top, ptx::shuffle_xor(top, distance));
       const float factor = rescale(rows.top[side], top);
       rows.top[side] = top;
       rows.sum[side] *= factor;
@@ -208,7 +218,8 @@ struct Attention : S {
           const float odd = __shfl_sync(~0u, weights[2 * half + 1], slot * 4 + lane % 4);
           MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
             const int column = min(v * 8 + lane / 4, S::kValueSize - 1);
-            const float value = Routine::decode_value(values.template get<1>(row + half * 8 + slot, column)[0], 0);
+            const float value =
+                Routine::decode_value(values.template get<1>(row + half * 8 + slot, column)[0], 0);
             float* out = rows.out[v / 2] + v % 2 * 2;
             out[0] = fmaf(even, value, out[0]), out[1] = fmaf(odd, value, out[1]);
           }
@@ -217,41 +228,48 @@ struct Attention : S {
     } else {
       Pack<Weight, 4> narrowed;
       MPK_UNROLL for (int at = 0; at < 4; ++at) narrowed.set(at, weights[at]);
-      const u32 low = ptx::transpose_matrix(narrowed.words[0]), high = ptx::transpose_matrix(narrowed.words[1]);
+      const u32 low = ptx::transpose_matrix(narrowed.words[0]),
+                high = ptx::transpose_matrix(narrowed.words[1]);
       u32 words[4];
       MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
         if (v % kValuesPerHalf == 0) {
           const int chunk = 2 * v / kValuesPerHalf + lane / 8 % 2;
-          ptx::load_matrices<true>(words, values.chunk(lane % 8 + lane / 16 * 8, chunk) + row * Values::kRowBytes);
+          ptx::load_matrices<true>(words,
+                                   values.chunk(lane % 8 + lane / 16 * 8, chunk) + row * Values::kRowBytes);
         }
         const auto value = [&](int half, int at) {
-          return decode_pair<typename S::ValueCode, Weight>(words[half * 2 + at / kValuesPerHalf % 2], at % kValuesPerHalf);
+          return decode_pair<typename S::ValueCode, Weight>(words[half * 2 + at / kValuesPerHalf % 2],
+                                                            at % kValuesPerHalf);
         };
-        ptx::mma<Weight>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v), value(1, 2 * v + 1), low, high);
+        ptx::mma<Weight>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v),
+                         value(1, 2 * v + 1), low, high);
       }
     }
   }
 
   // Writes this warp's part, scaled to the block's top score, so that the parts simply add up.
-  static MPK_INLINE void leave(int lane, int warp, Rows& rows, int block, Local<float> parts, Local<float> tops) {
+  static MPK_INLINE void leave(int lane, int warp, Rows& rows, int block, Local<float> parts,
+                               Local<float> tops) {
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
       const int m = row_of(lane, block, side);
-      const float top = total<kWarps, S::kRows, Max>(tops, real_row(m)), factor = rescale(rows.top[side], top);
+      const float top = total<kWarps, S::kRows, Max>(tops, real_row(m)),
+                  factor = rescale(rows.top[side], top);
       float sum = rows.sum[side];
       MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) sum += ptx::shuffle_xor(sum, distance);
       if (m >= S::kRows) continue;
       float* part = parts.data + warp * kPartSize + m * S::kPitch;
       MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
         const int column = (v / kValuesPerHalf * 8 + lane / 4) * kValuesPerHalf + v % kValuesPerHalf;
-        if (S::kValueSize % 8 == 0 || column < S::kValueSize) part[column] = rows.out[v / 2][v % 2 * 2 + side] * factor;
+        if (S::kValueSize % 8 == 0 || column < S::kValueSize)
+          part[column] = rows.out[v / 2][v % 2 * 2 + side] * factor;
       }
       if (lane < 4) part[S::kTop] = warp == 0 ? top : 0.f, part[S::kSum] = sum * factor;
     }
   }
 
   template <int kLanes>
-  static MPK_INLINE void merge_columns(Worker& w, int task, int helpers, int m, int column, Local<float> parts,
-                                       Local<float> tops, Mailbox<float> exchange) {
+  static MPK_INLINE void merge_columns(Worker& w, int task, int helpers, int m, int column,
+                                       Local<float> parts, Local<float> tops, Mailbox<float> exchange) {
     constexpr int kHelpers = S::kSplits - 1;
     Pack<float, kLanes, true> values[kHelpers];
     Pack<float, 2, true> totals[kHelpers];
@@ -278,7 +296,8 @@ struct Attention : S {
       MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
         if (helper < helpers) sum = fmaf(of_helper(helper), rescale(totals[helper][0], top), sum);
       }
-      MPK_UNROLL for (int warp = 0; warp < kWarps; ++warp) parts.data[warp * kPartSize + at] = warp == 0 ? sum : 0.f;
+      MPK_UNROLL for (int warp = 0; warp < kWarps; ++warp) parts.data[warp * kPartSize + at] =
+          warp == 0 ? sum : 0.f;
     };
     MPK_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
       add_up(m * S::kPitch + column + lane, [&](int helper) { return values[helper][lane]; });

@@ -43,7 +43,8 @@ MPK_INLINE u32 decode_pair(u32 word, int at) {
     const u32 high = at == 0 ? word << 8 : word;
     const u32 magnitude = high >> (11 - P::kMantissa) & P::both(0x7F << (P::kMantissa - 3));
     constexpr u32 kRebias = P::of(1, P::kBias - 7);
-    const u32 value = ptx::fma_pairs<X>(ptx::mask_and_flip(high, kNegativeZero, magnitude), kRebias, kNegativeZero);
+    const u32 value =
+        ptx::fma_pairs<X>(ptx::mask_and_flip(high, kNegativeZero, magnitude), kRebias, kNegativeZero);
     // The format's NaN reads as 480 so far, and its largest number as 448. Only the first overflows here.
     constexpr u32 kProbe = P::of(9, P::kBias - 11);
     return ptx::fma_pairs<X>(ptx::fma_pairs<X>(value, kProbe, kNegativeZero), 0, value);

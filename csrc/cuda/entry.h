@@ -30,8 +30,13 @@ class StageFinder {
     mine_ &= mine_ - 1;
     const auto of_row = [&](u32 field) { return __shfl_sync(~0u, field, at); };
     const u32 first_slot = of_row(row_.first_slot);
-    return {first_ + at,       of_row(row_.function), of_row(first_task(row_, blockIdx.x)), of_row(row_.workers),
-            of_row(row_.tasks), first_slot,           table_.slots[first_slot + lane_id()]};
+    return {first_ + at,
+            of_row(row_.function),
+            of_row(first_task(row_, blockIdx.x)),
+            of_row(row_.workers),
+            of_row(row_.tasks),
+            first_slot,
+            table_.slots[first_slot + lane_id()]};
   }
 
  private:
@@ -84,7 +89,8 @@ MPK_INLINE void report_fault(const Worker& w) {
   if (fault == kNoFault) return;
   *static_cast<volatile u32*>(w.launch.header.fault) = fault;
   for (const SlotRow& result : w.table().poisoned) {
-    for (u64 at = lane_id(); at < offset_of(result); at += 32) buffer_pointers()[result.buffer][at] = char(kUnwrittenByte);
+    for (u64 at = lane_id(); at < offset_of(result); at += 32)
+      buffer_pointers()[result.buffer][at] = char(kUnwrittenByte);
   }
 }
 
@@ -96,7 +102,8 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   Worker w{launch};
   const bool is_loader = threadIdx.x >= kThreads;
   StageFinder finder(w.table(), is_loader ? kStreamingRoutines : 1 << 16);
-  for (int at = threadIdx.x; at < kBuffers; at += kThreads + kLoaders) buffer_pointers()[at] = launch.buffers[at];
+  for (int at = threadIdx.x; at < kBuffers; at += kThreads + kLoaders)
+    buffer_pointers()[at] = launch.buffers[at];
   if (int(threadIdx.x) < kRingTiles) ring::initialize(threadIdx.x);
   const StageFinder::Found first = finder.next();
   __syncthreads();

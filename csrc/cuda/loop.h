@@ -17,13 +17,16 @@ struct Loop {
   MPK_INLINE int row() const { return first_row + thread() / kTeam; }
   MPK_INLINE int step(int held) const { return first_step + held * kTeam + thread() % kTeam; }
   MPK_INLINE bool has_row() const { return kRows % kRowsAtOnce == 0 || row() < kRows; }
-  MPK_INLINE bool has_step(int held) const { return has_row() && (kSteps % kBatch == 0 || step(held) < kSteps); }
+  MPK_INLINE bool has_step(int held) const {
+    return has_row() && (kSteps % kBatch == 0 || step(held) < kSteps);
+  }
 
   // Whole warps enter, since `fold` shuffles.
   template <class Body>
   MPK_INLINE void rows(Body body) {
     MPK_ROLLED for (first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
-      if (kRows % kRowsAtOnce == 0 || first_row + thread() / 32 * 32 / kTeam < kRows) body(min(row(), kRows - 1));
+      if (kRows % kRowsAtOnce == 0 || first_row + thread() / 32 * 32 / kTeam < kRows)
+        body(min(row(), kRows - 1));
     }
   }
 

@@ -25,8 +25,10 @@ struct Product {
   // Tensor cores take two groups and eight rows at a time; two chains hide their latency if that is all.
   static constexpr int kPairs = (kGroups + 1) / 2, kRowBlocks = (S::kRows + 7) / 8;
   static constexpr int kChains = kPairs * kRowBlocks == 1 && S::kScaleSpan == 0 ? 2 : 1;
-  static constexpr int kStoredDepth = S::kTileDepth / S::kPackedK, kStoredWidth = S::kPaddedWidth / S::kPackedN;
-  using Branch = Tile<Weight, S::kIsKMajor ? kStoredWidth : kStoredDepth, S::kIsKMajor ? kStoredDepth : kStoredWidth>;
+  static constexpr int kStoredDepth = S::kTileDepth / S::kPackedK,
+                       kStoredWidth = S::kPaddedWidth / S::kPackedN;
+  using Branch =
+      Tile<Weight, S::kIsKMajor ? kStoredWidth : kStoredDepth, S::kIsKMajor ? kStoredDepth : kStoredWidth>;
   struct Sums {
     float of_pair[kPairs][kRowBlocks][kChains][4];  // on tensor cores
     float of_group[kGroups][S::kRows];              // in float
@@ -63,7 +65,8 @@ struct Product {
   }
 
   template <class Routine, class Scales>
-  static MPK_INLINE void multiply(Worker& w, Slots, int, int round, Local<X> x, Scales scales, Local<float> parts) {
+  static MPK_INLINE void multiply(Worker& w, Slots, int, int round, Local<X> x, Scales scales,
+                                  Local<float> parts) {
     constexpr int kTeams = best_teams(), kTeamWarps = kWarps / kTeams;
     constexpr bool kIsEven = kTileBlocks % kTeamWarps == 0 && kBlocks % kTileBlocks == 0;
     const u32 thread = thread_id(), lane = thread % 32, warp = thread / 32;
@@ -72,7 +75,9 @@ struct Product {
       MPK_UNROLL for (int turn = 0; turn < kTileBlocks; turn += kTeamWarps) {
         const int block = turn + warp % kTeamWarps, k = (number * kTileBlocks + block) * kBlock;
         if (!kIsEven && (block >= kTileBlocks || k >= S::kDepth)) break;
-        const auto scale = [&](int group, int at) { return S::scale(scales, round, column_of(group, lane), k + at); };
+        const auto scale = [&](int group, int at) {
+          return S::scale(scales, round, column_of(group, lane), k + at);
+        };
         if constexpr (kUsesMma) {
           multiply_on_tensor_cores(sums, lane, x.data + k, tile, block * kBlock, scale);
         } else {
@@ -101,7 +106,9 @@ struct Product {
     return best;
   }
 
-  static MPK_INLINE Branch branch_of(char* tile, int group) { return {tile + group / kBranchGroups * Branch::kBytes}; }
+  static MPK_INLINE Branch branch_of(char* tile, int group) {
+    return {tile + group / kBranchGroups * Branch::kBytes};
+  }
 
   static MPK_INLINE int column_of(int group, u32 lane) {
     return (group / kAlongN * 8 + lane / 4) * kAlongN + group % kAlongN;
@@ -112,12 +119,14 @@ struct Product {
       ptx::load_matrices<false>(to, x + min(first_row + lane % 8, S::kRows - 1u) * S::kXPitch + lane / 8 * 8);
     } else {
       const X* row = x + min(first_row + lane / 4, S::kRows - 1u) * S::kXPitch + lane % 4 * 2 * kAlongK;
-      MPK_UNROLL for (int at = 0; at < kFragments; at += kAlongK) load_matching<kAlongK>(to + at, row + at * 8);
+      MPK_UNROLL for (int at = 0; at < kFragments; at += kAlongK)
+          load_matching<kAlongK>(to + at, row + at * 8);
     }
   }
 
   template <class Scale>
-  static MPK_INLINE void multiply_on_tensor_cores(Sums& sums, u32 lane, const X* x, char* tile, u32 k, Scale scale) {
+  static MPK_INLINE void multiply_on_tensor_cores(Sums& sums, u32 lane, const X* x, char* tile, u32 k,
+                                                  Scale scale) {
     // How many fragments share a scale, wherever the block lies.
     constexpr int kRun = S::kScaleSpan % kBlock == 0 ? kFragments : S::kScaleSpan % 64 == 0 ? 8 : 4;
     u32 rows[kRowBlocks][kFragments], words[kGroups / kAlongN][4];
@@ -128,21 +137,24 @@ struct Product {
         const Branch part = branch_of(tile, group);
         const int unit = group % kBranchGroups / kAlongN;
         // Rows eight apart are permuted alike, so all units share one address.
-        const char* from = S::kIsKMajor ? part.chunk(lane % 8, k / (8 * kAlongK) + lane / 8) + unit * 8 * Branch::kRowBytes
-                                        : part.chunk(lane, unit) + k / kAlongK * Branch::kRowBytes;
+        const char* from =
+            S::kIsKMajor ? part.chunk(lane % 8, k / (8 * kAlongK) + lane / 8) + unit * 8 * Branch::kRowBytes
+                         : part.chunk(lane, unit) + k / kAlongK * Branch::kRowBytes;
         ptx::load_matrices<!S::kIsKMajor>(words[group / kAlongN], from);
       }
       const auto weights = [&](int side, int at) {
         const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
-        return group < kGroups ? decode_pair<typename S::WeightCode, X>(words[group / kAlongN][at / kAlongK], place) : 0;
+        return group < kGroups
+                   ? decode_pair<typename S::WeightCode, X>(words[group / kAlongN][at / kAlongK], place)
+                   : 0;
       };
       MPK_UNROLL for (int first = 0; first < kFragments; first += kRun) {
         float run[kRowBlocks][4] = {};
         MPK_UNROLL for (int at = first; at < first + kRun; at += 2) {
           const u32 a[4] = {weights(0, at), weights(1, at), weights(0, at + 1), weights(1, at + 1)};
           MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
-            ptx::mma<X>(S::kScaleSpan ? run[block] : sums.of_pair[pair][block][at / 2 % kChains], a[0], a[1], a[2],
-                        a[3], rows[block][at], rows[block][at + 1]);
+            ptx::mma<X>(S::kScaleSpan ? run[block] : sums.of_pair[pair][block][at / 2 % kChains], a[0], a[1],
+                        a[2], a[3], rows[block][at], rows[block][at + 1]);
           }
         }
         MPK_UNROLL for (int side = 0; S::kScaleSpan && side < 2 && 2 * pair + side < kGroups; ++side) {
@@ -158,7 +170,8 @@ struct Product {
 
   // Four lanes share a column, and each takes two neighbouring k of every eight.
   template <class Routine, class Scale>
-  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, int first_k, Scale scale) {
+  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, int first_k,
+                                           Scale scale) {
     MPK_UNROLL for (int step = 0; step < kBlock; step += 8) {
       const int at = step + lane % 4 * 2, k = first_k + at;
       float2 pairs[S::kRows];
@@ -170,7 +183,8 @@ struct Product {
         const int n = group % kBranchGroups * 8 + lane / 4;
         float even, odd;
         if constexpr (S::kPackedK == 2) {
-          const auto both = (S::kIsKMajor ? part.template get<1>(n, k / 2) : part.template get<1>(k / 2, n))[0];
+          const auto both =
+              (S::kIsKMajor ? part.template get<1>(n, k / 2) : part.template get<1>(k / 2, n))[0];
           even = Routine::decode(both, 0), odd = Routine::decode(both, 1);
         } else if constexpr (S::kIsKMajor) {
           const auto both = part.template get<2>(n, k);

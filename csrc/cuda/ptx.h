@@ -13,18 +13,19 @@ MPK_INLINE u64 nanoseconds() {
   return now;
 }
 
-#define MPK_LOAD(name, form)                                                                               \
-  template <int kBytes>                                                                                    \
-  MPK_INLINE void name(u32* to, const char* from) {                                                        \
-    if constexpr (kBytes == 1) asm volatile(form ".u8 %0, [%1];" : "=r"(to[0]) : "l"(from));               \
-    if constexpr (kBytes == 2) asm volatile(form ".u16 %0, [%1];" : "=r"(to[0]) : "l"(from));              \
-    if constexpr (kBytes == 4) asm volatile(form ".u32 %0, [%1];" : "=r"(to[0]) : "l"(from));              \
-    if constexpr (kBytes == 8) asm volatile(form ".v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from)); \
-    if constexpr (kBytes >= 16)                                                                            \
-      asm volatile(form ".v4.u32 {%0, %1, %2, %3}, [%4];"                                                  \
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                                    \
-                   : "l"(from));                                                                           \
-    if constexpr (kBytes > 16) name<kBytes - 16>(to + 4, from + 16);                                       \
+#define MPK_LOAD(name, form)                                                                  \
+  template <int kBytes>                                                                       \
+  MPK_INLINE void name(u32* to, const char* from) {                                           \
+    if constexpr (kBytes == 1) asm volatile(form ".u8 %0, [%1];" : "=r"(to[0]) : "l"(from));  \
+    if constexpr (kBytes == 2) asm volatile(form ".u16 %0, [%1];" : "=r"(to[0]) : "l"(from)); \
+    if constexpr (kBytes == 4) asm volatile(form ".u32 %0, [%1];" : "=r"(to[0]) : "l"(from)); \
+    if constexpr (kBytes == 8)                                                                \
+      asm volatile(form ".v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "l"(from));    \
+    if constexpr (kBytes >= 16)                                                               \
+      asm volatile(form ".v4.u32 {%0, %1, %2, %3}, [%4];"                                     \
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                       \
+                   : "l"(from));                                                              \
+    if constexpr (kBytes > 16) name<kBytes - 16>(to + 4, from + 16);                          \
   }
 // Volatile, so that a load issued before a poll stays before it.
 MPK_LOAD(load_early, "ld.global.nc")
@@ -89,8 +90,8 @@ MPK_INLINE u64 evict_first() {
 
 // Copies 16 bytes, or writes as many zeros.
 MPK_INLINE void copy_async(u32 to, const void* from, bool is_real, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to), "l"(from),
-               "r"(is_real ? 16 : 0), "l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(is_real ? 16 : 0), "l"(policy));
 }
 
 MPK_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
@@ -119,10 +120,10 @@ MPK_INLINE u32 transpose_matrix(u32 fragment) {
 // sums[16, 8] += a[16, 16] * b[16, 8]
 template <class T>
 MPK_INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
-#define MPK_MMA(type)                                                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                   \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                   \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                             \
+#define MPK_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
   if constexpr (kSame<T, bf16>) {
     MPK_MMA("bf16");

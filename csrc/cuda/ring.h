@@ -16,7 +16,8 @@ MPK_INLINE void initialize(int tile) {
 }
 
 MPK_INLINE void await(Worker& w, u32 barrier, u32 parity) {
-  if (!ptx::barrier_has_passed(barrier, parity)) w.wait_while([&] { return !ptx::barrier_has_passed(barrier, parity); });
+  if (!ptx::barrier_has_passed(barrier, parity))
+    w.wait_while([&] { return !ptx::barrier_has_passed(barrier, parity); });
 }
 
 // For loaders. A hand-off between SMs queues behind the loads under way, so their number is capped.
@@ -71,7 +72,10 @@ struct Tile {
   char* data;
 
   MPK_INLINE char* chunk(u32 row, u32 index) const {
-    const u32 twist = kChunks % 8 == 0 ? row % 8 : kChunks % 4 == 0 ? row / 2 % 4 : kChunks % 2 == 0 ? row / 4 % 2 : 0;
+    const u32 twist = kChunks % 8 == 0   ? row % 8
+                      : kChunks % 4 == 0 ? row / 2 % 4
+                      : kChunks % 2 == 0 ? row / 4 % 2
+                                         : 0;
     return data + (row * kChunks + (index ^ twist)) * kChunkBytes;
   }
 
@@ -95,7 +99,9 @@ struct Tile {
       // Spelled so that, for the usual sizes, all but one term is a constant.
       constexpr bool kWholeRows = kLoaders % kChunks == 0, kPartRows = kChunks % kLoaders == 0;
       const u32 at = first + loader;
-      const u32 row = kWholeRows ? first / kChunks + loader / kChunks : kPartRows ? first / kChunks : at / kChunks;
+      const u32 row = kWholeRows  ? first / kChunks + loader / kChunks
+                      : kPartRows ? first / kChunks
+                                  : at / kChunks;
       const u32 index = kWholeRows ? loader % kChunks : kPartRows ? first % kChunks + loader : at % kChunks;
       if (first + kLoaders > kCount && at >= kCount) break;
       const bool is_real = (rows >= kRows || row < rows) && (columns >= kColumns || index * kChunk < columns);

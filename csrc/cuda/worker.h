@@ -61,7 +61,9 @@ struct Worker {
   u32 starved_ns = 0;
 
   MPK_INLINE char* arena() const { return launch.buffers[kBuffers - 1]; }
-  MPK_INLINE const Table& table() const { return *reinterpret_cast<const Table*>(launch.buffers[kTableBuffer]); }
+  MPK_INLINE const Table& table() const {
+    return *reinterpret_cast<const Table*>(launch.buffers[kTableBuffer]);
+  }
 
   template <class T>
   MPK_INLINE Local<T> local(int offset) const {

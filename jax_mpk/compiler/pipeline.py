@@ -62,7 +62,9 @@ def plan_jaxpr(jaxpr: Any, target: Target, *, profile: bool = False) -> Plan:
         tasks = tile(fusion, machine)
         read = {access.buffer for stage in tasks.stages for access in stage.reads}
         read |= {output.alias for output in fusion.outputs if output.alias}
-        inputs = sorted((n for n in read if isinstance(n, Input)), key=lambda n: (not n.is_argument, n.position))
+        inputs = sorted(
+            (n for n in read if isinstance(n, Input)), key=lambda n: (not n.is_argument, n.position)
+        )
         buffers = len(inputs) + len(fusion.outputs) + profile + 2  # with the table and the arena
         _check_size(buffers, len(tasks.stages))
         scheduled = schedule(tasks, machine, buffers)
@@ -79,7 +81,10 @@ def program_of(plan: Plan) -> Program:
 
     results = [result.declared for result in graph.results if isinstance(result, Result)]
     computed = iter(range(len(results)))
-    origins = [Origin("argument", r) if isinstance(r, int) else Origin("result", next(computed)) for r in graph.results]
+    origins = [
+        Origin("argument", r) if isinstance(r, int) else Origin("result", next(computed))
+        for r in graph.results
+    ]
     if plan.profile:
         results.append(jax.ShapeDtypeStruct((len(scheduled.stages), machine.workers, len(MARKS)), np.uint32))
     return Program(

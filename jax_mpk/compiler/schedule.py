@@ -147,7 +147,9 @@ def _share_memory(stages: list[Stage], machine: Machine, buffers: int) -> Shared
     tile_bytes = round_up(largest, LINE_BYTES)
     room = machine.target.shared_bytes - SharedMemory(0, 0, 0, local_bytes, buffers).nbytes
     tiles = min(MAX_RING_TILES, room // tile_bytes)
-    return SharedMemory(tile_bytes, tiles, min(tiles, _tiles_in_flight(stages, machine, tile_bytes)), local_bytes, buffers)
+    return SharedMemory(
+        tile_bytes, tiles, min(tiles, _tiles_in_flight(stages, machine, tile_bytes)), local_bytes, buffers
+    )
 
 
 def _tiles_in_flight(stages: list[Stage], machine: Machine, tile_bytes: int) -> int:

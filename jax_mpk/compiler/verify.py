@@ -22,7 +22,9 @@ def verify(plan: Schedule) -> None:
     _check_reads(plan)
     _check_overwrites(plan, position)
     if plan.shared.nbytes > plan.machine.target.shared_bytes:
-        raise PlanError(f"The plan needs {plan.shared.nbytes} bytes of shared memory, more than the target has.")
+        raise PlanError(
+            f"The plan needs {plan.shared.nbytes} bytes of shared memory, more than the target has."
+        )
 
 
 def _require(condition: object, stage: Stage, fault: str) -> None:
@@ -34,7 +36,9 @@ def _check_bounds(stage: Stage) -> None:
     accesses = [(load.attr, load.indices) for load in stage.loads]
     accesses += [(phase.array, phase.indices) for phase in (*stage.prologue, *stage.epilogue)]
     for array, indices in accesses:
-        if not all(0 <= index.lo and index.hi < size for index, size in zip(indices, array.shape, strict=True)):
+        if not all(
+            index.lo >= 0 and index.hi < size for index, size in zip(indices, array.shape, strict=True)
+        ):
             _require(False, stage, f"may access {array}{list(indices)}, outside its shape {array.shape}")
 
 
@@ -52,7 +56,9 @@ def _check_progress(stage: Stage, plan: Schedule, position: dict[Stage, int]) ->
     That holds for the ring too. A loader takes its worker's tasks in the same order, waits only for
     what those tasks wait for, and reads no local, so the tiles ahead in the ring are never stuck behind it.
     """
-    _require(1 <= stage.workers <= min(plan.machine.workers, stage.tasks), stage, "has workers that do not exist")
+    _require(
+        1 <= stage.workers <= min(plan.machine.workers, stage.tasks), stage, "has workers that do not exist"
+    )
     for wait in plan.waits[stage]:
         if wait.producer is stage:
             earlier = (wait.ranges[:, 1] <= np.arange(stage.tasks)).all()

@@ -18,7 +18,7 @@ class Slot(NamedTuple):
 
 class Place(NamedTuple):
     name: str
-    index: Index
+    at: Index
     offset: int  # already in the slot's address
 
 

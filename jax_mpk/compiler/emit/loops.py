@@ -1,4 +1,4 @@
-"""Maps the phases of one level onto threads: which share a loop, how wide its vectors are, what it fetches."""
+"""Maps one level's phases onto threads: which share a loop, how wide its vectors are, what it fetches."""
 
 import math
 from collections.abc import Sequence

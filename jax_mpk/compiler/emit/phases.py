@@ -39,7 +39,7 @@ def _fetch(out: Printer, loop: Loop, name: str) -> dict[Expr, str]:
         place, width = out.place(access), loop.lane.size if loop.lane in access.vars else 1
         fetched[access] = out.fresh("fetch")
         opening = f"auto {fetched[access]} = fetch<{width}>({name}, {place.name}, [&](int row, int step) {{"
-        start = first_lane.index(place.index)
+        start = first_lane.index(place.at)
         if not start.reads:
             out.add(f"{opening} return {out.index(start)}; }});")
             continue
@@ -120,7 +120,7 @@ def _print_step(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: dict
                 out.add(f"{packs[phase]}.set(lane, {value});")
             else:
                 place = out.arrays.place(phase.array, phase.indices)
-                out.add(f"{_guard(out, phase)}put({place.name}, {out.index(place.index)}, {value});")
+                out.add(f"{_guard(out, phase)}put({place.name}, {out.index(place.at)}, {value});")
     out.add(*stores)
 
 

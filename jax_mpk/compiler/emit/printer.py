@@ -52,7 +52,9 @@ class Printer:
         return f"{prefix}{self._names[prefix] - 1}"
 
     @contextmanager
-    def block(self, opening: str, closing: str = "}", vars: Iterable[Var] = (), sealed: bool = False) -> Iterator[None]:
+    def block(
+        self, opening: str, closing: str = "}", vars: Iterable[Var] = (), sealed: bool = False
+    ) -> Iterator[None]:
         """A nested scope that defines `vars`. Nothing is hoisted out of a sealed one."""
         floor = self._floor
         self._scopes.append(_Scope(frozenset(vars)))
@@ -128,7 +130,7 @@ class Printer:
 
     def _load(self, access: Expr, depth: int) -> str:
         array, place = access.attr, self.place(access)
-        at = self._index(place.index, depth)
+        at = self._index(place.at, depth)
         if isinstance(array, Local) and array.parts > 1:
             return f"total<{array.parts}, {array.size}, {combiner(array.op)}>({place.name}, {at})"
         return f"at(w, {place.name}, {at})"
@@ -137,7 +139,9 @@ class Printer:
         return self.arrays.place(access.attr, access.indices)
 
     def _index(self, index: Index, depth: int) -> str:
-        wide = sum(abs(k) * max(abs(a.lo), abs(a.hi)) for a, k in index.terms) + abs(index.offset) >= _INT_LIMIT
+        wide = (
+            sum(abs(k) * max(abs(a.lo), abs(a.hi)) for a, k in index.terms) + abs(index.offset) >= _INT_LIMIT
+        )
         parts = []
         for atom, scale in index.terms:
             text = self._atom(atom, depth)
@@ -150,7 +154,8 @@ class Printer:
 
     def _atom(self, atom: Atom, depth: int) -> str:
         if isinstance(atom, Division):
-            return f"{'quotient' if isinstance(atom, Div) else 'modulo'}<{atom.by}>({self._index(atom.base, depth)})"
+            function = "quotient" if isinstance(atom, Div) else "modulo"
+            return f"{function}<{atom.by}>({self._index(atom.base, depth)})"
         if isinstance(atom, Clamp):
             static = atom.value.op == "index" and not atom.reads
             value = self._index(atom.value.indices[0], depth) if static else self._operand(atom.value, depth)
@@ -174,5 +179,7 @@ def _literal(expr: Expr) -> str:
     if not math.isfinite(value):
         bits = int.from_bytes(expr.attr, "little")
         return f"bitcast<{kind}>({f'{bits:#x}u' if expr.dtype == F32 else f'{bits:#x}ull'})"
-    text = np.format_float_scientific(expr.dtype.type(value), unique=True, trim="0") + "f" * (expr.dtype == F32)
+    text = np.format_float_scientific(expr.dtype.type(value), unique=True, trim="0") + "f" * (
+        expr.dtype == F32
+    )
     return f"({text})" if text[0] == "-" else text

@@ -56,7 +56,9 @@ class _RoutinePrinter:
         self._lines += [f"static MPK_INLINE {head}(Worker& w, Slots slots, int task) {{", *indent(body), "}"]
 
     def _levels(self, out: Printer, phases: Sequence[Phase], last_barrier: bool = True) -> None:
-        levels = [list(level) for _, level in groupby(sorted(phases, key=lambda p: p.level), lambda p: p.level)]
+        levels = [
+            list(level) for _, level in groupby(sorted(phases, key=lambda p: p.level), lambda p: p.level)
+        ]
         for level in levels:
             print_level(out, level, self._threads)
             if last_barrier or level is not levels[-1]:
@@ -79,20 +81,36 @@ class _RoutinePrinter:
                 for branch, stream in enumerate(streams):
                     place = out.place(stream.raw)
                     condition = f"if (branch == {branch}) " * (branch + 1 < len(streams))
-                    out.add(f"{condition}return {place.name}.data + ({out.index(place.index)});")
+                    out.add(f"{condition}return {place.name}.data + ({out.index(place.at)});")
 
     def _product(self, call: ProductCall) -> None:
         tiling, format, weight = call.tiling, call.format, call.weights[0]
         arguments = (
             *(_code(weight), C_NAMES[call.x.dtype], _flag(format.k_major), format.packed_k, format.block),
-            *(tiling.rows, call.depth, call.x.shape[1], len(call.weights), call.column.size * format.packed_n),
-            *(tiling.padded_width, tiling.tile_depth, format.scale_span, call.scales.shape[-1] if call.scales else 0),
+            *(
+                tiling.rows,
+                call.depth,
+                call.x.shape[1],
+                len(call.weights),
+                call.column.size * format.packed_n,
+            ),
+            *(
+                tiling.padded_width,
+                tiling.tile_depth,
+                format.scale_span,
+                call.scales.shape[-1] if call.scales else 0,
+            ),
         )
         self._lines.append(f"using Primitive = Product<ProductShape<{', '.join(map(str, arguments))}>>;")
         self._decoder("decode", weight)
         with self._function("int rounds") as out:
             out.add(f"return {out.index(call.rounds)};")
-        self._addresses("weights", call.weights, "int round, int branch, int column, int k", [call.round, call.column, call.k])
+        self._addresses(
+            "weights",
+            call.weights,
+            "int round, int branch, int column, int k",
+            [call.round, call.column, call.k],
+        )
         with self._function("void run") as out:
             x, sums = self._arrays.name(call.x), self._arrays.name(call.sums)
             scales = self._arrays.name(call.scales) if call.scales else "Local<float>()"
@@ -101,7 +119,10 @@ class _RoutinePrinter:
             out.add("w.mark(kPrepared);")
             header = "MPK_ROLLED for (int round = 0; round < rounds(w, slots, task); ++round) {"
             with out.block(header, vars=[call.round]):
-                out.add(f"Primitive::multiply<Self>(w, slots, task, round, {x}, {scales}, {sums});", "w.mark(kStreamed);")
+                out.add(
+                    f"Primitive::multiply<Self>(w, slots, task, round, {x}, {scales}, {sums});",
+                    "w.mark(kStreamed);",
+                )
                 print_level(out, self._stage.epilogue, self._threads)
 
     def _attention(self, call: AttentionCall) -> None:
@@ -127,7 +148,9 @@ class _RoutinePrinter:
             _lambda(out, "weight", "int m, int s", [call.m, call.s], call.weight)
             patches = []
             for name, stream, along in (("key", call.key, call.k), ("value", call.value, call.v)):
-                patches.append("NoPatch()" if stream.changed is FALSE else f"patch(is_new_{name}, new_{name})")
+                patches.append(
+                    "NoPatch()" if stream.changed is FALSE else f"patch(is_new_{name}, new_{name})"
+                )
                 if stream.changed is not FALSE:
                     _lambda(out, f"is_new_{name}", "int s", [call.s], stream.changed)
                     _lambda(out, f"new_{name}", f"int s, int {along.name}", [call.s, along], stream.fresh)

@@ -36,7 +36,9 @@ class Table:
         buffers: Mapping[Input | Output, int],
     ) -> None:
         position = {stage: at for at, stage in enumerate(plan.stages)}
-        stages, slot_rows, wait_lists, waits = [], [], [], []
+        stages, wait_lists = [], []
+        slot_rows: list[tuple[int, int, int]] = []
+        waits: list[tuple[int, int]] = []
         ranges: dict[bytes, int] = {}
         range_count = 0
         for stage, function, own in zip(plan.stages, functions, slots, strict=True):

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from jax_mpk.compiler.machine import Machine
-from jax_mpk.compiler.fuse.cost import choose_splits, is_cheap_to_sum
 from jax_mpk.compiler.fuse.attention import AttentionMatcher
 from jax_mpk.compiler.fuse.contraction import Factorizer
+from jax_mpk.compiler.fuse.cost import choose_splits, is_cheap_to_sum
 from jax_mpk.compiler.fuse.epilogue import Anchor, find_anchors
 from jax_mpk.compiler.fuse.flow import Flow, nodes_read
 from jax_mpk.compiler.fuse.heavy import Product
@@ -17,6 +16,7 @@ from jax_mpk.compiler.fuse.reductions import split_long_reduction, unroll_short_
 from jax_mpk.compiler.fuse.writes import Output, Write, WritePlanner
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.graph import Graph, Input, Node, Reduce, Result
+from jax_mpk.compiler.machine import Machine
 
 
 @dataclass(frozen=True)

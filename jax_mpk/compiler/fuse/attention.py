@@ -6,8 +6,8 @@ maximum, the denominator and the weighted sum each become light work on one Atte
 is done with them: sinks, merged caches and late division need no rules of their own.
 """
 
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 from jax_mpk.compiler.fuse.contraction import (
     ONE,
@@ -34,8 +34,7 @@ _MAX_POINTWISE_NODES = 200
 ZERO = const(0, F32)
 
 
-@dataclass(frozen=True)
-class _Use:
+class _Use(NamedTuple):
     """A reduction over the slots. Fields marked (own) are over its own axes."""
 
     node: Reduce
@@ -51,13 +50,25 @@ class _Use:
 
 
 class AttentionMatcher:
-    def __init__(self, flow: Flow, factorizer: Factorizer, consumers: dict[Node, list[Node]], tile_bytes: int):
-        self._flow, self._factorizer, self._consumers, self._tile_bytes = flow, factorizer, consumers, tile_bytes
+    def __init__(
+        self, flow: Flow, factorizer: Factorizer, consumers: dict[Node, list[Node]], tile_bytes: int
+    ):
+        self._flow, self._factorizer, self._consumers, self._tile_bytes = (
+            flow,
+            factorizer,
+            consumers,
+            tile_bytes,
+        )
 
     def match(self, logits: Reduce, found: Contraction) -> None:
         """Redefines the softmax reductions over `logits`, if it is the first half of attention."""
         key, k = found.stream, found.k
-        if k.size > MAX_HEAD_SIZE or found.n.size == 1 or k in key.changed.vars or not key.is_chunked_along(k):
+        if (
+            k.size > MAX_HEAD_SIZE
+            or found.n.size == 1
+            or k in key.changed.vars
+            or not key.is_chunked_along(k)
+        ):
             return
         if not key.is_elementwise or found.group_scale is not ONE:
             return
@@ -161,7 +172,9 @@ class AttentionMatcher:
         if not whole or located != [g.index, m.index, s.index]:
             return None
 
-        logit = product_of([symbol("logit", F32, [m.index, s.index]), substitute(found.scale, {found.n: s.index})])
+        logit = product_of(
+            [symbol("logit", F32, [m.index, s.index]), substitute(found.scale, {found.n: s.index})]
+        )
         score = replace(move(score), {move(accesses[0]): logit})
         weight = move(product_of([factor for factor in factors if factor.vars & over]))
         factor = product_of([factor for factor in factors if not factor.vars & over])
@@ -177,7 +190,9 @@ class AttentionMatcher:
             return None
         if weight_dtype == F16 and weight is not ONE:
             weight_dtype = F32
-        return _Use(node, score, (at[0], at[1]), shift, factor, weight, weight_dtype, value, v, inverse.rest_index)
+        return _Use(
+            node, score, (at[0], at[1]), shift, factor, weight, weight_dtype, value, v, inverse.rest_index
+        )
 
     def _is_independent(self, *exprs: Expr, logits: Node) -> bool:
         """Whether nothing that the expressions load is computed from `logits`, which would be a cycle."""

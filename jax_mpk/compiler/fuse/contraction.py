@@ -7,7 +7,19 @@ from dataclasses import dataclass, replace
 from jax_mpk.compiler.fuse.flow import Flow
 from jax_mpk.compiler.fuse.heavy import Stream, element
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
-from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, clamp, const, from_index, load, rebuild, round_to, select, undefined
+from jax_mpk.compiler.ir.expr import (
+    FALSE,
+    Expr,
+    apply,
+    clamp,
+    const,
+    from_index,
+    load,
+    rebuild,
+    round_to,
+    select,
+    undefined,
+)
 from jax_mpk.compiler.ir.graph import Input, Node, Reduce, axes
 from jax_mpk.compiler.ir.index import Clamp, Index, Var
 from jax_mpk.compiler.ir.relabel import digits, merge, position
@@ -193,7 +205,9 @@ class Factorizer:
         node = expr.attr
         if node not in self._bytes:
             body = self._flow.body(node)
-            is_bytes = isinstance(node, Input) and node.dtype.itemsize == 1 and node.size >= MIN_STREAMED_ELEMENTS
+            is_bytes = (
+                isinstance(node, Input) and node.dtype.itemsize == 1 and node.size >= MIN_STREAMED_ELEMENTS
+            )
             self._bytes[node] = self._byte_sources(body) if body else frozenset([node if is_bytes else None])
         return self._bytes[node]
 
@@ -249,7 +263,9 @@ def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:
     along = list(zip(yes.indices, no.indices, yes.attr.shape, strict=True))
     if any(a is not b and a.terms for a, b, _ in along):
         return select(condition, yes, no)
-    chosen = (a if a is b else clamp(select(condition, from_index(a), from_index(b)), 0, n - 1) for a, b, n in along)
+    chosen = (
+        a if a is b else clamp(select(condition, from_index(a), from_index(b)), 0, n - 1) for a, b, n in along
+    )
     return load(yes.attr, list(chosen))
 
 

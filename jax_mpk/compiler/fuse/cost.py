@@ -159,7 +159,10 @@ def _tilings(shape: _Shape, workers: int, machine: Machine) -> Iterator[ProductT
         run = (min(depth, shape.depth) if format.k_major else width) * format.itemsize
         run //= format.packed_k if format.k_major else format.packed_n
         total = groups * tiles * column_bytes * shape.depth * _waste(run, machine)
-        memory = max(total / workers, task_bytes / (CATCH_UP if machine.has_ring else 1)) / machine.worker_bandwidth
+        memory = (
+            max(total / workers, task_bytes / (CATCH_UP if machine.has_ring else 1))
+            / machine.worker_bandwidth
+        )
         prologue = rows * row_bytes / POLL_RATE + HOP / 2 * (passes > 1)
         overhead = passes * (prologue + rounds * (ROUND + 20 * ceil_div(shape.depth, depth)))
         yield ProductTiling(rows, columns, lanes, width, depth, memory + task_bytes / SHARED_RATE + overhead)

@@ -48,7 +48,9 @@ def find_anchors(flow: Flow, layout: Layout, bare: frozenset[Node]) -> list[Anch
     return anchors
 
 
-def _ends(flow: Flow, layout: Layout, heavy: Heavy, claimed: set[Node]) -> Iterator[tuple[Node, frozenset[Node]]]:
+def _ends(
+    flow: Flow, layout: Layout, heavy: Heavy, claimed: set[Node]
+) -> Iterator[tuple[Node, frozenset[Node]]]:
     """Each node that every use of `heavy` passes through by pointwise work, with the nodes on the way."""
     level = layout.ready[heavy]
     inside: set[Node] = set()
@@ -94,7 +96,9 @@ def _pull_back(flow: Flow, heavy: Heavy, output: Node, inside: frozenset[Node]) 
 
     def on_load(access: Expr) -> Expr:
         if access not in done:
-            opened = flow.open(access, on_load) if access.attr in inside and len(done) < 4 * _MAX_NODES else None
+            opened = (
+                flow.open(access, on_load) if access.attr in inside and len(done) < 4 * _MAX_NODES else None
+            )
             rounds = opened and access.attr in flow.rounded
             done[access] = round_to(opened, access.attr.dtype) if opened and rounds else opened or access
         return done[access]
@@ -118,7 +122,9 @@ def _pull_back(flow: Flow, heavy: Heavy, output: Node, inside: frozenset[Node]) 
     move = Rewriter(inverse.bindings, rejoined)
     value, column = move(value), inverse.counters[2]
     accesses = [access for access in loads(value) if access.attr in inside]
-    if any(access.indices[:2] != (heavy.g.index, heavy.m.index) or access.indices[2].reads for access in accesses):
+    if any(
+        access.indices[:2] != (heavy.g.index, heavy.m.index) or access.indices[2].reads for access in accesses
+    ):
         return None
     indices = tuple(move.index(var.index) for var in own)
     if isinstance(heavy, Attention):
@@ -136,7 +142,12 @@ def _branches(accesses: list[Expr], column: Var) -> tuple[tuple[tuple[Product, i
         product, index = access.attr, access.indices[2]
         first, width = index.offset - index.offset % stride, stride * column.size
         chunk = product.format.chunk_width
-        if index.terms != ((column, stride),) or first + width > product.n.size or first % chunk or width % chunk:
+        if (
+            index.terms != ((column, stride),)
+            or first + width > product.n.size
+            or first % chunk
+            or width % chunk
+        ):
             return None
         branches[product, first] = None
     return (tuple(branches), stride) if len(branches) <= _MAX_BRANCHES else None

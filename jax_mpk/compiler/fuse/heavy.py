@@ -109,7 +109,10 @@ class Format(NamedTuple):
     def splits(self, depth: int) -> list[int]:
         """The numbers of equal parts that k can be cut into."""
         unit = math.lcm(self.chunk_depth, self.scale_span or 1)
-        return [1, *(n for n in range(2, _MAX_SPLITS + 1) if depth % (n * unit) == 0 and depth >= n * self.block)]
+        return [
+            1,
+            *(n for n in range(2, _MAX_SPLITS + 1) if depth % (n * unit) == 0 and depth >= n * self.block),
+        ]
 
 
 def element(dtype: DType) -> Expr:

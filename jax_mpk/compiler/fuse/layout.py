@@ -29,7 +29,9 @@ def lay_out(flow: Flow, writes: list[Write]) -> Layout:
     for node in order:
         latest = max((ready[operand] for operand in flow.operands(node)), default=0)
         ready[node] = latest + (node in flow.leading or is_heavy(flow, node))
-    return Layout(frozenset(roots), order, {node: i for i, node in enumerate(order)}, flow.consumers(order), ready)
+    return Layout(
+        frozenset(roots), order, {node: i for i, node in enumerate(order)}, flow.consumers(order), ready
+    )
 
 
 def is_heavy(flow: Flow, node: Node) -> bool:

@@ -26,7 +26,9 @@ from jax_mpk.compiler.machine import Machine
 _MAX_SCALE_DEPTH = 6
 
 
-def match_product(flow: Flow, factorizer: Factorizer, node: Reduce, found: Contraction, machine: Machine) -> None:
+def match_product(
+    flow: Flow, factorizer: Factorizer, node: Reduce, found: Contraction, machine: Machine
+) -> None:
     """Redefines `node` as a view of a product, if its operand can be streamed where it lies."""
     if found.n.size == 1 or found.n.size * found.k.size < MIN_STREAMED_ELEMENTS:
         return
@@ -49,7 +51,9 @@ def match_product(flow: Flow, factorizer: Factorizer, node: Reduce, found: Contr
         flow.note(node.source, "a contraction too long to cut evenly uses plain loads")
         return
     if not format.uses_mma and (m.size > 1 or stream.dtype.itemsize == 1):
-        flow.note(node.source, "a product whose operands do not both fit bfloat16 or float16 uses no tensor cores")
+        flow.note(
+            node.source, "a product whose operands do not both fit bfloat16 or float16 uses no tensor cores"
+        )
     x, scales = product_of(found.others), [found.scale]
     if format.x_dtype != F16:  # float16 lacks the range for an unscaled operand
         x = _defer_scales(flow, x, k, scales, _MAX_SCALE_DEPTH)
@@ -58,7 +62,9 @@ def match_product(flow: Flow, factorizer: Factorizer, node: Reduce, found: Contr
     flow.redefine(node, load(product, found.indices))
 
 
-def join_scaled_groups(flow: Flow, factorizer: Factorizer, node: Reduce, consumers: dict[Node, list[Node]]) -> None:
+def join_scaled_groups(
+    flow: Flow, factorizer: Factorizer, node: Reduce, consumers: dict[Node, list[Node]]
+) -> None:
     """Redefines a sum over groups, of a contraction times each group's scale, as one contraction."""
 
     def opened(expr: Expr) -> Expr:
@@ -74,20 +80,34 @@ def join_scaled_groups(flow: Flow, factorizer: Factorizer, node: Reduce, consume
         return
     for sums, scale in (term.args, term.args[::-1]):
         inner = (sums := opened(sums)).attr
-        if sums.op != "load" or not isinstance(inner, Reduce) or inner.op != "add" or len(consumers[inner]) > 1:
+        if (
+            sums.op != "load"
+            or not isinstance(inner, Reduce)
+            or inner.op != "add"
+            or len(consumers[inner]) > 1
+        ):
             continue
         within = variables("w", sizes_of(inner.over))
         bindings = zip((*axes(inner.shape), *inner.over), (*sums.indices, *indices_of(within)), strict=True)
         body = substitute(inner.body, dict(bindings))
         factored = factorizer.factor(body, within)
-        if factored is None or factored.stream.dtype.itemsize > 1 or gathered_vars(factored.stream) & set(node.over):
+        if (
+            factored is None
+            or factored.stream.dtype.itemsize > 1
+            or gathered_vars(factored.stream) & set(node.over)
+        ):
             continue
         (x,) = factored.others
         weight = next(arg for arg in opened(body).args if arg is not x)
         joined = apply("mul", apply("mul", weight, scale), x)
         total = flow.graph.reduce("add", axes(node.shape), [*node.over, *within], joined, F32, inner.source)
         found = factorizer.contraction(total.attr)
-        if found and found.stream.changed is FALSE and found.group_scale is not ONE and not isinstance(_streamed(found), str):
+        if (
+            found
+            and found.stream.changed is FALSE
+            and found.group_scale is not ONE
+            and not isinstance(_streamed(found), str)
+        ):
             flow.redefine(node, total)
             return
 

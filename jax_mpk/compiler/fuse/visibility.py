@@ -15,7 +15,9 @@ _MAX_MASK_PER_TASK = 4096
 _ZERO = const(0, F32)
 
 
-def visible_span(flow: Flow, score: Expr, vars: tuple[Var, Var, Var], tile_slots: int, source: str) -> tuple[Expr, Expr]:
+def visible_span(
+    flow: Flow, score: Expr, vars: tuple[Var, Var, Var], tile_slots: int, source: str
+) -> tuple[Expr, Expr]:
     """For each group, the first tile with a slot that is not hidden, and one past the last.
 
     A row whose slots are all masked alike hides none, so it gets JAX's uniform softmax.
@@ -44,7 +46,9 @@ def visible_span(flow: Flow, score: Expr, vars: tuple[Var, Var, Var], tile_slots
     hidden = apply("lt", tile_best, apply("sub", row_best, const(HIDDEN_GAP, F32)))
     # One maximum finds both ends: of minus the tile, and of the tile plus one.
     reach = select(within(end.index, 1), from_index(-tile.index), from_index(tile.index + 1))
-    span = graph.reduce("max", [*groups, end], [*rows, tile], select(hidden, const(-tiles, I32), reach), I32, source)
+    span = graph.reduce(
+        "max", [*groups, end], [*rows, tile], select(hidden, const(-tiles, I32), reach), I32, source
+    )
     flow.stored.add(span.attr)
     first, last = (Rewriter(cut.part | {end: constant(side)})(span) for side in (0, 1))
     return apply("neg", first), last
@@ -56,7 +60,11 @@ def _changes_once(mask: Expr, s: Var) -> bool:
         if test.op in ("lt", "le"):
             for position, bound in (test.args, test.args[::-1]):
                 is_ramp = position.op == "index" and position.indices[0].is_linear_in(s)
-                if is_ramp and s not in bound.vars and s not in replace(mask, {test: symbol("test", BOOL, [])}).vars:
+                if (
+                    is_ramp
+                    and s not in bound.vars
+                    and s not in replace(mask, {test: symbol("test", BOOL, [])}).vars
+                ):
                     return True
     return False
 
@@ -72,6 +80,8 @@ def _mask(score: Expr) -> Expr:
         return select(args[0], _mask(args[1]), _mask(args[2]))
     if score.op in ("add", "sub"):
         return apply(score.op, _mask(args[0]), _mask(args[1]))
-    if score.op == "mul" and any(arg.op == "const" for arg in args) or score.op == "div" and args[1].op == "const":
+    if (score.op == "mul" and any(arg.op == "const" for arg in args)) or (
+        score.op == "div" and args[1].op == "const"
+    ):
         return apply(score.op, _mask(args[0]), _mask(args[1]))
     return _ZERO

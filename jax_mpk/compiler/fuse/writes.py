@@ -102,7 +102,8 @@ class WritePlanner:
 
     def _changes(self, whole: Write, base: Input) -> list[Write] | None:
         """The parts of `whole` that differ from `base`; None if writing them in place would not pay."""
-        changes, pending, keeps_any = [], [whole], False
+        changes: list[Write] = []
+        pending, keeps_any = [whole], False
         for _ in range(_MAX_BRANCHES):
             if not pending:
                 rereads = sum(write.size for write in changes if base in self._inputs_of(*write.exprs))
@@ -119,7 +120,9 @@ class WritePlanner:
                 pending.append(replace(write, value=value.args[0]))
             elif (opened := self._flow.open(value)) is not None:
                 pending.append(replace(write, value=opened))
-            elif value.attr is base and flatten(value.indices, base.shape) is flatten(write.indices, base.shape):
+            elif value.attr is base and flatten(value.indices, base.shape) is flatten(
+                write.indices, base.shape
+            ):
                 keeps_any = True
             else:
                 changes.append(write)

@@ -49,7 +49,9 @@ def input_value(graph: Graph, node: Input, kind: ArrayType) -> Value:
         byte = load(node, unflatten(position // 2, node.shape))
         raised = apply("shift_left", byte, index_value(4 - position % 2 * 4, kind.dtype))
         shift = "shift_right_arithmetic" if kind.dtype.kind == "i" else "shift_right_logical"
-        nibble = graph.map(axis_vars(kind.shape), apply(shift, raised, const(4, kind.dtype)), kind.dtype, node.source)
+        nibble = graph.map(
+            axis_vars(kind.shape), apply(shift, raised, const(4, kind.dtype)), kind.dtype, node.source
+        )
         return Value(kind.shape, kind.dtype, nibble)
     if not kind.is_pair:
         return Value(kind.shape, kind.dtype, load(node, indices))

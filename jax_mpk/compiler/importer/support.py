@@ -59,8 +59,12 @@ def _reason(step: Step) -> str | None:
     for slot in (*step.inputs, *step.outputs):
         if slot.type is None:
             return f"arrays of type {_types([slot])} are not supported"
-    if step.name not in _MOVES and (_has_packed(step.outputs) or (_has_packed(step.inputs) and step.name not in _WIDENS)):
-        return "arrays of int4 or uint4 can only be moved, multiplied as matrices, or converted to a wider type"
+    if step.name not in _MOVES and (
+        _has_packed(step.outputs) or (_has_packed(step.inputs) and step.name not in _WIDENS)
+    ):
+        return (
+            "arrays of int4 or uint4 can only be moved, multiplied as matrices, or converted to a wider type"
+        )
     rule = rule_for(step)
     if rule.pairs == "refused" and has_pairs(step):
         return "it is not supported on complex numbers or PRNG keys"

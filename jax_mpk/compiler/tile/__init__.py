@@ -87,7 +87,11 @@ def _copied_node(write: Write) -> Node | None:
     value, output = write.value, write.output
     if output.alias or value.op != "load" or value.attr.size != write.size:
         return None
-    return value.attr if flatten(value.indices, value.attr.shape) is flatten(write.indices, output.shape) else None
+    return (
+        value.attr
+        if flatten(value.indices, value.attr.shape) is flatten(write.indices, output.shape)
+        else None
+    )
 
 
 def _with_spills(context: Context, build: Callable[[], Stage]) -> Stage:
@@ -98,7 +102,10 @@ def _with_spills(context: Context, build: Callable[[], Stage]) -> Stage:
         except Spill as spill:
             flow.stored.add(spill.node)
             if not spill.is_address:  # a loader can only ever get one from another stage
-                flow.note(spill.node.source, "work that is too large to repeat in its readers has a stage of its own")
+                flow.note(
+                    spill.node.source,
+                    "work that is too large to repeat in its readers has a stage of its own",
+                )
 
 
 def _find_waits(stages: list[Stage]) -> dict[Stage, list[Wait]]:

@@ -17,13 +17,14 @@ from jax_mpk.compiler.tile.stage import Buffer, Local, Phase, Stage
 
 _MAX_INLINED = 600  # loads opened for one stage; this bounds its code
 _MAX_LOCALS = 64
+_MAX_LOADER_OPS = 32
 _MAX_REPEATED_WORK = 1 << 16  # terms that one task may reduce though others do too, or stand idle
 _MAX_STAGED_BYTES = 16 << 10
 _MIN_SHARING_ROWS = 8
 _MAX_UNSHARED_OPS = 4
 
 
-class Spill(Exception):  # noqa: N818 (a request, not an error)
+class Spill(Exception):
     """The stage cannot recompute `node`: it must get a stage of its own."""
 
     def __init__(self, node: Node, is_address: bool = False) -> None:
@@ -78,15 +79,20 @@ class Builder:
 
         def on_load(access: Expr) -> Expr:
             inlined = self._on_load(access)
-            if any(isinstance(inner.attr, Local) for inner in loads(inlined)) or len(walk(inlined)) > 32:
-                if not self._in_memory(access.attr):
-                    raise Spill(access.attr, is_address=True)
+            needs_locals = any(isinstance(inner.attr, Local) for inner in loads(inlined))
+            if (needs_locals or len(walk(inlined)) > _MAX_LOADER_OPS) and not self._in_memory(access.attr):
+                raise Spill(access.attr, is_address=True)
             return inlined
 
         return Rewriter({}, on_load)(expr)
 
     def assign(
-        self, vars: Sequence[Var], array: Local | Buffer, indices: Sequence[Index], value: Expr, guard: Expr = TRUE
+        self,
+        vars: Sequence[Var],
+        array: Local | Buffer,
+        indices: Sequence[Index],
+        value: Expr,
+        guard: Expr = TRUE,
     ) -> None:
         """Adds a phase to the prologue. Its expressions are inlined already."""
         value = self._stage_choices(value)
@@ -99,14 +105,16 @@ class Builder:
         self._stage.prologue.append(Phase(tuple(vars), array, tuple(indices), value, level, guard))
 
     def _stage_choices(self, expr: Expr) -> Expr:
-        """Receives first the indices that choose among computed rows, so that the rows are polled together."""
+        """Receives first the indices that choose among computed rows, which are then polled together."""
         choices = {
             atom.value: None
             for access in loads(expr)
             if _is_computed(access) and not access.vars <= {self._stage.task}
             for index in access.indices
             for atom in atoms(index)
-            if isinstance(atom, Clamp) and atom.vars <= {self._stage.task} and any(map(_is_computed, loads(atom.value)))
+            if isinstance(atom, Clamp)
+            and atom.vars <= {self._stage.task}
+            and any(map(_is_computed, loads(atom.value)))
         }
         if len(choices) < 2:
             return expr
@@ -144,7 +152,10 @@ class Builder:
         indices = [index for part in walk(expr) for index in part.indices]
         # Ordering by stride makes neighbouring threads read neighbouring elements.
         order = dict.fromkeys(
-            var for index in indices for atom, _ in index.terms for var in sorted(atom.vars, key=lambda v: v.name)
+            var
+            for index in indices
+            for atom, _ in index.terms
+            for var in sorted(atom.vars, key=lambda v: v.name)
         )
         cut = digits(indices, [var for var in order if var is not self._stage.task and var in expr.vars])
         expr = substitute(expr, cut.join)
@@ -177,9 +188,13 @@ class Builder:
         if table.expr not in self._tables:
             over, parts = merge(node.over, "r")
             tasks, dtype = self._stage.tasks, compute_type(node.dtype)
-            wasteful = tasks * table.size > 2 * node.size or (2 * tasks < self._machine.workers and table.size > 1)
+            wasteful = tasks * table.size > 2 * node.size or (
+                2 * tasks < self._machine.workers and table.size > 1
+            )
             too_big = table.size * dtype.itemsize > self._machine.local_bytes // 4
-            if node is not self.own and (too_big or wasteful and table.size * over.size > _MAX_REPEATED_WORK):
+            if node is not self.own and (
+                too_big or (wasteful and table.size * over.size > _MAX_REPEATED_WORK)
+            ):
                 raise Spill(node)
             bindings = dict(zip(axes(node.shape), table.expr.indices, strict=True)) | parts
             body = Rewriter(bindings, self._on_load)(node.body)
@@ -190,7 +205,9 @@ class Builder:
             local = self.local(f"{node.op}{len(self._tables)}", sizes_of(table.vars), dtype, warps, node.op)
             local.level, self._tables[table.expr], self._reductions[local] = level, local, node
             body = self.stage(body) if level else body
-            self._stage.prologue.append(Phase(table.vars, local, indices_of(table.vars), body, level, over=over))
+            self._stage.prologue.append(
+                Phase(table.vars, local, indices_of(table.vars), body, level, over=over)
+            )
         return load(self._tables[table.expr], table.indices)
 
     def _share_among_rows(self, body: Expr, rows: Sequence[Var], over: Var) -> Expr:
@@ -211,4 +228,6 @@ def _is_computed(access: Expr) -> bool:
 
 
 def _level_after(*exprs: Expr) -> int:
-    return max((access.attr.level + 1 for access in loads(*exprs) if isinstance(access.attr, Local)), default=0)
+    return max(
+        (access.attr.level + 1 for access in loads(*exprs) if isinstance(access.attr, Local)), default=0
+    )

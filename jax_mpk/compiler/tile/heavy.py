@@ -50,8 +50,15 @@ def _product_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     sums = builder.local("sums", (m.size, len(anchor.branches), tiling.padded_width), F32, machine.warps)
     scales = None
     if format.scale_span:
-        shape = round.size, len(anchor.branches), tiling.padded_width, k.size // format.scale_span + SCALE_PADDING
-        scales = builder.local("scales", shape, _common_type([branch.group_scale for branch, _ in anchor.branches]))
+        shape = (
+            round.size,
+            len(anchor.branches),
+            tiling.padded_width,
+            k.size // format.scale_span + SCALE_PADDING,
+        )
+        scales = builder.local(
+            "scales", shape, _common_type([branch.group_scale for branch, _ in anchor.branches])
+        )
     builder.assign((m, k), x, (m.index, k.index), builder.inline(substitute(product.x, bindings)))
 
     column = Var("column", tiling.columns * anchor.stride)
@@ -71,16 +78,27 @@ def _product_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
 
     def read_sums(access: Expr) -> Expr:
         for number, ((branch, _), start) in enumerate(zip(anchor.branches, starts, strict=True)):
-            if access.attr is branch and 0 <= (at := access.indices[2] - start).lo and at.hi < column.size:
+            if access.attr is branch and (at := access.indices[2] - start).lo >= 0 and at.hi < column.size:
                 total = load(sums, (m.index, ZERO + number, at))
                 scale = substitute(branch.scale, bindings | {branch.n: access.indices[2]})
                 return total if scale.op == "const" and scale.value == 1 else apply("mul", total, scale)
         return access
 
     owned = apply("and", owns_row, owns_column)
-    _add_epilogue(context, builder, stage, anchor, (m, n), bindings | {anchor.column: first_column + n.index}, read_sums, owned)
+    _add_epilogue(
+        context,
+        builder,
+        stage,
+        anchor,
+        (m, n),
+        bindings | {anchor.column: first_column + n.index},
+        read_sums,
+        owned,
+    )
     rounds = (tiles + tiling.lanes - 1 - lane) // tiling.lanes
-    stage.call = ProductCall(tiling, format, round, rounds, stored_n, stored_k, tuple(weights), x, sums, scales)
+    stage.call = ProductCall(
+        tiling, format, round, rounds, stored_n, stored_k, tuple(weights), x, sums, scales
+    )
     return stage
 
 
@@ -108,7 +126,9 @@ def _attention_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     def prepared(expr: Expr) -> Expr:
         return builder.stage(builder.inline(substitute(expr, bindings)))
 
-    query = builder.local("query", (m.size, k.size + CHUNK_BYTES // attention.query_dtype.itemsize), attention.query_dtype)
+    query = builder.local(
+        "query", (m.size, k.size + CHUNK_BYTES // attention.query_dtype.itemsize), attention.query_dtype
+    )
     sums = builder.local("sums", (m.size, v.size + 2), F32, machine.warps)
     tops = builder.local("tops", (m.size,), F32, machine.warps)
     span = tuple(builder.for_loaders(substitute(end, bindings)) for end in attention.span)
@@ -128,7 +148,9 @@ def _attention_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     _add_epilogue(context, builder, stage, anchor, (m, anchor.column), bindings, read_sums, owns_row)
     exchange = None
     if tiling.splits > 1:
-        exchange = Node(context.fusion.flow.graph.next_number(), (task.size, *sums.shape), F32, attention.source)
+        exchange = Node(
+            context.fusion.flow.graph.next_number(), (task.size, *sums.shape), F32, attention.source
+        )
     stage.call = AttentionCall(
         tiling, attention.tile_slots, m, s, k, v, query, key, score, weight, attention.weight_dtype, value,
         span, local_span, sums, tops, exchange,
@@ -148,7 +170,10 @@ def _patched(builder: Builder, stream: Stream, s: Var) -> Stream:
             return None
         rows = [Var(f"w{d}", size) for d, size in enumerate(part.attr.shape)]
         varies = [s in index.vars for index in part.indices]
-        whole = [row.index if moves else index for row, index, moves in zip(rows, part.indices, varies, strict=True)]
+        whole = [
+            row.index if moves else index
+            for row, index, moves in zip(rows, part.indices, varies, strict=True)
+        ]
         if any(moves and row.size >= s.size for row, moves in zip(rows, varies, strict=True)):
             return part
         table = builder.tabulate(builder.inline(load(part.attr, whole)))
@@ -173,5 +198,7 @@ def _add_epilogue(
 ) -> None:
     move = Rewriter(bindings, read_sums)
     value = builder.stage(builder.inline(move(anchor.value)))
-    for array, at, stored in context.destinations(anchor.output, tuple(map(move.index, anchor.indices)), value):
+    for array, at, stored in context.destinations(
+        anchor.output, tuple(map(move.index, anchor.indices)), value
+    ):
         stage.epilogue.append(Phase(vars, array, at, stored, 0, owned))

@@ -20,7 +20,9 @@ _VECTOR = 8
 
 def node_stage(context: Context, node: Node, level: int) -> Stage:
     vars = axes(node.shape)
-    stage, inside, bindings, owned = _boxes(context, "light", node.source, level, vars, _work(context, [node], node))
+    stage, inside, bindings, owned = _boxes(
+        context, "light", node.source, level, vars, _work(context, [node], node)
+    )
     builder = context.builder(stage)
     builder.own = node
     indices = tuple(Rewriter(bindings).index(index) for index in indices_of(vars))

@@ -84,7 +84,7 @@ class Wait:
     @classmethod
     def covering(cls, producer: Stage, needed: NDArray[np.bool_]) -> "Wait":
         first, end = needed.argmax(1), needed.shape[1] - needed[:, ::-1].argmax(1)
-        return cls(producer, (np.stack([first, end], 1) * needed.any(1)[:, None]).astype(np.uint32))
+        return cls(producer, (np.stack([first, end], 1) * needed.any(1, keepdims=True)).astype(np.uint32))
 
     @property
     def events(self) -> set[tuple[Stage, int, int]]:

@@ -123,7 +123,9 @@ class AttentionCall:
 
     @property
     def tile_bytes(self) -> int:
-        return self.tile_slots * (self.k.size * self.key.dtype.itemsize + self.v.size * self.value.dtype.itemsize)
+        return self.tile_slots * (
+            self.k.size * self.key.dtype.itemsize + self.v.size * self.value.dtype.itemsize
+        )
 
 
 @dataclass(frozen=True)
