@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from support.decoding import check_decoding
 from support.engines import compiled_step
-from support.variants import NEEDS_INT4
 from tiny_checkpoints import CONFIG
 
 from jax_mpk.models import abstract_model, random_cache, with_random_weights
@@ -20,7 +19,7 @@ slow = pytest.mark.slow
         ("int8", None, "float32"),
         pytest.param("int8", 32, "bfloat16", marks=slow),
         pytest.param("float8_e4m3fn", None, "float32", marks=slow),
-        pytest.param("int4", 32, "float32", marks=[slow, NEEDS_INT4]),
+        pytest.param("int4", 32, "float32", marks=slow),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix")

@@ -1,7 +1,6 @@
 """Checks a variant of the decoder in benchmarks/features against XLA."""
 
 import numpy as np
-import pytest
 
 import jax_mpk
 from benchmarks.features.decoder import Decoder
@@ -22,17 +21,11 @@ SIZES = Sizes(
     capacity=400,
     latent=96,
 )
-NEEDS_INT4 = pytest.mark.xfail(
-    raises=jax_mpk.UnsupportedError, strict=True, reason="jnp.int4 is not supported"
-)
 
 
 def each(part, also=""):
     """Every choice for one part but the default."""
-    return [
-        pytest.param(f"{part}={choice}{also}", marks=[NEEDS_INT4] if choice.startswith("int4") else [])
-        for choice in CHOICES[part][1:]
-    ]
+    return [f"{part}={choice}{also}" for choice in CHOICES[part][1:]]
 
 
 def decoder_of(variant, **sizes):
