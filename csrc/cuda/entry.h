@@ -111,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
     work<false>(w, finder, first);
     if (warp_id() == 0) report_fault(w);
   } else if constexpr (kLoaders > 0) {
+    w.hidden_zero = w.table().stages[lane_id()].workers >> 31;
     work<true>(w, finder, first);
     ptx::wait_for_copies();
   }

@@ -30,7 +30,10 @@ MPK_INLINE void produce(Worker& w, Fill fill) {
   } else {
     ++w.in_flight;
   }
-  fill(shared_memory + w.next.tile * kTileBytes);
+  // ptxas before 13.4 emits an illegal instruction for a copy with a cache policy, if it finds a term of the
+  // destination that the whole warp shares. It cannot see that this one is.
+  const u32 tile = ptx::shared_address(shared_memory + w.next.tile * kTileBytes) ^ w.hidden_zero;
+  fill(static_cast<char*>(__cvta_shared_to_generic(tile)));
   ptx::barrier_arrive_after_copies(full(w.next.tile));
   w.next.advance();
 }

@@ -58,7 +58,7 @@ struct Worker {
   bool has_given_up = false;
   RingCursor next, oldest_in_flight;
   int in_flight = 0;
-  u32 starved_ns = 0;
+  u32 starved_ns = 0, hidden_zero = 0;
 
   MPK_INLINE char* arena() const { return launch.buffers[kBuffers - 1]; }
   MPK_INLINE const Table& table() const {
