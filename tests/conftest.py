@@ -12,7 +12,13 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 
 # Where tests run kernels on JAX's default device, unless they are marked `host`.
-ON_THE_BACKEND = ("kernel", "parity", "ffi/test_handlers.py", "report/test_profile.py")
+ON_THE_BACKEND = (
+    "kernel",
+    "parity",
+    "ffi/test_handlers.py",
+    "generation/test_generate.py",
+    "report/test_profile.py",
+)
 
 
 def pytest_addoption(parser):

@@ -28,6 +28,7 @@ class Counter(nnx.Module):
         return self.total[...]
 
 
+@pytest.mark.backend
 def test_an_nnx_module_decodes_and_keeps_its_own_cache(monkeypatch):
     model = nnx_attention()
     step, weights, cache = convert(model)
@@ -41,6 +42,7 @@ def test_an_nnx_module_decodes_and_keeps_its_own_cache(monkeypatch):
     assert len(merges) == 1  # no module is rebuilt or flattened for each token
 
 
+@pytest.mark.backend
 def test_a_linen_module_decodes():
     model = linen.MultiHeadAttention(4, decode=True)
     variables = model.init(jax.random.key(0), jnp.zeros((1, SLOTS, WIDTH)))

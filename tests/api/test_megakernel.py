@@ -187,6 +187,7 @@ def test_bad_arguments_are_refused_at_once():
         megakernel(weights())
 
 
+@pytest.mark.backend
 def test_threads_may_trace_and_call_one_step_at_once():
     fast, (params, cache, x, _) = megakernel(step), arguments()
     with ThreadPoolExecutor(4) as pool:

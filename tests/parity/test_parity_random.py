@@ -1,13 +1,17 @@
-"""Random programs, with their states donated, planned for several kinds of device."""
+"""Random programs and decoders, with their states donated, planned for several kinds of device."""
 
 import dataclasses
+import random
 from functools import partial
 
 import jax
 import pytest
+from support.decoding import check_form
 from support.engines import compiled
 from support.random_programs import campaign_seeds, check_random_program
 
+from benchmarks.forms import CHOICES, Form, Sizes
+from jax_mpk import runtime
 from jax_mpk.compiler.target import cpu_target, named_target
 
 # The CPU back end runs any plan. A GPU runs only its own.
@@ -21,9 +25,13 @@ TARGETS = [
 ]
 
 
+def target_for(seed):
+    return TARGETS[seed % len(TARGETS)] if jax.default_backend() == "cpu" else None
+
+
 def check(seed):
-    target = TARGETS[seed % len(TARGETS)] if jax.default_backend() == "cpu" else None
-    check_random_program(partial(compiled, donate=0, target=target), seed)
+    with runtime.options(chaos_seed=seed):
+        check_random_program(partial(compiled, donate=0, target=target_for(seed)), seed)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -35,3 +43,27 @@ def test_random_program(seed):
 @pytest.mark.parametrize("seed", campaign_seeds())
 def test_random_program_campaign(seed):
     check(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", campaign_seeds()[::4])
+def test_random_decoder_campaign(seed):
+    """Any spelling at any size, large enough for the tuned primitives."""
+    choose = random.Random(seed).choice
+    form = Form(**{part: choose(choices) for part, choices in CHOICES.items() if choose([True, False])})
+    kv_heads = choose([1, 2, 3, 8])
+    sizes = Sizes(
+        layers=choose([1, 2]),
+        width=choose([72, 200, 256, 576]),
+        heads=kv_heads * choose([1, 2, 3, 7]),
+        kv_heads=kv_heads,
+        head_size=choose([16, 40, 64, 128]),
+        mlp_width=choose([136, 250, 512, 1544]),
+        vocabulary=choose([301, 1024, 4099]),
+        batch=choose([1, 1, 2, 3, 5, 8, 16]),
+        capacity=choose([40, 77, 256, 1031]),
+    )
+    dtype = choose(["bfloat16", "bfloat16", "float16", "float32"])
+    print(form, sizes, dtype)
+    with runtime.options(chaos_seed=seed):
+        check_form(partial(compiled, donate=1, target=target_for(seed // 4)), form, sizes, dtype)

@@ -29,6 +29,7 @@ def test_each_form_alone(form, dtype, batch):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This step closes over")
 @pytest.mark.parametrize("number", range(len(COMBINED)))
 def test_combined_forms_at_a_size_that_is_tiled(number):
     sizes = PLANNED.replace(layers=2, batch=(1, 3)[number % 2], capacity=1000)
@@ -43,11 +44,13 @@ def assert_few_hops(form):
     assert 0 < hops(3) - hops(2) <= (6 if form.softmax == "two_caches" else 5), form
 
 
+@pytest.mark.host
 @pytest.mark.parametrize("number", range(len(COMBINED)))
 def test_hops_of_combined_forms(number):
     assert_few_hops(COMBINED[number])
 
 
+@pytest.mark.host
 @pytest.mark.slow
 @pytest.mark.parametrize("form", single_forms(), ids=str)
 def test_hops_of_each_form_alone(form):
