@@ -10,11 +10,12 @@ import jax
 from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import mlir
 
-from jax_mpk import compiler, runtime
+from jax_mpk import runtime
 from jax_mpk.compiler.program import Program
 from jax_mpk.compiler.target import Target
 from jax_mpk.errors import UnsupportedError
 from jax_mpk.runtime.devices import host_target
+from jax_mpk.runtime.plans import cached_program
 
 # Parameters: `jaxpr`, which the compiler supports; `target`, or None for the local device; and
 # `fallback`, for the transforms that trace the jaxpr anew.
@@ -26,11 +27,11 @@ _plans: weakref.WeakKeyDictionary[ClosedJaxpr, dict[Target, Program]] = weakref.
 
 
 def plan(jaxpr: ClosedJaxpr, target: Target) -> Program:
-    """Compiles a jaxpr once for each target."""
+    """Compiles a jaxpr, or finds its plan on disk, once for each target."""
     with _planning:
         programs = _plans.setdefault(jaxpr, {})
         if target not in programs:
-            programs[target] = compiler.compile_jaxpr(jaxpr, target)
+            programs[target] = cached_program(jaxpr, target)
         return programs[target]
 
 

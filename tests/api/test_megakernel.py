@@ -42,6 +42,7 @@ def test_a_step_runs_in_a_loop(loop):
 
 
 def test_a_step_is_traced_and_planned_once_for_each_shape(monkeypatch):
+    monkeypatch.setenv("JAX_MPK_CACHE_MAX_MB", "0")
     traced, planned, compile_jaxpr = [], [], compiler.compile_jaxpr
     monkeypatch.setattr(compiler, "compile_jaxpr", lambda *args: planned.append(1) or compile_jaxpr(*args))
     fast = megakernel(lambda x: traced.append(1) or x * 2)

@@ -15,8 +15,13 @@ PLAIN, WITH_UNIFORM_REGISTER = 0xFAE, 0xDAE
 
 
 def test_a_tile_of_one_copy_a_thread_has_no_uniform_register_in_its_address():
-    x, weight = jnp.zeros((2, 64), jnp.bfloat16), jnp.zeros((256, 64), jnp.int4)
-    plan = plan_of(lambda x, w: x @ w.astype(x.dtype).T, x, weight, target=runtime.resolve_target("h100"))
+    def both_ways(weight, x, y):
+        return (x @ weight.astype(x.dtype)).astype("float32"), (y @ weight.astype(y.dtype).T).astype(
+            "float32"
+        )
+
+    rows = [jnp.zeros((2, size), jnp.bfloat16) for size in (256, 64)]
+    plan = plan_of(both_ways, jnp.zeros((256, 64), jnp.int4), *rows, target=runtime.resolve_target("h100"))
     cubin = runtime.compile_cuda(program_of(plan).source, 90).cubin
     low, high = np.frombuffer(cubin[: len(cubin) // 16 * 16], np.uint64).reshape(-1, 2).T
     copies = set((low[high >> 8 & 0xFF == 0x1D] & 0xFFF).tolist())
