@@ -57,7 +57,8 @@ class _Builder:
         if slot.type is not None and 0 not in slot.type.shape:
             node = self.graph.argument(position, slot.type.stored_shape, slot.type.dtype)
             self._values[slot] = input_value(self.graph, node, slot.type)
-            self._positions[self._values[slot]] = position
+            if not slot.type.is_packed:  # its conversion to bytes has the same value
+                self._positions[self._values[slot]] = position
 
     def add_step(self, step: Step) -> None:
         kinds = [_type_of(slot) for slot in step.outputs]
