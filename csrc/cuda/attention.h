@@ -33,6 +33,7 @@ struct Attention : S {
 
   template <class Routine>
   static MPK_INLINE void stream(Worker& w, Slots slots, int task) {
+    const u32 loader = thread_id() - kThreads;
     const auto key = Routine::keys(w, slots, task);
     const auto value = Routine::values(w, slots, task);
     const Deal mine = Routine::deal(w, slots, task);
@@ -41,8 +42,8 @@ struct Attention : S {
       const int first = tile * S::kTileSlots;
       const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
       ring::produce(w, [&](char* data) {
-        Keys{data}.fill(count, S::kKeySize, [&](int s, int k) { return key(w, first + s, k); });
-        Values{data + Keys::kBytes}.fill(count, S::kValueSize,
+        Keys{data}.fill(loader, count, S::kKeySize, [&](int s, int k) { return key(w, first + s, k); });
+        Values{data + Keys::kBytes}.fill(loader, count, S::kValueSize,
                                          [&](int s, int v) { return value(w, first + s, v); });
       });
     }
@@ -60,6 +61,7 @@ struct Attention : S {
     const int tiles =
         mine.stride == 1 ? max(mine.end - mine.first, 0) : ceil_div(mine.end - mine.first, mine.stride);
     ring::consume_in_turns<kTurns>(w, tiles, warp / kTileWarps, [&](int turn, char* data) {
+      const int lane = lane_id();  // anew, or a register would hold each address for the whole loop
       const Keys keys{data};
       const Values values{data + Keys::kBytes};
       const int slot = (mine.first + turn * mine.stride) * S::kTileSlots + row;

@@ -5,46 +5,53 @@
 
 namespace mpk {
 
-// Finds this worker's stages in the table. A warp holds 32 rows, and has the next 32 on their way.
+// Finds this worker's stages in the table. A warp holds 32 rows, one in each lane, and looks one stage ahead.
 class StageFinder {
  public:
   struct Found {
     int stage;
-    u32 routine, first_task, workers, tasks, first_slot;
-    SlotRow slot;  // this lane's
+    u32 routine, first_task, workers, tasks;
+    Slots slots;
   };
 
   MPK_INLINE StageFinder(const Table& table, int routines) : table_(table), routines_(routines) {
-    ahead_ = table.stages[lane_id()];
+    look_ahead();
   }
 
+  MPK_INLINE bool has_next() const { return mine_ != 0; }
+
   MPK_INLINE Found next() {
-    while (mine_ == 0) {
-      first_ += 32;
-      if (first_ >= kStages) return {kStages};
-      row_ = ahead_;
-      ahead_ = table_.stages[first_ + 32 + lane_id()];
-      mine_ = __ballot_sync(~0u, first_task(row_, blockIdx.x) < row_.workers && row_.function < routines_);
-    }
-    const int at = __ffs(mine_) - 1;
+    const Found found{first_ + __ffs(mine_) - 1,
+                      of_next(row_.function),
+                      of_next(first_task(row_, blockIdx.x)),
+                      of_next(row_.workers),
+                      of_next(row_.tasks),
+                      {resolve(slot_), table_.slots + of_next(row_.first_slot)}};
     mine_ &= mine_ - 1;
-    const auto of_row = [&](u32 field) { return __shfl_sync(~0u, field, at); };
-    const u32 first_slot = of_row(row_.first_slot);
-    return {first_ + at,
-            of_row(row_.function),
-            of_row(first_task(row_, blockIdx.x)),
-            of_row(row_.workers),
-            of_row(row_.tasks),
-            first_slot,
-            table_.slots[first_slot + lane_id()]};
+    look_ahead();
+    return found;
   }
 
  private:
+  MPK_INLINE u32 of_next(u32 field) const { return __shfl_sync(~0u, field, __ffs(mine_) - 1); }
+
+  MPK_INLINE void look_ahead() {
+    while (mine_ == 0) {
+      first_ += 32;
+      if (first_ >= kStages) return;
+      row_ = table_.stages[first_ + lane_id()];
+      ptx::prefetch(table_.stages + first_ + 32 + lane_id());
+      mine_ = __ballot_sync(~0u, first_task(row_, blockIdx.x) < row_.workers && row_.function < routines_);
+    }
+    slot_ = table_.slots[of_next(row_.first_slot) + lane_id()];
+  }
+
   const Table& table_;
   const int routines_;
   int first_ = -32;
-  u32 mine_ = 0;
-  StageRow row_, ahead_;
+  u32 mine_ = 0;  // the rows held that are yet to run
+  StageRow row_;
+  SlotRow slot_;  // this lane's, of the next stage
 };
 
 // In tests, delays warps at random, which must change no result.
@@ -57,11 +64,9 @@ MPK_INLINE void jitter(const Worker& w) {
 }
 
 template <bool kIsLoader>
-MPK_INLINE void work(Worker& w, StageFinder& finder, StageFinder::Found upcoming) {
-  while (upcoming.stage < kStages) {
-    const StageFinder::Found now = upcoming;
-    const Slots slots{resolve(now.slot), w.table().slots + now.first_slot};
-    upcoming = finder.next();
+MPK_INLINE void work(Worker& w, StageFinder& finder) {
+  while (finder.has_next()) {
+    const StageFinder::Found now = finder.next();
     w.stage = now.stage;
     jitter(w);
     w.mark(kIsLoader ? kLoadBegan : kBegan);
@@ -70,9 +75,9 @@ MPK_INLINE void work(Worker& w, StageFinder& finder, StageFinder::Found upcoming
       with_routine(now.routine, [&](auto routine) {
         using Routine = decltype(routine);
         if constexpr (kIsLoader) {
-          Routine::Primitive::template stream<Routine>(w, slots, task);
+          Routine::Primitive::template stream<Routine>(w, now.slots, task);
         } else {
-          Routine::run(w, slots, task);
+          Routine::run(w, now.slots, task);
         }
       });
       __syncwarp();
@@ -105,14 +110,13 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   for (int at = threadIdx.x; at < kBuffers; at += kThreads + kLoaders)
     buffer_pointers()[at] = launch.buffers[at];
   if (int(threadIdx.x) < kRingTiles) ring::initialize(threadIdx.x);
-  const StageFinder::Found first = finder.next();
   __syncthreads();
   if (!is_loader) {
-    work<false>(w, finder, first);
+    work<false>(w, finder);
     if (warp_id() == 0) report_fault(w);
   } else if constexpr (kLoaders > 0) {
     w.hidden_zero = w.table().stages[lane_id()].workers >> 31;
-    work<true>(w, finder, first);
+    work<true>(w, finder);
     ptx::wait_for_copies();
   }
 }

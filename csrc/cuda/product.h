@@ -36,6 +36,7 @@ struct Product {
 
   template <class Routine>
   static MPK_INLINE void stream(Worker& w, Slots slots, int task) {
+    const u32 loader = thread_id() - kThreads;
     constexpr int kDepth = S::kDepth / S::kPackedK, kWidth = S::kWidth / S::kPackedN;
     const auto address = Routine::weights(w, slots, task);
     MPK_ROLLED for (int round = 0; round < Routine::rounds(w, slots, task); ++round) {
@@ -45,9 +46,11 @@ struct Product {
           MPK_UNROLL for (int branch = 0; branch < S::kBranches; ++branch) {
             const Branch part{tile + branch * Branch::kBytes};
             if constexpr (S::kIsKMajor) {
-              part.fill(kWidth, depth, [&](int n, int at) { return address(w, round, branch, n, k + at); });
+              part.fill(loader, kWidth, depth,
+                        [&](int n, int at) { return address(w, round, branch, n, k + at); });
             } else {
-              part.fill(depth, kWidth, [&](int at, int n) { return address(w, round, branch, n, k + at); });
+              part.fill(loader, depth, kWidth,
+                        [&](int at, int n) { return address(w, round, branch, n, k + at); });
             }
           }
         });

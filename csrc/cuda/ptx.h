@@ -44,6 +44,8 @@ MPK_INLINE void store_relaxed(char* to, const u32* from) {
   if constexpr (kBytes > 16) store_relaxed<kBytes - 16>(to + 16, from + 4);
 }
 
+MPK_INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+
 MPK_INLINE u32 load_acquire(const char* from) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");

@@ -93,9 +93,8 @@ struct Tile {
 
   // Starts to copy `rows` by `columns` elements from `source(row, column)`; the rest become zeros.
   template <class Source>
-  MPK_INLINE void fill(int rows, int columns, Source source) const {
+  MPK_INLINE void fill(u32 loader, int rows, int columns, Source source) const {
     constexpr int kCount = kRows * kChunks;
-    const u32 loader = threadIdx.x - kThreads;
     __builtin_assume(loader < kLoaders);
     const u64 policy = ptx::evict_first();
     MPK_UNROLL for (int first = 0; first < kCount; first += kLoaders) {

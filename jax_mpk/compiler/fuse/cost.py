@@ -21,6 +21,7 @@ POLL_RATE = 40  # bytes a nanosecond from L2, with every SM reading
 CATCH_UP = 1.4  # how far beyond its fair share of bandwidth one SM can pull
 MAX_ROWS = 16  # of one tensor-core product
 _MAX_SUMMED_BYTES = 40 * KB
+_MAX_POLLED_PARTS = 16  # a reader of more would spill registers
 SCALE_PADDING = 4  # after each column's scales, so that columns fall in different banks
 _MAX_SCALES = 8192  # that one task holds
 _SPARE_BYTES = 8 * KB  # of a task's shared memory, for its generated phases
@@ -106,9 +107,13 @@ def _best_split(shape: _Shape, workers: int, machine: Machine) -> int:
         if parts == 1:
             return tiling.time
         summed = parts * shape.output_bytes
-        return tiling.time + ROUND + (summed / POLL_RATE if summed <= _MAX_SUMMED_BYTES else HOP + 500)
+        if summed <= _MAX_SUMMED_BYTES:
+            return tiling.time + ROUND + summed / POLL_RATE
+        # The parts are cleared, written and read back, at the cost of the weights' stream.
+        return tiling.time + ROUND + HOP + 500 + 3 * summed / workers / machine.worker_bandwidth
 
-    return min(shape.format.splits(shape.depth), key=time)
+    options = [parts for parts in shape.format.splits(shape.depth) if time(parts) < float("inf")]
+    return min(options, key=lambda parts: (parts > _MAX_POLLED_PARTS, time(parts)))
 
 
 def tile_product(anchor: Anchor, workers: int, machine: Machine) -> ProductTiling:
