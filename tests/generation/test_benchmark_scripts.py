@@ -1,0 +1,28 @@
+"""The scripts behind the figures in docs/beyond-dense.md."""
+
+import json
+
+import pytest
+import support  # noqa: F401  (puts benchmarks/ on the path)
+from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
+
+from benchmarks import perplexity, speculation
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_model_that_knows_nothing_has_its_vocabulary_for_perplexity(tmp_path, capsys):
+    sizes = {"hidden_size": 96, "intermediate_size": 64}
+    tensors = random_tensors(CONFIG | sizes)
+    tensors["lm_head.weight"][:] = 0
+    perplexity.main(["--model", str(write_checkpoint(tmp_path, tensors, **sizes)), "--length", "16"])
+    assert capsys.readouterr().out.count("perplexity 259.00") == 4
+
+
+def test_a_model_accepts_all_that_it_drafts_itself(tmp_path, capsys):
+    folder = str(write_checkpoint(tmp_path, max_position_embeddings=1024))
+    options = "--dtype float32 --tree-sizes 4 --max-tokens 12 --repeats 1"
+    speculation.main(["--model", folder, "--draft", folder, *options.split()])
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    found = [(row["prompt"], row["tokens_per_step"], row["same_text"]) for row in rows]
+    assert found == [("prose", 3, True), ("copy", 3, True)]
