@@ -109,7 +109,9 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   StageFinder finder(w.table(), is_loader ? kStreamingRoutines : 1 << 16);
   for (int at = threadIdx.x; at < kBuffers; at += kThreads + kLoaders)
     buffer_pointers()[at] = launch.buffers[at];
-  if (int(threadIdx.x) < kRingTiles) ring::initialize(threadIdx.x);
+  if constexpr (kRingTiles > 0) {  // ptxas crashes on barriers that it alone finds dead
+    if (threadIdx.x < kRingTiles) ring::initialize(threadIdx.x);
+  }
   __syncthreads();
   if (!is_loader) {
     work<false>(w, finder);

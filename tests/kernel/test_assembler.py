@@ -1,4 +1,4 @@
-"""ptxas before 13.4 encodes one form of asynchronous copy illegally. The kernel must never ask for it."""
+"""Faults of ptxas that the kernel must steer clear of."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,7 @@ from jax_mpk.compiler.pipeline import program_of
 pytestmark = pytest.mark.host
 
 # The opcodes of sm_90's LDGSTS, without and with a uniform register in its destination.
+# Before 13.4, the second is encoded illegally when it has a cache policy.
 PLAIN, WITH_UNIFORM_REGISTER = 0xFAE, 0xDAE
 
 
@@ -26,3 +27,9 @@ def test_a_tile_of_one_copy_a_thread_has_no_uniform_register_in_its_address():
     low, high = np.frombuffer(cubin[: len(cubin) // 16 * 16], np.uint64).reshape(-1, 2).T
     copies = set((low[high >> 8 & 0xFF == 0x1D] & 0xFFF).tolist())
     assert PLAIN in copies and WITH_UNIFORM_REGISTER not in copies
+
+
+def test_a_step_that_streams_nothing_builds():
+    plan = plan_of(jnp.tanh, jnp.zeros(100), target=runtime.resolve_target("h100"))
+    assert plan.schedule.shared.tiles == 0
+    assert runtime.compile_cuda(program_of(plan).source, 90).spill_bytes == 0

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from jax_mpk.compiler.emit.arrays import Arrays, is_mailbox, locate
 from jax_mpk.compiler.ir.expr import Expr, from_index, within
@@ -71,17 +72,16 @@ def _loop(rows: int, length: int, phases: list[Phase], arrays: Arrays, threads: 
         exprs = [expr for phase in moved for expr in phase.exprs]
         static = [a for a in loads(*exprs) if not isinstance(a.attr, Local) and _is_addressed_early(a)]
         scattered = [a for a in static if lane in a.vars and vector_start(a.attr, a.indices, lane) is None]
-        if width == 1 or not any(is_mailbox(access.attr) for access in scattered):
+        polled = [access for access in static if is_mailbox(access.attr)]
+        fits = sum(_registers(access, lane, arrays) for access in polled) <= FETCH_REGISTERS
+        if width == 1 or (fits and not any(access in scattered for access in polled)):
             break
         width //= 2
     if not reduces:
         team = min(threads, 1 << (step.size - 1).bit_length())
     steps = ceil_div(step.size, team)
     fetches = [a for a in static if a not in scattered and (steps <= 4 or step in a.vars)]
-
-    def registers(access: Expr) -> int:
-        return ceil_div(arrays.element_bytes(access.attr) * (width if lane in access.vars else 1), 4)
-
+    registers = partial(_registers, lane=lane, arrays=arrays)
     while sum(map(registers, fetches)) > FETCH_REGISTERS:
         fetches.pop()
     per_step = sum(map(registers, fetches))
@@ -89,6 +89,13 @@ def _loop(rows: int, length: int, phases: list[Phase], arrays: Arrays, threads: 
     unroll = ceil_div(steps, ceil_div(steps, max(most, 1)))
     resident = unroll == steps and rows * team <= threads
     return Loop(row, step, lane, moved, tuple(fetches), team, unroll, unroll * per_step, resident)
+
+
+def _registers(access: Expr, lane: Var, arrays: Arrays) -> int:
+    """What one load in flight holds. Narrow polls are strided, and often keep an address each."""
+    width = lane.size if lane in access.vars else 1
+    data = ceil_div(arrays.element_bytes(access.attr) * width, 4)
+    return data + (is_mailbox(access.attr) and width < 4) * min(data, 2)
 
 
 def _is_addressed_early(access: Expr) -> bool:

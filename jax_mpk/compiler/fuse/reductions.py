@@ -11,9 +11,11 @@ from jax_mpk.compiler.ir.graph import Reduce, axes, identity
 from jax_mpk.compiler.ir.index import Var, constant
 from jax_mpk.compiler.ir.relabel import merge
 from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.machine import ceil_div, round_up
 
 _MAX_WHOLE_LENGTH = 16384  # up to here, one task is quicker than a second hop
 _PIECE_MULTIPLE = 256
+_VECTOR = 4  # parts that a reader loads at once; spare ones are empty
 _MAX_UNROLLED_LENGTH = 16
 _MIN_UNROLLED_OUTPUTS = 512
 
@@ -31,8 +33,9 @@ def split_long_reduction(flow: Flow, node: Reduce, workers: int) -> None:
     length = math.prod(var.size for var in node.over)
     if length <= _MAX_WHOLE_LENGTH or node.size >= 4 * workers:
         return
-    piece = -(-length // (max(workers, 2) * _PIECE_MULTIPLE)) * _PIECE_MULTIPLE
-    part, inner = Var("part", -(-length // piece)), Var("inner", piece)
+    piece = round_up(ceil_div(length, max(workers, 2)), _PIECE_MULTIPLE)
+    count = ceil_div(length, piece)
+    part, inner = Var("part", min(round_up(count, _VECTOR), max(count, workers))), Var("inner", piece)
     flat, parts = merge(node.over, "flat")
     at = part.index * piece + inner.index
     body = substitute(substitute(node.body, parts), {flat: at % length})
@@ -40,4 +43,5 @@ def split_long_reduction(flow: Flow, node: Reduce, workers: int) -> None:
     outer, wide = axes(node.shape), compute_type(node.dtype)
     pieces = flow.graph.reduce(node.op, [part, *outer], [inner], body, wide, node.source)
     flow.store(pieces.attr)
+    pieces.attr.storage_order = (*range(1, len(pieces.attr.shape)), 0)  # readers sum along the parts
     flow.redefine(node, flow.graph.reduce(node.op, outer, [part], pieces, wide, node.source))
