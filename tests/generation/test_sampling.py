@@ -87,7 +87,7 @@ def test_top_k_beyond_the_vocabulary_keeps_everything():
 
 @pytest.mark.parametrize(
     ("options", "sums"),
-    [({}, 0), ({"temperature": 1, "top_p": 1}, 0), ({"top_k": 5}, 4), ({"top_k": 5, "top_p": 0.5}, 8)],
+    [({}, 0), ({"temperature": 1, "top_p": 1}, 0), ({"top_k": 5}, 3), ({"top_k": 5, "top_p": 0.5}, 6)],
 )
 def test_only_the_rounds_that_the_options_need_are_traced(options, sums):
     text = str(jax.make_jaxpr(choose)(jnp.zeros((1, 999), jnp.bfloat16), Sampling(**options).controls(), 0))
