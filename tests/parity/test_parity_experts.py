@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.comparison import assert_correct, under_xla
 from support.plans import card
-from support.variants import SIZES, check_variant, decoder_of, each
+from support.variants import SIZES, assert_fast, check_variant, decoder_of, each, report_of
 
 import jax_mpk
 from benchmarks.features import __main__ as benchmark
@@ -66,3 +66,17 @@ def test_the_benchmark_times_each_engine(capsys):
     benchmark.main(f"mlp=einsum,cache=paged {sizes} --steps 2 --engines mpk xla".split())
     printed = capsys.readouterr().out
     assert all(part in printed for part in ("mlp=einsum,cache=paged", "mpk_us", "xla_us"))
+
+
+EXPERT_BYTES = 2 * 3 * 2048 * 768
+
+
+@pytest.mark.parametrize("variant", [variant for variant in each("mlp") if variant != "mlp=one_hot"])
+def test_only_the_chosen_experts_are_read(variant):
+    report, dense = report_of(variant, "qwen3-30b-a3b"), report_of("default", "qwen3-30b-a3b")
+    assert_fast(report)
+    assert round((report.bytes_read - dense.bytes_read) / EXPERT_BYTES) == 8 - 1
+
+
+def test_one_hot_dispatch_is_said_to_read_every_expert():
+    assert "reads every expert" in str(report_of("mlp=one_hot", "qwen3-30b-a3b"))

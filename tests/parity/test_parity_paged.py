@@ -6,7 +6,7 @@ import pytest
 from support.comparison import assert_correct, to_host, under_xla
 from support.engines import compiled
 from support.plans import card
-from support.variants import check_variant, decoder_of
+from support.variants import assert_fast, check_variant, decoder_of, report_of
 
 from benchmarks.spellings import host_draws
 
@@ -42,3 +42,12 @@ def test_tables_as_servers_fill_them():
     for table in tables:
         ours, xla = (run(weights, cache, inputs | {"table": table}) for run in engines)
         assert_correct(ours, xla, before=(None, cache))
+
+
+@pytest.mark.parametrize("variant", LAYOUTS)
+def test_pages_are_read_where_they_lie(variant):
+    report, contiguous = (
+        report_of(each, "llama-3.2-1b", batch=8, capacity=1152) for each in (variant, "default")
+    )
+    assert_fast(report)
+    assert report.hops == contiguous.hops and report.arena_bytes < 1.1 * contiguous.arena_bytes

@@ -2,7 +2,7 @@
 
 import pytest
 from support.plans import card
-from support.variants import check_variant, each
+from support.variants import assert_fast, check_variant, each, report_of
 
 
 @pytest.mark.parametrize(
@@ -23,3 +23,11 @@ def test_formats_together(variant, dtype, batch):
 @pytest.mark.parametrize("variant", [*each("weights"), *each("cache_type"), "weights=nibbles,mlp=vmap"])
 def test_each_spelling_alone(variant, dtype, batch):
     check_variant(variant, dtype, layers=2, batch=batch)
+
+
+@pytest.mark.parametrize(
+    "variant",
+    sorted({*each("weights"), *each("cache_type")} - {"weights=nibbles_halves", "weights=nibbles_words"}),
+)
+def test_values_are_unpacked_as_they_stream(variant):
+    assert_fast(report_of(variant, "qwen3-8b"))

@@ -2,7 +2,7 @@
 
 import pytest
 from support.plans import card
-from support.variants import check_variant
+from support.variants import assert_fast, check_variant, report_of
 
 
 @pytest.mark.parametrize(
@@ -28,3 +28,10 @@ def test_each_mask(variant, dtype, batch, tokens):
 )
 def test_a_tree_with_another_feature(also):
     check_variant(f"mask=tree,{also}", "float32", batch=2, tokens=7)
+
+
+@pytest.mark.parametrize("variant", ["default", "mask=tree", "mask=argument"])
+def test_eight_tokens_read_the_weights_once(variant):
+    report = report_of(variant, "qwen3-8b", tokens=8)
+    assert_fast(report)
+    assert report.bytes_read < 1.01 * report_of("default", "qwen3-8b").bytes_read

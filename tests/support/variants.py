@@ -4,7 +4,7 @@ import numpy as np
 
 import jax_mpk
 from benchmarks.features.decoder import Decoder
-from benchmarks.features.variants import CHOICES, Sizes, Variant
+from benchmarks.features.variants import CHOICES, SHAPES, Sizes, Variant
 from benchmarks.spellings import host_draws
 from support.decoding import check_decoding
 from support.engines import compiled
@@ -46,6 +46,12 @@ def check_variant(variant, dtype, target=None, **sizes):
     )
 
 
-def report_of(variant, **sizes):
-    decoder = decoder_of(variant, **sizes)
+def report_of(variant, shape, **sizes):
+    """The plan for one layer of a real model, on an H100."""
+    decoder = Decoder(Variant.parse(variant), SHAPES[shape].replace(layers=1, **sizes))
     return jax_mpk.explain(decoder.step, *decoder.abstract_arguments(), target="h100")
+
+
+def assert_fast(report):
+    assert not report.slow_paths
+    assert [stage.kind for stage in report.stage_list].count("attention") == 1
