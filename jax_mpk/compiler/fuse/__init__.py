@@ -11,7 +11,13 @@ from jax_mpk.compiler.fuse.epilogue import Anchor, find_anchors
 from jax_mpk.compiler.fuse.flow import Flow, nodes_read
 from jax_mpk.compiler.fuse.heavy import Product
 from jax_mpk.compiler.fuse.layout import Layout, find_published, lay_out
-from jax_mpk.compiler.fuse.product import join_scaled_groups, match_product, note_dense_experts, split_product
+from jax_mpk.compiler.fuse.product import (
+    join_scaled_groups,
+    match_product,
+    note_dense_experts,
+    note_unmatched,
+    split_product,
+)
 from jax_mpk.compiler.fuse.reductions import split_long_reduction, unroll_short_reduction
 from jax_mpk.compiler.fuse.writes import Output, Write, WritePlanner
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
@@ -63,6 +69,8 @@ def _find_heavy_work(flow: Flow, roots: tuple[Node, ...], machine: Machine) -> N
     for node in plain_reductions():
         if found := contractions[node] if node in contractions else factorizer.contraction(node):
             match_product(flow, factorizer, node, found, machine)
+        else:
+            note_unmatched(flow, node)
         if flow.body(node) is None:
             split_long_reduction(flow, node, machine.workers)
     for node in plain_reductions():

@@ -3,6 +3,7 @@
 Times are nanoseconds. Only shapes and the target's properties enter.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -78,11 +79,16 @@ def streamed_bytes(anchor: Anchor) -> int:
 
 
 def share_workers(wave: Sequence[Anchor], machine: Machine) -> list[int]:
-    """Workers in proportion to bytes. With too few to divide well, the stages take turns on all of them."""
-    sizes = [streamed_bytes(anchor) for anchor in wave]
+    """Workers in proportion to bytes. With too few to divide well, the stages take turns on all of them.
+
+    Attention takes turns with products too, since how much of its cache it reads is not known yet.
+    """
+    totals: Counter[type] = Counter()
+    for anchor in wave:
+        totals[type(anchor.heavy)] += streamed_bytes(anchor)
     if machine.workers < 4 * len(wave):
         return [machine.workers] * len(wave)
-    return [max(1, machine.workers * size // sum(sizes)) for size in sizes]
+    return [max(1, machine.workers * streamed_bytes(one) // totals[type(one.heavy)]) for one in wave]
 
 
 def is_cheap_to_sum(anchor: Anchor, parts: int) -> bool:

@@ -1,5 +1,6 @@
 """Turns contractions with a large operand into products."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ from jax_mpk.compiler.ir.rewrite import Rewriter, substitute
 from jax_mpk.compiler.machine import Machine
 
 _MAX_SCALE_DEPTH = 6
+_NOTED_TERMS = 1 << 20
 
 
 def match_product(
@@ -159,13 +161,25 @@ def _scale_span(scale: Expr, k: Var) -> int | None:
     return None
 
 
+def note_unmatched(flow: Flow, node: Reduce) -> None:
+    """Notes a large sum of products in which no operand could be streamed."""
+    terms = node.size * math.prod(sizes_of(node.over))
+    if node.op == "add" and node.body.op == "mul" and terms >= _NOTED_TERMS:
+        flow.note(node.source, "a matrix that is computed, not just converted and scaled, uses plain loads")
+
+
 def note_dense_experts(flow: Flow, products: Sequence[Product]) -> None:
     """Notes each stack of matrices that is read whole, though a router has a column for each of them."""
     routers = {product.n.size for product in products if product.g.size == 1}
     for product in products:
         raw = product.weight.raw
         stacked = [index for index in raw.indices[:-2] if index.terms]
-        if len(stacked) == 1 and not stacked[0].reads and (count := stacked[0].hi + 1) in routers:
+        if len(stacked) != 1 or stacked[0].reads or product.k in stacked[0].vars:
+            continue
+        if (
+            product.n in raw.indices[-1].vars | raw.indices[-2].vars
+            and (count := stacked[0].hi + 1) in routers
+        ):
             cure = "index the weights by the chosen experts, or use ragged_dot"
             flow.note(product.source, f"this reads every expert, all {count}: {cure}")
 
