@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+import warnings
 import weakref
 from typing import Any
 
@@ -32,6 +33,8 @@ def plan(jaxpr: ClosedJaxpr, target: Target) -> Program:
         programs = _plans.setdefault(jaxpr, {})
         if target not in programs:
             programs[target] = cached_program(jaxpr, target)
+            for message in programs[target].warnings[:1]:
+                warnings.warn(message, stacklevel=1)
         return programs[target]
 
 

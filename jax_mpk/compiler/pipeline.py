@@ -100,6 +100,7 @@ def program_of(plan: Plan) -> Program:
         results=tuple(results),
         aliases={buffers[output.alias]: output.position for output in plan.outputs if output.alias},
         outputs=tuple(origins),
+        warnings=tuple(f"At {note.source}, {note.text}." for note in plan.notes if note.is_warning),
     )
 
 

@@ -35,3 +35,4 @@ class Program:
     results: tuple[jax.ShapeDtypeStruct, ...]
     aliases: dict[int, int]  # operand of the call -> result of the call
     outputs: tuple[Output, ...]
+    warnings: tuple[str, ...] = ()

@@ -67,7 +67,7 @@ def test_a_step_that_computes_nothing_has_no_kernel(tmp_path):
     ("x", "weight", "note"),
     [
         (shaped(1, 513), shaped(513, 1025), "aligned"),
-        (shaped(64, 512), shaped(512, 1024), "XLA is faster beyond 16 rows"),
+        (shaped(64, 512), shaped(512, 1024), "leave larger batches to XLA"),
     ],
 )
 def test_a_slow_path_is_named_with_its_line(x, weight, note):

@@ -69,11 +69,10 @@ def _find_heavy_work(flow: Flow, roots: tuple[Node, ...], machine: Machine) -> N
     for node in plain_reductions():
         if found := contractions[node] if node in contractions else factorizer.contraction(node):
             match_product(flow, factorizer, node, found, machine)
-        else:
-            note_unmatched(flow, node)
         if flow.body(node) is None:
             split_long_reduction(flow, node, machine.workers)
     for node in plain_reductions():
+        note_unmatched(flow, node)
         unroll_short_reduction(flow, node)
     note_dense_experts(flow, [node for node in flow.order(roots) if isinstance(node, Product)])
 

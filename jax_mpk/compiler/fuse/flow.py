@@ -14,6 +14,7 @@ class Note(NamedTuple):
 
     source: str
     text: str
+    is_warning: bool = False  # so slow that the user should hear of it unasked
 
 
 @dataclass
@@ -87,9 +88,9 @@ class Flow:
                 found[operand].append(node)
         return found
 
-    def note(self, source: str, text: str) -> None:
-        if Note(source, text) not in self.notes:
-            self.notes.append(Note(source, text))
+    def note(self, source: str, text: str, is_warning: bool = False) -> None:
+        if (note := Note(source, text, is_warning)) not in self.notes:
+            self.notes.append(note)
 
 
 def nodes_read(*exprs: Expr) -> tuple[Node, ...]:

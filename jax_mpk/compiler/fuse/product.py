@@ -164,7 +164,8 @@ def _scale_span(scale: Expr, k: Var) -> int | None:
 def note_unmatched(flow: Flow, node: Reduce) -> None:
     """Notes a large sum of products in which no operand could be streamed."""
     terms = node.size * math.prod(sizes_of(node.over))
-    if node.op == "add" and node.body.op == "mul" and terms >= _NOTED_TERMS:
+    is_explained = any(note.source == node.source for note in flow.notes)
+    if node.op == "add" and node.body.op == "mul" and terms >= _NOTED_TERMS and not is_explained:
         flow.note(node.source, "a matrix that is computed, not just converted and scaled, uses plain loads")
 
 

@@ -15,6 +15,8 @@ from jax_mpk.compiler.tile.builder import Builder
 from jax_mpk.compiler.tile.context import Context, cut
 from jax_mpk.compiler.tile.stage import AttentionCall, Phase, ProductCall, Stage
 
+_WARNED_BYTES = 4 << 20
+
 
 def heavy_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     build = _product_stage if isinstance(anchor.heavy, Product) else _attention_stage
@@ -30,8 +32,10 @@ def _product_stage(context: Context, anchor: Anchor, workers: int) -> Stage:
     row_tiles, tiles = ceil_div(product.m.size, tiling.rows), ceil_div(anchor.column.size, tiling.columns)
     if row_tiles > 1:
         text = f"{product.m.size} rows read the weights {row_tiles} times"
-        advice = f"; XLA is faster beyond {MAX_ROWS} rows" * (product.m.size > MAX_ROWS)
-        context.fusion.flow.note(product.source, text + advice)
+        is_beyond = product.m.size > MAX_ROWS
+        text += f"; a megakernel pays up to {MAX_ROWS} rows, so leave larger batches to XLA" * is_beyond
+        matters = machine.has_ring and streamed_bytes(anchor) >= _WARNED_BYTES
+        context.fusion.flow.note(product.source, text, is_warning=is_beyond and matters)
     task = Var("task", product.g.size * row_tiles * tiling.lanes)
     stage = Stage("product", product.source, context.fusion.layout.ready[product], task)
     builder = context.builder(stage)
