@@ -128,9 +128,10 @@ def test_seeds_repeat_and_values_do_not_recompile(model, engine):
         assert run() == first != run(seed=2)
         assert run(seed=None) != run(seed=None)
         assert run(temperature=0.2) != first
-        assert_greedy(model, PROMPT * 2, run(PROMPT * 2, top_k=1))
-        assert_greedy(model, PROMPT, run(top_p=1e-6))
+        only_the_top, only_the_first_share = run(PROMPT * 2, top_k=1), run(top_p=1e-6)
         assert not compiled
+        assert_greedy(model, PROMPT * 2, only_the_top)
+        assert_greedy(model, PROMPT, only_the_first_share)
         jax.jit(lambda x: x + 1)(0)
         assert compiled
     finally:
