@@ -132,6 +132,6 @@ def read_clocks(plan: Plan, clocks: NDArray[np.uint32]) -> Profile:
         at = dict(zip(MARKS, (marks - start).T, strict=True))
         has_loader = stage.call is not None and jax.default_backend() != "cpu"
         loading = (at["LoadBegan"], at["LoadEnded"]) if has_loader else None
-        phases = (at[mark] for mark in ("Began", "Received", "Prepared", "Streamed", "Ended"))
+        phases = at["Began"], at["Received"], at["Prepared"], at["Streamed"], at["Ended"]
         stages.append(StageTimes(summary, mine, *phases, own[:, MARKS.index("Starved")] / 1e3, loading))
     return Profile(report, tuple(stages), workers)

@@ -55,7 +55,8 @@ def _encode(program: Program, arrays: Sequence[Any]) -> bytes:
 
 def _decode(entry: bytes, target: Target, arrays: Sequence[Any]) -> Program:
     header, data = entry.split(b"\n", 1)
-    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in dict(json.loads(header)).items()}
+    fields: dict[str, Any] = dict(json.loads(header))
+    fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
     constants, offset = [], 0
     for constant in fields["constants"]:
         if isinstance(constant, int):
