@@ -17,12 +17,15 @@ class Case:
     args: tuple
     ulps: int = 0
     x64: bool = False
+    xla_on_cpu: bool = False  # where XLA's own compiler for GPUs aborts
 
     def check(self, engine):
         """`engine` turns a function into one that runs through the compiler."""
         with jax.enable_x64(self.x64):
             args = jax.tree.map(jnp.asarray, self.args)
-            assert_elements_match(engine(self.fn)(*args), under_xla(self.fn)(*args), self.ulps)
+            ours = engine(self.fn)(*args)
+            args = jax.device_put(args, jax.devices("cpu")[0]) if self.xla_on_cpu else args
+            assert_elements_match(ours, under_xla(self.fn)(*args), self.ulps)
 
     def __str__(self):
         return self.name

@@ -126,7 +126,12 @@ def large_angles(x):
     return jnp.sin(x), jnp.cos(x)
 
 
-@case(CASES, floats([*_SPECIAL[:4], *_ORDINARY, 1e-6, 65519, 65520, 3e38]), edge_integers("uint32"))
+@case(
+    CASES,
+    floats([*_SPECIAL[:4], *_ORDINARY, 1e-6, 65519, 65520, 3e38]),
+    edge_integers("uint32"),
+    xla_on_cpu=True,
+)
 def bit_patterns(x, words):
     cast = lax.bitcast_convert_type
     # No float result is a NaN or a subnormal, whose bits XLA need not keep.
