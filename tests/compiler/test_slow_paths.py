@@ -21,3 +21,12 @@ def test_a_batch_that_does_not_pay_gets_a_warning():
     lower(16)
     with pytest.warns(UserWarning, match="17 rows read the weights 2 times.*leave larger batches to XLA"):
         lower(17)
+
+
+def test_a_computed_weight_is_not_mistaken_for_a_large_batch():
+    def project(x, values, zero_points):
+        return x @ (values.astype(x.dtype) - zero_points)
+
+    arrays = jnp.zeros((2, 2048), "bfloat16"), jnp.zeros((2048, 2048), "int8"), jnp.zeros(2048, "bfloat16")
+    report = str(jax_mpk.explain(project, *arrays, target="h100"))
+    assert "plain loads" in report and "rows read the weights" not in report

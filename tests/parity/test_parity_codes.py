@@ -5,6 +5,7 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 from support.engines import compiled
 from support.plans import plan_of
 
@@ -14,6 +15,10 @@ from jax_mpk import runtime
 def nibbles(first, second, axis):
     both = jnp.stack([first, second], axis + 1)
     return both.reshape(*both.shape[:axis], -1, *both.shape[axis + 2 :])
+
+
+def as_int4(raw):
+    return lax.bitcast_convert_type(raw, jnp.int4).astype("int8")
 
 
 # The stored type, the decoding along an axis, and the code that the compiler should recognise.
@@ -29,6 +34,11 @@ FORMATS = {
         "Integer",
     ),
     "signed nibbles": ("int8", lambda raw, axis: nibbles(raw << 4 >> 4, raw >> 4, axis), "Integer"),
+    "bitcast nibbles": (
+        "uint8",
+        lambda raw, axis: nibbles(*jnp.unstack(as_int4(raw), axis=-1), axis),
+        "Integer",
+    ),
     "squared nibbles": ("uint8", lambda raw, axis: nibbles(raw & 15, raw >> 4, axis) ** 2, "Other"),
 }
 # Whether memory runs along k, the stored axis that nibbles pair along, and how many inputs share a scale.

@@ -14,6 +14,7 @@ from jax_mpk.compiler.fuse.contraction import (
     product_of,
     reciprocal,
 )
+from jax_mpk.compiler.fuse.cost import MAX_ROWS
 from jax_mpk.compiler.fuse.flow import Flow
 from jax_mpk.compiler.fuse.heavy import K_BLOCK, Format, Product, Stream
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
@@ -34,6 +35,8 @@ def match_product(
     """Redefines `node` as a view of a product, if its operand can be streamed where it lies."""
     if found.n.size == 1 or found.n.size * found.k.size < MIN_STREAMED_ELEMENTS:
         return
+    if found.n.size <= MAX_ROWS < found.m.size:
+        return  # the operand that could stream is the activation, and the weight is computed
     if found.stream.changed is not FALSE:
         flow.note(node.source, "a contraction over an updated array is not attention: it uses plain loads")
         return

@@ -59,9 +59,9 @@ def _reason(step: Step) -> str | None:
     for slot in (*step.inputs, *step.outputs):
         if slot.type is None:
             return f"arrays of type {_types([slot])} are not supported"
-    if step.name not in _MOVES and (
-        _has_packed(step.outputs) or (_has_packed(step.inputs) and step.name not in _WIDENS)
-    ):
+    widens = step.name in _WIDENS and not _has_packed(step.outputs)
+    unpacks = step.name == "bitcast_convert_type" and not _has_packed(step.inputs)
+    if _has_packed([*step.inputs, *step.outputs]) and not (step.name in _MOVES or widens or unpacks):
         return (
             "arrays of int4 or uint4 can only be moved, multiplied as matrices, or converted to a wider type"
         )
