@@ -48,5 +48,5 @@ $(VENV)/.package: $(BUILD_INPUTS) | $(BIN)/python
 $(VENV)/.extra-%: pyproject.toml | $(VENV)/.package
 	$(BIN)/python -c "import tomllib; project = tomllib.load(open('$<', 'rb'))['project']; \
 	  print(*project['optional-dependencies']['$*'], sep='\n')" > $@.txt
-	$(BIN)/python -m pip install --quiet --requirement $@.txt
+	$(BIN)/python -m pip install --quiet --no-compile --requirement $@.txt
 	@touch $@

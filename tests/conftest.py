@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -10,6 +11,9 @@ import pytest
 
 # For the tests of tensor parallelism. It must be set before any back end starts.
 jax.config.update("jax_num_cpu_devices", 4)
+
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Where tests run kernels on JAX's default device, unless they are marked `host`.
 ON_THE_BACKEND = (
