@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import jax
 
@@ -73,17 +74,20 @@ def measure(
         compile_seconds = time.perf_counter() - started
 
         on_phase(f"timing {engine}")
-        seconds = []
-        for run in range(1 + repeats):
-            started = time.perf_counter()
-            (cache, _, _), chosen = loop(weights, cache, *inputs)
-            chosen.block_until_ready()
-            seconds.append((time.perf_counter() - started) / steps)
-            if engine == "mpk":
-                jax_mpk.check()
-            if run == 0:  # the warm-up run is the one judged, so what is checked is what is timed
-                parity = reference.judge(cache, chosen[0])
-        step = statistics.median(seconds[1:])
+        # The warm-up run is the one judged, so what is checked is what is timed.
+        (cache, _, _), chosen = jax.block_until_ready(loop(weights, cache, *inputs))
+        jax_mpk.check()
+        parity = reference.judge(cache, chosen[0])
+        finished = []
+        (cache, _, _), running = loop(weights, cache, *inputs)
+        for _ in range(1 + repeats):  # as in generate, the next loop is sent while this one runs
+            (cache, _, _), queued = loop(weights, cache, *inputs)
+            running.block_until_ready()
+            finished.append(time.perf_counter())
+            running = queued
+        running.block_until_ready()
+        jax_mpk.check()
+        step = statistics.median(later - earlier for earlier, later in pairwise(finished)) / steps
         timings[engine] = Timing(
             step * 1e6,
             batch * workload.tokens / step,

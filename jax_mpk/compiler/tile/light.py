@@ -67,6 +67,8 @@ def _boxes(
     """A stage whose tasks cover `vars`; the variables within a task; `vars` from those; what a task owns."""
     workers = context.machine.workers
     remaining = max(ceil_div(math.prod(sizes_of(vars)), workers), ceil_div(_MIN_TASK_WORK, work))
+    if work >= _MIN_TASK_WORK // 2:  # one piece of a long reduction keeps a task busy
+        remaining = ceil_div(math.prod(sizes_of(vars)), workers)
     if work > 1:
         remaining = min(remaining, _MAX_REDUCED_OUTPUTS)
     extents: list[int] = []

@@ -51,8 +51,8 @@ def _bitcast(site: Site, x: Value) -> Value:
     if site.results[0].is_packed:
         bits = to_bits(x.expr, x.dtype)
         low = apply("shift_right_logical", bits, index_value(site.indices[-1] * 4, bits.dtype))
-        shift = "shift_right_arithmetic" if site.dtype.kind == "i" else "shift_right_logical"
-        return site.map(with_const(shift, with_const("shift_left", cast(low, site.dtype), 4), 4))
+        extend = "shift_right_arithmetic" if site.dtype.kind == "i" else "shift_right_logical"
+        return site.map(with_const(extend, with_const("shift_left", cast(low, site.dtype), 4), 4))
     if x.dtype == site.dtype or site.dtype == BOOL:
         return x
     old, new, target = 8 * x.dtype.itemsize, 8 * site.dtype.itemsize, unsigned(site.dtype)
