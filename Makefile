@@ -40,8 +40,11 @@ lint: $(VENV)/.extra-lint
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# For the sake of models/, scikit-build-core puts the checkout's parent on sys.path. Nothing there is ours.
 $(VENV)/.package: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.$(CUDA)'
+	@for paths in $(VENV)/lib/*/site-packages/*jax_mpk.pth; do \
+	  grep -vxF "$$(dirname "$$(pwd -P)")" "$$paths" > $@.txt && mv $@.txt "$$paths"; done
 	@touch $@
 
 # Reads the extra's list itself, because `pip install .[extra]` would build the library again.
