@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jax_mpk.compiler.ir.expr import Expr
-from jax_mpk.compiler.ir.graph import Graph, Map, Node, axes
+from jax_mpk.compiler.ir.graph import Graph, Map, Node, axes, topological
 from jax_mpk.compiler.ir.rewrite import LoadRule, Rewriter, loads
 
 
@@ -68,17 +68,7 @@ class Flow:
         return Rewriter({}, on_load)(expr)
 
     def order(self, roots: Iterable[Node]) -> list[Node]:
-        """The roots and all that they read, each after its operands."""
-        order: dict[Node, None] = {}
-        stack = [(root, False) for root in reversed(list(roots))]
-        while stack:
-            node, ready = stack.pop()
-            if ready:
-                order[node] = None
-            elif node not in order:
-                stack.append((node, True))
-                stack += [(operand, False) for operand in reversed(self.operands(node))]
-        return list(order)
+        return topological(roots, self.operands)
 
     def consumers(self, order: Iterable[Node]) -> dict[Node, list[Node]]:
         found: dict[Node, list[Node]] = {}

@@ -8,9 +8,10 @@ sum of products.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -172,7 +173,9 @@ def _own_axes(
     return used, substitute(body, {old: new.index for old, new in pairs})
 
 
-def topological(roots: Iterable[Node]) -> list[Node]:
+def topological(
+    roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]] = attrgetter("operands")
+) -> list[Node]:
     """The roots and all that they read, each after its operands."""
     order: dict[Node, None] = {}
     stack = [(root, False) for root in reversed(list(roots))]
@@ -182,5 +185,5 @@ def topological(roots: Iterable[Node]) -> list[Node]:
             order[node] = None
         elif node not in order:
             stack.append((node, True))
-            stack += [(operand, False) for operand in reversed(node.operands)]
+            stack += [(operand, False) for operand in reversed(operands(node))]
     return list(order)
