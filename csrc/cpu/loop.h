@@ -46,9 +46,6 @@ MPK_INLINE Fetch<kLanes, ArrayT, IndexOf> fetch(const LoopT&, ArrayT array, Inde
   return {array, index_of};
 }
 
-template <int kBytes, int kTasks, class T>
-MPK_INLINE void warm_up(Mailbox<T>, int) {}
-
 template <class... Fetches>
 MPK_INLINE void receive(Worker&, Fetches&...) {}
 

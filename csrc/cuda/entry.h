@@ -75,7 +75,6 @@ MPK_INLINE void work(Worker& w, StageFinder& finder) {
       with_routine(now.routine, [&](auto routine) {
         using Routine = decltype(routine);
         if constexpr (kIsLoader) {
-          if constexpr (!kSame<typename Routine::Primitive, Light>) Routine::warm(w, now.slots, task);
           Routine::Primitive::template stream<Routine>(w, now.slots, task);
         } else {
           Routine::run(w, now.slots, task);

@@ -61,17 +61,6 @@ MPK_INLINE void store(Array<T, kSpace> array, Index index, const Vector& vector)
   }
 }
 
-// For loaders: brings one task's share of a mailbox back into L2, before it is written or polled.
-template <int kBytes, int kTasks, class T>
-MPK_INLINE void warm_up(Mailbox<T> mailbox, int task) {
-  constexpr int kSector = 32, kShare = ceil_div(kBytes, kTasks * kSector) * kSector;
-  const int end = min((task + 1) * kShare, kBytes);
-  MPK_ROLLED for (int at = task * kShare + (thread_id() - kThreads) * kSector; at < end;
-                  at += kLoaders * kSector) {
-    ptx::prefetch_to_l2(mailbox.address(0) + at);
-  }
-}
-
 // Combines the parts that the warps left for one element, always in the same order.
 template <int kParts, int kStride, class Combiner, class T>
 MPK_INLINE T total(Local<T> parts, int index) {

@@ -127,17 +127,6 @@ struct Product {
     }
   }
 
-  // A block of the kAlongN groups from this one on. Rows eight apart are permuted alike, so they share
-  // addresses.
-  static MPK_INLINE void load_weights(u32 (&to)[4], u32 lane, char* tile, int group, u32 k) {
-    const Branch part = branch_of(tile, group);
-    const int unit = group % kBranchGroups / kAlongN;
-    const char* from = S::kIsKMajor
-                           ? part.chunk(lane % 8, k / (8 * kAlongK) + lane / 8) + unit * 8 * Branch::kRowBytes
-                           : part.chunk(lane, unit) + k / kAlongK * Branch::kRowBytes;
-    ptx::load_matrices<!S::kIsKMajor>(to, from);
-  }
-
   template <class Scale>
   static MPK_INLINE void multiply_on_tensor_cores(Sums& sums, u32 lane, const X* x, char* tile, u32 k,
                                                   Scale scale) {
@@ -147,7 +136,14 @@ struct Product {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
     MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
       MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
-        if (group % kAlongN == 0) load_weights(words[group / kAlongN], lane, tile, group, k);
+        if (group % kAlongN != 0) continue;
+        const Branch part = branch_of(tile, group);
+        const int unit = group % kBranchGroups / kAlongN;
+        // Rows eight apart are permuted alike, so all units share one address.
+        const char* from =
+            S::kIsKMajor ? part.chunk(lane % 8, k / (8 * kAlongK) + lane / 8) + unit * 8 * Branch::kRowBytes
+                         : part.chunk(lane, unit) + k / kAlongK * Branch::kRowBytes;
+        ptx::load_matrices<!S::kIsKMajor>(words[group / kAlongN], from);
       }
       const auto weights = [&](int side, int at) {
         const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
@@ -175,57 +171,36 @@ struct Product {
     }
   }
 
-  // A lane's column of a group, at `at` and `at + 1` within the block that starts at `k`.
-  template <class Routine>
-  static MPK_INLINE float2 decode_two(u32 lane, char* tile, int group, u32 k, u32 at) {
-    const u32 n = group % kBranchGroups * 8 + lane / 4, half = n % S::kPackedN;
-    const Branch part = branch_of(tile + (S::kIsKMajor ? 0 : k / S::kPackedK * Branch::kRowBytes), group);
-    if constexpr (S::kPackedK == 2) {
-      const auto both =
-          (S::kIsKMajor ? part.template get<1>(n, (k + at) / 2) : part.template get<1>(at / 2, n))[0];
-      return {Routine::decode(both, 0), Routine::decode(both, 1)};
-    } else if constexpr (S::kIsKMajor) {
-      const auto both = part.template get<2>(n, k + at);
-      return {Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
-    } else {
-      return {Routine::decode(part.template get<1>(at, n / S::kPackedN)[0], half),
-              Routine::decode(part.template get<1>(at + 1, n / S::kPackedN)[0], half)};
-    }
-  }
-
-  // Four lanes share a column, and each takes two neighbouring k of every eight. That is how a matrix
-  // load deals out 16-bit elements, so those need far fewer loads.
+  // Four lanes share a column, and each takes two neighbouring k of every eight.
   template <class Routine, class Scale>
-  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, u32 k,
+  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, int first_k,
                                            Scale scale) {
-    constexpr bool kByMatrix = sizeof(Weight) == 2;
-    constexpr int kTogether = kByMatrix ? 8 : kGroups;
-    MPK_UNROLL for (int first = 0; first < kGroups; first += kTogether) {
-      u32 words[kTogether][4];
-      if constexpr (kByMatrix) {
-        MPK_UNROLL for (int group = first; group < first + kTogether && group < kGroups; ++group) {
-          load_weights(words[group - first], lane, tile, group, k);
-        }
+    MPK_UNROLL for (int step = 0; step < kBlock; step += 8) {
+      const int at = step + lane % 4 * 2, k = first_k + at;
+      float2 pairs[S::kRows];
+      MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
+        pairs[row] = *reinterpret_cast<const float2*>(x + row * S::kXPitch + at);
       }
-      MPK_UNROLL for (int step = 0; step < kBlock; step += 8) {
-        const u32 at = step + lane % 4 * 2;
-        float2 pairs[S::kRows];
-        MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
-          pairs[row] = *reinterpret_cast<const float2*>(x + row * S::kXPitch + at);
+      MPK_UNROLL for (int group = 0; group < kGroups; ++group) {
+        const Branch part = branch_of(tile, group);
+        const int n = group % kBranchGroups * 8 + lane / 4;
+        float even, odd;
+        if constexpr (S::kPackedK == 2) {
+          const auto both =
+              (S::kIsKMajor ? part.template get<1>(n, k / 2) : part.template get<1>(k / 2, n))[0];
+          even = Routine::decode(both, 0), odd = Routine::decode(both, 1);
+        } else if constexpr (S::kIsKMajor) {
+          const auto both = part.template get<2>(n, k);
+          even = Routine::decode(both[0], 0), odd = Routine::decode(both[1], 0);
+        } else {
+          even = Routine::decode(part.template get<1>(k, n / S::kPackedN)[0], n % S::kPackedN);
+          odd = Routine::decode(part.template get<1>(k + 1, n / S::kPackedN)[0], n % S::kPackedN);
         }
-        MPK_UNROLL for (int group = first; group < first + kTogether && group < kGroups; ++group) {
-          float2 two;
-          if constexpr (kByMatrix) {
-            const Pack<Weight, 2> both{{words[group - first][step / 8]}};
-            two = {Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
-          } else {
-            two = decode_two<Routine>(lane, tile, group, k, at);
-          }
-          const float factor = scale(group, step / 32 * 32);
-          MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
-            float& sum = sums.of_group[group][row];
-            sum = fmaf(two.y * factor, pairs[row].y, fmaf(two.x * factor, pairs[row].x, sum));
-          }
+        const float factor = scale(group, step / 32 * 32);
+        even *= factor, odd *= factor;
+        MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
+          float& sum = sums.of_group[group][row];
+          sum = fmaf(odd, pairs[row].y, fmaf(even, pairs[row].x, sum));
         }
       }
     }

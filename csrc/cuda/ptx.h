@@ -46,8 +46,6 @@ MPK_INLINE void store_relaxed(char* to, const u32* from) {
 
 MPK_INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
-MPK_INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 MPK_INLINE u32 load_acquire(const char* from) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");

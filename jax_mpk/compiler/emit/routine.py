@@ -1,12 +1,11 @@
 """Prints one stage as the body of a C++ struct, joining its generated loops to a tuned primitive."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple
 
-from jax_mpk.compiler.emit.arrays import Arrays, Slot, is_mailbox
+from jax_mpk.compiler.emit.arrays import Arrays, Slot
 from jax_mpk.compiler.emit.phases import print_level
 from jax_mpk.compiler.emit.printer import Printer, indent
 from jax_mpk.compiler.fuse.heavy import Stream
@@ -15,8 +14,6 @@ from jax_mpk.compiler.ir.expr import FALSE, Expr
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.schedule import Schedule
 from jax_mpk.compiler.tile.stage import AttentionCall, Phase, ProductCall, Stage
-
-_CACHED_ARENA_BYTES = 20 << 20  # about what an L2 keeps beside the streams
 
 
 class Routine(NamedTuple):
@@ -32,7 +29,7 @@ class _RoutinePrinter:
     def __init__(self, stage: Stage, plan: Schedule) -> None:
         self._stage, self._threads = stage, plan.machine.threads
         self._is_fenced = any(wait.producer.kind == "fence" for wait in plan.waits[stage])
-        self._arrays, self._is_arena_cold = Arrays(plan.arena), plan.arena.nbytes > _CACHED_ARENA_BYTES
+        self._arrays = Arrays(plan.arena)
         self._lines: list[str] = []
 
     def print(self) -> Routine:
@@ -49,8 +46,6 @@ class _RoutinePrinter:
                 if self._is_fenced:
                     out.add("w.await_fence();")
                 self._levels(out, self._stage.prologue, last_barrier=False)
-        if call:
-            self._warm_up()
         return Routine(tuple(self._lines), tuple(self._arrays.slots))
 
     @contextmanager
@@ -71,17 +66,6 @@ class _RoutinePrinter:
             if level[0].level == 0:
                 out.add("w.mark(kReceived);")
 
-    def _warm_up(self) -> None:
-        """Polling a slot that has left L2 since it was cleared would cost a trip to memory."""
-        with self._function("void warm") as out:
-            for phase in self._stage.epilogue:
-                if self._is_arena_cold and is_mailbox(phase.array):
-                    nbytes = math.prod(phase.array.shape) * self._arrays.element_bytes(phase.array)
-                    if nbytes <= _CACHED_ARENA_BYTES:
-                        out.add(
-                            f"warm_up<{nbytes}, {self._stage.tasks}>({self._arrays.name(phase.array)}, task);"
-                        )
-
     def _decoder(self, name: str, stream: Stream) -> None:
         out = Printer(self._arrays, self._stage.task)
         out.expect(stream.decode)
@@ -101,12 +85,23 @@ class _RoutinePrinter:
 
     def _product(self, call: ProductCall) -> None:
         tiling, format, weight = call.tiling, call.format, call.weights[0]
-        stored = _code(weight), C_NAMES[call.x.dtype], _flag(format.k_major), format.packed_k, format.block
-        rows = tiling.rows, call.depth, call.x.shape[1]
-        tile = len(call.weights), call.column.size * format.packed_n, tiling.padded_width, tiling.tile_depth
-        scaling = format.scale_span, call.scales.shape[-1] if call.scales else 0
-        arguments = ", ".join(map(str, (*stored, *rows, *tile, *scaling)))
-        self._lines.append(f"using Primitive = Product<ProductShape<{arguments}>>;")
+        arguments = (
+            *(_code(weight), C_NAMES[call.x.dtype], _flag(format.k_major), format.packed_k, format.block),
+            *(
+                tiling.rows,
+                call.depth,
+                call.x.shape[1],
+                len(call.weights),
+                call.column.size * format.packed_n,
+            ),
+            *(
+                tiling.padded_width,
+                tiling.tile_depth,
+                format.scale_span,
+                call.scales.shape[-1] if call.scales else 0,
+            ),
+        )
+        self._lines.append(f"using Primitive = Product<ProductShape<{', '.join(map(str, arguments))}>>;")
         self._decoder("decode", weight)
         with self._function("int rounds") as out:
             out.add(f"return {out.index(call.rounds)};")
