@@ -1,6 +1,6 @@
 """How a plan uses a target: threads, shared memory, and the pace of the ring."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jax_mpk.compiler.target import KB, Target
 
@@ -30,7 +30,9 @@ class Machine:
             raise ValueError(f"{target} needs at least one worker and 96 KB of shared memory.")
         if target.platform == "cuda" and target.arch < 80:
             raise ValueError(f"{target.name} is sm_{target.arch}; the kernel needs sm_80 (Ampere) or newer.")
-        return cls(target, 8 if target.platform == "cuda" else 1)
+        machine = cls(target, 8 if target.platform == "cuda" else 1)
+        # With little shared memory, smaller tiles keep the ring deep.
+        return machine if target.shared_bytes >= 128 * KB else replace(machine, tile_bytes=8 * KB)
 
     @property
     def workers(self) -> int:

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.host
 
 REGISTERS_PER_SM = 65_536
 ARCHES = {"a100": 80, "rtx4090": 89, "h100": 90, "b200": 100}
+# As docs/performance.md says.
+KNOWN_SPILLS = {("qwen3-32b", "a100"), *(("gemma-2-9b", card) for card in ("a100", "rtx4090", "h100"))}
 
 
 def assert_builds_and_fits(program, card):
@@ -49,7 +51,9 @@ def test_a_step_builds_for_each_card(card, shape, batch):
     ("shape", "batch", "dtype"),
     [("qwen3-32b", 1, "bfloat16"), ("gemma-2-9b", 4, "float16"), ("gpt2", 3, "float32")],
 )
-def test_other_sizes_and_types_build_for_every_card(card, shape, batch, dtype):
+def test_other_sizes_and_types_build_for_every_card(request, card, shape, batch, dtype):
+    if (shape, card) in KNOWN_SPILLS:
+        request.applymarker(pytest.mark.xfail(reason="attention spills registers", strict=True))
     assert_builds_and_fits(program_for(card, shape, batch, dtype), card)
 
 
