@@ -10,6 +10,9 @@
 
 namespace mpk {
 
+// Before Hopper, the assembler needs more registers for the same code.
+constexpr int kRowRegisters = ptx::kIsHopperOrLater ? 64 : 32;
+
 template <class S>
 struct Attention : S {
   using Keys = Tile<typename S::Key, S::kTileSlots, S::kKeySize>;
@@ -24,6 +27,9 @@ struct Attention : S {
   static constexpr int kRowBlocks = (S::kRows + 7) / 8;
   static constexpr int kKeyBlocks = (S::kKeySize + 15) / 16, kValueBlocks = (S::kValueSize + 15) / 16;
   static constexpr int kPartSize = S::kRows * S::kPitch;
+  // Wide rows leave few registers beside their sums: they read the query for each tile, and unroll less.
+  static constexpr bool kIsWide = kRowBlocks * (2 * kKeyBlocks + 4 * kValueBlocks) > kRowRegisters;
+  static constexpr bool kHoldsQuery = !kIsWide && !kSame<Query, float>;
 
   // One block of eight query rows, as one warp has seen the cache so far.
   struct Rows {
@@ -118,11 +124,15 @@ struct Attention : S {
 
   static MPK_INLINE void begin(int lane, Rows& rows, int block, Local<Query> query) {
     rows.top[0] = rows.top[1] = minus_infinity();
-    if constexpr (!kSame<Query, float>) {
-      const Query* own = query.data + real_row(block * 8 + lane / 4) * S::kQueryPitch;
-      MPK_UNROLL for (int at = 0; at < 2 * kKeyBlocks; at += kKeysPerHalf) {
-        load_matching<kKeysPerHalf>(rows.query + at, own + at * 8 + lane % 4 * 2 * kKeysPerHalf);
-      }
+    if constexpr (kHoldsQuery) load_query<2 * kKeyBlocks>(lane, rows.query, block, query, 0);
+  }
+
+  // kCount fragments of eight columns, from the `first`.
+  template <int kCount>
+  static MPK_INLINE void load_query(int lane, u32* to, int block, Local<Query> query, int first) {
+    const Query* own = query.data + real_row(block * 8 + lane / 4) * S::kQueryPitch + first * 8;
+    MPK_UNROLL for (int at = 0; at < kCount; at += kKeysPerHalf) {
+      load_matching<kKeysPerHalf>(to + at, own + at * 8 + lane % 4 * 2 * kKeysPerHalf);
     }
   }
 
@@ -140,9 +150,8 @@ struct Attention : S {
           fresh[first / 32] = narrow<T>(patch.value(first_slot + at, min(first + lane, kSize - 1)));
         }
         MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
-          const int column = first + lane;
-          if (kSize % 32 == 0 || column < kSize)
-            *reinterpret_cast<T*>(tile.element(row + at, column)) = fresh[first / 32];
+          if (kSize % 32 == 0 || first + lane < kSize)
+            *ptx::shared_pointer<T>(tile.address(row + at, lane, first)) = fresh[first / 32];
         }
       }
     }
@@ -153,7 +162,7 @@ struct Attention : S {
                                      Local<Query> query, Keys keys, int row) {
     if constexpr (kSame<Query, float>) {
       constexpr int kChunk = Keys::kChunk;
-#pragma unroll 4
+#pragma unroll(kIsWide ? 2 : 4)
       for (int k = 0; k < S::kKeySize; k += kChunk) {
         MPK_UNROLL for (int at = 0; at < 4; ++at) {
           const auto key = keys.template get<kChunk>(row + lane / 4 + at / 2 * 8, k);
@@ -165,18 +174,21 @@ struct Attention : S {
       }
     } else {
       float odd[4] = {};
-      u32 words[4];
-      MPK_UNROLL for (int k = 0; k < kKeyBlocks; ++k) {
+      u32 words[4], loaded[2];
+#pragma unroll(kHoldsQuery ? kKeyBlocks : 2 * kKeysPerHalf)
+      for (int k = 0; k < kKeyBlocks; ++k) {
+        if constexpr (!kHoldsQuery) load_query<2>(lane, loaded, block, query, 2 * k);
+        const u32* own = kHoldsQuery ? rows.query + 2 * k : loaded;
         if (k % kKeysPerHalf == 0) {
-          ptx::load_matrices<false>(
-              words, keys.chunk(lane % 16, 2 * k / kKeysPerHalf + lane / 16) + row * Keys::kRowBytes);
+          const u32 column = lane / 16 * Keys::kChunk;
+          ptx::load_matrices<false>(words, keys.from_row(row).address(lane % 16, column, 16 * k));
         }
         const auto key = [&](int half, int at) {
           return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half],
                                                          at % kKeysPerHalf);
         };
         ptx::mma<Query>(k % 2 ? odd : logits, key(0, 2 * k), key(1, 2 * k), key(0, 2 * k + 1),
-                        key(1, 2 * k + 1), rows.query[2 * k], rows.query[2 * k + 1]);
+                        key(1, 2 * k + 1), own[0], own[1]);
       }
       MPK_UNROLL for (int at = 0; at < 4; ++at) logits[at] += odd[at];
     }
@@ -214,14 +226,14 @@ struct Attention : S {
   static MPK_INLINE void add_values(int lane, Rows& rows, const float (&weights)[4], Values values, int row) {
     if constexpr (kSame<Weight, float>) {
       MPK_UNROLL for (int half = 0; half < 2; ++half) {
-#pragma unroll 2
+#pragma unroll(kIsWide ? 1 : 2)
         for (int slot = 0; slot < 8; ++slot) {
           const float even = __shfl_sync(~0u, weights[2 * half], slot * 4 + lane % 4);
           const float odd = __shfl_sync(~0u, weights[2 * half + 1], slot * 4 + lane % 4);
           MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
-            const int column = min(v * 8 + lane / 4, S::kValueSize - 1);
+            const int column = min(lane / 4, S::kValueSize - 1 - v * 8);
             const float value =
-                Routine::decode_value(values.template get<1>(row + half * 8 + slot, column)[0], 0);
+                Routine::decode_value(values.template get<1>(row + half * 8 + slot, column, v * 8)[0], 0);
             float* out = rows.out[v / 2] + v % 2 * 2;
             out[0] = fmaf(even, value, out[0]), out[1] = fmaf(odd, value, out[1]);
           }
@@ -235,9 +247,8 @@ struct Attention : S {
       u32 words[4];
       MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
         if (v % kValuesPerHalf == 0) {
-          const int chunk = 2 * v / kValuesPerHalf + lane / 8 % 2;
-          ptx::load_matrices<true>(words,
-                                   values.chunk(lane % 8 + lane / 16 * 8, chunk) + row * Values::kRowBytes);
+          const u32 slot = lane % 8 + lane / 16 * 8, column = lane / 8 % 2 * Values::kChunk;
+          ptx::load_matrices<true>(words, values.from_row(row).address(slot, column, 16 * v));
         }
         const auto value = [&](int half, int at) {
           return decode_pair<typename S::ValueCode, Weight>(words[half * 2 + at / kValuesPerHalf % 2],
@@ -275,12 +286,14 @@ struct Attention : S {
     constexpr int kHelpers = S::kSplits - 1;
     Pack<float, kLanes, true> values[kHelpers];
     Pack<float, 2, true> totals[kHelpers];
+    const int own = task * kPartSize + m * S::kPitch;
+    const char *own_values = exchange.address(own + column), *own_totals = exchange.address(own + S::kTop);
     w.wait_while([&] {
       MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
-        const int first = (task - 1 - helper) * kPartSize + m * S::kPitch;
         if (helper >= helpers) continue;
-        ptx::load_relaxed<4 * kLanes>(values[helper].words, exchange.address(first + column));
-        ptx::load_relaxed<8>(totals[helper].words, exchange.address(first + S::kTop));
+        const int back = (helper + 1) * kPartSize * Pack<float, 1, true>::kCellBytes;
+        ptx::load_relaxed<4 * kLanes>(values[helper].words, own_values - back);
+        ptx::load_relaxed<8>(totals[helper].words, own_totals - back);
       }
       bool missing = false;
       MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {

@@ -5,6 +5,22 @@
 
 namespace mpk {
 
+// A row of the table as it was loaded. Taken apart, it would need a register for each field.
+template <class Row>
+struct Held {
+  u32 words[sizeof(Row) / 4];
+
+  MPK_INLINE void load(const Row* from) {
+    ptx::load_early<sizeof(Row)>(words, reinterpret_cast<const char*>(from));
+  }
+
+  MPK_INLINE Row operator*() const {
+    Row row;
+    memcpy(&row, words, sizeof(Row));
+    return row;
+  }
+};
+
 // Finds this worker's stages in the table. A warp holds 32 rows, one in each lane, and looks one stage ahead.
 class StageFinder {
  public:
@@ -21,12 +37,13 @@ class StageFinder {
   MPK_INLINE bool has_next() const { return mine_ != 0; }
 
   MPK_INLINE Found next() {
+    const StageRow row = *row_;
     const Found found{first_ + __ffs(mine_) - 1,
-                      of_next(row_.function),
-                      of_next(first_task(row_, blockIdx.x)),
-                      of_next(row_.workers),
-                      of_next(row_.tasks),
-                      {resolve(slot_), table_.slots + of_next(row_.first_slot)}};
+                      of_next(row.function),
+                      of_next(first_task(row, blockIdx.x)),
+                      of_next(row.workers),
+                      of_next(row.tasks),
+                      {resolve(*slot_), table_.slots + of_next(row.first_slot)}};
     mine_ &= mine_ - 1;
     look_ahead();
     return found;
@@ -39,19 +56,20 @@ class StageFinder {
     while (mine_ == 0) {
       first_ += 32;
       if (first_ >= kStages) return;
-      row_ = table_.stages[first_ + lane_id()];
+      row_.load(table_.stages + first_ + lane_id());
       ptx::prefetch(table_.stages + first_ + 32 + lane_id());
-      mine_ = __ballot_sync(~0u, first_task(row_, blockIdx.x) < row_.workers && row_.function < routines_);
+      const StageRow row = *row_;
+      mine_ = __ballot_sync(~0u, first_task(row, blockIdx.x) < row.workers && row.function < routines_);
     }
-    slot_ = table_.slots[of_next(row_.first_slot) + lane_id()];
+    slot_.load(table_.slots + of_next((*row_).first_slot) + lane_id());
   }
 
   const Table& table_;
   const int routines_;
   int first_ = -32;
   u32 mine_ = 0;  // the rows held that are yet to run
-  StageRow row_;
-  SlotRow slot_;  // this lane's, of the next stage
+  Held<StageRow> row_ = {};
+  Held<SlotRow> slot_ = {};  // this lane's, of the next stage
 };
 
 // In tests, delays warps at random, which must change no result.

@@ -75,7 +75,9 @@ struct Product {
     const u32 thread = thread_id(), lane = thread % 32, warp = thread / 32;
     Sums sums = {};
     ring::consume_in_turns<kTeams>(w, kTiles, warp / kTeamWarps, [&](int number, char* tile) {
-      MPK_UNROLL for (int turn = 0; turn < kTileBlocks; turn += kTeamWarps) {
+      // With many float sums, one block hides its own latency, and more would spill.
+#pragma unroll(!kUsesMma && kGroups * S::kRows > 8 ? 1 : kTileBlocks)
+      for (int turn = 0; turn < kTileBlocks; turn += kTeamWarps) {
         const int block = turn + warp % kTeamWarps, k = (number * kTileBlocks + block) * kBlock;
         if (!kIsEven && (block >= kTileBlocks || k >= S::kDepth)) break;
         const auto scale = [&](int group, int at) {
@@ -119,12 +121,23 @@ struct Product {
 
   static MPK_INLINE void load_rows(u32 (&to)[kFragments], u32 lane, const X* x, int first_row) {
     if constexpr (kAlongK == 1) {
-      ptx::load_matrices<false>(to, x + min(first_row + lane % 8, S::kRows - 1u) * S::kXPitch + lane / 8 * 8);
+      const X* row = x + min(first_row + lane % 8, S::kRows - 1u) * S::kXPitch;
+      ptx::load_matrices<false>(to, ptx::shared_address(row + lane / 8 * 8));
     } else {
       const X* row = x + min(first_row + lane / 4, S::kRows - 1u) * S::kXPitch + lane % 4 * 2 * kAlongK;
       MPK_UNROLL for (int at = 0; at < kFragments; at += kAlongK)
           load_matching<kAlongK>(to + at, row + at * 8);
     }
+  }
+
+  // A block of the kAlongN groups from this one on.
+  static MPK_INLINE void load_weights(u32 (&to)[4], u32 lane, char* tile, int group, u32 k) {
+    const int unit = group % kBranchGroups / kAlongN;
+    constexpr int kChunk = Branch::kChunk;
+    const u32 from = S::kIsKMajor ? Branch{tile}.from_row(unit * 8).address(
+                                        lane % 8, (k / (8 * kAlongK) + lane / 8) * kChunk)
+                                  : Branch{tile}.from_row(k / kAlongK).address(lane, 0, unit * kChunk);
+    ptx::load_matrices<!S::kIsKMajor>(to, from + group / kBranchGroups * Branch::kBytes);
   }
 
   template <class Scale>
@@ -136,14 +149,7 @@ struct Product {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
     MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
       MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
-        if (group % kAlongN != 0) continue;
-        const Branch part = branch_of(tile, group);
-        const int unit = group % kBranchGroups / kAlongN;
-        // Rows eight apart are permuted alike, so all units share one address.
-        const char* from =
-            S::kIsKMajor ? part.chunk(lane % 8, k / (8 * kAlongK) + lane / 8) + unit * 8 * Branch::kRowBytes
-                         : part.chunk(lane, unit) + k / kAlongK * Branch::kRowBytes;
-        ptx::load_matrices<!S::kIsKMajor>(words[group / kAlongN], from);
+        if (group % kAlongN == 0) load_weights(words[group / kAlongN], lane, tile, group, k);
       }
       const auto weights = [&](int side, int at) {
         const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
@@ -171,36 +177,60 @@ struct Product {
     }
   }
 
-  // Four lanes share a column, and each takes two neighbouring k of every eight.
+  // A lane's column of a group, at its two k of the eight from `k + step`.
+  template <class Routine>
+  static MPK_INLINE float2 decode_two(u32 lane, char* tile, int group, u32 k, u32 step) {
+    const u32 first_n = group % kBranchGroups * 8, n = lane / 4, at = lane % 4 * 2;
+    const Branch part = branch_of(tile, group).from_row(S::kIsKMajor ? first_n : k / S::kPackedK);
+    if constexpr (S::kPackedK == 2) {
+      const auto both = (S::kIsKMajor ? part.template get<1>(n, (k + at) / 2, step / 2)
+                                      : part.template get<1>((step + at) / 2, n, first_n))[0];
+      return {Routine::decode(both, 0), Routine::decode(both, 1)};
+    } else if constexpr (S::kIsKMajor) {
+      const auto both = part.template get<2>(n, k + at, step);
+      return {Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
+    } else {
+      const auto decode = [&](u32 row) {
+        const auto stored = part.from_row(step).template get<1>(row, n / S::kPackedN, first_n / S::kPackedN);
+        return Routine::decode(stored[0], n % S::kPackedN);
+      };
+      return {decode(at), decode(at + 1)};
+    }
+  }
+
+  // Four lanes share a column, and each takes two neighbouring k of every eight. That is how a matrix
+  // load deals out 16-bit elements, so those need far fewer loads.
   template <class Routine, class Scale>
-  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, int first_k,
+  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, u32 k,
                                            Scale scale) {
-    MPK_UNROLL for (int step = 0; step < kBlock; step += 8) {
-      const int at = step + lane % 4 * 2, k = first_k + at;
-      float2 pairs[S::kRows];
-      MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
-        pairs[row] = *reinterpret_cast<const float2*>(x + row * S::kXPitch + at);
-      }
-      MPK_UNROLL for (int group = 0; group < kGroups; ++group) {
-        const Branch part = branch_of(tile, group);
-        const int n = group % kBranchGroups * 8 + lane / 4;
-        float even, odd;
-        if constexpr (S::kPackedK == 2) {
-          const auto both =
-              (S::kIsKMajor ? part.template get<1>(n, k / 2) : part.template get<1>(k / 2, n))[0];
-          even = Routine::decode(both, 0), odd = Routine::decode(both, 1);
-        } else if constexpr (S::kIsKMajor) {
-          const auto both = part.template get<2>(n, k);
-          even = Routine::decode(both[0], 0), odd = Routine::decode(both[1], 0);
-        } else {
-          even = Routine::decode(part.template get<1>(k, n / S::kPackedN)[0], n % S::kPackedN);
-          odd = Routine::decode(part.template get<1>(k + 1, n / S::kPackedN)[0], n % S::kPackedN);
+    constexpr bool kByMatrix = sizeof(Weight) == 2;
+    constexpr int kTogether = kByMatrix ? 8 : kGroups;
+    MPK_UNROLL for (int first = 0; first < kGroups; first += kTogether) {
+      u32 words[kTogether][4];
+      if constexpr (kByMatrix) {
+        MPK_UNROLL for (int group = first; group < first + kTogether && group < kGroups; ++group) {
+          load_weights(words[group - first], lane, tile, group, k);
         }
-        const float factor = scale(group, step / 32 * 32);
-        even *= factor, odd *= factor;
+      }
+      MPK_UNROLL for (int step = 0; step < kBlock; step += 8) {
+        const u32 at = step + lane % 4 * 2;
+        float2 pairs[S::kRows];
         MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
-          float& sum = sums.of_group[group][row];
-          sum = fmaf(odd, pairs[row].y, fmaf(even, pairs[row].x, sum));
+          pairs[row] = *reinterpret_cast<const float2*>(x + row * S::kXPitch + at);
+        }
+        MPK_UNROLL for (int group = first; group < first + kTogether && group < kGroups; ++group) {
+          float2 two;
+          if constexpr (kByMatrix) {
+            const Pack<Weight, 2> both{{words[group - first][step / 8]}};
+            two = {Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
+          } else {
+            two = decode_two<Routine>(lane, tile, group, k, step);
+          }
+          const float factor = scale(group, step / 32 * 32);
+          MPK_UNROLL for (int row = 0; row < S::kRows; ++row) {
+            float& sum = sums.of_group[group][row];
+            sum = fmaf(two.y * factor, pairs[row].y, fmaf(two.x * factor, pairs[row].x, sum));
+          }
         }
       }
     }

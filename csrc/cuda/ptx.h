@@ -7,6 +7,11 @@ namespace mpk::ptx {
 
 MPK_INLINE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+template <class T>
+MPK_INLINE T* shared_pointer(u32 address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 MPK_INLINE u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -69,8 +74,10 @@ MPK_INLINE void barrier_arrive_after_copies(u32 barrier) {
 }
 
 #if __CUDA_ARCH__ >= 900 && !defined(MPK_SM80_PATH)
+constexpr bool kIsHopperOrLater = true;
 #define MPK_BARRIER_WAIT "mbarrier.try_wait"
 #else
+constexpr bool kIsHopperOrLater = false;
 #define MPK_BARRIER_WAIT "mbarrier.test_wait"
 #endif
 
@@ -100,16 +107,16 @@ MPK_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memor
 
 // Four 8 x 8 matrices of 16-bit elements; each lane gives the address of one row.
 template <bool kTransposed>
-MPK_INLINE void load_matrices(u32 (&to)[4], const void* row) {
+MPK_INLINE void load_matrices(u32 (&to)[4], u32 row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   }
 }

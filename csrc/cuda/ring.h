@@ -33,7 +33,7 @@ MPK_INLINE void produce(Worker& w, Fill fill) {
   // ptxas before 13.4 emits an illegal instruction for a copy with a cache policy, if it finds a term of the
   // destination that the whole warp shares. It cannot see that this one is.
   const u32 tile = ptx::shared_address(shared_memory + w.next.tile * kTileBytes) ^ w.hidden_zero;
-  fill(static_cast<char*>(__cvta_shared_to_generic(tile)));
+  fill(ptx::shared_pointer<char>(tile));
   ptx::barrier_arrive_after_copies(full(w.next.tile));
   w.next.advance();
 }
@@ -71,24 +71,31 @@ template <class T, int kRows, int kColumns>
 struct Tile {
   static constexpr int kChunk = kChunkBytes / sizeof(T), kChunks = kColumns / kChunk;
   static constexpr int kRowBytes = kChunks * kChunkBytes, kBytes = kRows * kRowBytes;
+  static constexpr int kPermuted = kChunks % 8 == 0 ? 8 : kChunks & -kChunks;  // chunks that trade places
 
   char* data;
 
   MPK_INLINE char* chunk(u32 row, u32 index) const {
-    const u32 twist = kChunks % 8 == 0   ? row % 8
-                      : kChunks % 4 == 0 ? row / 2 % 4
-                      : kChunks % 2 == 0 ? row / 4 % 2
-                                         : 0;
+    const u32 twist = row / (8 / kPermuted) % kPermuted;
     return data + (row * kChunks + (index ^ twist)) * kChunkBytes;
   }
 
-  MPK_INLINE char* element(u32 row, u32 column) const {
-    return chunk(row, column / kChunk) + column % kChunk * sizeof(T);
+  // The rows from a multiple of eight on, which are permuted as the first are.
+  MPK_INLINE Tile from_row(u32 row) const { return {data + row * kRowBytes}; }
+
+  // Of column `column + step`, for a constant step that shares no bit with the column. The step is applied to
+  // the finished address, or the compiler would keep an offset for each in a register.
+  MPK_INLINE u32 address(u32 row, u32 column, u32 step = 0) const {
+    constexpr u32 kSpan = kPermuted * kChunkBytes;
+    static_assert(kTileBytes % kSpan == 0);
+    const u32 first = ptx::shared_address(chunk(row, column / kChunk)) + column % kChunk * sizeof(T);
+    const u32 bytes = step * sizeof(T);
+    return (first ^ bytes % kSpan) + bytes / kSpan * kSpan;
   }
 
   template <int kLanes>
-  MPK_INLINE Pack<T, kLanes> get(int row, int column) const {
-    return load_plain<Pack<T, kLanes>>(element(row, column));
+  MPK_INLINE Pack<T, kLanes> get(u32 row, u32 column, u32 step = 0) const {
+    return load_plain<Pack<T, kLanes>>(ptx::shared_pointer<char>(address(row, column, step)));
   }
 
   // Starts to copy `rows` by `columns` elements from `source(row, column)`; the rest become zeros.

@@ -55,7 +55,7 @@ struct RingCursor {
 struct Worker {
   const Launch& launch;
   int stage = 0;
-  bool has_given_up = false;
+  u32 has_given_up = false;  // a bool would be kept in several registers, one for each width
   RingCursor next, oldest_in_flight;
   int in_flight = 0;
   u32 starved_ns = 0, hidden_zero = 0;

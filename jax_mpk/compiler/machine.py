@@ -43,6 +43,11 @@ class Machine:
         return self.warps * WARP
 
     @property
+    def fetch_registers(self) -> int:
+        """How many registers may hold a thread's loads in flight. More spill, and sooner before Hopper."""
+        return 48 if self.target.platform == "cuda" and self.target.arch < 90 else 72
+
+    @property
     def has_ring(self) -> bool:
         return self.target.platform == "cuda"
 

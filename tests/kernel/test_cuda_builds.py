@@ -13,8 +13,6 @@ pytestmark = pytest.mark.host
 
 REGISTERS_PER_SM = 65_536
 ARCHES = {"a100": 80, "rtx4090": 89, "h100": 90, "b200": 100}
-# As docs/performance.md says.
-KNOWN_SPILLS = {("qwen3-32b", "a100"), *(("gemma-2-9b", card) for card in ("a100", "rtx4090", "h100"))}
 
 
 def assert_builds_and_fits(program, card):
@@ -25,9 +23,9 @@ def assert_builds_and_fits(program, card):
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(card, shape, batch, dtype="bfloat16", **sampling):
+def program_for(card, shape, batch=1, dtype="bfloat16", **options):
     model = abstract_model(shape, dtype, **{"n_layer" if shape == "gpt2" else "num_hidden_layers": 2})
-    workload = Workload(shape, model, batch, capacity=1024, sampling=Sampling(**sampling))
+    workload = Workload(shape, model, batch, capacity=1024, **options)
     target = runtime.resolve_target(card)
     return program_of(plan_of(workload.step(), *workload.abstract_arguments(), target=target))
 
@@ -49,17 +47,28 @@ def test_a_step_builds_for_each_card(card, shape, batch):
 @pytest.mark.parametrize("card", ARCHES)
 @pytest.mark.parametrize(
     ("shape", "batch", "dtype"),
-    [("qwen3-32b", 1, "bfloat16"), ("gemma-2-9b", 4, "float16"), ("gpt2", 3, "float32")],
+    [
+        ("qwen3-32b", 1, "bfloat16"),
+        ("gemma-2-9b", 4, "float16"),
+        ("gpt2", 3, "float32"),
+        ("qwen3-8b", 1, "float32"),
+        ("gemma-3-1b", 16, "bfloat16"),
+    ],
 )
-def test_other_sizes_and_types_build_for_every_card(request, card, shape, batch, dtype):
-    if (shape, card) in KNOWN_SPILLS:
-        request.applymarker(pytest.mark.xfail(reason="attention spills registers", strict=True))
+def test_other_sizes_and_types_build_for_every_card(card, shape, batch, dtype):
     assert_builds_and_fits(program_for(card, shape, batch, dtype), card)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [{"tokens": 16}, {"batch": 8, "page_size": 16}])
+def test_several_tokens_and_pages_build_on_the_card_with_least_room(options):
+    assert_builds_and_fits(program_for("a100", "llama-3.2-1b", **options), "a100")
+
+
+@pytest.mark.slow
 def test_a_sampled_step_builds():
-    assert_builds_and_fits(program_for("h100", "llama-3.2-1b", 1, top_k=40, top_p=0.9), "h100")
+    sampling = Sampling(top_k=40, top_p=0.9)
+    assert_builds_and_fits(program_for("h100", "llama-3.2-1b", sampling=sampling), "h100")
 
 
 @pytest.mark.slow

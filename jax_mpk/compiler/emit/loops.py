@@ -9,12 +9,11 @@ from jax_mpk.compiler.emit.arrays import Arrays, is_mailbox, locate
 from jax_mpk.compiler.ir.expr import Expr, from_index, within
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of, unflatten
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, walk
-from jax_mpk.compiler.machine import WARP, ceil_div
+from jax_mpk.compiler.machine import WARP, Machine, ceil_div
 from jax_mpk.compiler.tile.builder import team_size
 from jax_mpk.compiler.tile.stage import Buffer, Local, Phase
 
 MAX_VECTOR = 8
-FETCH_REGISTERS = 72  # for loads in flight; more would spill
 _MAX_UNROLLED_OPS = 2048
 
 
@@ -45,7 +44,7 @@ def vector_start(array: Local | Buffer, indices: Sequence[Index], lane: Var) -> 
     return start if aligned and lane not in start.vars else None
 
 
-def plan_loops(phases: Sequence[Phase], arrays: Arrays, threads: int) -> list[Loop]:
+def plan_loops(phases: Sequence[Phase], arrays: Arrays, machine: Machine) -> list[Loop]:
     reduced = [(math.prod(sizes_of(phase.vars)), phase.over.size) for phase in phases if phase.over]
     groups: dict[tuple[int, int], list[Phase]] = {}
     for phase in phases:
@@ -57,10 +56,13 @@ def plan_loops(phases: Sequence[Phase], arrays: Arrays, threads: int) -> list[Lo
             shape = next((shape for shape in reduced if math.prod(shape) == size), (1, size))
         groups.setdefault(shape, []).append(phase)
     elements = sum(rows * length for rows, length in groups)
-    return [_loop(*shape, members, arrays, threads, elements) for shape, members in groups.items()]
+    return [_loop(*shape, members, arrays, machine, elements) for shape, members in groups.items()]
 
 
-def _loop(rows: int, length: int, phases: list[Phase], arrays: Arrays, threads: int, elements: int) -> Loop:
+def _loop(
+    rows: int, length: int, phases: list[Phase], arrays: Arrays, machine: Machine, elements: int
+) -> Loop:
+    threads, budget = machine.threads, machine.fetch_registers
     reduces = any(phase.over for phase in phases)
     team = team_size(rows, length, threads) if reduces else threads
     # The narrowest vectors that give each thread one step finish soonest.
@@ -73,7 +75,7 @@ def _loop(rows: int, length: int, phases: list[Phase], arrays: Arrays, threads: 
         static = [a for a in loads(*exprs) if not isinstance(a.attr, Local) and _is_addressed_early(a)]
         scattered = [a for a in static if lane in a.vars and vector_start(a.attr, a.indices, lane) is None]
         polled = [access for access in static if is_mailbox(access.attr)]
-        fits = sum(_registers(access, lane, arrays) for access in polled) <= FETCH_REGISTERS
+        fits = sum(_registers(access, lane, arrays) for access in polled) <= budget
         if width == 1 or (fits and not any(access in scattered for access in polled)):
             break
         width //= 2
@@ -82,10 +84,10 @@ def _loop(rows: int, length: int, phases: list[Phase], arrays: Arrays, threads: 
     steps = ceil_div(step.size, team)
     fetches = [a for a in static if a not in scattered and (steps <= 4 or step in a.vars)]
     registers = partial(_registers, lane=lane, arrays=arrays)
-    while sum(map(registers, fetches)) > FETCH_REGISTERS:
+    while sum(map(registers, fetches)) > budget:
         fetches.pop()
     per_step = sum(map(registers, fetches))
-    most = min(FETCH_REGISTERS // max(per_step, 1), _MAX_UNROLLED_OPS // (width * len(walk(*exprs))), 16)
+    most = min(budget // max(per_step, 1), _MAX_UNROLLED_OPS // (width * len(walk(*exprs))), 16)
     unroll = ceil_div(steps, ceil_div(steps, max(most, 1)))
     resident = unroll == steps and rows * team <= threads
     return Loop(row, step, lane, moved, tuple(fetches), team, unroll, unroll * per_step, resident)

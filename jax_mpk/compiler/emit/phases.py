@@ -4,19 +4,20 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from jax_mpk.compiler.emit.arrays import Arrays, is_mailbox
-from jax_mpk.compiler.emit.loops import FETCH_REGISTERS, Loop, plan_loops, vector_start
+from jax_mpk.compiler.emit.loops import Loop, plan_loops, vector_start
 from jax_mpk.compiler.emit.printer import Printer, combiner
 from jax_mpk.compiler.ir.dtypes import C_NAMES
 from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr
 from jax_mpk.compiler.ir.graph import identity
 from jax_mpk.compiler.ir.index import ZERO
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads
+from jax_mpk.compiler.machine import Machine
 from jax_mpk.compiler.tile.stage import Buffer, Local, Phase
 
 
-def print_level(out: Printer, phases: Sequence[Phase], threads: int) -> None:
+def print_level(out: Printer, phases: Sequence[Phase], machine: Machine) -> None:
     """Small loops start on different warps, and all wait for their data at once."""
-    loops = plan_loops([phase for phase in phases if phase.guard is not FALSE], out.arrays, threads)
+    loops = plan_loops([phase for phase in phases if phase.guard is not FALSE], out.arrays, machine)
     with out.block("{", sealed=True):
         names, first_thread, registers = [], 0, 0
         early: dict[int, dict[Expr, str]] = {}
@@ -24,8 +25,8 @@ def print_level(out: Printer, phases: Sequence[Phase], threads: int) -> None:
             names.append(out.fresh("loop"))
             shape = loop.row.size, loop.step.size, loop.team, loop.unroll, first_thread
             out.add(f"Loop<{', '.join(map(str, shape))}> {names[at]};")
-            first_thread = (first_thread + loop.threads) % threads
-            if loop.is_resident and registers + loop.registers <= FETCH_REGISTERS:
+            first_thread = (first_thread + loop.threads) % machine.threads
+            if loop.is_resident and registers + loop.registers <= machine.fetch_registers:
                 registers += loop.registers
                 early[at] = _fetch(out, loop, names[at])
         _receive(out, [fetched for group in early.values() for fetched in group.items()])

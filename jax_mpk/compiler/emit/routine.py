@@ -27,7 +27,7 @@ def print_routine(stage: Stage, plan: Schedule) -> Routine:
 
 class _RoutinePrinter:
     def __init__(self, stage: Stage, plan: Schedule) -> None:
-        self._stage, self._threads = stage, plan.machine.threads
+        self._stage, self._machine = stage, plan.machine
         self._is_fenced = any(wait.producer.kind == "fence" for wait in plan.waits[stage])
         self._arrays = Arrays(plan.arena)
         self._lines: list[str] = []
@@ -55,12 +55,20 @@ class _RoutinePrinter:
         body = [*self._arrays.take_declarations(), *out.lines]
         self._lines += [f"static MPK_INLINE {head}(Worker& w, Slots slots, int task) {{", *indent(body), "}"]
 
+    @contextmanager
+    def _naming_arrays_anew(self, out: Printer) -> Iterator[None]:
+        """A block that finds its own arrays, so that no register holds their addresses until then."""
+        out.lines[:0] = self._arrays.take_declarations()
+        with out.block("{", sealed=True):
+            yield
+            out.lines[:0] = self._arrays.take_declarations()
+
     def _levels(self, out: Printer, phases: Sequence[Phase], last_barrier: bool = True) -> None:
         levels = [
             list(level) for _, level in groupby(sorted(phases, key=lambda p: p.level), lambda p: p.level)
         ]
         for level in levels:
-            print_level(out, level, self._threads)
+            print_level(out, level, self._machine)
             if last_barrier or level is not levels[-1]:
                 out.add("w.sync();")
             if level[0].level == 0:
@@ -123,7 +131,7 @@ class _RoutinePrinter:
                     f"Primitive::multiply<Self>(w, slots, task, round, {x}, {scales}, {sums});",
                     "w.mark(kStreamed);",
                 )
-                print_level(out, self._stage.epilogue, self._threads)
+                print_level(out, self._stage.epilogue, self._machine)
 
     def _attention(self, call: AttentionCall) -> None:
         arguments = (
@@ -157,11 +165,12 @@ class _RoutinePrinter:
             query, sums, tops = map(self._arrays.name, (call.query, call.sums, call.tops))
             out.add(f"Primitive::attend<Self>(w, slots, task, mine, {query}, score, weight,")
             out.add(f"                        {', '.join(patches)}, {sums}, {tops});")
-            if call.exchange:
-                exchange = self._arrays.name(call.exchange)
-                out.add(f"if (!Primitive::merge(w, task, mine, {sums}, {tops}, {exchange})) return;")
-            out.add("w.mark(kStreamed);")
-            print_level(out, self._stage.epilogue, self._threads)
+            with self._naming_arrays_anew(out):
+                if call.exchange:
+                    exchange = self._arrays.name(call.exchange)
+                    out.add(f"if (!Primitive::merge(w, task, mine, {sums}, {tops}, {exchange})) return;")
+                out.add("w.mark(kStreamed);")
+                print_level(out, self._stage.epilogue, self._machine)
 
 
 def _lambda(out: Printer, name: str, parameters: str, vars: Sequence[Var], result: Expr) -> None:

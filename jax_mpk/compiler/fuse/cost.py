@@ -148,7 +148,7 @@ def _tilings(shape: _Shape, workers: int, machine: Machine) -> Iterator[ProductT
     most_scales = min(_MAX_SCALES, room // 2 // F32.itemsize) if runs else 0
     widest = (room - most_scales * F32.itemsize) // (machine.warps * rows * F32.itemsize)
     if machine.has_ring:
-        in_registers = _widest_in_registers(shape, rows, machine)
+        in_registers = _widest_in_registers(format, rows)
         widest = min(widest, in_registers, int(machine.tile_bytes / (format.block * format.weight_bytes)))
     for width in range(unit, max(widest // shape.branches, unit) + 1, unit):
         columns = min(width // shape.stride, shape.columns)
@@ -181,15 +181,11 @@ def _tilings(shape: _Shape, workers: int, machine: Machine) -> Iterator[ProductT
             return
 
 
-def _widest_in_registers(shape: _Shape, rows: int, machine: Machine) -> int:
+def _widest_in_registers(format: Format, rows: int) -> int:
     """The most columns, of all branches, that a warp can sum without spilling."""
-    format = shape.format
     if not format.uses_mma:
         return MMA_COLUMNS * min(24 // rows, 16)
-    if format.k_major:
-        return 64
-    # Along n, each chunk of a branch needs an address of its own, and only Hopper on has room for 16.
-    return min(128, shape.branches * format.chunk_width * (16 if machine.target.arch >= 90 else 8))
+    return 64 if format.k_major else 96 if rows > MMA_COLUMNS else 128
 
 
 def _waste(run: int, machine: Machine) -> float:
