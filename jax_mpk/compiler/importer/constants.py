@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jax_mpk.compiler.importer.values import ArrayType, Value, axis_indices, axis_vars, index_value
+from jax_mpk.compiler.importer.values import ArrayType, Value, axis_indices, axis_vars, index_value, nibble_of
 from jax_mpk.compiler.ir.dtypes import BOOL, is_integer
-from jax_mpk.compiler.ir.expr import Expr, apply, const, load
+from jax_mpk.compiler.ir.expr import Expr, const, load
 from jax_mpk.compiler.ir.graph import Graph, Input
 from jax_mpk.compiler.ir.index import ZERO, constant, flatten, unflatten
 
@@ -47,10 +47,8 @@ def input_value(graph: Graph, node: Input, kind: ArrayType) -> Value:
     if kind.is_packed:
         position = flatten(indices, kind.shape)
         byte = load(node, unflatten(position // 2, node.shape))
-        raised = apply("shift_left", byte, index_value(4 - position % 2 * 4, kind.dtype))
-        shift = "shift_right_arithmetic" if kind.dtype.kind == "i" else "shift_right_logical"
         nibble = graph.map(
-            axis_vars(kind.shape), apply(shift, raised, const(4, kind.dtype)), kind.dtype, node.source
+            axis_vars(kind.shape), nibble_of(byte, position % 2, kind.dtype), kind.dtype, node.source
         )
         return Value(kind.shape, kind.dtype, nibble)
     if not kind.is_pair:

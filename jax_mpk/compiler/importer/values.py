@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jax_mpk.compiler.ir.dtypes import C_NAMES, F32, F64, I32, U32, DType
-from jax_mpk.compiler.ir.expr import Expr, cast, from_index, round_to
+from jax_mpk.compiler.ir.expr import Expr, apply, cast, const, from_index, round_to
 from jax_mpk.compiler.ir.graph import Graph, Input, Map, axes
 from jax_mpk.compiler.ir.index import Index, Var, indices_of
 from jax_mpk.compiler.ir.rewrite import substitute
@@ -144,6 +144,13 @@ def opened(expr: Expr) -> Expr:
 def index_value(index: Index, dtype: DType) -> Expr:
     """An index as a value of any type. It wraps or rounds where the type cannot hold it."""
     return cast(from_index(index, I32 if index.lo > -(2**31) and index.hi < 2**31 else I64), dtype)
+
+
+def nibble_of(bits: Expr, position: Index, dtype: DType) -> Expr:
+    """One 4-bit integer of `bits`, counted from the lowest, as a signed or unsigned byte."""
+    low = cast(apply("shift_right_logical", bits, index_value(position * 4, bits.dtype)), dtype)
+    extend = "shift_right_arithmetic" if dtype.kind == "i" else "shift_right_logical"
+    return apply(extend, apply("shift_left", low, const(4, dtype)), const(4, dtype))
 
 
 def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:

@@ -66,9 +66,9 @@ def _boxes(
 ) -> tuple[Stage, list[Var], dict[Var, Index], Expr]:
     """A stage whose tasks cover `vars`; the variables within a task; `vars` from those; what a task owns."""
     workers = context.machine.workers
-    remaining = max(ceil_div(math.prod(sizes_of(vars)), workers), ceil_div(_MIN_TASK_WORK, work))
-    if work >= _MIN_TASK_WORK // 2:  # one piece of a long reduction keeps a task busy
-        remaining = ceil_div(math.prod(sizes_of(vars)), workers)
+    # One piece of a long reduction keeps a task busy.
+    fewest = 1 if work >= _MIN_TASK_WORK // 2 else ceil_div(_MIN_TASK_WORK, work)
+    remaining = max(ceil_div(math.prod(sizes_of(vars)), workers), fewest)
     if work > 1:
         remaining = min(remaining, _MAX_REDUCED_OUTPUTS)
     extents: list[int] = []

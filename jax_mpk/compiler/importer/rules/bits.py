@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_mpk.compiler.importer.steps import Step
 from jax_mpk.compiler.importer.table import rule
-from jax_mpk.compiler.importer.values import Site, Value, index_value, rounded
+from jax_mpk.compiler.importer.values import Site, Value, index_value, nibble_of, rounded
 from jax_mpk.compiler.ir.dtypes import BF16, BOOL, C_NAMES, F32, NARROW_FLOATS, U32, U64, DType
 from jax_mpk.compiler.ir.expr import Expr, apply, cast, const, select
 from jax_mpk.compiler.ir.index import constant
@@ -49,10 +49,7 @@ def from_bits(bits: Expr, dtype: DType) -> Expr:
 @rule("bitcast_convert_type")
 def _bitcast(site: Site, x: Value) -> Value:
     if site.results[0].is_packed:
-        bits = to_bits(x.expr, x.dtype)
-        low = apply("shift_right_logical", bits, index_value(site.indices[-1] * 4, bits.dtype))
-        extend = "shift_right_arithmetic" if site.dtype.kind == "i" else "shift_right_logical"
-        return site.map(with_const(extend, with_const("shift_left", cast(low, site.dtype), 4), 4))
+        return site.map(nibble_of(to_bits(x.expr, x.dtype), site.indices[-1], site.dtype))
     if x.dtype == site.dtype or site.dtype == BOOL:
         return x
     old, new, target = 8 * x.dtype.itemsize, 8 * site.dtype.itemsize, unsigned(site.dtype)
