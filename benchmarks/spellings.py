@@ -11,7 +11,6 @@ import dataclasses
 import itertools
 import json
 import math
-import statistics
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +23,7 @@ import numpy as np
 import jax_mpk
 from benchmarks.decoder import Arrays, Decoder
 from benchmarks.forms import CHOICES, Draw, Form, Sizes, random_cache, random_weights, single_forms
+from jax_mpk.bench.timing import time_loops
 
 _POOL = 4_194_301  # a prime, so that no two rows of a weight are alike
 
@@ -84,15 +84,17 @@ def time_form(
     state, start = state_at(positions[0]), time.perf_counter()
     compiled = jax.jit(loop, donate_argnums=1).lower(weights, *state).compile()
     row: dict[str, Any] = {"form": str(form), "compile_s": round(time.perf_counter() - start, 1)}
+
+    def run(counts: Any, inputs: Arrays, cache: Arrays) -> Any:
+        # A cache that counts its own tokens must start each run at the same position.
+        cache = jax.tree.map(lambda held, first: held if first is None else first.copy(), cache, counts)
+        return compiled(weights, cache, inputs)
+
     for position in positions:
-        times = []
-        for _ in range(5):
-            state, start = state_at(position), time.perf_counter()
-            jax.block_until_ready(compiled(weights, *state))
-            times.append((time.perf_counter() - start) / steps)
-        row[f"us_at_{position}"] = round(statistics.median(times) * 1e6, 1)
-    if engine == "mpk":
-        jax_mpk.check()
+        cache, inputs = state_at(position)
+        counts = jax.tree.map(lambda array: array.copy() if array.dtype == np.int32 else None, cache)
+        seconds, _ = time_loops(partial(run, counts, inputs), cache, repeats=5)
+        row[f"us_at_{position}"] = round(seconds / steps * 1e6, 1)
     return row
 
 

@@ -11,9 +11,9 @@ A variant is "default", a part such as "weights" for all its choices, or choices
 import argparse
 import dataclasses
 import json
-import statistics
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ import jax_mpk
 from benchmarks.features.decoder import Arrays, Decoder
 from benchmarks.features.variants import CHOICES, SHAPES, Sizes, Variant
 from benchmarks.spellings import device_draws
+from jax_mpk.bench.timing import time_loops
 
 
 def time_decoder(decoder: Decoder, position: int, dtype: str, steps: int, engines: Sequence[str]) -> Arrays:
@@ -37,21 +38,18 @@ def time_decoder(decoder: Decoder, position: int, dtype: str, steps: int, engine
     for engine in engines:
         step = jax_mpk.megakernel(advance) if engine == "mpk" else advance
 
-        def loop(weights: Arrays, cache: Any, inputs: Arrays, step: Any = step) -> Any:
+        def loop(weights: Arrays, inputs: Arrays, cache: Any, step: Any = step) -> Any:
             def body(_: Any, state: Any) -> Any:
                 return step(weights, state[0], inputs | {"tokens": state[1], "lengths": state[2]})
 
-            return jax.lax.fori_loop(0, steps, body, (cache, inputs["tokens"], inputs["lengths"]))
+            cache, *last = jax.lax.fori_loop(0, steps, body, (cache, inputs["tokens"], inputs["lengths"]))
+            return cache, last
 
-        start, times = time.perf_counter(), []
-        compiled = jax.jit(loop, donate_argnums=1).lower(weights, cache, inputs).compile()
+        start = time.perf_counter()
+        compiled = jax.jit(loop, donate_argnums=2).lower(weights, inputs, cache).compile()
         row[f"{engine}_compile_s"] = round(time.perf_counter() - start, 1)
-        for _ in range(6):
-            start = time.perf_counter()
-            cache, _, _ = jax.block_until_ready(compiled(weights, cache, inputs))
-            times.append((time.perf_counter() - start) / steps)
-        jax_mpk.check()
-        row[f"{engine}_us"] = round(statistics.median(times[1:]) * 1e6, 1)
+        seconds, cache = time_loops(partial(compiled, weights, inputs), cache, repeats=5)
+        row[f"{engine}_us"] = round(seconds / steps * 1e6, 1)
     return row
 
 

@@ -6,7 +6,9 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from typing import Any, TypeVar
 
 import jax
 
@@ -18,6 +20,8 @@ from .workload import Workload
 
 STEPS = 64
 REPEATS = 7
+
+State = TypeVar("State")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,27 @@ class Result:
     floor_us: float  # the time to read those bytes at the measured bandwidth
     timings: dict[str, Timing]  # by engine
     speedup: float | None  # XLA's time over ours
+
+
+def time_loops(run: Callable[[State], tuple[State, Any]], state: State, repeats: int) -> tuple[float, State]:
+    """The median seconds of one run, and the last state. `run` gives the next state and a result to wait for.
+
+    As in generate, each run is sent while the one before it is under way, which hides Python's dispatch.
+    """
+    finished = []
+    state, running = run(state)
+    for _ in range(1 + repeats):
+        state, queued = run(state)
+        jax.block_until_ready(running)
+        finished.append(time.perf_counter())
+        running = queued
+    jax_mpk.check(running)
+    return statistics.median(later - earlier for earlier, later in pairwise(finished)), state
+
+
+def _run(loop: Callable[..., Any], weights: Any, inputs: Sequence[Any], cache: State) -> tuple[State, Any]:
+    (cache, _, _), chosen = loop(weights, cache, *inputs)
+    return cache, chosen
 
 
 def measure(
@@ -78,16 +103,8 @@ def measure(
         (cache, _, _), chosen = jax.block_until_ready(loop(weights, cache, *inputs))
         jax_mpk.check()
         parity = reference.judge(cache, chosen[0])
-        finished = []
-        (cache, _, _), running = loop(weights, cache, *inputs)
-        for _ in range(1 + repeats):  # as in generate, the next loop is sent while this one runs
-            (cache, _, _), queued = loop(weights, cache, *inputs)
-            running.block_until_ready()
-            finished.append(time.perf_counter())
-            running = queued
-        running.block_until_ready()
-        jax_mpk.check()
-        step = statistics.median(later - earlier for earlier, later in pairwise(finished)) / steps
+        seconds, cache = time_loops(partial(_run, loop, weights, inputs), cache, repeats)
+        step = seconds / steps
         timings[engine] = Timing(
             step * 1e6,
             batch * workload.tokens / step,
