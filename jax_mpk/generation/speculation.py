@@ -10,6 +10,7 @@ wrong slots, so the next step feeds them again, at the top of its tree.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from jax_mpk.models import Cache, Decoder
 from .drafting import ask, draft_function, look_up
 from .sampling import Controls
 from .step import Layout, Weights, on_engine, require_tree, shapes_of, step_function
-from .trees import MAX_TREE_SIZE, confirmed_path, depths_of, graft
+from .trees import MAX_TREE_SIZE, Tree, confirmed_path, depths_of, graft
 
 DEFAULT_TREE_SIZE = 8
 NOTHING = -2  # fills the rest of a step's row of new tokens
@@ -100,7 +101,7 @@ def compile_speculation(
 def _compile(
     structures: Any, engine: str, steps: int, size: int, nesting: Any, shapes: Any
 ) -> jax.stages.Compiled:
-    verify = on_engine(engine, step_function(structures[0]))
+    verify = on_engine(engine, verify_function(structures[0]))
     draft = on_engine(engine, draft_function(structures[-1]))
 
     def speculate(weights: list[Weights], caches: list[Cache], progress: Progress, controls: Controls) -> Any:
@@ -109,21 +110,37 @@ def _compile(
 
         def advance(state: tuple[list[Cache], Progress], _: None) -> tuple[Any, jax.Array]:
             (cache, *drafts), progress = state
-            text, length, cached, _ = progress
             if drafts:
-                guesses, drafts[0] = ask(draft_step, drafts[0], text, length, size)
+                guesses, drafts[0] = ask(draft_step, drafts[0], progress.text, progress.length, size)
             else:
-                guesses = look_up(text, length, size)
-            root = length - 1 - cached
-            tree = graft(jax.lax.dynamic_slice_in_dim(text, cached, size), root, guesses)
-            layout = Layout(ancestors=tree.ancestors[None])
-            cache, (chosen,), _ = verify(weights[0], cache, tree.tokens[None], cached[None], controls, layout)
-            progress, new = _accept(progress, chosen, tree.ancestors, confirmed_path(tree, chosen, root))
+                guesses = look_up(progress.text, progress.length, size)
+            cache, progress, new = verify(weights[0], cache, progress, controls, guesses)
             return ([cache, *drafts], progress), new
 
         return jax.lax.scan(advance, (caches, progress), length=steps)
 
     return jax.jit(speculate, donate_argnums=1).lower(*nesting.unflatten(shapes)).compile()
+
+
+def verify_function(structure: Any) -> Callable[..., tuple[Cache, Progress, jax.Array]]:
+    """For a flattened model: checks a tree of guesses, and gives the tokens that it adds to the text.
+
+    Accepting is part of the step, since under XLA each small piece of it would be a launch. Lookup is not:
+    it would nearly double the kernel's compile time.
+    """
+    step = step_function(structure)
+
+    def verify_step(
+        weights: Weights, cache: Cache, progress: Progress, controls: Controls, guesses: Tree
+    ) -> tuple[Cache, Progress, jax.Array]:
+        text, length, cached, _ = progress
+        root = length - 1 - cached
+        tree = graft(jax.lax.dynamic_slice_in_dim(text, cached, len(guesses.tokens)), root, guesses)
+        layout = Layout(ancestors=tree.ancestors[None])
+        cache, (chosen,), _ = step(weights, cache, tree.tokens[None], cached[None], controls, layout)
+        return cache, *_accept(progress, chosen, tree.ancestors, confirmed_path(tree, chosen, root))
+
+    return verify_step
 
 
 def _accept(

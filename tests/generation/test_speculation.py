@@ -9,8 +9,11 @@ import pytest
 from scipy import stats
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
-from jax_mpk.generation import Chat, generate
+from jax_mpk import explain
+from jax_mpk.generation import Chat, Sampling, generate
 from jax_mpk.generation.drafting import look_up
+from jax_mpk.generation.speculation import Progress, verify_function
+from jax_mpk.generation.step import Layout, step_function
 from jax_mpk.generation.trees import Tree, ancestors_of, confirmed_path, graft
 from jax_mpk.models import abstract_model, load, with_random_weights
 
@@ -132,6 +135,20 @@ def test_chat_keeps_its_caches(model, options):
         reply, expected = guessed.send(message), plain.send(message)
         assert reply == expected
         assert 0 <= expected.statistics.reused_tokens - reply.statistics.reused_tokens <= 2
+
+
+@pytest.mark.host
+def test_accepting_adds_no_hop_to_the_step():
+    model = abstract_model("smollm2-135m", num_hidden_layers=2)
+    weights, structure = jax.tree.flatten(model)
+    cache, controls = model.cache_shapes(1, 256), Sampling(0).controls()
+    nodes, slot = np.zeros(8, np.int32), np.int32(0)
+
+    plain = (nodes[None], slot[None], controls, Layout(ancestors=nodes[None]))
+    accepting = (Progress(np.zeros(256, np.int32), slot, slot, slot), controls, Tree(nodes, nodes))
+    step = explain(step_function(structure), weights, cache, *plain, target="h100")
+    verify = explain(verify_function(structure), weights, cache, *accepting, target="h100")
+    assert verify.hops == step.hops and not verify.slow_paths
 
 
 def test_lookup_offers_the_longest_match_and_its_rival():
