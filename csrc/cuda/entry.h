@@ -37,6 +37,7 @@ class StageFinder {
   MPK_INLINE bool has_next() const { return mine_ != 0; }
 
   MPK_INLINE Found next() {
+    if constexpr (!ptx::kIsHopperOrLater) slot_.load(next_slot());
     const StageRow row = *row_;
     const Found found{first_ + __ffs(mine_) - 1,
                       of_next(row.function),
@@ -52,6 +53,10 @@ class StageFinder {
  private:
   MPK_INLINE u32 of_next(u32 field) const { return __shfl_sync(~0u, field, __ffs(mine_) - 1); }
 
+  MPK_INLINE const SlotRow* next_slot() const {
+    return table_.slots + of_next((*row_).first_slot) + lane_id();
+  }
+
   MPK_INLINE void look_ahead() {
     while (mine_ == 0) {
       first_ += 32;
@@ -61,7 +66,12 @@ class StageFinder {
       const StageRow row = *row_;
       mine_ = __ballot_sync(~0u, first_task(row, blockIdx.x) < row.workers && row.function < routines_);
     }
-    slot_.load(table_.slots + of_next((*row_).first_slot) + lane_id());
+    // Before Hopper, registers are too scarce to hold it for a whole stage.
+    if constexpr (ptx::kIsHopperOrLater) {
+      slot_.load(next_slot());
+    } else {
+      ptx::prefetch(next_slot());
+    }
   }
 
   const Table& table_;
