@@ -79,9 +79,8 @@ class SpeculativeLoop:
         capacity = capacity_of(caches[0][0])
         text = np.pad(np.array(prompt, np.int32), (0, capacity - len(prompt)))
         self._progress = Progress(text, *np.array([len(prompt), len(prompt) - 1, limit], np.int32))
-        # Shorter than a plain chunk, since each step may give several tokens, and a draft's steps take time.
-        steps = 2 if _on_cpu() else 8 // len(models)
-        self._run = compile_speculation(models, engine, steps, size, capacity, controls)
+        # Shorter than a plain chunk, since each step may give several tokens.
+        self._run = compile_speculation(models, engine, 2 if _on_cpu() else 4, size, capacity, controls)
 
     def advance(self) -> jax.Array:
         """Starts a chunk, and gives its tokens [steps, size]."""
