@@ -75,7 +75,7 @@ struct Product {
     const u32 thread = thread_id(), lane = thread % 32, warp = thread / 32;
     Sums sums = {};
     ring::consume_in_turns<kTeams>(w, kTiles, warp / kTeamWarps, [&](int number, char* tile) {
-      // With many float sums, one block hides its own latency, and more would spill.
+    // With many float sums, one block hides its own latency, and more would spill.
 #pragma unroll(!kUsesMma && kGroups * S::kRows > 8 ? 1 : kTileBlocks)
       for (int turn = 0; turn < kTileBlocks; turn += kTeamWarps) {
         const int block = turn + warp % kTeamWarps, k = (number * kTileBlocks + block) * kBlock;
