@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/simd.h"
+#include "cpu/wide_product.h"
 #include "product_shape.h"
 
 namespace mpk {

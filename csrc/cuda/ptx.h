@@ -103,6 +103,20 @@ MPK_INLINE void copy_async(u32 to, const void* from, bool is_real, u64 policy) {
                "l"(from), "r"(is_real ? 16 : 0), "l"(policy));
 }
 
+// The same for data that other SMs read too, which should stay in L2.
+MPK_INLINE void copy_async(u32 to, const void* from, bool is_real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_real ? 16 : 0)
+               : "memory");
+}
+
+MPK_INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// For all but this thread's latest groups.
+template <int kPending>
+MPK_INLINE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 MPK_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit elements; each lane gives the address of one row.

@@ -30,6 +30,8 @@ class Tuning:
     summed_bytes: int = 40 * KB  # of partial sums that each reader adds up: 1.1 us, against 0.3 unsplit
     summing_stage: int = 500  # what a stage for the others takes, beyond its hop and its traffic
     polled_parts: int = 16  # a reader of more spills registers
+    cleared_bytes: int = 8192 * KB  # of mailboxes, which take 3 us to clear; in a plan with more,
+    counted_bytes: int = 128 * KB  # those of this size go behind a counter
 
     # Products.
     product_rows: int = 16  # the side of a tensor core's tile; float arithmetic has registers for half
@@ -44,6 +46,16 @@ class Tuning:
     team_cycles: tuple[int, int, int, int] = (200, 30, 10, 40)
     held_scales: int = 8192  # by one task
     spare_bytes: int = 8 * KB  # of a product's shared memory, for its generated phases
+
+    # Wide products.
+    wide_rows: int = 64  # at most
+    wide_from_rows: int = 9
+    wide_margin: int = 0  # by which one must win
+    warp_sums: int = 48  # in each thread's registers
+    l2_rate: int = 42  # of weights and x together, with every SM reading
+    wide_round_time: int = 1200  # the first slab's trip, the sum over the warps, and the epilogue
+    # Cycles: for each tile, each slab, a tensor core's instruction, a load of 512 bytes, a pair decoded.
+    wide_cycles: tuple[float, float, float, float, float] = (120, 150, 1.6, 4, 1)
 
     # Attention. 128 slots take one SM 1.7 us, so a hop to share them would gain nothing.
     solo_bytes: int = 128 * KB  # a span of up to this many bytes is not split,

@@ -92,8 +92,17 @@ def is_cheap_to_sum(shape: Shape, parts: int, target: Target) -> bool:
     return parts * shape.output_bytes <= target.tuning.summed_bytes
 
 
-@lru_cache(maxsize=256)
 def best_split(shape: Shape, workers: int, target: Target) -> int:
+    return _best_split(shape, workers, target)[0]
+
+
+def best_time(shape: Shape, target: Target) -> float:
+    """With all the workers, and the split that suits it."""
+    return _best_split(shape, target.workers, target)[1]
+
+
+@lru_cache(maxsize=256)
+def _best_split(shape: Shape, workers: int, target: Target) -> tuple[int, float]:
     tuning = target.tuning
     if not feasible_splits(shape, target):  # not with all its branches, which will then get a stage each
         shape = shape._replace(columns=shape.columns * shape.stride, branches=1, stride=1)
@@ -109,7 +118,8 @@ def best_split(shape: Shape, workers: int, target: Target) -> int:
         traffic = 3 * summed / workers / target.worker_bandwidth
         return tiling.time + tuning.round_time + tuning.hop + tuning.summing_stage + traffic
 
-    return min(feasible_splits(shape, target), key=lambda parts: (parts > tuning.polled_parts, time(parts)))
+    best = min(feasible_splits(shape, target), key=lambda parts: (parts > tuning.polled_parts, time(parts)))
+    return best, time(best)
 
 
 @lru_cache(maxsize=1024)
@@ -151,9 +161,13 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
         depth = whole if whole <= depth or not target.has_ring else max(depth // step, 1) * step
 
         task_bytes = passes * rounds * column_bytes * shape.depth
-        run = (min(depth, shape.depth) if format.k_major else width) * format.itemsize
-        run //= format.packed_k if format.k_major else format.packed_n
-        total = groups * tiles * column_bytes * shape.depth * _waste(run, target)
+        total = (
+            groups
+            * tiles
+            * column_bytes
+            * shape.depth
+            * waste(format, width, min(depth, shape.depth), target)
+        )
         memory = (
             max(total / workers, task_bytes / (tuning.catch_up if target.has_ring else 1))
             / target.worker_bandwidth
@@ -175,8 +189,13 @@ def _widest_in_registers(format: Format, rows: int) -> int:
     return 64 if format.k_major else 96 if rows > MMA_COLUMNS else 128
 
 
-def _waste(run: int, target: Target) -> float:
-    """How much longer memory takes when it is read in runs of so many bytes."""
+def waste(format: Format, width: int, depth: int, target: Target) -> float:
+    """How much longer memory takes for the short runs of bytes in such a tile."""
+    run = (
+        depth * format.itemsize // format.packed_k
+        if format.k_major
+        else width * format.itemsize // format.packed_n
+    )
     if not target.has_ring:
         return 1 + 128 / run
     ragged, narrow, short = target.tuning.run_penalties

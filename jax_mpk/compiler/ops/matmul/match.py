@@ -25,6 +25,8 @@ from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
+from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
+from jax_mpk.compiler.ops.matmul.wide_cost import should_be_wide
 
 _LONGEST_EXACT_SPAN = 512  # a product is split only between spans
 _NOTED_TERMS = 1 << 20
@@ -38,9 +40,10 @@ def normalise(matching: Matching) -> None:
 
 
 def match(matching: Matching) -> None:
+    operands = Operands(matching.editor)
     for node in matching.reductions():
         found = matching.contraction(node)
-        reason = _match(matching, node, found) if found else _unless_small(node, _COMPUTED)
+        reason = _match(matching, node, found, operands) if found else _unless_small(node, _COMPUTED)
         if reason:
             matching.editor.note(node.source, reason)
     _note_dense_experts(matching.editor, [node for node in matching.nodes() if isinstance(node, Product)])
@@ -51,7 +54,7 @@ def _unless_small(node: Reduce, reason: str) -> str | None:
     return reason if is_large else None
 
 
-def _match(matching: Matching, node: Reduce, found: Contraction) -> str | None:
+def _match(matching: Matching, node: Reduce, found: Contraction, operands: Operands) -> str | None:
     """Redefines `node` as a view of a product if its operand can be streamed. Says what is slow, if any."""
     editor, factorizer, target = matching.editor, matching.factorizer, matching.target
     if found.n.size == 1:
@@ -77,14 +80,20 @@ def _match(matching: Matching, node: Reduce, found: Contraction) -> str | None:
     if isinstance(streamed, str):
         return f"{streamed} uses plain loads"
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
-    depths = feasible_depths(Shape(g.size, m.size, n.size, k.size, 1, 1, format), target)
+    shape = Shape(g.size, m.size, n.size, k.size, 1, 1, format)
+    head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
+    if should_be_wide(shape, target):
+        x = operands.stored(product_of(found.others), g, m, k, format.x_dtype, node.source)
+        wide = WideProduct(*head, g, m, n, k, x, stream, format, found.scale, found.group_scale)
+        editor.redefine(node, load(wide, found.indices))
+        return None
+    depths = feasible_depths(shape, target)
     if not depths:
         return "a contraction too long for 256 tasks to hold uses plain loads"
     x, deferred = product_of(found.others), ONE
     if format.x_dtype != F16:  # float16 lacks the range for an unscaled operand
         x, deferred = defer_norm(editor, factorizer.precision, node, x, k)
     scale = product_of([found.scale, deferred])
-    head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
     product = Product(*head, g, m, n, k, x, stream, format, scale, found.group_scale)
     pieces = [product]
     if len(depths) > 1:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self, cast
 
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.formats.weights import Format
+from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, apply, load
@@ -88,17 +89,22 @@ class Product(Operation):
     def streamed_bytes(self, anchor: Anchor) -> int:
         return self.cost_shape(anchor).weight_bytes
 
-    def split(self, anchor: Anchor, workers: int, target: Target, editor: Editor) -> None:
+    def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
         """Splits along k a product that is too narrow or too deep for its workers."""
-        shape = self.cost_shape(anchor)
-        if (parts := best_split(shape, workers, target)) == 1:
+        if (parts := self._best_split(anchor, workers, target, flow)) == 1:
             return
         for product in dict.fromkeys(product for product, _ in anchor.branches):
             cast(Product, product)._sum_parts(parts, editor)
-        if not is_cheap_to_sum(shape, parts, target):
+        if not anchor.output.pin and self._needs_summing_stage(anchor, parts, target, flow):
             editor.pin(anchor.output, Pin())
         if anchor.output.dtype in NARROW_FLOATS:
             editor.update(anchor.output, is_rounded=True)
+
+    def _best_split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow) -> int:
+        return best_split(self.cost_shape(anchor), workers, target)
+
+    def _needs_summing_stage(self, anchor: Anchor, parts: int, target: Target, flow: Dataflow) -> bool:
+        return not is_cheap_to_sum(self.cost_shape(anchor), parts, target)
 
     def piece(self, editor: Editor, start: int, depth: int) -> Product:
         """The product over one range of k."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, cast
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
@@ -13,8 +14,9 @@ from jax_mpk.compiler.ir.index import ZERO, Var, unflatten
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.base import Anchor
-from jax_mpk.compiler.ops.matmul.call import ProductCall
+from jax_mpk.compiler.ops.matmul.call import NarrowCall, ProductCall, WideCall
 from jax_mpk.compiler.ops.matmul.cost import SCALE_PADDING, ProductTiling
+from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling
 
 if TYPE_CHECKING:
     from jax_mpk.compiler.ops.matmul.node import Product
@@ -32,14 +34,19 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
     first_column, owns_column = tile_start(round.index * tiling.strips + strip, n, anchor.column.size)
     bindings = {product.g: group, product.m: first_row + m.index}
 
-    pitch = round_up(k.size, format.block) + CHUNK_BYTES // format.x_dtype.itemsize
-    x = task.local("x", (m.size, pitch), format.x_dtype)
-    sums = task.local("sums", (m.size, len(branches), tiling.padded_width), F32, task.target.tuning.warps)
+    if isinstance(tiling, WideTiling):
+        x, sums = None, task.local("sums", tiling.sums_shape, F32)
+    else:
+        pitch = round_up(k.size, format.block) + CHUNK_BYTES // format.x_dtype.itemsize
+        x = task.local("x", (m.size, pitch), format.x_dtype)
+        sums = task.local("sums", (m.size, len(branches), tiling.padded_width), F32, task.target.tuning.warps)
     scales = None
     if format.scale_span:
         shape = round.size, len(branches), tiling.padded_width, k.size // format.scale_span + SCALE_PADDING
         scales = task.local("scales", shape, _common_type([branch.group_scale for branch in branches]))
-    task.assign((m, k), x, (m.index, k.index), task.inline(substitute(product.x, bindings)))
+    operand = task.inline(substitute(product.x, bindings))
+    if x:
+        task.assign((m, k), x, (m.index, k.index), operand)
 
     column = Var("column", tiling.columns * anchor.stride)
     starts = [first_column * anchor.stride + first for _, first in anchor.branches]
@@ -60,14 +67,16 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
     def read_sums(access: Expr) -> Expr:
         for number, (branch, start) in enumerate(zip(branches, starts, strict=True)):
             if access.attr is branch and (at := access.indices[2] - start).lo >= 0 and at.hi < column.size:
-                total = load(sums, (m.index, ZERO + number, at))
+                place = (ZERO + number, at) if x else (at + number * tiling.padded_width,)
+                total = load(sums, (m.index, *place))
                 scale = substitute(branch.scale, bindings | {branch.n: access.indices[2]})
                 return total if scale.op == "const" and scale.value == 1 else apply("mul", total, scale)
         return access
 
     owned = apply("and", owns_row, owns_column)
     task.add_epilogue(anchor, (m, n), bindings | {anchor.column: first_column + n.index}, read_sums, owned)
-    return ProductCall(
+    call = partial(NarrowCall, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
+    return call(
         whole=product.cost_shape(anchor),
         parts=product.parts,
         tiling=tiling,
@@ -76,7 +85,6 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
         column=stored_n,
         k=stored_k,
         weights=tuple(weights),
-        x=x,
         sums=sums,
         scales=scales,
     )

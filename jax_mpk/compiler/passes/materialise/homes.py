@@ -100,7 +100,7 @@ class Homes:
         return node.dtype if is_exact or node in self._grids or node.is_rounded else compute_type(node.dtype)
 
     def _order(self, node: Node) -> tuple[int, ...] | None:
-        if node not in self._grids:
+        if node.pin or node not in self._grids:
             return node.pin.order if node.pin else None
         # Whatever order a contraction gives its result, the next one reads along its columns.
         anchor = self._grids[node].anchor
@@ -114,6 +114,8 @@ def _choose_homes(flow: Dataflow, grids: Mapping[Node, Grid], tuning: Tuning) ->
     for node in reversed(flow.order):
         if node in prologues:
             prologues.update(node.operands)
+    operands = (node.size for node in flow.order if node.pin and node.pin.is_operand)
+    largest_aside = max(tuning.aside_elements, max(operands, default=0))
     homes: dict[Node, Home] = {}
     cost: dict[Node, int] = {}  # 0: a little work on arguments; 1: one load from the arena; 2: more
     barriers: dict[Node, int] = {}  # reductions that a task would run one after another to recompute it
@@ -133,7 +135,7 @@ def _choose_homes(flow: Dataflow, grids: Mapping[Node, Grid], tuning: Tuning) ->
             is_repeated = (
                 node in prologues or node.size <= tuning.aside_light_elements or not flow.level[node]
             )
-            is_aside = own == 2 and is_read_later and is_repeated and node.size <= tuning.aside_elements
+            is_aside = own == 2 and is_read_later and is_repeated and node.size <= largest_aside
             homes[node], cost[node] = (Home.ASIDE, 1) if is_aside else (Home.READERS, own)
             barriers[node] = 0 if is_aside or is_heavy(node) else in_turn + isinstance(node, Reduce)
     return homes
