@@ -33,6 +33,7 @@ def draw_product(generator):
     return product, (x.astype(dtype), (weight if k_major else weight.swapaxes(1, 2)).astype(dtype)), expected
 
 
+@pytest.mark.filterwarnings("ignore:.*100 rows read the weights 2 times")
 @pytest.mark.parametrize("seed", slow_but_for(range(16), [0, 1]))
 def test_random_shapes_are_exact(seed):
     generator = np.random.default_rng(seed)

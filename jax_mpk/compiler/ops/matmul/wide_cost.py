@@ -107,12 +107,13 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[WideTiling]
 def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
     format, tuning = shape.format, target.tuning
     unit = max(MMA_COLUMNS, format.chunk_width)
+    sums = tuning.warp_sums * 2 // 3 if format.scale_span else tuning.warp_sums  # each run has sums too
     for along_rows, along_columns in product((1, 2, 4), (1, 2, 4, 8)):
         own_rows = round_up(ceil_div(rows, along_rows), _MMA_ROWS)
         fits = own_rows <= _MAX_WARP_ROWS and own_rows * format.block // 2 // WARP <= _X_REGISTERS
         if not fits or along_rows * along_columns > tuning.warps:
             continue
-        widest = tuning.warp_sums * WARP // max(own_rows, 2 * _MMA_ROWS) // shape.branches
+        widest = sums * WARP // max(own_rows, 2 * _MMA_ROWS) // shape.branches
         needed = round_up(ceil_div(shape.columns * shape.stride, along_columns), unit)
         for columns in range(unit, min(widest, needed) + 1, unit):
             yield Warps(
