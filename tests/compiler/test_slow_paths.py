@@ -88,6 +88,20 @@ def test_a_mask_that_hides_no_tile_is_noted():
     assert "reads them all" in slow_paths(attend, array(64), array(32768, 64), array(32768, 64), POSITION)
 
 
+def test_a_pool_of_pages_that_cannot_fill_every_row_is_not_slow():
+    def attend(query, keys, values, pages, lengths):
+        keys, values = (pool[pages].reshape(len(pages), -1, 128) for pool in (keys, values))
+        scores = jnp.einsum("bhd,bsd->bhs", query, keys)
+        is_visible = jnp.arange(keys.shape[1]) < lengths[:, None, None]
+        return jnp.einsum("bhs,bsd->bhd", jax.nn.softmax(jnp.where(is_visible, scores, -1e30)), values)
+
+    pool, tables = (
+        array(2048, 64, 128, dtype=BF16),
+        (array(16, 2048, dtype="int32"), array(16, dtype="int32")),
+    )
+    assert not slow_paths(attend, array(16, 8, 128, dtype=BF16), pool, pool, *tables)
+
+
 def test_a_recurrent_state_is_not_taken_for_experts():
     def step(x, gate, state, k):
         return jax.nn.sigmoid(x @ gate)[:, None] * jnp.einsum("hkv,hk->hv", state, k)

@@ -13,6 +13,7 @@ from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import FALSE, Expr
 from jax_mpk.compiler.ir.graph import axes
 from jax_mpk.compiler.ir.index import Var, indices_of
+from jax_mpk.compiler.ir.rewrite import loads
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.attention.cost import AttentionTiling, busy_time
 from jax_mpk.compiler.ops.base import Call, Work
@@ -104,7 +105,10 @@ class AttentionCall(Call):
         uses_mma = F32 not in (self.query.dtype, self.weight_dtype)
         each = busy_time(ceil_div(self.s.size, self.tiling.splits) * self.slot_bytes, uses_mma, target.tuning)
         busy = ceil_div(stage.tasks, stage.workers) * each
-        return Work(self.streamed_bytes * row_tiles, min(self.streamed_bytes, held), busy)
+        needed = min(self.streamed_bytes, held)
+        # Rows that take their pages from one pool can be no fuller, together, than the pool.
+        streamed = needed if len(loads(self.key.raw)) > 1 else self.streamed_bytes
+        return Work(streamed * row_tiles, needed, busy * streamed / self.streamed_bytes)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
         is_masked = self.score.reads and self.key.changed is not FALSE
