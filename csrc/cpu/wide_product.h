@@ -1,6 +1,7 @@
 // A wide product. Only a GPU's plan has one, which a CPU runs to test it, so this is plain rather than fast.
 #pragma once
 
+#include "cpu/lossless_product.h"
 #include "cpu/worker.h"
 #include "product_shape.h"
 
@@ -15,6 +16,18 @@ struct WideProduct {
   static void multiply(Worker& w, Addresses addresses, int task, int round, Scales scales,
                        Local<float> sums) {
     const auto x = Routine::operand(w, addresses, task);
+    if constexpr (S::kIsLossless) {
+      const auto rows = [&](int row, int k) { return widen(*x(w, row, k)); };
+      LosslessProduct<S, Routine>::multiply(w, addresses, task, round, rows, scales, sums.data, S::kSumPitch);
+    } else {
+      multiply_elements<Routine>(w, addresses, task, round, x, scales, sums);
+    }
+  }
+
+ private:
+  template <class Routine, class Address, class Scales>
+  static void multiply_elements(Worker& w, Addresses addresses, int task, int round, Address x, Scales scales,
+                                Local<float> sums) {
     const auto address = Routine::weights(w, addresses, task);
     memset(sums.data, 0, S::kRows * S::kSumPitch * sizeof(float));
     for (int k = 0; k < S::kDepth; ++k) {

@@ -23,6 +23,7 @@ class EngineName(StrEnum):
 
 
 class FormatName(StrEnum):
+    lossless = "lossless"
     int8 = "int8"
     fp8 = "fp8"
     int4 = "int4"

@@ -48,6 +48,9 @@ class Tuning:
     spare_bytes: int = 8 * KB  # of a product's shared memory, for its generated phases
 
     # Wide products.
+    experiment: int = 0
+    slabs: int = 3
+    short_k: float = 1.12
     wide_rows: int = 64  # at most
     wide_from_rows: int = 9
     wide_margin: int = 0  # by which one must win

@@ -23,9 +23,9 @@ def test_a_batch_that_does_not_pay_gets_a_warning():
         shapes = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(rows, 2048), (2048, 2048)])
         jax.jit(jax_mpk.megakernel(jnp.matmul, target="h100")).lower(*shapes)
 
-    lower(16)
-    with pytest.warns(UserWarning, match="17 rows read the weights 2 times.*leave larger batches to XLA"):
-        lower(17)
+    lower(64)
+    with pytest.warns(UserWarning, match="65 rows read the weights 2 times.*leave larger batches to XLA"):
+        lower(65)
 
 
 def test_a_computed_weight_is_not_mistaken_for_a_large_batch():
@@ -95,10 +95,7 @@ def test_a_pool_of_pages_that_cannot_fill_every_row_is_not_slow():
         is_visible = jnp.arange(keys.shape[1]) < lengths[:, None, None]
         return jnp.einsum("bhs,bsd->bhd", jax.nn.softmax(jnp.where(is_visible, scores, -1e30)), values)
 
-    pool, tables = (
-        array(2048, 64, 128, dtype=BF16),
-        (array(16, 2048, dtype="int32"), array(16, dtype="int32")),
-    )
+    pool, tables = array(2048, 64, 128, dtype=BF16), (array(16, 2048, dtype="int32"), array(16, dtype="int32"))
     assert not slow_paths(attend, array(16, 8, 128, dtype=BF16), pool, pool, *tables)
 
 

@@ -23,8 +23,9 @@ def assert_builds_and_fits(program, card):
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(card, shape, batch=1, dtype="bfloat16", **options):
-    model = abstract_model(shape, dtype, **{"n_layer" if shape == "gpt2" else "num_hidden_layers": 2})
+def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, **options):
+    depth = {"n_layer" if shape == "gpt2" else "num_hidden_layers": 2}
+    model = abstract_model(shape, dtype, quantize=quantize, **depth)
     workload = Workload(shape, model, batch, capacity=1024, **options)
     target = runtime.resolve_target(card)
     return program_of(plan_of(workload.step(), *workload.abstract_arguments(), target=target))
@@ -37,6 +38,7 @@ def program_for(card, shape, batch=1, dtype="bfloat16", **options):
         ("rtx4090", "qwen3-8b", 16),
         ("h100", "llama-3.2-1b", 1),
         ("b200", "qwen3-0.6b", 8),
+        ("h100", "qwen3-8b", 64),
     ],
 )
 def test_a_step_builds_for_each_card(card, shape, batch):
@@ -57,6 +59,13 @@ def test_a_step_builds_for_each_card(card, shape, batch):
 )
 def test_other_sizes_and_types_build_for_every_card(card, shape, batch, dtype):
     assert_builds_and_fits(program_for(card, shape, batch, dtype), card)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ARCHES)
+@pytest.mark.parametrize(("batch", "quantize"), [(32, None), (64, None), (48, "fp8"), (64, "int4")])
+def test_many_rows_build_for_every_card(card, batch, quantize):
+    assert_builds_and_fits(program_for(card, "qwen3-8b", batch, quantize=quantize), card)
 
 
 @pytest.mark.slow

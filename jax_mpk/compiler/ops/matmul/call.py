@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Note
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from jax_mpk.compiler.emit.routine import RoutinePrinter
 
 _WARNED_BYTES = 4 << 20
+_SLOT = Var("slot", 1 << 24)
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class ProductCall(Call):
     tiling: ProductTiling
     round: Var
     rounds: Index  # how many this task has
-    column: Var  # within a branch's part of a tile; this and k count stored elements
+    column: Var  # within a branch's part of a tile; this and k count stored units
     k: Var
     weights: tuple[Stream, ...]  # one for each branch, over round, column and k
     sums: Local
@@ -52,7 +54,7 @@ class ProductCall(Call):
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return tuple(weight.raw for weight in self.weights)
+        return tuple(access for weight in self.weights for access in weight.loads)
 
     @property
     def streamed_bytes(self) -> int:
@@ -61,7 +63,7 @@ class ProductCall(Call):
     @property
     def tile_bytes(self) -> int:
         tiling, whole = self.tiling, self.whole
-        return int(whole.branches * tiling.padded_width * tiling.tile_depth * whole.format.weight_bytes)
+        return whole.format.tile_bytes(whole.branches, tiling.padded_width, tiling.tile_depth)
 
     @property
     def epilogue_runs(self) -> int:
@@ -111,12 +113,13 @@ class ProductCall(Call):
             types={"WeightCode": self.weights[0], "X": format.x_dtype},
             values={
                 "IsKMajor": format.k_major,
+                "IsLossless": format.is_lossless,
                 "PackedK": format.packed_k,
                 "Block": format.block,
                 "Rows": tiling.rows,
                 "Depth": whole.depth,
                 "Branches": whole.branches,
-                "Width": self.column.size * format.packed_n,
+                "Width": self.column.size * format.stored_unit[0],
                 "PaddedWidth": tiling.padded_width,
                 "TileDepth": tiling.tile_depth,
                 "ScaleSpan": format.scale_span,
@@ -128,8 +131,13 @@ class ProductCall(Call):
         routine.decoder("decode", self.weights[0])
         with routine.function("int rounds") as out:
             out.add(f"return {out.index(self.rounds)};")
-        parameters = "int round, int branch, int column, int k"
-        routine.addresses("weights", self.exprs, parameters, [self.round, self.column, self.k])
+        parameters, vars = "int round, int branch, int column, int k", [self.round, self.column, self.k]
+        routine.addresses("weights", [weight.raw for weight in self.weights], parameters, vars)
+        if packed := [weight for weight in self.weights if isinstance(weight, LosslessStream)]:
+            for side in ("escapes", "row_scales", "column_scales"):
+                routine.addresses(side, [getattr(weight.sides, side) for weight in packed], parameters, vars)
+            spilled = [weight.spilled_at(_SLOT) for weight in packed]
+            routine.addresses("spilled", spilled, "int round, int branch, int slot", [self.round, _SLOT])
 
     def _run(self, routine: RoutinePrinter, out: Printer, *operand: str) -> None:
         sums = out.arrays.name(self.sums)

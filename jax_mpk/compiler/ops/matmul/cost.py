@@ -156,7 +156,7 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
         strips = ceil_div(tiles, rounds)
         passes = ceil_div(groups * strips, workers)
         column_bytes = width * shape.branches * format.weight_bytes
-        depth = int(tuning.tile_bytes / column_bytes)
+        depth = format.depth_within(tuning.tile_bytes, shape.branches, width)
         step = format.block * tuning.warps if depth >= format.block * tuning.warps else format.block
         depth = whole if whole <= depth or not target.has_ring else max(depth // step, 1) * step
 
@@ -186,11 +186,13 @@ def _widest_in_registers(format: Format, rows: int) -> int:
     """The most columns, of all branches, that a warp can sum without spilling."""
     if not format.uses_mma:
         return MMA_COLUMNS * min(24 // rows, 16)
-    return 64 if format.k_major else 96 if rows > MMA_COLUMNS else 128
+    return 64 if format.k_major or format.is_lossless else 96 if rows > MMA_COLUMNS else 128
 
 
 def waste(format: Format, width: int, depth: int, target: Target) -> float:
     """How much longer memory takes for the short runs of bytes in such a tile."""
+    if format.is_lossless:
+        return 1
     run = (
         depth * format.itemsize // format.packed_k
         if format.k_major
@@ -210,7 +212,7 @@ def cycles(tiling: ProductTiling, shape: Shape, teams: int, target: Target) -> i
     format, (a_tile, a_block, a_wide_fragment, a_fragment) = shape.format, target.tuning.team_cycles
     along_k = format.packed_k * (2 // format.itemsize if format.k_major else 1) if format.uses_mma else 1
     fragments = shape.branches * (tiling.padded_width // MMA_COLUMNS) * along_k
-    block = a_block + fragments * (a_wide_fragment if format.itemsize == 2 else a_fragment)
+    block = a_block + fragments * (a_wide_fragment if format.weight_bytes == 2 else a_fragment)
     blocks = tiling.tile_depth // format.block
     each = a_tile + ceil_div(blocks * teams, target.tuning.warps) * block
     return ceil_div(ceil_div(ceil_div(shape.depth, format.block), blocks), teams) * each + each // 2

@@ -13,6 +13,7 @@ from jax_mpk.compiler.algebra.contraction import (
     product_of,
 )
 from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream
 from jax_mpk.compiler.formats.weights import K_BLOCK, Format
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
@@ -27,6 +28,7 @@ from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
 from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
 from jax_mpk.compiler.ops.matmul.wide_cost import should_be_wide
+from jax_mpk.packing import BLOCK
 
 _LONGEST_EXACT_SPAN = 512  # a product is split only between spans
 _NOTED_TERMS = 1 << 20
@@ -190,16 +192,22 @@ def _streamed(found: Contraction) -> tuple[Stream, Format] | str:
         if unpacked is None:
             return "a matrix that is packed otherwise than two numbers to a byte"
         stream, packed_k, packed_n = unpacked, 2 if along_k else 1, 1 if along_k else 2
-    k_major = packed_n == 1 and stream.is_chunked_along(k, packed_k)
-    if not k_major and not stream.is_chunked_along(n, packed_n):
-        return "a matrix whose rows are not 16-byte aligned"
+    if isinstance(stream, LosslessStream):
+        k_major = stream.runs_along(n, k)
+        if not k_major and not stream.runs_along(k, n):
+            return f"a packed matrix that is cut or reshaped across its blocks of {BLOCK} by {BLOCK}"
+    else:
+        k_major = packed_n == 1 and stream.is_chunked_along(k, packed_k)
+        if not k_major and not stream.is_chunked_along(n, packed_n):
+            return "a matrix whose rows are not 16-byte aligned"
     is_exact = found.scaling != "after"
     longest = min(k.size, _LONGEST_EXACT_SPAN) if is_exact else k.size
     span = 0 if found.group_scale is ONE else _scale_span(found.group_scale, k, longest)
     if span is None:
         return f"a matrix whose scales do not each cover a multiple of {K_BLOCK} rows"
     x_dtype = F32 if is_exact else multiplier_dtype(stream, found.others)
-    return stream, Format(stream.dtype.itemsize, k_major, packed_k, packed_n, x_dtype, span, found.scaling)
+    layout = stream.dtype.itemsize, k_major, packed_k, packed_n
+    return stream, Format(*layout, x_dtype, span, found.scaling, isinstance(stream, LosslessStream))
 
 
 def _scale_span(scale: Expr, k: Var, longest: int) -> int | None:
@@ -214,7 +222,7 @@ def _scale_span(scale: Expr, k: Var, longest: int) -> int | None:
 def _note_dense_experts(editor: Editor, products: Sequence[Product]) -> None:
     """Notes each stack of matrices that is read whole, though a router has a column for each of them."""
     routers = {product.n.size for product in products if product.g.size == 1}
-    for product in products:
+    for product in (product for product in products if not product.format.is_lossless):
         raw = product.weight.raw
         stacked = [index for index in raw.indices[:-2] if index.terms]
         if len(stacked) != 1 or stacked[0].reads or stacked[0].vars != {product.n}:

@@ -47,14 +47,14 @@ class Product(Operation):
 
     @property
     def bodies(self) -> tuple[Expr, ...]:
-        return self.x, self.weight.raw, self.scale, self.group_scale
+        return self.x, *self.weight.loads, self.scale, self.group_scale
 
     def changed(self, change: Change) -> Self:
-        x, _, scale, group_scale = map(change, self.bodies)
+        x, scale, group_scale = map(change, (self.x, self.scale, self.group_scale))
         return replace(self, x=x, weight=self.weight.mapped(change), scale=scale, group_scale=group_scale)
 
     def fields(self) -> Mapping[str, Expr]:
-        return dict(zip(("x", "weight", "scale", "group_scale"), self.bodies, strict=True))
+        return {"x": self.x, "weight": self.weight.raw, "scale": self.scale, "group_scale": self.group_scale}
 
     @property
     def takes_epilogue(self) -> bool:

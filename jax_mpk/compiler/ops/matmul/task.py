@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -50,13 +49,12 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
 
     column = Var("column", tiling.columns * anchor.stride)
     starts = [first_column * anchor.stride + first for _, first in anchor.branches]
-    # Loaders count stored elements, which may each hold two weights.
-    stored_n, stored_k = Var("column", column.size // format.packed_n), Var("k", k.size // format.packed_k)
+    unit_n, unit_k = format.stored_unit
+    stored_n, stored_k = Var("column", column.size // unit_n), Var("k", k.size // unit_k)
     weights = []
     for number, (branch, start) in enumerate(zip(branches, starts, strict=True)):
-        at = {branch.n: start + stored_n.index * format.packed_n, k: stored_k.index * format.packed_k}
-        weight = branch.weight.at({branch.g: group} | at)
-        weights.append(replace(weight, raw=task.for_loaders(weight.raw)))
+        at = {branch.n: start + stored_n.index * unit_n, k: stored_k.index * unit_k}
+        weights.append(branch.weight.at({branch.g: group} | at).mapped(task.for_loaders))
         if scales:
             run = Var("run", k.size // format.scale_span)
             at = {branch.g: group, branch.n: start + column.index, k: run.index * format.scale_span}

@@ -107,7 +107,7 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[WideTiling]
 def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
     format, tuning = shape.format, target.tuning
     unit = max(MMA_COLUMNS, format.chunk_width)
-    sums = tuning.warp_sums * 2 // 3 if format.scale_span else tuning.warp_sums  # each run has sums too
+    sums = tuning.warp_sums * 2 // 3 if format.scale_span or format.is_lossless else tuning.warp_sums
     for along_rows, along_columns in product((1, 2, 4), (1, 2, 4, 8)):
         own_rows = round_up(ceil_div(rows, along_rows), _MMA_ROWS)
         fits = own_rows <= _MAX_WARP_ROWS and own_rows * format.block // 2 // WARP <= _X_REGISTERS
@@ -129,7 +129,7 @@ def _tilings_on(
     width, whole = warps.along_columns * warps.columns, round_up(shape.depth, format.block * warps.along_k)
     column_bytes, step = width * shape.branches * format.weight_bytes, format.block * warps.along_k
     slab_depth = min(whole, max(step, tuning.tile_bytes // (held_rows * _X_BYTES)))
-    depth = min(int(tuning.tile_bytes / column_bytes), slab_depth) // step * step
+    depth = min(format.depth_within(tuning.tile_bytes, shape.branches, width), slab_depth) // step * step
     if depth == 0:
         return
     slab_depth = slab_depth // depth * depth
@@ -143,7 +143,7 @@ def _tilings_on(
     round_scales = runs * width * shape.branches * F32.itemsize
     room = target.local_bytes - tuning.spare_bytes // 4 - round_scales
     slab_bytes, row_bytes = held_rows * pitch * _X_BYTES, sum_pitch * F32.itemsize
-    slabs = Slabs(3 if 3 * slab_bytes <= min(room, 4 * tuning.tile_bytes) else 2, slab_depth, pitch)
+    slabs = Slabs(max(2, min(tuning.slabs, min(room, (tuning.slabs + 1) * tuning.tile_bytes) // slab_bytes)), slab_depth, pitch)
     sum_rows = max(warps.along_k * held_rows, ceil_div(slabs.count * slab_bytes, row_bytes))
     if sum_rows * row_bytes > room:
         return
@@ -161,6 +161,7 @@ def _tilings_on(
     memory *= (
         max(1, 0.7 * tuning.tile_bytes / (column_bytes * depth)) ** 0.5
     )  # the tiles in flight are counted
+    memory *= tuning.short_k if format.k_major and not format.is_lossless and depth * format.weight_bytes < 128 else 1
     busy = _busy_time(warps, shape, depth, slabs, target)
     limits = memory, (task_bytes + x_bytes) / tuning.l2_rate, turns * busy
     time = 0.8 * max(limits) + 0.2 * sum(limits) + turns * tuning.wide_round_time
@@ -180,7 +181,7 @@ def _busy_time(warps: Warps, shape: Shape, tile_depth: int, slabs: Slabs, target
     columns, count = warps.columns * shape.branches, warps.along_rows * warps.along_columns
     loads = count * (columns * shape.format.weight_bytes + warps.rows * _X_BYTES) / 512 * a_load
     products = count * ceil_div(columns, 16) * warps.rows / _MMA_ROWS / _MMA_DEPTH * an_mma
-    decoding = count * columns / 2 / WARP * a_pair * (shape.format.itemsize == 1)
+    decoding = count * columns / 2 / WARP * a_pair * (shape.format.weight_bytes < 2)
     each_k = max(loads, products + decoding) + min(loads, products + decoding) / 2
     tiles = ceil_div(shape.depth, tile_depth)
     cycles = tiles * (a_tile + tile_depth * each_k) + ceil_div(shape.depth, slabs.depth) * a_slab

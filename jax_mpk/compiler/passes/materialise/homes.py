@@ -30,6 +30,8 @@ class Homes:
     def __init__(self, tiled: Tiled, tuning: Tuning) -> None:
         self._flow, self._grids = tiled.flow, tiled.grids
         self._homes = _choose_homes(tiled.flow, tiled.grids, tuning)
+        # Those that a primitive copies, by level, size and length of a row.
+        self.operands = {(self._flow.level[n], n.size, n.shape[-1:]): n for n in _operands(self._flow)}
         self._mailboxes: dict[Node, Mailbox] = {}
         self._owners: dict[DeviceBuffer, Node] = {}
         self._loaded: set[Node] = set()
@@ -108,14 +110,17 @@ class Homes:
         return tuple(sorted(range(len(has_column)), key=has_column.__getitem__))
 
 
+def _operands(flow: Dataflow) -> list[Node]:
+    return [node for node in flow.order if node.pin and node.pin.is_operand]
+
+
 def _choose_homes(flow: Dataflow, grids: Mapping[Node, Grid], tuning: Tuning) -> dict[Node, Home]:
     """A home aside bounds the recomputation of a residual stream, and computes rotary angles once."""
     prologues = set(filter(is_heavy, flow.order))
     for node in reversed(flow.order):
         if node in prologues:
             prologues.update(node.operands)
-    operands = (node.size for node in flow.order if node.pin and node.pin.is_operand)
-    largest_aside = max(tuning.aside_elements, max(operands, default=0))
+    largest_aside = max([tuning.aside_elements, *(node.size for node in _operands(flow))])
     homes: dict[Node, Home] = {}
     cost: dict[Node, int] = {}  # 0: a little work on arguments; 1: one load from the arena; 2: more
     barriers: dict[Node, int] = {}  # reductions that a task would run one after another to recompute it

@@ -35,7 +35,9 @@ class _Terms(NamedTuple):
 
 def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: int) -> Stage:
     vars = axes(node.shape)
-    by_rows = node.pin is not None and node.pin.is_operand and _reduces_its_rows(homes, node)
+    # A value set aside is cut like the operand that is made from it, so that both run side by side.
+    operand = homes.operands.get((level, node.size, node.shape[-1:])) if homes[node] is Home.ASIDE else node
+    by_rows = bool(operand and operand.pin and operand.pin.is_operand and _reduces_its_rows(homes, operand))
     boxes = _boxes(vars, _terms(tiled, homes, [node], node, node.size), target, by_rows)
     task = TaskBuilder(homes, target, boxes.task, level, node.source, own=node)
     indices = tuple(map(Rewriter(boxes.bindings).index, indices_of(vars)))
