@@ -45,15 +45,15 @@ def serve(
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
     max_batch: Annotated[
-        int | None, _size("Requests that decode together. By default 16, or 1 with speculation.", max=16)
+        int | None, _size("Requests that decode together. By default 16, or 1 with speculation.", max=64)
     ] = None,
     batch_sizes: Annotated[
         list[int] | None,
         Option(
             "--batch-size",
             min=1,
-            max=16,
-            help="A smaller batch to compile a kernel for. May be repeated. By default, 1, 4 and 8.",
+            max=64,
+            help="A smaller batch to compile a kernel for. May be repeated. By default, 1, 4, 8, 16 and 32.",
             rich_help_panel="The engine's sizes",
         ),
     ] = None,

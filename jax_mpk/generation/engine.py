@@ -25,10 +25,10 @@ from .runner import Outcome, Pending, Runner, SpeculativeRunner
 from .sampling import NO_TOKEN, Features
 from .scheduler import Copy, Decode, Policy, Read, Row, Scheduler
 from .served import Served, require_served, weights_of
-from .sizing import BATCH_SIZES, PAGE_SIZE, PREFILL_CHUNK, chunk_steps, fit_pool
+from .sizing import BATCH_SIZES, MAX_BATCH, PAGE_SIZE, PREFILL_CHUNK, chunk_steps, fit_pool
 from .speculation import Speculation
 from .statistics import Statistics, Totals
-from .step import MAX_BATCH, require_batch, require_engine
+from .step import require_batch, require_engine
 
 _MOST_IN_FLIGHT = 2  # the device runs one chunk while the host reads the one before
 _POLL_SECONDS = 0.005
@@ -65,13 +65,13 @@ class Engine:
 
     Args:
         model: from jax_mpk.load, or your own with the members of `jax_mpk.generation.Served`.
-        max_batch: the most requests that decode together, up to 16; with speculation, 1. Others wait.
+        max_batch: the most requests that decode together, up to 64. By default 16, or 1 with speculation.
         context: the most tokens in a request, prompt included. By default the model's, if that fits.
         cache_tokens: the pool's size. By default, every row's whole context, or most of the free memory.
         page_size: the tokens in a page of the pool.
         prefill_chunk: the most tokens of prompts that are read before the running requests go on.
             With None, all that can be admitted is read first, in chunks as large as memory allows.
-        batch_sizes: those that kernels are compiled for. A batch is padded to the next.
+        batch_sizes: those below max_batch get a kernel, as it does. A batch is padded to the next.
         engine, speculate, draft, tree_size: as for generate.
     """
 

@@ -12,7 +12,8 @@ from .prefill import MOST_TEMPORARY_BYTES
 from .programs import Geometry
 
 PAGE_SIZE = 64
-BATCH_SIZES = (1, 4, 8, 16)  # on a GPU, four rows cost little more than two
+MAX_BATCH = 16  # an engine's default: more rows take longer to warm up, and a larger pool
+BATCH_SIZES = (1, 4, 8, 16, 32, 64)  # on a GPU, four rows cost little more than two
 PREFILL_CHUNK = 2048
 
 _CPU_POOL_BYTES = 256 << 20  # the host's memory is not the engine's to fill

@@ -46,7 +46,7 @@ def generate(
     on_text: Callable[[int, str], None] | None = None,
     on_phase: Callable[[Phase], None] | None = None,
 ) -> Any:
-    """Continues a prompt, giving a Completion; or a list of up to 16 prompts, giving a list of them.
+    """Continues a prompt, giving a Completion; or a list of up to 64 prompts, giving a list of them.
 
     Args:
         model: from jax_mpk.load.

@@ -58,6 +58,15 @@ def test_a_sampled_step_is_measured(engine):
 
 
 @slow
+@pytest.mark.parametrize(("batch", "tokens"), [(64, 1), (8, 8)])
+def test_64_rows_are_measured(batch, tokens):
+    workload = Workload("tiny", abstract_model(CONFIG, "bfloat16"), batch, steps=2, tokens=tokens)
+    timing = measure(workload, bandwidth=1e9, engines=["xla"], repeats=1).timings["xla"]
+    assert timing.parity_error <= timing.parity_allowed
+    assert timing.tokens_per_second == pytest.approx(64e6 / timing.step_us)
+
+
+@slow
 @pytest.mark.parametrize(
     ("changes", "dtype", "quantize", "features"),
     [
