@@ -99,6 +99,13 @@ Draft = Annotated[
 TreeSize = Annotated[
     int | None, Option(help="Tokens checked in a step, 2 to 16. By default, 8.", rich_help_panel=_SPECULATION)
 ]
+GuessCost = Annotated[
+    float | None,
+    Option(
+        help="What such a step costs, in plain steps. By default, it is measured. 0 always guesses.",
+        rich_help_panel=_SPECULATION,
+    ),
+]
 Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 16, checked as a tree.")]
 PageSize = Annotated[int | None, Option(help="Keep the cache in pages of so many tokens.")]
 Int8Cache = Annotated[bool, Option("--int8-cache", help="Keep keys and values as int8.")]

@@ -44,6 +44,7 @@ def serve(
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
+    guess_cost: options.GuessCost = None,
     max_batch: Annotated[
         int | None, _size("Requests that decode together. By default 16, or 1 with speculation.", max=64)
     ] = None,
@@ -100,7 +101,9 @@ def serve(
                 note(
                     f"warning: whoever can reach {listener.url} may use it, since {KEY_VARIABLE} is not set."
                 )
-            decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size)
+            decoder, speculation = load_models(
+                model, dtype, quantize, speculate, draft, tree_size, guess_cost
+            )
             runner = jax_mpk.Engine(decoder, engine=engine.value, **sizes, **speculation)
             service = Service(runner, name or model, limits, as_kwargs(template_args))
 

@@ -46,13 +46,9 @@ class Speculation:
         model: Any, speculate: str | None, draft: Decoder | None, size: int | None, cost: float | None
     ) -> Speculation | None:
         """What generate's options ask for, if they suit the model."""
-        require_options(speculate, draft is not None, size)
+        require_options(speculate, draft is not None, size, cost)
         if speculate is None and draft is None:
-            if cost is not None:
-                raise ValueError("guess_cost needs speculation: ask for lookup, or give a draft model.")
             return None
-        if cost is not None and not (is_number(Real, cost) and 0 <= cost < math.inf):
-            raise ValueError(f"guess_cost must be a finite number, 0 or more, not {cost!r}.")
         size = DEFAULT_TREE_SIZE if size is None else int(size)
         require_tree(model, size)
         if draft is not None:
@@ -60,7 +56,7 @@ class Speculation:
         return Speculation(draft, size, None if cost is None else float(cost))
 
 
-def require_options(speculate: str | None, has_draft: bool, size: int | None) -> None:
+def require_options(speculate: str | None, has_draft: bool, size: int | None, cost: float | None) -> None:
     if speculate not in (None, "lookup"):
         raise ValueError(f"The only way to speculate without a draft model is 'lookup', not {speculate!r}.")
     if speculate and has_draft:
@@ -69,6 +65,10 @@ def require_options(speculate: str | None, has_draft: bool, size: int | None) ->
         raise ValueError("A tree size needs speculation: ask for lookup, or give a draft model.")
     if size is not None and not (isinstance(size, Integral) and 2 <= size <= MAX_TREE_SIZE):
         raise ValueError(f"The tree size must be a whole number from 2 to {MAX_TREE_SIZE}, not {size!r}.")
+    if cost is not None and not (speculate or has_draft):
+        raise ValueError("A guess cost needs speculation: ask for lookup, or give a draft model.")
+    if cost is not None and not (is_number(Real, cost) and 0 <= cost < math.inf):
+        raise ValueError(f"The guess cost must be a finite number, 0 or more, not {cost!r}.")
 
 
 def _require_same_tokens(model: Decoder, draft: Decoder) -> None:

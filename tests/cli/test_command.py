@@ -97,7 +97,7 @@ def test_quantising_and_speculating(folder, command):
         *(["hi"] if command == "generate" else []),
     ]
     assert run(*common, "--speculate", "lookup", stdin="hi\n").stdout == expected
-    result = run(*common, "--draft", folder, "--tree-size", 4, stdin="hi\n")
+    result = run(*common, "--draft", folder, "--tree-size", 4, "--guess-cost", 0, stdin="hi\n")
     assert result.stdout == expected
     assert "int8 weights" in result.stderr and "3.00 tokens a step" in result.stderr
 
@@ -155,6 +155,7 @@ def test_chat_takes_a_line_a_turn(folder):
         (["generate", ""], "empty"),
         (["generate", "--raw", "--template-arg", "a=1", "hi"], "cannot be combined with --raw"),
         (["generate", "--speculate", "lookup", "--draft", "other", "hi"], "cannot be combined"),
+        (["generate", "--speculate", "lookup", "--guess-cost", "-1", "hi"], "0 or more, not -1"),
         (["chat", "--tree-size", "4"], "needs speculation"),
         (["bench", "gpt2", "--tokens", "17"], "1 to 16 tokens"),
         (["bench", "gpt2", "--page-size", "0"], "A page must hold"),

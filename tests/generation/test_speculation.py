@@ -280,7 +280,7 @@ def test_the_confirmed_path_is_the_one_that_a_walk_finds():
         ([[1], [2]], {"speculate": "lookup"}, "not supported for a batch"),
         ([1], {"speculate": "medusa"}, "'lookup', not 'medusa'"),
         ([1], {"speculate": "lookup", "draft": {}}, "cannot be combined"),
-        ([1], {"guess_cost": 2}, "guess_cost needs speculation"),
+        ([1], {"guess_cost": 2}, "guess cost needs speculation"),
         ([1], {"speculate": "lookup", "guess_cost": float("nan")}, "finite number, 0 or more, not nan"),
         ([1], {"tree_size": 4}, "needs speculation"),
         ([1], {"speculate": "lookup", "tree_size": 17}, "from 2 to 16, not 17"),
