@@ -14,8 +14,8 @@ template <class P>
 struct StreamedShape {
   using WeightCode = typename P::WeightCode;
   using Weight = typename WeightCode::Stored;
-  using X = typename P::X;                         // float means no tensor cores
-  static constexpr bool kIsKMajor = P::kIsKMajor;  // whether memory runs along k, as in [out, in]
+  using X = typename P::X;                             // float means no tensor cores
+  static constexpr bool kIsKMajor = P::kIsKMajor;      // whether memory runs along k, as in [out, in]
   static constexpr bool kIsLossless = P::kIsLossless;  // its addresses are then those of blocks
   // How many neighbours along k, and along n, share a stored element.
   static constexpr int kPackedK = P::kPackedK, kPackedN = WeightCode::kParts / kPackedK;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ _LEAST_ELEMENTS = 1 << 18  # smaller matrices wait for latency, not for bytes
 _LEAST_SIDE = 256  # a shorter axis before the last counts as heads, not as a matrix's rows
 _BLOCKS_PER_SPILL = 512  # the usual room, which lets layers agree in shape
 _MOST_SPILLED = 1 / 16
+_ELEMENTS_AT_ONCE = 1 << 23
 
 
 @jax.tree_util.register_dataclass
@@ -47,6 +48,10 @@ class Packed:
     @property
     def shape(self) -> tuple[int, ...]:
         return *self.words.shape[:-3], *self.matrix_shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(jnp.bfloat16)
 
     @property
     def nbytes(self) -> int:
@@ -82,7 +87,7 @@ def _as_matrices(shape: tuple[int, ...]) -> tuple[tuple[int, ...], int, int]:
 def _pack_leaf(leaf: Any) -> Any:
     if _is_packed(leaf) or getattr(leaf, "dtype", None) != jnp.bfloat16 or len(leaf.shape) < 2:
         return leaf
-    stack, rows, columns = _as_matrices(leaf.shape)
+    _, rows, columns = _as_matrices(leaf.shape)
     if math.prod(leaf.shape) < _LEAST_ELEMENTS or rows % BLOCK or columns % BLOCK:
         return leaf
     blocks = rows * columns // BLOCK**2
@@ -90,7 +95,9 @@ def _pack_leaf(leaf: Any) -> Any:
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError("pack chooses shapes from the weights' values, so call it outside jit.")
     if isinstance(leaf, jax.ShapeDtypeStruct):
-        return jax.eval_shape(partial(_encode, room=room), leaf)[0] if room <= _MOST_SPILLED * blocks else leaf
+        return (
+            jax.eval_shape(partial(_encode, room=room), leaf)[0] if room <= _MOST_SPILLED * blocks else leaf
+        )
     packed, needed = _encode(leaf, room)
     if max(room, needed := int(needed)) > _MOST_SPILLED * blocks:
         return leaf
@@ -108,43 +115,59 @@ def _encode(weights: Array, room: int) -> tuple[Packed, Array]:
     return Packed(*stacked, matrix_shape=weights.shape[len(stack) :]), needed.max()  # type: ignore[misc]
 
 
-def _windows(exponents: Array) -> tuple[Array, Array]:
-    """A shift for each row and each column. An element's window lies just above their sum."""
-    counts = (exponents > 0) & (exponents < 255)
-    typical = (exponents * counts).sum((0, 1)) // jnp.maximum(counts.sum((0, 1)), 1)
+def _encode_matrix(bits: Array, room: int) -> tuple[Array, ...]:
+    """Of the bits [rows / 16, 16, columns / 16, 16]. It takes a few strips of 16 rows at a time."""
+    most = max(1, _ELEMENTS_AT_ONCE // math.prod(bits.shape[1:]))
+    at_once = max(n for n in range(1, most + 1) if len(bits) % n == 0)  # a remainder would copy the matrix
+
+    def each_strip(work: Callable[..., Any], *others: Array) -> Any:
+        return lax.map(lambda strips: work(*strips), (bits, *others), batch_size=at_once)
+
     # Measured against its columns' means, a row's top is not set by a few large columns.
-    relative = exponents - (typical - typical.max())
-    rows = (relative.max((2, 3), where=counts, initial=0, keepdims=True) - _CODES).clip(0, _BIAS)
-    columns = (exponents - rows).max((0, 1), where=counts, initial=-255, keepdims=True) - _CODES
-    return rows, jnp.where(counts.any((0, 1), keepdims=True), columns, 0).clip(1 - _BIAS, 0)
+    exponents, is_normal = _exponents(bits)
+    typical = exponents.sum((0, 1), where=is_normal) // jnp.maximum(is_normal.sum((0, 1)), 1)
+    rows, tops = each_strip(partial(_row_shifts, offsets=typical - typical.max()))
+    columns = jnp.where(typical > 0, tops.max(0) - _CODES, 0).clip(1 - _BIAS, 0)
+    words, escapes, spills = each_strip(partial(_encode_strip, columns=columns), rows)
+
+    slots = spills.cumsum(dtype=jnp.uint32).reshape(spills.shape)
+    block_rows, block_columns = jnp.nonzero(spills, size=room)
+    scales = (((shifts + _BIAS) << 7).astype(jnp.uint16) for shifts in (rows, columns))
+    spilled = bits[block_rows, :, block_columns]
+    return words, jnp.where(spills, slots << 8, escapes), *scales, spilled, spills.sum()
 
 
-def _places() -> Array:
-    return jnp.arange(BLOCK * BLOCK, dtype=jnp.uint32).reshape(BLOCK, 1, BLOCK)
+def _exponents(bits: Array) -> tuple[Array, Array]:
+    exponents = (bits >> 7 & 255).astype(jnp.int32)
+    return exponents, (exponents > 0) & (exponents < 255)
 
 
-def _encode_matrix(stored: Array, room: int) -> tuple[Array, ...]:
-    """Of the bits [rows / 16, 16, columns / 16, 16]."""
-    bits = stored.astype(jnp.int32)
-    exponents, is_zero = bits >> 7 & 255, bits & 0x7FFF == 0
-    rows, columns = _windows(exponents)
-    shifts = rows + columns
+def _row_shifts(strip: Array, offsets: Array) -> tuple[Array, Array]:
+    """With each column's top exponent after them. A window lies just above its row's and column's shifts."""
+    exponents, is_normal = _exponents(strip)
+    rows = ((exponents - offsets).max((1, 2), where=is_normal, initial=0) - _CODES).clip(0, _BIAS)
+    tops = (exponents - rows[:, None, None]).max(0, where=is_normal, initial=-255)
+    return rows, tops.astype(jnp.int16)
+
+
+def _encode_strip(strip: Array, rows: Array, columns: Array) -> tuple[Array, Array, Array]:
+    """For each block: its words, its escapes, and whether it must be spilled."""
+    exponents, is_zero = _exponents(strip)[0], strip & 0x7FFF == 0
+    shifts = rows[:, None, None] + columns
     codes = jnp.where(is_zero, 0, (exponents - shifts).clip(1, _CODES))
     flips = jnp.where(is_zero, 0, exponents ^ (codes + shifts)).astype(jnp.uint32)
-    entries, is_escape = _places() << 8 | flips, flips > 0
-    first = entries.min((1, 3), where=is_escape, initial=0xFFFF)
-    last, count = entries.max((1, 3), where=is_escape, initial=0), is_escape.sum((1, 3))
-    spills = (count > 2) | ((shifts < 0) & ~is_zero).any((1, 3))
-    slots = spills.cumsum(dtype=jnp.uint32).reshape(spills.shape)
-    escapes = jnp.where(spills, slots << 8, jnp.where(count == 2, last << 16 | first, last))
-    block_rows, block_columns = jnp.nonzero(spills, size=room)
+    places = jnp.arange(BLOCK * BLOCK, dtype=jnp.uint32).reshape(BLOCK, 1, BLOCK)
+    entries, is_escape = places << 8 | flips, flips > 0
+    first = entries.min((0, 2), where=is_escape, initial=0xFFFF)
+    last, count = entries.max((0, 2), where=is_escape, initial=0), is_escape.sum((0, 2))
+    spills = (count > 2) | ((shifts < 0) & ~is_zero).any((0, 2))
 
-    short = (bits & 0x807F | codes << 7).astype(jnp.uint16)
-    a, b, c, spread = (short[:, r : r + _HALF, :, k : k + _HALF] for k in (0, _HALF) for r in (0, _HALF))
-    planes = a | spread << 4 & 0x7800, b | spread << 8 & 0x7800, c | spread << 12 & 0x7000 | spread >> 4 & 0x800
-    words = jnp.stack(planes).transpose(1, 3, 0, 2, 4).reshape(*spills.shape, _BLOCK_WORDS)
-    scales = (((shift + _BIAS) << 7).astype(jnp.uint16).reshape(-1, BLOCK) for shift in (rows, columns))
-    return words, escapes, *scales, stored[block_rows, :, block_columns], spills.sum()
+    short = strip & 0x807F | codes.astype(jnp.uint16) << 7
+    a, b, c, last_quadrant = (short[r : r + _HALF, :, k : k + _HALF] for k in (0, _HALF) for r in (0, _HALF))
+    spread = last_quadrant << 4, last_quadrant << 8, last_quadrant << 12 & 0x7000 | last_quadrant >> 4 & 0x800
+    planes = jnp.stack([own | part & 0x7800 for own, part in zip((a, b, c), spread, strict=True)])
+    words = planes.transpose(2, 0, 1, 3).reshape(-1, _BLOCK_WORDS)
+    return words, jnp.where(count == 2, last << 16 | first, last), spills
 
 
 def _decode_matrix(words: Array, escapes: Array, rows: Array, columns: Array, spilled: Array) -> Array:
@@ -155,8 +178,11 @@ def _decode_matrix(words: Array, escapes: Array, rows: Array, columns: Array, sp
     short = jnp.concatenate(halves, 3) & 0x87FF
     scaled = short + rows[:, :, None, None] + columns - np.uint16(2 * _BIAS << 7)
     bits, escapes = jnp.where(short & 0x780 == 0, short, scaled), escapes[:, None, :, None]
+    # Matrices that shared a table of places would be fused, and so unpacked all at once.
+    row, column = (lax.broadcasted_iota(jnp.uint32, bits.shape, axis) for axis in (1, 3))
     for entry in (escapes & 0xFFFF, escapes >> 16):
-        bits ^= jnp.where(entry >> 8 == _places(), (entry & 255) << 7, 0).astype(jnp.uint16)
+        is_here = (entry >> 12 == row) & (entry >> 8 & 15 == column)
+        bits ^= jnp.where(is_here, (entry & 255) << 7, 0).astype(jnp.uint16)
     is_spilled = (escapes & 255 == 0) & (escapes > 0)
     whole = jnp.take(spilled, jnp.where(is_spilled, (escapes >> 8) - 1, 0)[:, 0, :, 0], axis=0, mode="clip")
     return jnp.where(is_spilled, whole.swapaxes(1, 2), bits).reshape(rows.size, columns.size)
@@ -184,7 +210,9 @@ def _unpacked_type(*arrays: Any) -> jax.core.ShapedArray:
         if found == list(zip(shapes, ("uint16", "uint32", "uint16", "uint16", "uint16"), strict=True)):
             return jax.core.ShapedArray((*stack, rows * BLOCK, columns * BLOCK), jnp.bfloat16)
     listed = ", ".join(array.str_short() for array in arrays)
-    raise TypeError(f"unpack got {listed}, which pack did not make. Convert or cut a matrix before packing it.")
+    raise TypeError(
+        f"unpack got {listed}, which pack did not make. Convert or cut a matrix before packing it."
+    )
 
 
 def _unpack_batched(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:

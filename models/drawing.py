@@ -71,7 +71,12 @@ def _key(seed: int, index: int) -> np.ndarray:
 
 @partial(jax.jit, static_argnums=(3, 4), static_argnames="is_normal")
 def _draw(
-    key: jax.Array, mean: float, deviation: float, shape: tuple[int, ...], dtype: DTypeLike, is_normal: bool = False
+    key: jax.Array,
+    mean: float,
+    deviation: float,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    is_normal: bool = False,
 ) -> jax.Array:
     # A hash of each element's index fuses into one pass. Threefry may hold temporaries of the array's size.
     bits: Any = sum(

@@ -21,7 +21,9 @@ class Matrix(nnx.Module):
         self.shape, self.is_lossless = shape, quantize == LOSSLESS
         self.quantize = quantize = None if self.is_lossless else quantize
         if self.is_lossless and jnp.dtype(dtype) != jnp.bfloat16:
-            raise ValueError(f"lossless packs only bfloat16 weights, not {jnp.dtype(dtype).name}: set the dtype.")
+            raise ValueError(
+                f"lossless packs only bfloat16 weights, not {jnp.dtype(dtype).name}: set the dtype."
+            )
         if quantize is None:
             held = jax.ShapeDtypeStruct(shape, dtype)
             self.weight = nnx.Param(jax.tree.map(jnp.zeros_like, pack(held) if self.is_lossless else held))
@@ -34,9 +36,7 @@ class Matrix(nnx.Module):
     @property
     def dtype(self) -> jnp.dtype:
         """The type that it computes in."""
-        if self.is_lossless:
-            return jnp.dtype(jnp.bfloat16)
-        return jnp.dtype((self.weight if self.quantize is None else self.scales).dtype)
+        return jnp.dtype((self.weight if self.quantize is None else self.scales).get_value().dtype)
 
     def hold(self, matrix: jax.Array) -> None:
         """Replaces the weight."""

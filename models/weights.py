@@ -34,7 +34,9 @@ class _Wanted:
 
     @property
     def matrix(self) -> Matrix | None:
-        return self.module if isinstance(self.module, Matrix) and self.parameter is self.module.weight else None
+        return (
+            self.module if isinstance(self.module, Matrix) and self.parameter is self.module.weight else None
+        )
 
     @property
     def quantised(self) -> Matrix | None:

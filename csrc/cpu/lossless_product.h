@@ -14,8 +14,8 @@ struct LosslessProduct {
 
   // `x(row, k)` is the small operand, and the rows of `sums` lie `pitch` apart.
   template <class Rows, class Scales>
-  static void multiply(Worker& w, Addresses addresses, int task, int round, Rows x, Scales scales, float* sums,
-                       int pitch) {
+  static void multiply(Worker& w, Addresses addresses, int task, int round, Rows x, Scales scales,
+                       float* sums, int pitch) {
     const auto words = Routine::weights(w, addresses, task);
     const auto escapes = Routine::escapes(w, addresses, task);
     const auto row_scales = Routine::row_scales(w, addresses, task);
@@ -69,11 +69,13 @@ struct LosslessProduct {
 #pragma GCC unroll 4
     for (int number = 0; number < 4; ++number) {
       for (int at = 0; at < kPlane; ++at)
-        quadrants[number][at] = lossless::quadrant(number, words[at], words[kPlane + at], words[2 * kPlane + at]);
+        quadrants[number][at] =
+            lossless::quadrant(number, words[at], words[kPlane + at], words[2 * kPlane + at]);
     }
     for (int r = 0; r < kSide; ++r) {
       u16 row[kSide];
-      for (int half = 0; half < 2; ++half) memcpy(row + half * 8, quadrants[r / 8 + half * 2] + r % 8 * 8, 16);
+      for (int half = 0; half < 2; ++half)
+        memcpy(row + half * 8, quadrants[r / 8 + half * 2] + r % 8 * 8, 16);
       for (int c = 0; c < kSide; ++c) bits[r][c] = lossless::scaled(row[c], row_scales[r], column_scales[c]);
     }
     for (; escapes; escapes >>= 16) {

@@ -139,7 +139,6 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
     buffer_pointers()[at] = launch.buffers[at];
   if constexpr (kRingTiles > 0) {  // ptxas crashes on barriers that it alone finds dead
     if (threadIdx.x < kRingTiles) ring::initialize(threadIdx.x);
-    if ((kExperiment & 1) && threadIdx.x < 6) ptx::barrier_init(slab_barrier(threadIdx.x), 1);
   }
   __syncthreads();
   if (!is_loader) {

@@ -41,8 +41,8 @@ struct LosslessTile {
       const u32 block = first + loader / kPlaneChunks;
       copy_block(block, [&](u32 n, u32 k, bool is_real) {
         const u16* from = words(n, k) + chunk * 8;
-        MPK_UNROLL for (int at = 0; at < lossless::kBlockWords; at += lossless::kPlaneWords)
-            ptx::copy_async(tile + block * kBlockBytes + chunk * kChunkBytes + at * 2, from + at, is_real, policy);
+        MPK_UNROLL for (int at = 0; at < lossless::kBlockWords; at += lossless::kPlaneWords) ptx::copy_async(
+            tile + block * kBlockBytes + chunk * kChunkBytes + at * 2, from + at, is_real, policy);
       });
     }
     MPK_UNROLL for (int first = 0; first < kBlocks; first += kLoaders) {
@@ -87,7 +87,8 @@ struct LosslessTile {
     MPK_UNROLL for (int at = 0; at < 8; ++at) {
       const int n_half = at % 2, k_half = at / 2 % 2;
       const auto& own = planes[at / 4];
-      const u32 bits = lossless::quadrant(S::kIsKMajor ? at % 4 : k_half + 2 * n_half, own[0], own[1], own[2]);
+      const u32 bits =
+          lossless::quadrant(S::kIsKMajor ? at % 4 : k_half + 2 * n_half, own[0], own[1], own[2]);
       to[at] = times(bits, times(coded.n_scales[n_half], k_scales[at / 2]));
     }
     if (__builtin_expect(coded.escapes.x | coded.escapes.y, 0)) patch(to, lane, coded.escapes, spilled);

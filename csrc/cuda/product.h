@@ -25,23 +25,25 @@ struct Product : ProductBlocks<S, S::kRows, S::kPaddedWidth> {
   }
 
   template <class Routine, class Scales>
-  static MPK_INLINE void multiply(Worker& w, Addresses addresses, int task, int round, Local<X> x, Scales scales,
-                                  Local<float> parts) {
+  static MPK_INLINE void multiply(Worker& w, Addresses addresses, int task, int round, Local<X> x,
+                                  Scales scales, Local<float> parts) {
     constexpr int kTeams = S::kTeams, kTeamWarps = kWarps / kTeams;
     constexpr bool kIsEven = kTileBlocks % kTeamWarps == 0 && kBlocks % kTileBlocks == 0;
     const u32 thread = thread_id(), lane = thread % 32, warp = thread / 32;
     const auto spilled = Blocks::template spills_of<Routine>(w, addresses, task, round);
     typename Blocks::Sums sums = {};
     ring::consume_in_turns<kTeams>(w, Blocks::kTiles, warp / kTeamWarps, [&](int number, char* tile) {
-    // With many float sums, one block hides its own latency, and more would spill. Lossless blocks are too long.
-#pragma unroll((S::kIsLossless && !(kExperiment & 64)) || (!kUsesMma && Blocks::kGroups * S::kRows > 8) ? 1 : kTileBlocks)
+    // With many float sums, one block hides its own latency, and more would spill. A lossless block is too
+    // much code to repeat.
+#pragma unroll(S::kIsLossless || (!kUsesMma && Blocks::kGroups * S::kRows > 8) ? 1 : kTileBlocks)
       for (int turn = 0; turn < kTileBlocks; turn += kTeamWarps) {
         const int block = turn + warp % kTeamWarps, k = (number * kTileBlocks + block) * kBlock;
         if (!kIsEven && (block >= kTileBlocks || k >= S::kDepth)) break;
         const auto scale = [&](int group, int at) {
           return S::scale(scales, round, Blocks::column_of(group, lane), k + at);
         };
-        Blocks::template multiply_block<Routine>(sums, lane, x.data + k, tile, 0, block * kBlock, scale, spilled);
+        Blocks::template multiply_block<Routine>(sums, lane, x.data + k, tile, 0, block * kBlock, scale,
+                                                 spilled);
       }
     });
     if (round > 0) w.sync();  // the last round's epilogue reads the same parts

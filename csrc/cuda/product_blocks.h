@@ -1,4 +1,4 @@
-// What both products are made of: the stream of a weight's tiles, and one warp's work on a block of them.
+// What both products are made of: one warp's work on a block of a weight's tile.
 //
 // On tensor cores the weight is the 16-row operand, and x the 8-column one:
 //
@@ -8,15 +8,13 @@
 #pragma once
 
 #include "cuda/codes.h"
-#include "cuda/lossless_tile.h"
-#include "cuda/ring.h"
-#include "product_shape.h"
+#include "cuda/product_stream.h"
 
 namespace mpk {
 
 // A warp sums kRows rows by kWidth columns of each branch.
 template <class S, int kRows, int kWidth>
-struct ProductBlocks {
+struct ProductBlocks : ProductStream<S> {
   using Weight = typename S::Weight;
   using X = typename S::X;
   static constexpr bool kUsesMma = !kSame<X, float>;
@@ -31,100 +29,15 @@ struct ProductBlocks {
   // Tensor cores take two groups and eight rows at a time; two chains hide their latency if that is all.
   static constexpr int kPairs = (kGroups + 1) / 2, kRowBlocks = (kRows + 7) / 8;
   static constexpr int kChains = kPairs * kRowBlocks == 1 && S::kScaleSpan == 0 ? 2 : 1;
-  static constexpr int kStoredDepth = S::kTileDepth / S::kPackedK,
-                       kStoredWidth = S::kPaddedWidth / S::kPackedN;
-  using Branch =
-      Tile<Weight, S::kIsKMajor ? kStoredWidth : kStoredDepth, S::kIsKMajor ? kStoredDepth : kStoredWidth>;
+  using Branch = typename ProductStream<S>::Branch;
   using Packed = LosslessTile<S>;
   struct Sums {
     float of_pair[kPairs][kRowBlocks][kChains][4];  // on tensor cores
     float of_group[kGroups][kRows];                 // in float
   };
 
-  template <class Routine>
-  static MPK_INLINE void stream(Worker& w, Addresses addresses, int task, int shift = 0) {
-    if constexpr (S::kIsLossless) {
-      stream_blocks<Routine>(w, addresses, task, shift);
-    } else {
-      stream_chunks<Routine>(w, addresses, task, shift);
-    }
-  }
-
-  template <class Routine>
-  static MPK_INLINE void stream_blocks(Worker& w, Addresses addresses, int task, int shift) {
-    constexpr int kDepth = S::kDepth / Packed::kSide;
-    const u32 loader = thread_id() - kThreads;
-    const auto words = Routine::weights(w, addresses, task);
-    const auto escapes = Routine::escapes(w, addresses, task);
-    const auto rows = Routine::row_scales(w, addresses, task);
-    const auto columns = Routine::column_scales(w, addresses, task);
-    MPK_ROLLED for (int round = 0; round < Routine::rounds(w, addresses, task); ++round) {
-      MPK_ROLLED for (int k0 = 0; k0 < kDepth; k0 += Packed::kAlongK) {
-        const int k = shift == 0 ? k0 : k0 + shift / 16 >= kDepth ? k0 + shift / 16 - kDepth : k0 + shift / 16;
-        const int depth = kDepth % Packed::kAlongK == 0 ? Packed::kAlongK : kDepth - k;
-        ring::produce(w, [&](char* tile) {
-          MPK_UNROLL for (int branch = 0; branch < S::kBranches; ++branch) {
-            const auto own = [&](auto address) {
-              return [&, address](int n, int at) { return address(w, round, branch, n, k + at); };
-            };
-            const Packed part{tile + branch * Packed::kBytes};
-            if constexpr (S::kIsKMajor) {
-              part.fill(loader, depth, own(words), own(escapes), own(rows), own(columns));
-            } else {
-              part.fill(loader, depth, own(words), own(escapes), own(columns), own(rows));
-            }
-          }
-        });
-      }
-    }
-  }
-
-  template <class Routine>
-  static MPK_INLINE void stream_chunks(Worker& w, Addresses addresses, int task, int shift) {
-    const u32 loader = thread_id() - kThreads;
-    constexpr int kDepth = S::kDepth / S::kPackedK, kRealWidth = S::kWidth / S::kPackedN;
-    const auto address = Routine::weights(w, addresses, task);
-    MPK_ROLLED for (int round = 0; round < Routine::rounds(w, addresses, task); ++round) {
-      int staged = 0;
-      MPK_ROLLED for (int k0 = 0; k0 < kDepth; k0 += kStoredDepth) {
-        const int k = shift == 0 ? k0 : k0 + shift >= kDepth ? k0 + shift - kDepth : k0 + shift;
-        const int depth = kDepth % kStoredDepth == 0 ? kStoredDepth : kDepth - k;
-        if constexpr (kExperiment & 48) {
-          constexpr int kAhead = (kExperiment & 48) / 16 * 6;
-          staged = max(staged, k0);
-          while (staged < min(k0 + kAhead * kStoredDepth, kDepth / kStoredDepth * kStoredDepth) && !ring::has_room(w)) {
-            const int from = staged + shift >= kDepth ? staged + shift - kDepth : staged + shift;
-            MPK_UNROLL for (int branch = 0; branch < S::kBranches; ++branch) {
-              if constexpr (S::kIsKMajor) {
-                Branch::stage(loader, kRealWidth, kStoredDepth, [&](int n, int at) { return address(w, round, branch, n, from + at); });
-              } else {
-                Branch::stage(loader, kStoredDepth, kRealWidth, [&](int at, int n) { return address(w, round, branch, n, from + at); });
-              }
-            }
-            staged += kStoredDepth;
-            const u32 began = clock();
-            while (u32(clock()) - began < S::kBranches * Branch::kBytes / 14 && !ring::has_room(w)) __nanosleep(40);
-          }
-          __syncwarp();
-        }
-        ring::produce(w, [&](char* tile) {
-          MPK_UNROLL for (int branch = 0; branch < S::kBranches; ++branch) {
-            const Branch part{tile + branch * Branch::kBytes};
-            if constexpr (S::kIsKMajor) {
-              part.fill(loader, kRealWidth, depth,
-                        [&](int n, int at) { return address(w, round, branch, n, k + at); });
-            } else {
-              part.fill(loader, depth, kRealWidth,
-                        [&](int at, int n) { return address(w, round, branch, n, k + at); });
-            }
-          }
-        });
-      }
-    }
-  }
-
   static constexpr int kTiles = (kBlocks + kTileBlocks - 1) / kTileBlocks;
-  static constexpr bool kLoadsPairs = sizeof(Weight) == 2 && kGroups % 2 == 0 && (S::kRows > 8 || kExperiment & 4);
+  static constexpr bool kLoadsPairs = sizeof(Weight) == 2 && kGroups % 2 == 0;
   static constexpr int kFragments = 4 * kAlongK;  // of eight along k, in a block
 
   static MPK_INLINE Branch branch_of(char* tile, int group) {
@@ -165,7 +78,9 @@ struct ProductBlocks {
 
   // Sixteen along k of two groups of 16-bit weights, as a tensor core takes them: no register needs moving.
   static MPK_INLINE void load_pair(u32 (&to)[4], u32 lane, char* tile, u32 slice, int pair, u32 k, u32 step) {
-    const auto of_side = [&](auto place) { return place(2 * pair) + lane / 8 % 2 * (place(2 * pair + 1) - place(2 * pair)); };
+    const auto of_side = [&](auto place) {
+      return place(2 * pair) + lane / 8 % 2 * (place(2 * pair + 1) - place(2 * pair));
+    };
     const u32 branch = of_side([](int group) { return group / kBranchGroups * Branch::kBytes; });
     const u32 column = slice * kWidth + of_side([](int group) { return group % kBranchGroups * 8; });
     const u32 from = S::kIsKMajor ? Branch{tile}.from_row(column).address(lane % 8, k + lane / 16 * 8, step)
@@ -190,7 +105,9 @@ struct ProductBlocks {
   template <class Routine>
   static MPK_INLINE auto spills_of(Worker& w, Addresses addresses, int task, int round) {
     if constexpr (S::kIsLossless) {
-      return [=, &w](int branch, int slot) { return Routine::spilled(w, addresses, task)(w, round, branch, slot); };
+      return [=, &w](int branch, int slot) {
+        return Routine::spilled(w, addresses, task)(w, round, branch, slot);
+      };
     } else {
       return nullptr;
     }
@@ -215,10 +132,12 @@ struct ProductBlocks {
       if (pair + 1 < kPairs) load(pair + 1);  // no load moves up across the branch for escapes
       const int branch = pair / kBranchPairs;
       u32 a[8];
-      Packed::decode(a, lane, coded[pair], k_scales[branch], [&](u32 slot) { return spilled(branch, int(slot)); });
+      Packed::decode(a, lane, coded[pair], k_scales[branch],
+                     [&](u32 slot) { return spilled(branch, int(slot)); });
       if constexpr (kUsesMma) {
         float run[kRowBlocks][4] = {};
-        MPK_UNROLL for (int at = 0; at < kFragments; at += 2) multiply_pair(sums, run, pair, at, a + 2 * at, rows);
+        MPK_UNROLL for (int at = 0; at < kFragments; at += 2)
+            multiply_pair(sums, run, pair, at, a + 2 * at, rows);
         add_run(sums, run, pair, 0, scale);
       } else {
         MPK_UNROLL for (int at = 0; at < 8; ++at) {
@@ -235,8 +154,8 @@ struct ProductBlocks {
   }
 
   // Sixteen along k, from fragment `at` on. With scales, the products go to the sums of their run.
-  static MPK_INLINE void multiply_pair(Sums& sums, float (&run)[kRowBlocks][4], int pair, int at, const u32* a,
-                                       const u32 (&rows)[kRowBlocks][kFragments]) {
+  static MPK_INLINE void multiply_pair(Sums& sums, float (&run)[kRowBlocks][4], int pair, int at,
+                                       const u32* a, const u32 (&rows)[kRowBlocks][kFragments]) {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
       ptx::mma<X>(S::kScaleSpan ? run[block] : sums.of_pair[pair][block][at / 2 % kChains], a[0], a[1], a[2],
                   a[3], rows[block][at], rows[block][at + 1]);
@@ -244,7 +163,8 @@ struct ProductBlocks {
   }
 
   template <class Scale>
-  static MPK_INLINE void add_run(Sums& sums, const float (&run)[kRowBlocks][4], int pair, int k, Scale scale) {
+  static MPK_INLINE void add_run(Sums& sums, const float (&run)[kRowBlocks][4], int pair, int k,
+                                 Scale scale) {
     MPK_UNROLL for (int side = 0; S::kScaleSpan && side < 2 && 2 * pair + side < kGroups; ++side) {
       const float factor = scale(2 * pair + side, k);
       MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
@@ -267,7 +187,8 @@ struct ProductBlocks {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
     MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
       MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
-        if (!kLoadsPairs && group % kAlongN == 0) load_weights(words[group / kAlongN], lane, tile, slice, group, k);
+        if (!kLoadsPairs && group % kAlongN == 0)
+          load_weights(words[group / kAlongN], lane, tile, slice, group, k);
       }
       const auto weights = [&](int side, int at) {
         const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
@@ -282,7 +203,8 @@ struct ProductBlocks {
           if constexpr (kLoadsPairs) {
             load_pair(a, lane, tile, slice, pair, k, at * 8);
           } else {
-            a[0] = weights(0, at), a[1] = weights(1, at), a[2] = weights(0, at + 1), a[3] = weights(1, at + 1);
+            a[0] = weights(0, at), a[1] = weights(1, at), a[2] = weights(0, at + 1),
+            a[3] = weights(1, at + 1);
           }
           multiply_pair(sums, run, pair, at, a, rows);
         }
@@ -341,7 +263,8 @@ struct ProductBlocks {
             two = decode_two<Routine>(lane, tile, group, k, step);
           }
           const float factor = scale(group, step / 32 * 32);
-          MPK_UNROLL for (int row = 0; row < kRows; ++row) add_two(sums.of_group[group][row], two, factor, pairs[row]);
+          MPK_UNROLL for (int row = 0; row < kRows; ++row)
+              add_two(sums.of_group[group][row], two, factor, pairs[row]);
         }
       }
     }

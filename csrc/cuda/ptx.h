@@ -51,8 +51,6 @@ MPK_INLINE void store_relaxed(char* to, const u32* from) {
 
 MPK_INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
-MPK_INLINE void prefetch_to_l2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
-
 MPK_INLINE u32 load_acquire(const char* from) {
   u32 value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
@@ -92,15 +90,6 @@ MPK_INLINE bool barrier_has_passed(u32 barrier, u32 parity) {
   return passed;
 }
 
-MPK_INLINE bool barrier_test(u32 barrier, u32 parity) {
-  u32 passed;
-  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-               : "=r"(passed)
-               : "r"(barrier), "r"(parity)
-               : "memory");
-  return passed;
-}
-
 // Weights are read once, so they leave L2 first, and activations and gains stay.
 MPK_INLINE u64 evict_first() {
   u64 policy;
@@ -110,10 +99,6 @@ MPK_INLINE u64 evict_first() {
 
 // Copies 16 bytes, or writes as many zeros.
 MPK_INLINE void copy_async(u32 to, const void* from, bool is_real, u64 policy) {
-  if constexpr (kExperiment & 8)
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(to),
-               "l"(from), "r"(is_real ? 16 : 0), "l"(policy));
-  else
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),
                "l"(from), "r"(is_real ? 16 : 0), "l"(policy));
 }
@@ -125,23 +110,10 @@ MPK_INLINE void copy_async(u32 to, const void* from, bool is_real) {
 }
 
 MPK_INLINE void copy_word_async(u32 to, const void* from, bool is_real) {
-  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(is_real ? 4 : 0)
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(is_real ? 4 : 0)
                : "memory");
 }
-
-// Hopper's copy engine, whose copies do not queue behind the loaders'. Each counts its bytes at a barrier.
-MPK_INLINE void copy_in_bulk(u32 to, const void* from, u32 bytes, u32 barrier) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-               "l"(from), "r"(bytes), "r"(barrier)
-               : "memory");
-}
-
-MPK_INLINE void barrier_expect_bytes(u32 barrier, u32 bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-}
-
-// Puts the copy engine's later accesses after this thread's earlier ones, and those that it has synchronised with.
-MPK_INLINE void order_bulk_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
 MPK_INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -20,8 +20,6 @@ MPK_INLINE void await(Worker& w, u32 barrier, u32 parity) {
     w.wait_while([&] { return !ptx::barrier_has_passed(barrier, parity); });
 }
 
-MPK_INLINE bool has_room(const Worker& w) { return ptx::barrier_test(empty(w.next.tile), w.next.parity ^ 1); }
-
 // For loaders. A hand-off between SMs queues behind the loads under way, so their number is capped.
 template <class Fill>
 MPK_INLINE void produce(Worker& w, Fill fill) {
@@ -108,16 +106,6 @@ struct Tile {
   template <int kLanes>
   MPK_INLINE Pack<T, kLanes> get(u32 row, u32 column, u32 step = 0) const {
     return load_plain<Pack<T, kLanes>>(ptx::shared_pointer<char>(address(row, column, step)));
-  }
-
-  // Asks L2 for what `fill` will copy.
-  template <class Source>
-  static MPK_INLINE void stage(u32 loader, int rows, int columns, Source source) {
-    constexpr int kLine = 128 / sizeof(T), kLines = ceil_div(kColumns, kLine);
-    MPK_ROLLED for (u32 at = loader; at < kRows * kLines; at += kLoaders) {
-      const u32 row = at / kLines, column = at % kLines * kLine;
-      if (row < rows && column < columns) ptx::prefetch_to_l2(source(row, column));
-    }
   }
 
   // Starts to copy `rows` by `columns` elements from `source(row, column)`; the rest become zeros.

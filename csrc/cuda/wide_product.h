@@ -14,17 +14,15 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
 
   template <class Routine>
   static MPK_INLINE void stream(Worker& w, Addresses addresses, int task) {
-    Blocks::template stream<Routine>(w, addresses, task, place(task, 0) / S::kPackedK);
+    Blocks::template stream<Routine>(w, addresses, task, place(task, 0));
   }
 
   // Sends for the first slabs, which then travel during the prologue.
   template <class Routine>
   static MPK_INLINE void begin(Worker& w, Addresses addresses, int task, Local<float> sums) {
     const auto x = Routine::operand(w, addresses, task);
-    if constexpr (kInBulk) {
-      if (lane_id() < kWarpCopies) ptx::order_bulk_copies();
-    }
-    MPK_UNROLL for (int slab = 0; slab < S::kSlabs - 1; ++slab) send_for(w, x, task, slab, sums, slab);
+    MPK_UNROLL for (int slab = 0; slab < S::kSlabs - 1; ++slab)
+        send_for(w, x, task, slab, buffer(sums, slab));
   }
 
   template <class Routine, class Scales>
@@ -43,22 +41,15 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
     typename Blocks::Sums own = {};
     int now = 0, free = S::kSlabs - 1;
     MPK_ROLLED for (int slab = 0; slab < kSlabCount; ++slab) {
-      if constexpr (kInBulk) {
-        w.sync();
-        send_for(w, x, task, slab + S::kSlabs - 1, sums, free);
-        while (!ptx::barrier_has_passed(slab_barrier(now), w.slab_parities >> now & 1)) {}
-        w.slab_parities ^= 1 << now;
-      } else {
-        ptx::wait_for_groups<S::kSlabs - 2>();
-        w.sync();
-        send_for(w, x, task, slab + S::kSlabs - 1, sums, free);
-      }
+      ptx::wait_for_groups<S::kSlabs - 2>();
+      w.sync();
+      send_for(w, x, task, slab + S::kSlabs - 1, buffer(sums, free));
       const X* rows = buffer(sums, now) + first_row * S::kXPitch;
       MPK_ROLLED for (int at = 0; at < S::kSlabDepth; at += S::kTileDepth) {
         const int first_k = place(task, slab) + at;
         if (!kIsEven && first_k >= S::kDepth) break;
         ring::consume(w, [&](char* tile) {
-#pragma unroll(S::kIsLossless && !(kExperiment & 64) ? 1 : S::kTileDepth)
+#pragma unroll(S::kIsLossless ? 1 : S::kTileDepth)
           for (int step = 0; step < S::kTileDepth; step += kTurns * S::kBlock) {
             const int k = step + turn * S::kBlock;
             if (!kIsEven && first_k + k >= S::kDepth) break;
@@ -66,7 +57,8 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
               const int column = slice * kWarpWidth + Blocks::column_of(group, lane);
               return S::scale(scales, round, column, first_k + k + within);
             };
-            Blocks::template multiply_block<Routine>(own, lane, rows + at + k, tile, slice, k, scale, spilled);
+            Blocks::template multiply_block<Routine>(own, lane, rows + at + k, tile, slice, k, scale,
+                                                     spilled);
           }
         });
       }
@@ -89,11 +81,9 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
   static constexpr bool kIsEven = S::kDepth % S::kSlabDepth == 0;
   static constexpr int kChunk = kChunkBytes / sizeof(X), kRowChunks = S::kSlabDepth / kChunk;
 
-  static constexpr bool kInBulk = (kExperiment & 1) && ptx::kIsHopperOrLater && kIsEven;
-  static constexpr int kWarpCopies = ceil_div(S::kRows, kWarps);
-
+  // Where a slab starts along k. Each task begins at another, which is 2% faster than all in step.
   static MPK_INLINE int place(int task, int slab) {
-    return ((kExperiment & 2) && kIsEven && S::kIsKMajor ? u32(slab + task) % kSlabCount : slab) * S::kSlabDepth;
+    return (kIsEven && S::kIsKMajor ? u32(slab + task) % kSlabCount : slab) * S::kSlabDepth;
   }
 
   static MPK_INLINE X* buffer(Local<float> sums, int number) {
@@ -102,22 +92,11 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
 
   // Past the depth, x is zero. Rows past the last hold junk, whose sums nothing reads.
   template <class Address>
-  static MPK_INLINE void send_for(Worker& w, Address x, int task, int slab, Local<float> sums, int number) {
-    X* to = buffer(sums, number);
+  static MPK_INLINE void send_for(Worker& w, Address x, int task, int slab, X* to) {
     constexpr int kCount = S::kRows * kRowChunks;
     constexpr bool kWholeRows = kThreads % kRowChunks == 0;
     const u32 thread = thread_id();
     __builtin_assume(thread < kThreads);
-    if constexpr (kInBulk) {
-      if (slab >= kSlabCount) return;
-      constexpr int kBytes = S::kSlabDepth * sizeof(X);
-      const u32 row = thread / 32 * kWarpCopies + thread % 32;
-      if (thread == 0) ptx::barrier_expect_bytes(slab_barrier(number), S::kRows * kBytes);
-      if (thread % 32 < kWarpCopies && row < S::kRows)
-        ptx::copy_in_bulk(ptx::shared_address(to + row * S::kXPitch), x(w, row, place(task, slab)), kBytes, slab_barrier(number));
-      __syncwarp();
-      return;
-    }
     if (slab < kSlabCount) {
       MPK_UNROLL for (int first = 0; first < kCount; first += kThreads) {
         if (first + kThreads > kCount && first + thread >= kCount) break;

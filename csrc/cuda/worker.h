@@ -27,8 +27,6 @@ MPK_INLINE char* resolve(AddressRow address) {
   return buffer_pointers()[address.buffer] + offset_of(address);
 }
 
-MPK_INLINE u32 slab_barrier(int slab) { return ptx::shared_address(shared_memory + kPointersAt - 48 + slab * 8); }
-
 // A stage's buffers. Lane i holds the address of buffer i, so the whole warp must ask together.
 struct Addresses {
   char* held;
@@ -62,7 +60,7 @@ struct Worker {
   u32 has_given_up = false;  // a bool would be kept in several registers, one for each width
   RingCursor next, oldest_in_flight;
   int in_flight = 0;
-  u32 starved_ns = 0, hidden_zero = 0, slab_parities = 0;
+  u32 starved_ns = 0, hidden_zero = 0;
 
   MPK_INLINE char* arena() const { return launch.buffers[kBuffers - 1]; }
   MPK_INLINE const Table& table() const {

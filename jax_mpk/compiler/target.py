@@ -30,7 +30,7 @@ class Tuning:
     summed_bytes: int = 40 * KB  # of partial sums that each reader adds up: 1.1 us, against 0.3 unsplit
     summing_stage: int = 500  # what a stage for the others takes, beyond its hop and its traffic
     polled_parts: int = 16  # a reader of more spills registers
-    cleared_bytes: int = 8192 * KB  # of mailboxes, which take 3 us to clear; in a plan with more,
+    cleared_bytes: int = 8192 * KB  # of mailboxes, which take 3 us to clear; in a wide plan with more,
     counted_bytes: int = 128 * KB  # those of this size go behind a counter
 
     # Products.
@@ -48,13 +48,12 @@ class Tuning:
     spare_bytes: int = 8 * KB  # of a product's shared memory, for its generated phases
 
     # Wide products.
-    experiment: int = 0
-    slabs: int = 3
-    short_k: float = 1.12
     wide_rows: int = 64  # at most
-    wide_from_rows: int = 9
+    wide_from_rows: int = 8  # one tensor core's worth; Qwen3-8B gains from there on
     wide_margin: int = 0  # by which one must win
     warp_sums: int = 48  # in each thread's registers
+    slabs: int = 3  # of x in shared memory, at most
+    short_run_penalty: float = 1.12  # measured, for tiles that take under 128 bytes of each row
     l2_rate: int = 42  # of weights and x together, with every SM reading
     wide_round_time: int = 1200  # the first slab's trip, the sum over the warps, and the epilogue
     # Cycles: for each tile, each slab, a tensor core's instruction, a load of 512 bytes, a pair decoded.
@@ -114,7 +113,7 @@ class Target:
         if self.platform == "cpu":
             tuning = replace(tuning, warps=1)
         elif self.arch < 90:  # ptxas needs more registers for the same code
-            tuning = replace(tuning, fetch_registers=48)
+            tuning = replace(tuning, fetch_registers=48, warp_sums=36)
         # With little shared memory, smaller tiles keep the ring deep.
         return tuning if self.shared_bytes >= 128 * KB else replace(tuning, tile_bytes=8 * KB)
 

@@ -55,10 +55,10 @@ def test_matrices_that_are_read_for_padding_are_noted(experts, text):
 
 
 def test_large_scratch_is_noted():
-    def layers(x, w):
-        return jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ w), x)
+    def layer(x, up, down):
+        return jnp.tanh(x @ up) @ down
 
-    assert "of scratch" in slow_paths(layers, array(16, 16384, dtype=BF16), array(16384, 16384, dtype=BF16))
+    assert "of scratch" in slow_paths(layer, array(8, 64), array(64, 1 << 20), array(1 << 20, 64))
 
 
 def test_arithmetic_far_beyond_its_operands_is_noted():
@@ -95,7 +95,10 @@ def test_a_pool_of_pages_that_cannot_fill_every_row_is_not_slow():
         is_visible = jnp.arange(keys.shape[1]) < lengths[:, None, None]
         return jnp.einsum("bhs,bsd->bhd", jax.nn.softmax(jnp.where(is_visible, scores, -1e30)), values)
 
-    pool, tables = array(2048, 64, 128, dtype=BF16), (array(16, 2048, dtype="int32"), array(16, dtype="int32"))
+    pool, tables = (
+        array(2048, 64, 128, dtype=BF16),
+        (array(16, 2048, dtype="int32"), array(16, dtype="int32")),
+    )
     assert not slow_paths(attend, array(16, 8, 128, dtype=BF16), pool, pool, *tables)
 
 

@@ -163,13 +163,21 @@ def reused(plan):
     return sorted(plan.memory.in_workspace, key=plan.memory.lifetimes.get)
 
 
+def end_to_end(plan):
+    return plan.memory.offsets | {box: at + 1 << 20 for at, box in enumerate(plan.tasks.mailboxes)}
+
+
 WORKSPACE_FAULTS = {
     "may overwrite": lambda p: with_offset(p, reused(p)[1], p.memory.offsets[reused(p)[0]]),
     "over another buffer": lambda p: with_offset(p, reused(p)[1], p.memory.offsets[reused(p)[0]] + 128),
     "outside the workspace": lambda p: {
         "memory": replace(p.memory, workspace_bytes=p.memory.workspace_bytes - 128)
     },
-    "which no counter announces": lambda p: {"counted": p.schedule.counted - {p.schedule.stages[0]}},
+    "in the wrong buffer": lambda p: {"counted": p.schedule.counted - {p.schedule.stages[0]}},
+    "which no counter announces": lambda p: {
+        "counted": frozenset(),
+        "memory": replace(p.memory, in_workspace=frozenset(), offsets=end_to_end(p), arena_bytes=1 << 30),
+    },
 }
 
 

@@ -66,6 +66,9 @@ def test_64_rows_are_measured(batch, tokens):
     assert timing.tokens_per_second == pytest.approx(64e6 / timing.step_us)
 
 
+PACKED = {"hidden_size": 512, "intermediate_size": 528, "vocab_size": 1024, "tie_word_embeddings": True}
+
+
 @slow
 @pytest.mark.parametrize(
     ("changes", "dtype", "quantize", "features"),
@@ -76,6 +79,8 @@ def test_64_rows_are_measured(batch, tokens):
         (EXPERTS, "bfloat16", None, {"batch": 3}),
         (EXPERTS, "bfloat16", None, {"batch": 2, "tokens": 8, "page_size": 5}),
         (EXPERTS | {"tie_word_embeddings": True}, "float32", "int4", {}),
+        (PACKED, "bfloat16", "lossless", {"batch": 2, "tokens": 8}),
+        (EXPERTS | PACKED | {"moe_intermediate_size": 256}, "bfloat16", "lossless", {}),
     ],
 )
 def test_each_feature_is_measured(changes, dtype, quantize, features):

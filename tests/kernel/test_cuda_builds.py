@@ -45,6 +45,10 @@ def test_a_step_builds_for_each_card(card, shape, batch):
     assert_builds_and_fits(program_for(card, shape, batch), card)
 
 
+def test_packed_weights_build():
+    assert_builds_and_fits(program_for("a100", "llama-3.2-1b", quantize="lossless"), "a100")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ARCHES)
 @pytest.mark.parametrize(
@@ -63,8 +67,11 @@ def test_other_sizes_and_types_build_for_every_card(card, shape, batch, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", ARCHES)
-@pytest.mark.parametrize(("batch", "quantize"), [(32, None), (64, None), (48, "fp8"), (64, "int4")])
-def test_many_rows_build_for_every_card(card, batch, quantize):
+@pytest.mark.parametrize(
+    ("batch", "quantize"),
+    [(32, None), (64, None), (48, "fp8"), (64, "int4"), (1, "lossless"), (8, "lossless"), (64, "lossless")],
+)
+def test_many_rows_and_formats_build_for_every_card(card, batch, quantize):
     assert_builds_and_fits(program_for(card, "qwen3-8b", batch, quantize=quantize), card)
 
 

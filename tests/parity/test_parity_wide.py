@@ -52,7 +52,8 @@ def test_random_shapes_are_exact(seed):
 @pytest.mark.parametrize(
     ("variant", "dtype", "batch"),
     [
-        ("cache=paged", "bfloat16", 20),
+        ("default", "bfloat16", 9),
+        slow("cache=paged", "bfloat16", 20),
         slow("weights=int8_groups", "float16", 64),
         slow("weights=nibbles,cache_type=int8", "bfloat16", 33),
         slow("mlp=ragged", "bfloat16", 16),

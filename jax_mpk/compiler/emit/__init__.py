@@ -66,7 +66,6 @@ def _includes(kinds: list[str]) -> list[str]:
 def _constants(schedule: Schedule, memory: Memory, target: Target, streaming_routines: int) -> dict[str, int]:
     shared = memory.shared
     return {
-        "Experiment": target.tuning.experiment,
         "Workers": target.workers,
         "Warps": target.tuning.warps,
         "LoaderWarps": target.tuning.loader_warps if shared.tiles else 0,

@@ -1,4 +1,4 @@
-"""A matrix that `jax_mpk.pack` made: one element of it, and its stream of blocks. csrc/lossless.h decodes it."""
+"""A matrix that `jax_mpk.pack` made: one element of it, and its stream of blocks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -73,7 +73,9 @@ class LosslessStream(Stream):
     def address(self) -> Index:
         """As if it were not packed."""
         *stack, rows, columns, _ = self.raw.attr.shape
-        return flatten((*self.raw.indices[:-3], self.row, self.column), (*stack, rows * BLOCK, columns * BLOCK))
+        return flatten(
+            (*self.raw.indices[:-3], self.row, self.column), (*stack, rows * BLOCK, columns * BLOCK)
+        )
 
     @property
     def stack_vars(self) -> frozenset[Var]:
@@ -87,7 +89,9 @@ class LosslessStream(Stream):
     def mapped(self, change: Change) -> "LosslessStream":
         row, column = (change(from_index(index)) for index in (self.row, self.column))
         return LosslessStream(
-            *(change(each) for each in (self.raw, self.changed, self.fresh)),
+            change(self.raw),
+            change(self.changed),
+            change(self.fresh),
             self.decode,
             Sides(*map(change, self.sides)),
             as_index(row) or clamp(row, self.row.lo, self.row.hi),
@@ -96,7 +100,11 @@ class LosslessStream(Stream):
 
     def runs_along(self, rows: Var, columns: Var) -> bool:
         """Whether these run through whole blocks of one matrix, the first down it and the second across."""
-        if not self.stack_vars.isdisjoint((rows, columns)) or rows in self.column.vars or columns in self.row.vars:
+        if (
+            not self.stack_vars.isdisjoint((rows, columns))
+            or rows in self.column.vars
+            or columns in self.row.vars
+        ):
             return False
         return _runs_through_blocks(self.row, rows) and _runs_through_blocks(self.column, columns)
 

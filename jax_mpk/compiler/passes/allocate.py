@@ -1,4 +1,4 @@
-"""Allocate: numbers the kernel's parameters, lays out its scratch and the tasks' locals, and sizes the ring."""
+"""Allocate: numbers the kernel's parameters, lays out scratch and locals, and sizes the ring."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -47,7 +47,7 @@ def allocate(tasks: Tasks, schedule: Schedule, target: Target, profile: bool = F
             end += round_up(local.nbytes, CHUNK_BYTES)
         local_bytes = max(local_bytes, round_up(end, LINE_BYTES))
 
-    ringless = SharedMemory(0, 0, 0, local_bytes, (2 * target.tuning.ring_tiles + 6) * _BARRIER_BYTES, buffers)
+    ringless = SharedMemory(0, 0, 0, local_bytes, 2 * target.tuning.ring_tiles * _BARRIER_BYTES, buffers)
     return Memory(
         parameters=parameters,
         table=table,

@@ -12,7 +12,8 @@ def counted_stages(tasks: Tasks, tuning: Tuning) -> frozenset[Stage]:
     calls = [stage.call for stage in tasks.stages if stage.call]
     copied = {mailbox for call in calls for mailbox in call.copied}  # a copy cannot poll
     polled = {read for stage in tasks.stages for read in stage.primitive_reads}  # loaders await no counter
-    is_worthwhile = sum(mailbox.nbytes for mailbox in tasks.mailboxes) > tuning.cleared_bytes
+    # With few rows, the longer hand-offs cost more than clearing does.
+    is_worthwhile = bool(copied) and sum(box.nbytes for box in tasks.mailboxes) > tuning.cleared_bytes
 
     def is_counted(mailbox: Mailbox) -> bool:
         is_large = is_worthwhile and mailbox.nbytes >= tuning.counted_bytes

@@ -30,7 +30,7 @@ def lay_out_workspace(
     for position, stage in enumerate(schedule.stages):
         if stage not in schedule.counted:
             continue
-        known = np.max([np.zeros(workers, np.int32), *map(announced.get, schedule.awaited(stage))], 0)
+        known = np.max([np.zeros(workers, np.int32), *(announced[s] for s in schedule.awaited(stage))], 0)
         announced[stage] = np.maximum(known, end_of(position))
         for mailbox in stage.sent:
             size = round_up(mailbox.nbytes, LINE_BYTES)

@@ -16,7 +16,11 @@ def _as_stored(site: Site, array: Value, own_axes: int) -> Value:
     expr, own = array.expr, axis_indices(array.shape)[-own_axes:]
     while (inner := opened(expr)) is not expr:
         expr = inner
-    if expr.op == "load" and isinstance(expr.attr, Input) and expr.attr.shape[-own_axes:] == array.shape[-own_axes:]:
+    if (
+        expr.op == "load"
+        and isinstance(expr.attr, Input)
+        and expr.attr.shape[-own_axes:] == array.shape[-own_axes:]
+    ):
         chooses = frozenset().union(*(index.vars for index in expr.indices[:-own_axes]))
         if expr.indices[-own_axes:] == own and chooses.isdisjoint(axis_vars(array.shape)[-own_axes:]):
             return array._replace(expr=expr)

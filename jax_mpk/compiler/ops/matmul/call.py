@@ -194,7 +194,7 @@ class WideCall(ProductCall):
 
     def emit(self, routine: RoutinePrinter) -> None:
         warps, slabs = self.tiling.warps, self.tiling.slabs
-        own = {"XPitch": slabs.pitch, "SlabDepth": slabs.depth, "Slabs": slabs.count}
+        own = {"XPitch": slabs.pitch, "SlabDepth": slabs.depth, "Slabs": slabs.number}
         own |= {"RowWarps": warps.along_rows, "ColumnWarps": warps.along_columns, "WarpRows": warps.rows}
         self._declare(routine, "WideProduct", own | {"SumPitch": self.sums.shape[1]})
         routine.addresses("operand", [self.x], "int m, int k", [self.m, self.along])

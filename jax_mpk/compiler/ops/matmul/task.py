@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
@@ -73,7 +74,9 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
 
     owned = apply("and", owns_row, owns_column)
     task.add_epilogue(anchor, (m, n), bindings | {anchor.column: first_column + n.index}, read_sums, owned)
-    call = partial(NarrowCall, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
+    call: Callable[..., ProductCall] = (
+        partial(NarrowCall, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
+    )
     return call(
         whole=product.cost_shape(anchor),
         parts=product.parts,

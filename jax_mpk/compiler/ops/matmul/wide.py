@@ -22,7 +22,7 @@ class WideProduct(Product):
     """Its x is a load of a node that `Operands` made."""
 
     def _best_split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow) -> int:
-        """Parts that a result is made from, such as a cache's new rows, would hold their memory to the end."""
+        """Parts that make a result, such as a cache's new rows, would hold their memory to the end."""
         is_kept = not flow.roots.keys().isdisjoint(_light_readers(flow, anchor.output))
         if is_kept and self.tile(anchor, workers, target):
             return 1

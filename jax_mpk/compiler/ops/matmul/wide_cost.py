@@ -38,7 +38,7 @@ class Warps(NamedTuple):
 class Slabs(NamedTuple):
     """The buffers in shared memory through which x passes."""
 
-    count: int
+    number: int
     depth: int
     pitch: int
 
@@ -107,6 +107,7 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[WideTiling]
 def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
     format, tuning = shape.format, target.tuning
     unit = max(MMA_COLUMNS, format.chunk_width)
+    # Sums for each run of scales, or words that wait to be decoded, take a third of the registers.
     sums = tuning.warp_sums * 2 // 3 if format.scale_span or format.is_lossless else tuning.warp_sums
     for along_rows, along_columns in product((1, 2, 4), (1, 2, 4, 8)):
         own_rows = round_up(ceil_div(rows, along_rows), _MMA_ROWS)
@@ -143,8 +144,9 @@ def _tilings_on(
     round_scales = runs * width * shape.branches * F32.itemsize
     room = target.local_bytes - tuning.spare_bytes // 4 - round_scales
     slab_bytes, row_bytes = held_rows * pitch * _X_BYTES, sum_pitch * F32.itemsize
-    slabs = Slabs(max(2, min(tuning.slabs, min(room, (tuning.slabs + 1) * tuning.tile_bytes) // slab_bytes)), slab_depth, pitch)
-    sum_rows = max(warps.along_k * held_rows, ceil_div(slabs.count * slab_bytes, row_bytes))
+    fitting = min(room, (tuning.slabs + 1) * tuning.tile_bytes) // slab_bytes
+    slabs = Slabs(max(2, min(tuning.slabs, fitting)), slab_depth, pitch)
+    sum_rows = max(warps.along_k * held_rows, ceil_div(slabs.number * slab_bytes, row_bytes))
     if sum_rows * row_bytes > room:
         return
     if runs:
@@ -158,10 +160,10 @@ def _tilings_on(
         groups * tiles * column_bytes * shape.depth * waste(format, width, min(depth, shape.depth), target)
     )
     memory = max(total / workers, task_bytes / tuning.catch_up) / target.worker_bandwidth
-    memory *= (
-        max(1, 0.7 * tuning.tile_bytes / (column_bytes * depth)) ** 0.5
-    )  # the tiles in flight are counted
-    memory *= tuning.short_k if format.k_major and not format.is_lossless and depth * format.weight_bytes < 128 else 1
+    # The tiles in flight are counted, not their bytes, so small ones leave memory idle.
+    memory *= max(1, 0.7 * tuning.tile_bytes / (column_bytes * depth)) ** 0.5
+    if format.k_major and not format.is_lossless and depth * format.weight_bytes < 128:
+        memory *= tuning.short_run_penalty
     busy = _busy_time(warps, shape, depth, slabs, target)
     limits = memory, (task_bytes + x_bytes) / tuning.l2_rate, turns * busy
     time = 0.8 * max(limits) + 0.2 * sum(limits) + turns * tuning.wide_round_time
