@@ -48,6 +48,9 @@ struct ProductShape : StreamedShape<P> {
   static constexpr int kTeams = P::kTeams;  // of warps, which take turns at the tiles
 };
 
+template <class P>
+using GroupedProductShape = ProductShape<P>;
+
 // x passes through kSlabs slabs of kSlabDepth along k. The sums, in rows of kSumPitch, then take their place.
 template <class P>
 struct WideProductShape : StreamedShape<P> {

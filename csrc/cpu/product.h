@@ -127,4 +127,7 @@ struct Product {
   }
 };
 
+template <class S>
+using GroupedProduct = Product<S>;
+
 }  // namespace mpk

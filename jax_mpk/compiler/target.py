@@ -35,6 +35,7 @@ class Tuning:
 
     # Products.
     product_rows: int = 16  # the side of a tensor core's tile; float arithmetic has registers for half
+    product_columns: int = 128  # of one tile, at most
     ring_rate: int = 110  # from the ring into products
     catch_up: float = 1.4  # how far beyond its fair share of bandwidth one SM can pull
     round_time: int = 120  # the barriers and the epilogue between two tiles of columns
@@ -46,6 +47,13 @@ class Tuning:
     team_cycles: tuple[int, int, int, int] = (200, 30, 10, 40)
     held_scales: int = 8192  # by one task
     spare_bytes: int = 8 * KB  # of a product's shared memory, for its generated phases
+
+    # Grouped products.
+    grouped_from_rows: int = 9  # fewer are most likely one token's, which never choose alike
+    most_grouped_rows: int = 4096  # forming crews compares every row with every other
+    grouped_share: float = 0.85  # of the bytes, at most, that crews may be expected to read
+    grouping_time: int = 3000  # for the stages that form them
+    crew_task_bytes: int = 256 * KB  # of weights: about what the ring holds
 
     # Wide products.
     wide_rows: int = 64  # at most
@@ -113,7 +121,7 @@ class Target:
         if self.platform == "cpu":
             tuning = replace(tuning, warps=1)
         elif self.arch < 90:  # ptxas needs more registers for the same code
-            tuning = replace(tuning, fetch_registers=48, warp_sums=36)
+            tuning = replace(tuning, fetch_registers=36, product_columns=96, warp_sums=36)
         # With little shared memory, smaller tiles keep the ring deep.
         return tuning if self.shared_bytes >= 128 * KB else replace(tuning, tile_bytes=8 * KB)
 

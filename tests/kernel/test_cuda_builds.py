@@ -2,6 +2,7 @@
 
 import pytest
 from support.plans import plan_of, shared_program
+from support.tiers import slow, slow_but_for
 
 from jax_mpk import runtime
 from jax_mpk.bench import Workload
@@ -73,6 +74,14 @@ def test_other_sizes_and_types_build_for_every_card(card, shape, batch, dtype):
 )
 def test_many_rows_and_formats_build_for_every_card(card, batch, quantize):
     assert_builds_and_fits(program_for(card, "qwen3-8b", batch, quantize=quantize), card)
+
+
+@pytest.mark.parametrize("card", slow_but_for(ARCHES, ["a100"]))
+@pytest.mark.parametrize(("batch", "quantize"), [(8, None), slow(16, "int4"), slow(16, "lossless")])
+def test_shared_experts_build_for_every_card(card, batch, quantize):
+    program = program_for(card, "qwen3-30b-a3b", batch, quantize=quantize)
+    assert "GroupedProduct" in program.source
+    assert_builds_and_fits(program, card)
 
 
 @pytest.mark.slow

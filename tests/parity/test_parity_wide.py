@@ -56,7 +56,7 @@ def test_random_shapes_are_exact(seed):
         slow("cache=paged", "bfloat16", 20),
         slow("weights=int8_groups", "float16", 64),
         slow("weights=nibbles,cache_type=int8", "bfloat16", 33),
-        slow("mlp=ragged", "bfloat16", 16),
+        slow("mlp=ragged", "float16", 16),  # in bfloat16, some of so many routings are ties
         slow("cache=latent", "bfloat16", 24),
     ],
 )

@@ -47,6 +47,11 @@ def always_wide(target=None):
     return retuned(target or card(), wide_margin=-(10**9), cleared_bytes=0, counted_bytes=0)
 
 
+def always_grouped(target=None):
+    """Rows that gather a matrix each form crews, however little that saves."""
+    return retuned(target or card(), grouped_from_rows=2, grouped_share=1, grouping_time=0)
+
+
 def decode_step(weights, cache, inputs):
     """Greedy, so that integers pass between SMs too. It returns the logits and the token, then the cache."""
     logits, cache = _DECODER.step(weights, cache, inputs)

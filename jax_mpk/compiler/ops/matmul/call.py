@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import Stream
@@ -43,8 +43,12 @@ class ProductCall(Call):
     scales: Local | None  # by round, branch, column and run along k
 
     @property
+    def matrices(self) -> int:
+        return self.whole.groups // self.parts
+
+    @property
     def shape(self) -> str:
-        whole, matrices = self.whole, self.whole.groups // self.parts
+        whole, matrices = self.whole, self.matrices
         matrix = f"{whole.depth * self.parts}x{whole.columns * whole.stride * whole.branches}"
         return matrix if matrices == 1 else f"{matrices}x{matrix}"
 
@@ -83,25 +87,25 @@ class ProductCall(Call):
     def work(self, stage: Stage, target: Target) -> Work:
         held = sum(array.size * array.dtype.itemsize for array in {raw.attr for raw in self.exprs})
         each = self.round.size * self.round_time(target)
-        busy = ceil_div(stage.tasks, stage.workers) * each
+        busy = ceil_div(self.whole.groups * self.row_tiles * self.tiling.strips, stage.workers) * each
         return Work(self.streamed_bytes * self.row_tiles, min(self.streamed_bytes, held), busy)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
         rows, tuning = self.whole.rows, target.tuning
         most = tuning.wide_rows if self.whole.format.uses_mma and target.has_ring else tuning.product_rows
-        if self.row_tiles > 1:
+        if self.row_tiles > 1 and (rows > most or self.streamed_bytes >= _WARNED_BYTES):
             text = f"{rows} rows read the weights {self.row_tiles} times"
             text += f"; a megakernel pays up to {most} rows, so leave larger batches to XLA" * (rows > most)
             matters = target.has_ring and self.streamed_bytes >= _WARNED_BYTES
             yield Note(stage.source, text, is_warning=rows > most and matters)
-        raw, gathers = self.exprs[0], self.whole.groups // self.parts
+        raw, gathers = self.exprs[0], self.matrices
         stack = next(
             (size for size, index in zip(raw.attr.shape, raw.indices, strict=True) if index.reads), 0
         )
         if gathers >= stack > 0 and gathers > tuning.product_rows and self.streamed_bytes >= _WARNED_BYTES:
             yield Note(
                 stage.source,
-                f"{gathers} rows each read a matrix of their own out of {stack}, padding too, "
+                f"{gathers} rows each read a matrix of their own out of {stack}, "
                 "and rows that chose the same one share nothing",
             )
 
@@ -139,10 +143,13 @@ class ProductCall(Call):
             spilled = [weight.spilled_at(_SLOT) for weight in packed]
             routine.addresses("spilled", spilled, "int round, int branch, int slot", [self.round, _SLOT])
 
+    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
+        routine.prologue(out)
+
     def _run(self, routine: RoutinePrinter, out: Printer, *operand: str) -> None:
         sums = out.arrays.name(self.sums)
         scales = out.arrays.name(self.scales) if self.scales else "Local<float>()"
-        routine.prologue(out)
+        self._prologue(routine, out)
         out.add("w.mark(kPrepared);")
         header = "MPK_ROLLED for (int round = 0; round < rounds(w, addresses, task); ++round) {"
         with out.block(header, vars=[self.round]):
@@ -153,6 +160,8 @@ class ProductCall(Call):
 
 @dataclass(frozen=True)
 class NarrowCall(ProductCall):
+    primitive: ClassVar[str] = "Product"
+
     x: Local
 
     def fields(self) -> Mapping[str, object]:
@@ -164,11 +173,42 @@ class NarrowCall(ProductCall):
     def emit(self, routine: RoutinePrinter) -> None:
         ring = routine.memory.shared
         teams = best_teams(self.tiling, self.whole, ring.tiles - ring.in_flight, routine.target)
-        self._declare(routine, "Product", {"XPitch": self.x.shape[1], "Teams": teams})
+        self._declare(routine, self.primitive, {"XPitch": self.x.shape[1], "Teams": teams})
         with routine.task() as out:
             x = out.arrays.name(self.x)
             out.add(f"Primitive::pad({x});")
             self._run(routine, out, x)
+
+
+@dataclass(frozen=True)
+class GroupedCall(NarrowCall):
+    """Its costs are those of the crews that are expected."""
+
+    primitive = "GroupedProduct"
+
+    gathers: int
+    has_work: Expr  # known after the prologue's first step
+    loaders_have_work: Expr
+
+    @property
+    def matrices(self) -> int:
+        return self.gathers
+
+    def fields(self) -> Mapping[str, object]:
+        return {"if": self.has_work, **super().fields()}
+
+    def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
+        return iter(())
+
+    def emit(self, routine: RoutinePrinter) -> None:
+        super().emit(routine)
+        with routine.function("bool has_work") as out:
+            out.add(f"return {out.value(self.loaders_have_work)};")
+
+    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
+        routine.prologue(out, lambda step: step == 0)
+        out.add(f"if (!{out.value(self.has_work)}) return w.mark(kPrepared), w.mark(kStreamed);")
+        routine.prologue(out, lambda step: step > 0)
 
 
 @dataclass(frozen=True)

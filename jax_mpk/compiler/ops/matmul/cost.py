@@ -142,7 +142,7 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
     most_scales = min(tuning.held_scales, room // 2 // F32.itemsize) if runs else 0
     widest = (room - most_scales * F32.itemsize) // (tuning.warps * rows * F32.itemsize)
     if target.has_ring:
-        in_registers = _widest_in_registers(format, rows)
+        in_registers = min(_widest_in_registers(format, rows), tuning.product_columns)
         widest = min(widest, in_registers, int(tuning.tile_bytes / (format.block * format.weight_bytes)))
     for width in range(unit, max(widest // shape.branches, unit) + 1, unit):
         columns = min(width // shape.stride, shape.columns)

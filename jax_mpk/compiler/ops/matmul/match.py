@@ -1,6 +1,7 @@
 """Turns contractions with a large operand into products."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from jax_mpk.compiler.algebra.conditions import Precision
@@ -24,6 +25,7 @@ from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
+from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
 from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
@@ -93,17 +95,25 @@ def _match(matching: Matching, node: Reduce, found: Contraction, operands: Opera
     if not depths:
         return "a contraction too long for 256 tasks to hold uses plain loads"
     x, deferred = product_of(found.others), ONE
+    whole = Product(*head, g, m, n, k, x, stream, format, found.scale, found.group_scale)
+    if len(depths) == 1 and (shared := grouped(editor, whole, target)):
+        editor.redefine(node, load(shared, found.indices))
+        _note_padding(editor, shared)
+        return _without_tensor_cores(format, shared.seat.size)
     if format.x_dtype != F16:  # float16 lacks the range for an unscaled operand
         x, deferred = defer_norm(editor, factorizer.precision, node, x, k)
-    scale = product_of([found.scale, deferred])
-    product = Product(*head, g, m, n, k, x, stream, format, scale, found.group_scale)
+    product = replace(whole, x=x, scale=product_of([found.scale, deferred]))
     pieces = [product]
     if len(depths) > 1:
         pieces = [product.piece(editor, *span) for span in zip((0, depths[0]), depths, strict=True)]
     editor.redefine(node, reduce(partial(apply, "add"), (load(piece, found.indices) for piece in pieces)))
+    return _without_tensor_cores(format, m.size)
+
+
+def _without_tensor_cores(format: Format, rows: int) -> str | None:
     if format.scaling != "after":
         return "weights that are scaled or rounded one by one use no tensor cores"
-    if not format.uses_mma and (m.size > 1 or stream.dtype.itemsize == 1):
+    if not format.uses_mma and (rows > 1 or format.itemsize == 1):
         return "a product whose operands do not both fit bfloat16 or float16 uses no tensor cores"
     return None
 
@@ -217,6 +227,12 @@ def _scale_span(scale: Expr, k: Var, longest: int) -> int | None:
         if k.size % span == 0 and inside not in substitute(scale, {k: run.index * span + inside.index}).vars:
             return span
     return None
+
+
+def _note_padding(editor: Editor, product: Product) -> None:
+    x = editor.open(product.x) or product.x
+    if x.op == "select" and not x.args[0].reads and x.args[0].vars == {product.g} and not x.args[2].reads:
+        editor.note(product.source, f"all {product.g.size} rows meet a matrix, padding too")
 
 
 def _note_dense_experts(editor: Editor, products: Sequence[Product]) -> None:

@@ -8,16 +8,18 @@ from typing import TYPE_CHECKING, Self, cast
 
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.formats.weights import Format
+from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, apply, load
 from jax_mpk.compiler.ir.graph import Change, Node, Pin, axes
-from jax_mpk.compiler.ir.index import Var, indices_of
+from jax_mpk.compiler.ir.index import Var, indices_of, unflatten
+from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import Rewriter
 from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_split, best_tiling, is_cheap_to_sum
-from jax_mpk.compiler.ops.matmul.task import build_task
+from jax_mpk.compiler.ops.matmul.task import Rows, build_task
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -126,6 +128,12 @@ class Product(Operation):
 
     def tile(self, anchor: Anchor, workers: int, target: Target) -> ProductTiling | None:
         return best_tiling(self.cost_shape(anchor), workers, target)
+
+    def rows(self, tiling: ProductTiling, m: Var, task: TaskBuilder) -> Rows:
+        counts = self.g.size, ceil_div(self.m.size, m.size), tiling.strips
+        group, row_tile, strip = unflatten(task.number.index, counts)
+        first, owned = tile_start(row_tile, m, self.m.size)
+        return Rows(group, {self.g: group, self.m: first + m.index}, owned, strip)
 
     def build(self, anchor: Anchor, tiling: Tiling, task: TaskBuilder) -> Call:
         return build_task(self, anchor, cast(ProductTiling, tiling), task)

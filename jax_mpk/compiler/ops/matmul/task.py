@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr, apply, load
-from jax_mpk.compiler.ir.index import ZERO, Var, unflatten
+from jax_mpk.compiler.ir.index import ZERO, Index, Var
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.base import Anchor
@@ -23,16 +23,24 @@ if TYPE_CHECKING:
     from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 
 
+class Rows(NamedTuple):
+    """The part of a product that one task has, but for its columns."""
+
+    group: Index  # whose weights it reads
+    bindings: dict[Var, Index]  # the product's g and m, for each of the task's rows
+    owned: Expr  # whether a row is this task's to store
+    strip: Index
+    narrow_call: Callable[..., ProductCall] = NarrowCall
+
+
 def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: TaskBuilder) -> ProductCall:
     format, branches = product.format, [cast("Product", branch) for branch, _ in anchor.branches]
-    row_tiles, tiles = ceil_div(product.m.size, tiling.rows), ceil_div(anchor.column.size, tiling.columns)
-    group, row_tile, strip = unflatten(task.number.index, (product.g.size, row_tiles, tiling.strips))
+    tiles = ceil_div(anchor.column.size, tiling.columns)
     m, n, k = Var("m", tiling.rows), Var("n", tiling.columns), product.k
     round = Var("round", ceil_div(tiles, tiling.strips))
-    first_row, owns_row = tile_start(row_tile, m, product.m.size)
+    group, bindings, owns_row, strip, narrow_call = product.rows(tiling, m, task)
     # Neighbouring tasks take neighbouring columns at the same time, which keeps DRAM pages open.
     first_column, owns_column = tile_start(round.index * tiling.strips + strip, n, anchor.column.size)
-    bindings = {product.g: group, product.m: first_row + m.index}
 
     if isinstance(tiling, WideTiling):
         x, sums = None, task.local("sums", tiling.sums_shape, F32)
@@ -75,7 +83,7 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
     owned = apply("and", owns_row, owns_column)
     task.add_epilogue(anchor, (m, n), bindings | {anchor.column: first_column + n.index}, read_sums, owned)
     call: Callable[..., ProductCall] = (
-        partial(NarrowCall, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
+        partial(narrow_call, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
     )
     return call(
         whole=product.cost_shape(anchor),
