@@ -13,7 +13,7 @@ from flax import nnx
 from jax_mpk.models import Decoder
 from jax_mpk.models.experts import Mixture
 from jax_mpk.models.matrix import Matrix
-from jax_mpk.packing import pack, unpack
+from jax_mpk.models.quantisation import quantise
 
 
 def settle_routing(model: Decoder) -> None:
@@ -31,7 +31,9 @@ def settle_routing(model: Decoder) -> None:
         return jnp.where(is_free, rows, mark)
 
     if isinstance(table, Matrix):
-        table.hold(marked(table.rows(tokens)))
+        values, scales = quantise(marked(table.rows(tokens)), table.quantize, table.dtype)
+        table.weight.set_value(values)
+        table.scales.set_value(scales)
     else:
         table.embedding.set_value(marked(table.embedding[...]))
 
@@ -49,7 +51,6 @@ def _keep_outputs(module: nnx.Linear | Matrix, kept: jax.Array) -> None:
         parameter, mask = module.weight, kept[:, None]
     else:
         parameter, mask = module.scales, kept[:, None] if module.quantize == "int4" else kept
-    masked = unpack(parameter.get_value()) * mask
-    parameter.set_value(pack(masked) if isinstance(module, Matrix) and module.is_lossless else masked)
+    parameter.set_value(parameter[...] * mask)
     if module.bias is not None:
         module.bias.set_value(module.bias[...] * kept)

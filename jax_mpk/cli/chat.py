@@ -38,7 +38,6 @@ def chat(
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
-    guess_cost: options.GuessCost = None,
 ) -> None:
     """Talk to a model, one line a turn. /reset starts afresh; /exit, Ctrl-D or Ctrl-C leaves."""
     at_keyboard = stdin().isatty()
@@ -47,7 +46,7 @@ def chat(
 
     penalties = repetition_penalty, presence_penalty, frequency_penalty
     choices = checked_choices(Sampling(temperature, top_k, top_p, seed, min_p, *penalties), stop)
-    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size, guess_cost)
+    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size)
     conversation = Chat(
         decoder,
         system=system,
