@@ -13,7 +13,6 @@ from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import FALSE, Expr
 from jax_mpk.compiler.ir.graph import axes
 from jax_mpk.compiler.ir.index import Var, indices_of
-from jax_mpk.compiler.ir.rewrite import loads
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.attention.cost import AttentionTiling, busy_time
 from jax_mpk.compiler.ops.base import Call, Work
@@ -107,7 +106,7 @@ class AttentionCall(Call):
         busy = ceil_div(stage.tasks, stage.workers) * each
         needed = min(self.streamed_bytes, held)
         # Rows that take their pages from one pool can be no fuller, together, than the pool.
-        streamed = needed if len(loads(self.key.raw)) > 1 else self.streamed_bytes
+        streamed = needed if self.key.address.reads else self.streamed_bytes
         return Work(streamed * row_tiles, needed, busy * streamed / self.streamed_bytes)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
