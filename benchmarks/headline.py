@@ -64,13 +64,13 @@ def parse_row(text: str) -> Row:
     return Row(NAMES[shape], model, int(position))
 
 
-def check_step(model: TunedModel, step: Callable[..., Any], *args: Any) -> None:
+def check_step(model: TunedModel, step: Callable[..., Any], *args: Any, expected: Any = None) -> None:
     """A coarse guard against timing a wrong kernel.
 
     The tests' tolerance needs a float32 copy of the weights, and a rounding may change a token's experts.
     """
     most_error, worst_rank = (0.5, 500) if model.has_experts else (0.15, 20)
-    xla_cache, logits = jax.jit(model.forward)(*args)
+    xla_cache, logits = expected or jax.jit(model.forward)(*args)
     cache, token, _ = jax.jit(step)(*args)
     jax_mpk.check(token)
     error = relative_error(*(np.asarray(each[-1][1][:, :, args[-1]]) for each in (cache, xla_cache)))
@@ -115,7 +115,7 @@ def _reserve_memory(has_experts: bool) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
 
 
-def measure_apart(row: Row) -> str:
+def measure_apart(row: Row, measure: Callable[[Row], str] = measure) -> str:
     """In a process of its own, whose end frees the device's memory."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, _reserve_memory, (row.model.has_experts,)) as process:

@@ -1,6 +1,7 @@
 """Measures `jax-mpk serve` over HTTP beside the bare paged step, then soaks it with mixed requests.
 
     python -m benchmarks.serving --shape llama-3.2-1b
+    python -m benchmarks.serving --shape llama-3.2-1b --clients 16 32 64
     python -m benchmarks.serving --model HuggingFaceTB/SmolLM2-135M-Instruct --clients 1 4 --max-tokens 64
 
 The server is a process of its own. A shape gets random weights and a synthetic tokenizer. Each line is JSON.
@@ -36,7 +37,7 @@ from benchmarks.serving_host import host, shape_of
 from jax_mpk.bench import REPEATS, STEPS, Workload
 from jax_mpk.bench.timing import time_loops
 from jax_mpk.cli.loading import device_name
-from jax_mpk.generation import Sampling
+from jax_mpk.generation import MAX_ROWS, Sampling
 from jax_mpk.generation.sizing import PAGE_SIZE
 from jax_mpk.generation.step import compile_loop
 
@@ -136,7 +137,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--context", type=int, help="by default, the server's")
     parser.add_argument("--cache-tokens", type=int, help="by default, the server's")
     parser.add_argument("--batch-sizes", nargs="+", type=int, help="by default, the server's")
-    parser.add_argument("--clients", nargs="+", type=int, default=[1, 8, 16])
+    parser.add_argument("--clients", nargs="+", type=int, default=[1, 8, 16], help=f"up to {MAX_ROWS}")
     parser.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
     parser.add_argument("--prompt-words", type=int, default=120, help="about a token each")
     parser.add_argument("--max-tokens", type=int, default=1024)
@@ -145,6 +146,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--soak-words", type=int, default=3000, help="in the longest of their prompts")
     parser.add_argument("--soak-seconds", type=float, default=90, help="after which no more are sent")
     options = parser.parse_args(argv)
+    if not all(1 <= clients <= MAX_ROWS for clients in options.clients):
+        parser.error(f"--clients must be from 1 to {MAX_ROWS}")
     if min(options.rounds, options.prompt_words, options.soak_words, options.max_tokens - 1) < 1:
         parser.error(
             "--rounds, --prompt-words and --soak-words must be 1 or more, and --max-tokens 2 or more"

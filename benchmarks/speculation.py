@@ -5,6 +5,12 @@
 
 Models are hub names or folders. Without a draft, the guesses come from lookup. Each line compares decoding
 speed with plain decoding of the same prompt under the same engine.
+
+  speedup, tokens_per_step  as the engine runs: it takes plain steps while guessing does not pay
+  guessing_share            the share of its steps that guessed
+  guess_cost                what it took a guessing step to cost, in plain steps
+  always_...                the same figures where every step guesses
+  same_text, repeatable     whether the text is the plain text, and the same in every run
 """
 
 import argparse
@@ -40,10 +46,17 @@ PROMPTS = {
 }
 
 
-def _timed(model: Decoder, prompt: str, repeats: int, **options: Any) -> tuple[Completion, float]:
-    """The median of the tokens kept a second, after one run to warm up."""
-    runs = [jax_mpk.generate(model, prompt, **options) for _ in range(1 + repeats)]
-    return runs[-1], statistics.median(len(run.tokens) / run.statistics.decode_seconds for run in runs[1:])
+def _in_turns(
+    model: Decoder, prompt: str, repeats: int, settings: Sequence[dict[str, Any]]
+) -> list[list[Completion]]:
+    """The runs of each setting, after one to warm up. They take turns, so that a slow spell meets all."""
+    rounds = [[jax_mpk.generate(model, prompt, **one) for one in settings] for _ in range(1 + repeats)]
+    return [list(runs) for runs in zip(*rounds[1:], strict=True)]
+
+
+def _speed(runs: Sequence[Completion]) -> float:
+    """The median of the tokens kept a second."""
+    return statistics.median(len(run.tokens) / run.statistics.decode_seconds for run in runs)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -52,6 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--draft")
+    parser.add_argument("--prompts", nargs="+", choices=PROMPTS, default=list(PROMPTS))
     parser.add_argument("--tree-sizes", nargs="+", type=int, default=[4, 8, 16])
     parser.add_argument("--max-tokens", type=int, default=112, help="by default, a little under the passage")
     parser.add_argument("--temperature", type=float, default=0)
@@ -67,23 +81,31 @@ def main(argv: Sequence[str] | None = None) -> None:
     method = (
         {"draft": jax_mpk.load(options.draft, options.dtype)} if options.draft else {"speculate": "lookup"}
     )
-    common = {name: getattr(options, name) for name in ("max_tokens", "temperature", "engine", "repeats")}
-    for name, prompts in PROMPTS.items():
-        prompt = prompts[require_tokenizer(model).template is None]
-        plain, plain_speed = _timed(model, prompt, seed=0, **common)
-        if options.show_text:
-            print(json.dumps({"prompt": name, "text": plain.text}))
+    common = {name: getattr(options, name) for name in ("max_tokens", "temperature", "engine")}
+    common["seed"] = 0 if options.temperature else None  # with a seed, the cost is estimated in 16 bits
+    for name in options.prompts:
+        prompt = PROMPTS[name][require_tokenizer(model).template is None]
         for size in options.tree_sizes:
-            guessed, speed = _timed(model, prompt, seed=0, tree_size=size, **method, **common)
+            guessing = common | method | {"tree_size": size}
+            settings = [common, guessing, guessing | {"guess_cost": 0}]
+            plain, paced, always = _in_turns(model, prompt, options.repeats, settings)
+            if options.show_text and size == options.tree_sizes[0]:
+                print(json.dumps({"prompt": name, "text": plain[0].text}))
+            counts = paced[0].statistics
             row = {
                 "prompt": name,
                 "tree_size": size,
-                "tokens": len(guessed.tokens),
-                "tokens_per_step": round(guessed.statistics.tokens_per_step, 2),
-                "plain_tokens_per_s": round(plain_speed, 1),
-                "tokens_per_s": round(speed, 1),
-                "speedup": round(speed / plain_speed, 2),
-                "same_text": guessed == plain,
+                "tokens": len(paced[0].tokens),
+                "tokens_per_step": round(counts.tokens_per_step, 2),
+                "guessing_share": round(counts.guessing_steps / counts.steps, 2),
+                "guess_cost": counts.guess_cost,
+                "plain_tokens_per_s": round(_speed(plain), 1),
+                "tokens_per_s": round(_speed(paced), 1),
+                "speedup": round(_speed(paced) / _speed(plain), 2),
+                "always_tokens_per_step": round(always[0].statistics.tokens_per_step, 2),
+                "always_speedup": round(_speed(always) / _speed(plain), 2),
+                "same_text": paced[0] == plain[0],
+                "repeatable": all(run == paced[0] for run in paced),
             }
             print(json.dumps(row), flush=True)
 

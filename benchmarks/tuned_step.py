@@ -6,6 +6,7 @@ Matrices are fused and stored [out, in], the head is the embedding, and the toke
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -82,11 +83,12 @@ class TunedModel:
         layer = sum(map(math.prod, self._matrix_shapes(self.sizes.chosen).values()))
         return 2 * (self.sizes.layers * layer + self.sizes.vocabulary * self.sizes.width)
 
-    def random_arrays(self) -> tuple[Arrays, Cache]:
+    def random_arrays(self, drawn_as: str = "bfloat16") -> tuple[Arrays, Cache]:
+        """A draw in bfloat16 takes only 128 values. One in float32 has tiny ones, as trained weights do."""
         sizes, keys = self.sizes, map(jax.random.key, itertools.count())
 
         def draw(shape: tuple[int, ...], spread: float = 0.02) -> Array:
-            return spread * jax.random.normal(next(keys), shape, jnp.bfloat16)
+            return _normal(next(keys), spread, shape, drawn_as)
 
         def layer() -> Arrays:
             gains = dict.fromkeys(["norm_attention", "norm_ffn"], sizes.width)
@@ -101,6 +103,11 @@ class TunedModel:
         }
         slots = (sizes.batch, sizes.kv_heads, sizes.capacity, sizes.head_size)
         return weights, [(draw(slots, 1), draw(slots, 1)) for _ in range(sizes.layers)]
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _normal(key: Array, spread: float, shape: tuple[int, ...], drawn_as: str) -> Array:
+    return (spread * jax.random.normal(key, shape, drawn_as)).astype(jnp.bfloat16)
 
 
 def _norm(x: Array, gain: Array) -> Array:

@@ -4,6 +4,7 @@
 
 #include "indexing.h"
 #include "launch.h"
+#include "lossless.h"
 #include "pack.h"
 #include "scalar.h"
 #include "streams.h"

@@ -11,18 +11,18 @@ enum class Scaling { kAfter, kFirst, kRounded };
 // Each round multiplies x[kRows, kDepth] by kWidth columns of each of kBranches weights, into
 // sums[kRows, kBranches, kPaddedWidth]. Sizes count weights; addresses count stored elements.
 template <class P>
-struct ProductShape {
+struct StreamedShape {
   using WeightCode = typename P::WeightCode;
   using Weight = typename WeightCode::Stored;
-  using X = typename P::X;                         // float means no tensor cores
-  static constexpr bool kIsKMajor = P::kIsKMajor;  // whether memory runs along k, as in [out, in]
+  using X = typename P::X;                             // float means no tensor cores
+  static constexpr bool kIsKMajor = P::kIsKMajor;      // whether memory runs along k, as in [out, in]
+  static constexpr bool kIsLossless = P::kIsLossless;  // its addresses are then those of blocks
   // How many neighbours along k, and along n, share a stored element.
   static constexpr int kPackedK = P::kPackedK, kPackedN = WeightCode::kParts / kPackedK;
   static constexpr int kRows = P::kRows, kDepth = P::kDepth, kXPitch = P::kXPitch;
   static constexpr int kBranches = P::kBranches, kWidth = P::kWidth, kPaddedWidth = P::kPaddedWidth;
   // Along k, a tile of the ring holds kTileDepth, and a warp takes kBlock at a time.
   static constexpr int kTileDepth = P::kTileDepth, kBlock = P::kBlock;
-  static constexpr int kTeams = P::kTeams;  // of warps, which take turns at the tiles
   static constexpr int kColumns = kBranches * kPaddedWidth, kChunk = kChunkBytes / sizeof(Weight);
   // With a span, scales[round, kBranches, kPaddedWidth, kScalePitch] has a factor for each such run along k.
   static constexpr int kScaleSpan = P::kScaleSpan, kScalePitch = P::kScalePitch;
@@ -41,6 +41,22 @@ struct ProductShape {
       return widen(scales.data[(round * kColumns + column) * kScalePitch + run]);
     }
   }
+};
+
+template <class P>
+struct ProductShape : StreamedShape<P> {
+  static constexpr int kTeams = P::kTeams;  // of warps, which take turns at the tiles
+};
+
+template <class P>
+using GroupedProductShape = ProductShape<P>;
+
+// x passes through kSlabs slabs of kSlabDepth along k. The sums, in rows of kSumPitch, then take their place.
+template <class P>
+struct WideProductShape : StreamedShape<P> {
+  static constexpr int kSlabDepth = P::kSlabDepth, kSlabs = P::kSlabs, kSumPitch = P::kSumPitch;
+  // The warps form a grid over rows and columns, and as many such grids as there are take turns along k.
+  static constexpr int kRowWarps = P::kRowWarps, kColumnWarps = P::kColumnWarps, kWarpRows = P::kWarpRows;
 };
 
 }  // namespace mpk

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jax_mpk.errors import UnsupportedError
     from jax_mpk.generation import Engine, generate
     from jax_mpk.models import load
+    from jax_mpk.packing import pack, unpack
     from jax_mpk.profiler import profile
     from jax_mpk.report import explain
     from jax_mpk.runtime import check, register_handlers
@@ -26,8 +27,10 @@ __all__ = [
     "generate",
     "load",
     "megakernel",
+    "pack",
     "profile",
     "register_handlers",
+    "unpack",
 ]
 
 # Names are imported on first use, so that `jax-mpk --help` does not wait for JAX and Flax.
@@ -41,8 +44,10 @@ _HOMES = {
     "generate": "generation",
     "load": "models",
     "megakernel": "api",
+    "pack": "packing",
     "profile": "profiler",
     "register_handlers": "runtime",
+    "unpack": "packing",
 }
 
 

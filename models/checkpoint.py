@@ -41,6 +41,7 @@ def load(
         name_or_folder: a folder, or a name on the Hugging Face hub.
         dtype: float32, bfloat16 or float16. By default, the checkpoint's own.
         quantize: "int8", "fp8" or "int4", to hold the matrices in that format. They compute in dtype.
+            "lossless" packs bfloat16 matrices in about 12 bits, and changes no weight.
         revision: a branch, tag or commit on the hub.
         on_progress: called after each tensor with the bytes loaded and the bytes in all.
 

@@ -30,6 +30,11 @@ def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
         if isinstance(value, nnx.Param)
     ]
     for index, (module, role, parameter) in enumerate(found):
+        if isinstance(module, Matrix) and module.is_lossless and role == "weight":
+            # Bell-shaped, as trained weights are. Fewer of a uniform draw would escape their window.
+            deviation = module.shape[-1] ** -0.5
+            module.hold(_draw(_key(seed, index), 0.0, deviation, module.shape, module.dtype, is_normal=True))
+            continue
         shape = tuple(parameter.shape)
         parameter.set_value(_draw(_key(seed, index), *_moments(module, role, shape), shape, parameter.dtype))
     return model
@@ -64,9 +69,14 @@ def _key(seed: int, index: int) -> np.ndarray:
     return np.random.SeedSequence([seed, index]).generate_state(2)
 
 
-@partial(jax.jit, static_argnums=(3, 4))
+@partial(jax.jit, static_argnums=(3, 4), static_argnames="is_normal")
 def _draw(
-    key: jax.Array, mean: float, deviation: float, shape: tuple[int, ...], dtype: DTypeLike
+    key: jax.Array,
+    mean: float,
+    deviation: float,
+    shape: tuple[int, ...],
+    dtype: DTypeLike,
+    is_normal: bool = False,
 ) -> jax.Array:
     # A hash of each element's index fuses into one pass. Threefry may hold temporaries of the array's size.
     bits: Any = sum(
@@ -76,4 +86,6 @@ def _draw(
     for word, odd in ((key[0], 0x9E3779B1), (key[1], 0x85EBCA6B), (key[0], 0xC2B2AE35)):
         bits = ((bits ^ bits >> 16) + word) * np.uint32(odd)
     unit = (bits >> 8).astype(jnp.float32) * 2.0**-23 - 1
+    if is_normal:
+        return (mean + deviation * 2**0.5 * jax.lax.erf_inv(unit + 2.0**-24)).astype(dtype)
     return (mean + deviation / _UNIFORM * unit).astype(dtype)

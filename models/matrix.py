@@ -1,4 +1,4 @@
-"""A weight held as [..., out, in], plain or quantised."""
+"""A weight held as [..., out, in], plain, packed or quantised."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from .quantisation import STORED_AS, dequantise, stored_shapes
+from jax_mpk.packing import Packed, pack, unpack
+
+from .quantisation import LOSSLESS, STORED_AS, dequantise, quantise, stored_shapes
 
 
 class Matrix(nnx.Module):
@@ -16,9 +18,15 @@ class Matrix(nnx.Module):
     def __init__(
         self, shape: tuple[int, ...], dtype: DTypeLike, quantize: str | None = None, bias: bool = False
     ) -> None:
-        self.shape, self.quantize = shape, quantize
+        self.shape, self.is_lossless = shape, quantize == LOSSLESS
+        self.quantize = quantize = None if self.is_lossless else quantize
+        if self.is_lossless and jnp.dtype(dtype) != jnp.bfloat16:
+            raise ValueError(
+                f"lossless packs only bfloat16 weights, not {jnp.dtype(dtype).name}: set the dtype."
+            )
         if quantize is None:
-            self.weight = nnx.Param(jnp.zeros(shape, dtype))
+            held = jax.ShapeDtypeStruct(shape, dtype)
+            self.weight = nnx.Param(jax.tree.map(jnp.zeros_like, pack(held) if self.is_lossless else held))
         else:
             values, scales = stored_shapes(quantize, shape)
             self.weight = nnx.Param(jnp.zeros(values, STORED_AS[quantize]))
@@ -28,7 +36,16 @@ class Matrix(nnx.Module):
     @property
     def dtype(self) -> jnp.dtype:
         """The type that it computes in."""
-        return jnp.dtype((self.weight if self.quantize is None else self.scales).dtype)
+        return jnp.dtype((self.weight if self.quantize is None else self.scales).get_value().dtype)
+
+    def hold(self, matrix: jax.Array) -> None:
+        """Replaces the weight."""
+        if self.quantize is None:
+            self.weight.set_value(pack(matrix) if self.is_lossless else matrix)
+        else:
+            values, scales = quantise(matrix, self.quantize, self.dtype)
+            self.weight.set_value(values)
+            self.scales.set_value(scales)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         y = self.multiply("...i,oi->...o", x)
@@ -60,4 +77,10 @@ class Matrix(nnx.Module):
 
 
 def _take(parameter: nnx.Param, chosen: jax.Array | None) -> jax.Array:
-    return parameter[...] if chosen is None else jnp.take(parameter[...], chosen, axis=0, mode="clip")
+    def take(array: jax.Array) -> jax.Array:
+        return array if chosen is None else jnp.take(array, chosen, axis=0, mode="clip")
+
+    held = parameter.get_value()
+    # Of a stack, XLA should unpack only the chosen matrices.
+    is_stack = isinstance(held, Packed) and held.shape != held.matrix_shape
+    return unpack(jax.tree.map(take, held)) if is_stack else take(unpack(held))

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 FORMATS = ("int8", "fp8", "int4")
+LOSSLESS = "lossless"  # no quantisation, but chosen like one
 STORED_AS = {"int8": jnp.int8, "fp8": jnp.float8_e4m3fn, "int4": jnp.uint8}
 LARGEST = {"int8": 127, "fp8": 448, "int4": 8}
 
@@ -17,8 +18,8 @@ _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8)
 
 
 def require_format(name: str | None) -> None:
-    if name is not None and name not in FORMATS:
-        raise ValueError(f"quantize must be one of {', '.join(FORMATS)}, not {name!r}.")
+    if name not in (None, LOSSLESS, *FORMATS):
+        raise ValueError(f"quantize must be one of {LOSSLESS}, {', '.join(FORMATS)}, not {name!r}.")
 
 
 def group_size(inputs: int) -> int:

@@ -33,17 +33,18 @@ class _Wanted:
     transposed: bool
 
     @property
-    def quantised(self) -> Matrix | None:
-        module = self.module
+    def matrix(self) -> Matrix | None:
         return (
-            module
-            if isinstance(module, Matrix) and module.quantize and self.parameter is module.weight
-            else None
+            self.module if isinstance(self.module, Matrix) and self.parameter is self.module.weight else None
         )
 
     @property
+    def quantised(self) -> Matrix | None:
+        return self.matrix if self.matrix and self.matrix.quantize else None
+
+    @property
     def stored_shape(self) -> tuple[int, ...]:
-        shape = tuple(self.parameter.shape if self.quantised is None else self.quantised.shape)
+        shape = tuple(self.parameter.shape if self.matrix is None else self.matrix.shape)
         return shape[::-1] if self.transposed else shape
 
     @property
@@ -109,10 +110,11 @@ def fill(model: Decoder, named: dict[str, Tensor], on_progress: Callable[[int, i
     # Largest first: a transpose holds a tensor twice, and the device has most room at the start.
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         want = wanted[name]
-        if want.quantised is None:
-            want.parameter.set_value(_to_device(named[name], dtype, want.transposed))
-        else:
+        if want.quantised:
             _fill_quantised(want.quantised, named[name], want.transposed)
+        else:
+            hold = want.matrix.hold if want.matrix else want.parameter.set_value
+            hold(_to_device(named[name], dtype, want.transposed))
         done += sizes[name]
         on_progress(done, total)
 

@@ -1,7 +1,9 @@
 // A few rows times a weight, in either layout, read straight from memory.
 #pragma once
 
+#include "cpu/lossless_product.h"
 #include "cpu/simd.h"
+#include "cpu/wide_product.h"
 #include "product_shape.h"
 
 namespace mpk {
@@ -27,6 +29,18 @@ struct Product {
           x[row][part][k] = widen(narrow_x.data[row * S::kXPitch + k * S::kPackedK + part]);
       }
     }
+    if constexpr (S::kIsLossless) {
+      const auto rows = [&](int row, int k) { return x[row][0][k]; };
+      LosslessProduct<S, Routine>::multiply(w, addresses, task, round, rows, scales, sums.data, S::kColumns);
+    } else {
+      multiply_chunks<Routine>(w, addresses, task, round, x, scales, sums);
+    }
+  }
+
+ private:
+  template <class Routine, class Scales>
+  static MPK_INLINE void multiply_chunks(Worker& w, Addresses addresses, int task, int round, const Rows& x,
+                                         Scales scales, Local<float> sums) {
     const auto address = Routine::weights(w, addresses, task);
 #pragma GCC unroll 4
     for (int branch = 0; branch < S::kBranches; ++branch) {
@@ -53,7 +67,6 @@ struct Product {
     }
   }
 
- private:
   // Several columns at once give independent chains of additions, and as many streams from memory.
   template <class Weights, class Scale>
   static MPK_INLINE void along_k(const Rows& x, Weights weights, Scale scale, float* sums) {
@@ -113,5 +126,8 @@ struct Product {
     }
   }
 };
+
+template <class S>
+using GroupedProduct = Product<S>;
 
 }  // namespace mpk

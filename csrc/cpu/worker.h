@@ -36,10 +36,12 @@ struct Worker {
     return {reinterpret_cast<T*>(locals + offset)};
   }
 
-  // A task starts only when its events have fired, and the fence is one of them.
+  // A task starts only when its events have fired, and the fence and the counters are among them.
   void sync() const {}
   void signal_fence() const {}
   void await_fence() const {}
+  void raise(Mailbox<u32>) const {}
+  void await(Mailbox<u32>, int, int) const {}
 
   __attribute__((cold, noinline)) void fail() const {
     u32* word = reinterpret_cast<u32*>(launch.buffers[kBuffers - 1] + kFaultAt);

@@ -103,6 +103,26 @@ MPK_INLINE void copy_async(u32 to, const void* from, bool is_real, u64 policy) {
                "l"(from), "r"(is_real ? 16 : 0), "l"(policy));
 }
 
+// The same for data that other SMs read too, which should stay in L2.
+MPK_INLINE void copy_async(u32 to, const void* from, bool is_real) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(is_real ? 16 : 0)
+               : "memory");
+}
+
+MPK_INLINE void copy_word_async(u32 to, const void* from, bool is_real) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(is_real ? 4 : 0)
+               : "memory");
+}
+
+MPK_INLINE void end_group_of_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// For all but this thread's latest groups.
+template <int kPending>
+MPK_INLINE void wait_for_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 MPK_INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit elements; each lane gives the address of one row.
@@ -116,6 +136,22 @@ MPK_INLINE void load_matrices(u32 (&to)[4], u32 row) {
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row)
+                 : "memory");
+  }
+}
+
+// Two, whose rows the first sixteen lanes give.
+template <bool kTransposed>
+MPK_INLINE void load_matrices(u32 (&to)[2], u32 row) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
+                 : "r"(row)
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(to[0]), "=r"(to[1])
                  : "r"(row)
                  : "memory");
   }

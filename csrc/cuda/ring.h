@@ -64,6 +64,16 @@ MPK_INLINE void consume_in_turns(Worker& w, int count, int team, Use use) {
   w.next = w.next.after(count);
 }
 
+// For all the compute warps at once.
+template <class Use>
+MPK_INLINE void consume(Worker& w, Use use) {
+  await_tile(w, w.next);
+  use(shared_memory + w.next.tile * kTileBytes);
+  __syncwarp();
+  if (lane_id() == 0) ptx::barrier_arrive(empty(w.next.tile));
+  w.next.advance();
+}
+
 }  // namespace ring
 
 // A matrix in the ring. Chunks are permuted within rows, so that eight rows fall in different banks.

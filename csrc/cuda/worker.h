@@ -111,6 +111,18 @@ struct Worker {
     sync();
   }
 
+  MPK_INLINE void raise(Mailbox<u32> counter) const {
+    sync();
+    if (thread_id() == kThreads - 1) ptx::increment_release(counter.address(0));
+  }
+
+  // Each `turn` is another warp's, so that the waits overlap. A barrier must follow.
+  MPK_INLINE void await(Mailbox<u32> counter, u32 workers, int turn) {
+    if (thread_id() == turn % kWarps * 32)
+      wait_while([&] { return ptx::load_acquire(counter.address(0)) != workers - 1; });
+    __syncwarp();
+  }
+
   MPK_INLINE void record(Mark mark, u32 value) const {
     if constexpr (kProfileBuffer >= 0) {
       u32* profile = reinterpret_cast<u32*>(launch.buffers[kProfileBuffer]);

@@ -16,6 +16,7 @@ from jax_mpk.generation.step import Layout, full_precision
 from jax_mpk.models import Cache, Decoder, Span
 from jax_mpk.models.attention import LayerKind
 from jax_mpk.models.caches import LayerCache, capacity_of, read
+from jax_mpk.packing import unpack
 from jax_mpk.tolerance import FLOAT32_TOLERANCE, narrow_tolerance, relative_error
 
 _TOKEN_MARGIN = 8  # in units of a logit's allowed root-mean-square error
@@ -89,7 +90,9 @@ def _run(
 
 def _cast(tree: Any, dtype: Any) -> Any:
     """Quantised values, of one byte each, stay as they are."""
-    return jax.tree.map(lambda array: array if array.dtype.itemsize == 1 else array.astype(dtype), tree)
+    return jax.tree.map(
+        lambda array: array if array.dtype.itemsize == 1 else array.astype(dtype), unpack(tree)
+    )
 
 
 def _written_slot(cache: LayerCache, span: Span) -> jax.Array:

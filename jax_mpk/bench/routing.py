@@ -13,7 +13,7 @@ from flax import nnx
 from jax_mpk.models import Decoder
 from jax_mpk.models.experts import Mixture
 from jax_mpk.models.matrix import Matrix
-from jax_mpk.models.quantisation import quantise
+from jax_mpk.packing import pack, unpack
 
 
 def settle_routing(model: Decoder) -> None:
@@ -31,9 +31,7 @@ def settle_routing(model: Decoder) -> None:
         return jnp.where(is_free, rows, mark)
 
     if isinstance(table, Matrix):
-        values, scales = quantise(marked(table.rows(tokens)), table.quantize, table.dtype)
-        table.weight.set_value(values)
-        table.scales.set_value(scales)
+        table.hold(marked(table.rows(tokens)))
     else:
         table.embedding.set_value(marked(table.embedding[...]))
 
@@ -51,6 +49,7 @@ def _keep_outputs(module: nnx.Linear | Matrix, kept: jax.Array) -> None:
         parameter, mask = module.weight, kept[:, None]
     else:
         parameter, mask = module.scales, kept[:, None] if module.quantize == "int4" else kept
-    parameter.set_value(parameter[...] * mask)
+    masked = unpack(parameter.get_value()) * mask
+    parameter.set_value(pack(masked) if isinstance(module, Matrix) and module.is_lossless else masked)
     if module.bias is not None:
         module.bias.set_value(module.bias[...] * kept)

@@ -38,6 +38,7 @@ def chat(
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
+    guess_cost: options.GuessCost = None,
 ) -> None:
     """Talk to a model, one line a turn. /reset starts afresh; /exit, Ctrl-D or Ctrl-C leaves."""
     at_keyboard = stdin().isatty()
@@ -46,7 +47,7 @@ def chat(
 
     penalties = repetition_penalty, presence_penalty, frequency_penalty
     choices = checked_choices(Sampling(temperature, top_k, top_p, seed, min_p, *penalties), stop)
-    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size)
+    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size, guess_cost)
     conversation = Chat(
         decoder,
         system=system,

@@ -45,6 +45,7 @@ def generate(
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
+    guess_cost: options.GuessCost = None,
 ) -> None:
     """Answer or continue a prompt. The new text goes to stdout, and the figures to stderr."""
     from jax_mpk import generation
@@ -56,7 +57,7 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     if not text:
         raise ValueError("The prompt is empty.")
-    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size)
+    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size, guess_cost)
     if not raw and decoder.tokenizer is not None and decoder.tokenizer.template is None:
         note("This checkpoint has no chat template, so the prompt is continued as raw text.")
     with activity() as shown:
@@ -97,7 +98,8 @@ def report(model: Decoder, completion: Completion) -> None:
         note("Stopped at --max-tokens.")
     cost = completion.statistics
     weights = f" with {model.quantize} weights" if model.quantize else ""
-    speculated = f", {cost.tokens_per_step:.2f} tokens a step" if cost.speculated else ""
+    guessing = f"guessing in {cost.guessing_steps:,} of {cost.steps:,} steps"
+    speculated = f", {cost.tokens_per_step:.2f} tokens a step, {guessing}" if cost.speculated else ""
     note(
         f"engine {cost.engine}, back end {device_name()}, {model.dtype.name}{weights}: "
         f"compile {cost.compile_seconds:.1f} s, prefill {cost.prefill_seconds:.1f} s, "

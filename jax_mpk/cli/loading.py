@@ -20,15 +20,16 @@ def load_models(
     speculate: MethodName | None,
     draft: str | None,
     tree_size: int | None,
+    guess_cost: float | None,
 ) -> tuple[Decoder, dict[str, Any]]:
     """The model, and generate's options for speculation. A draft is loaded in the same dtype and format."""
     from jax_mpk.generation.speculation import require_options
 
     method = speculate and speculate.value
-    require_options(method, draft is not None, tree_size)
+    require_options(method, draft is not None, tree_size, guess_cost)
     model = _load(name_or_folder, dtype, quantize)
     drafter = None if draft is None else _load(draft, dtype, quantize)
-    return model, {"speculate": method, "draft": drafter, "tree_size": tree_size}
+    return model, {"speculate": method, "draft": drafter, "tree_size": tree_size, "guess_cost": guess_cost}
 
 
 def _load(name_or_folder: str, dtype: DTypeName | None, quantize: FormatName | None) -> Decoder:

@@ -23,6 +23,7 @@ class EngineName(StrEnum):
 
 
 class FormatName(StrEnum):
+    lossless = "lossless"
     int8 = "int8"
     fp8 = "fp8"
     int4 = "int4"
@@ -98,10 +99,17 @@ Draft = Annotated[
 TreeSize = Annotated[
     int | None, Option(help="Tokens checked in a step, 2 to 16. By default, 8.", rich_help_panel=_SPECULATION)
 ]
+GuessCost = Annotated[
+    float | None,
+    Option(
+        help="What such a step costs, in plain steps. By default, it is measured. 0 always guesses.",
+        rich_help_panel=_SPECULATION,
+    ),
+]
 Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 16, checked as a tree.")]
 PageSize = Annotated[int | None, Option(help="Keep the cache in pages of so many tokens.")]
 Int8Cache = Annotated[bool, Option("--int8-cache", help="Keep keys and values as int8.")]
-Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 16.")]
+Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 64.")]
 Position = Annotated[int, Option(help="Tokens already in the cache.")]
 Capacity = Annotated[int | None, Option(help="Slots in the cache. By default, the position plus 128.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -44,16 +44,17 @@ def serve(
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
+    guess_cost: options.GuessCost = None,
     max_batch: Annotated[
-        int | None, _size("Requests that decode together. By default 16, or 1 with speculation.", max=16)
+        int | None, _size("Requests that decode together. By default 16, or 1 with speculation.", max=64)
     ] = None,
     batch_sizes: Annotated[
         list[int] | None,
         Option(
             "--batch-size",
             min=1,
-            max=16,
-            help="A smaller batch to compile a kernel for. May be repeated. By default, 1, 4 and 8.",
+            max=64,
+            help="A smaller batch to compile a kernel for. May be repeated. By default, 1, 4, 8, 16 and 32.",
             rich_help_panel="The engine's sizes",
         ),
     ] = None,
@@ -100,7 +101,9 @@ def serve(
                 note(
                     f"warning: whoever can reach {listener.url} may use it, since {KEY_VARIABLE} is not set."
                 )
-            decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size)
+            decoder, speculation = load_models(
+                model, dtype, quantize, speculate, draft, tree_size, guess_cost
+            )
             runner = jax_mpk.Engine(decoder, engine=engine.value, **sizes, **speculation)
             service = Service(runner, name or model, limits, as_kwargs(template_args))
 

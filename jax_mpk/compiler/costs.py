@@ -23,7 +23,7 @@ class StageCosts(NamedTuple):
     bytes_read: int  # of arguments, with every cache full
     bytes_needed: int  # of those, if none were read twice
     bytes_written: int  # to results
-    scratch_bytes: int  # of the mailboxes that it fills
+    scratch_bytes: int  # of the mailboxes that it is the first to fill
     operations: int  # scalar ones in generated code, over all of its tasks
     busy_ns: float  # for its slowest worker, were memory no limit
 
@@ -39,7 +39,9 @@ class Costs:
 
 
 def find_costs(schedule: Schedule, memory: Memory, target: Target) -> Costs:
-    stages = {stage: _stage_costs(stage, target) for stage in schedule.stages}
+    places = {(memory.parameter_of(box), memory.offsets[box]): box for box in _last_to_first(memory)}
+    first_tenants = set(places.values())
+    stages = {stage: _stage_costs(stage, first_tenants, target) for stage in schedule.stages}
     hops: dict[Stage, int] = {}
     for stage in schedule.stages:
         producers = [wait.producer for wait in schedule.waits[stage]]
@@ -52,13 +54,17 @@ def find_costs(schedule: Schedule, memory: Memory, target: Target) -> Costs:
     return Costs(stages, hops, added, needed, needed / rate, around + sum(added.values()))
 
 
-def _stage_costs(stage: Stage, target: Target) -> StageCosts:
+def _last_to_first(memory: Memory) -> list[Mailbox]:
+    return sorted(memory.lifetimes, key=memory.lifetimes.__getitem__, reverse=True)
+
+
+def _stage_costs(stage: Stage, first_tenants: set[Mailbox], target: Target) -> StageCosts:
     call, tuning = stage.call, target.tuning
     work = call.work(stage, target) if call else Work(0, 0, 0)
     streamed = {raw.attr for raws in call.streams.values() for raw in raws} if call else set()
     distinct, requested, polled = Counter[Input](), Counter[Input](), Counter[Mailbox]()
     for read in stage.reads:
-        if isinstance(read.buffer, Mailbox):
+        if isinstance(read.buffer, Mailbox) and not (call and read.buffer in call.copied):
             polled[read.buffer] += _elements(read, stage, by_one_task=True)
         elif isinstance(read.buffer, Input) and read.buffer not in streamed:
             distinct[read.buffer] += _elements(read, stage, by_one_task=False)
@@ -80,7 +86,7 @@ def _stage_costs(stage: Stage, target: Target) -> StageCosts:
         bytes_read=bytes_read,
         bytes_needed=bytes_needed,
         bytes_written=sum(_elements(write, stage, False) * write.buffer.dtype.itemsize for write in results),
-        scratch_bytes=sum(write.buffer.nbytes for write in stage.writes if isinstance(write.buffer, Mailbox)),
+        scratch_bytes=sum(box.nbytes for box in first_tenants.intersection(w.buffer for w in stage.writes)),
         operations=operations * stage.tasks,
         busy_ns=work.busy_ns + ceil_div(stage.tasks, stage.workers) * each_ns,
     )

@@ -100,6 +100,8 @@ def program_of(plan: Plan) -> Program:
         source, table = emit(plan.schedule, memory, target)
 
     results = [result.declared for result in graph.computed]
+    if memory.workspace is not None:
+        results.append(jax.ShapeDtypeStruct((memory.workspace_bytes,), np.uint8))
     if memory.profile is not None:
         results.append(jax.ShapeDtypeStruct((len(stages), target.workers, len(MARKS)), np.uint32))
     computed, inputs = iter(range(len(results))), plan.tasks.inputs

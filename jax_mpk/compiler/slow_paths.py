@@ -59,10 +59,10 @@ def _scratch(costs: Costs) -> Iterator[Note]:
     by_line: Counter[str] = Counter()
     for stage, own in costs.stages.items():
         by_line[stage.source] += own.scratch_bytes
-    if by_line.total() >= _NOTED_SCRATCH_BYTES:
+    if by_line.total() >= max(_NOTED_SCRATCH_BYTES, _NOTED_SHARE * costs.bytes_needed):
         ((source, most),) = by_line.most_common(1)
         total = size(by_line.total())
-        yield Note(source, f"each step clears, writes and reads {total} of scratch, {size(most)} for this")
+        yield Note(source, f"each step writes and reads {total} of scratch, {size(most)} for this")
 
 
 def _copied_state(tasks: Tasks, costs: Costs) -> Iterator[Note]:

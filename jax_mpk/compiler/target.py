@@ -30,9 +30,12 @@ class Tuning:
     summed_bytes: int = 40 * KB  # of partial sums that each reader adds up: 1.1 us, against 0.3 unsplit
     summing_stage: int = 500  # what a stage for the others takes, beyond its hop and its traffic
     polled_parts: int = 16  # a reader of more spills registers
+    cleared_bytes: int = 8192 * KB  # of mailboxes, which take 3 us to clear; in a wide plan with more,
+    counted_bytes: int = 128 * KB  # those of this size go behind a counter
 
     # Products.
     product_rows: int = 16  # the side of a tensor core's tile; float arithmetic has registers for half
+    product_columns: int = 128  # of one tile, at most
     ring_rate: int = 110  # from the ring into products
     catch_up: float = 1.4  # how far beyond its fair share of bandwidth one SM can pull
     round_time: int = 120  # the barriers and the epilogue between two tiles of columns
@@ -44,6 +47,25 @@ class Tuning:
     team_cycles: tuple[int, int, int, int] = (200, 30, 10, 40)
     held_scales: int = 8192  # by one task
     spare_bytes: int = 8 * KB  # of a product's shared memory, for its generated phases
+
+    # Grouped products.
+    grouped_from_rows: int = 9  # fewer are most likely one token's, which never choose alike
+    most_grouped_rows: int = 4096  # forming crews compares every row with every other
+    grouped_share: float = 0.85  # of the bytes, at most, that crews may be expected to read
+    grouping_time: int = 3000  # for the stages that form them
+    crew_task_bytes: int = 256 * KB  # of weights: about what the ring holds
+
+    # Wide products.
+    wide_rows: int = 64  # at most
+    wide_from_rows: int = 8  # one tensor core's worth; Qwen3-8B gains from there on
+    wide_margin: int = 0  # by which one must win
+    warp_sums: int = 48  # in each thread's registers
+    slabs: int = 3  # of x in shared memory, at most
+    short_run_penalty: float = 1.12  # measured, for tiles that take under 128 bytes of each row
+    l2_rate: int = 42  # of weights and x together, with every SM reading
+    wide_round_time: int = 1200  # the first slab's trip, the sum over the warps, and the epilogue
+    # Cycles: for each tile, each slab, a tensor core's instruction, a load of 512 bytes, a pair decoded.
+    wide_cycles: tuple[float, float, float, float, float] = (120, 150, 1.6, 4, 1)
 
     # Attention. 128 slots take one SM 1.7 us, so a hop to share them would gain nothing.
     solo_bytes: int = 128 * KB  # a span of up to this many bytes is not split,
@@ -99,7 +121,7 @@ class Target:
         if self.platform == "cpu":
             tuning = replace(tuning, warps=1)
         elif self.arch < 90:  # ptxas needs more registers for the same code
-            tuning = replace(tuning, fetch_registers=48)
+            tuning = replace(tuning, fetch_registers=36, product_columns=96, warp_sums=36)
         # With little shared memory, smaller tiles keep the ring deep.
         return tuning if self.shared_bytes >= 128 * KB else replace(tuning, tile_bytes=8 * KB)
 

@@ -5,12 +5,14 @@ from .engine import Engine
 from .request import Completion, Logprob, Piece, Request
 from .sampling import Sampling
 from .served import Served
+from .sizing import MAX_BATCH
 from .statistics import Statistics
-from .step import MAX_BATCH
+from .step import MAX_ROWS
 from .text import generate
 
 __all__ = [
     "MAX_BATCH",
+    "MAX_ROWS",
     "Chat",
     "Completion",
     "Engine",

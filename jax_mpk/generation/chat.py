@@ -43,6 +43,7 @@ class Chat:
         speculate: str | None = None,
         draft: Decoder | None = None,
         tree_size: int | None = None,
+        guess_cost: float | None = None,
         capacity: int = 2048,
     ) -> None:
         require_served(model)
@@ -52,6 +53,7 @@ class Chat:
             "speculate": speculate,
             "draft": draft,
             "tree_size": tree_size,
+            "guess_cost": guess_cost,
         }
         self._engine = fitted_engine(model, 1, max(2, positive("capacity", capacity)), self._engine_options)
         if require_tokenizer(model).template is None:

@@ -15,7 +15,12 @@ from .sampling import Controls, scores_of
 from .step import Weights, full_precision
 from .trees import Tree, ancestors_of
 
-_LONGEST_MATCH = 8  # tokens; among matches as long as this, the latest wins
+LONGEST_MATCH = 8  # tokens; among matches as long as this, the latest wins
+
+
+def chain_length(size: int, has_draft: bool) -> int:
+    """The guesses on a tree's first and longest branch."""
+    return size // 2 if has_draft else size - 1 - size // 4
 
 
 def look_up(text: jax.Array, length: jax.Array, size: int) -> Tree:
@@ -23,7 +28,7 @@ def look_up(text: jax.Array, length: jax.Array, size: int) -> Tree:
     slots = jnp.arange(len(text), dtype=jnp.int32)
     # matched[s] counts the tokens before slot s that equal those at the text's end.
     matched, unbroken = jnp.zeros_like(slots), slots < length
-    for back in range(1, _LONGEST_MATCH + 1):
+    for back in range(1, LONGEST_MATCH + 1):
         unbroken &= (slots >= back) & (jnp.roll(text, back) == text[length - back])
         matched += unbroken
 
@@ -31,9 +36,8 @@ def look_up(text: jax.Array, length: jax.Array, size: int) -> Tree:
         start = jnp.where((merit == merit.max()) & (slots < length), slots, 0).max()
         return text[start + jnp.arange(count) % (length - start)]  # one that reaches the end repeats
 
-    rivals = size // 4
-    first = continuation(matched, size - 1 - rivals)
-    second = continuation(jnp.where(text == first[0], -1, matched), rivals)
+    first = continuation(matched, chain_length(size, has_draft=False))
+    second = continuation(jnp.where(text == first[0], -1, matched), size - 1 - len(first))
     parents = [0 if node == len(first) else node for node in range(size - 1)]
     return Tree(jnp.concatenate([text[length - 1][None], first, second]), jnp.asarray(ancestors_of(parents)))
 
@@ -66,7 +70,7 @@ def ask(
     size: int,
 ) -> tuple[Tree, Cache]:
     """A chain of the draft model's best tokens, each with its runner-up beside it."""
-    depth = size // 2
+    depth = chain_length(size, has_draft=True)
 
     def deepen(state: tuple[Cache, jax.Array], position: jax.Array) -> tuple[Any, jax.Array]:
         cache, best = draft_step(*state, position)

@@ -21,14 +21,15 @@ from .pages import Pages
 from .prefill import chunk_size, chunk_sizes
 from .programs import ModelShape, Variant, programs_for
 from .request import Finish, Prompt, Request
-from .runner import Outcome, Pending, Runner, SpeculativeRunner
+from .runner import Outcome, Pending, Runner
 from .sampling import NO_TOKEN, Features
 from .scheduler import Copy, Decode, Policy, Read, Row, Scheduler
 from .served import Served, require_served, weights_of
-from .sizing import BATCH_SIZES, PAGE_SIZE, PREFILL_CHUNK, chunk_steps, fit_pool
+from .sizing import BATCH_SIZES, MAX_BATCH, PAGE_SIZE, PREFILL_CHUNK, chunk_lengths, fit_pool
 from .speculation import Speculation
+from .speculative_runner import SpeculativeRunner
 from .statistics import Statistics, Totals
-from .step import MAX_BATCH, require_batch, require_engine
+from .step import require_batch, require_engine
 
 _MOST_IN_FLIGHT = 2  # the device runs one chunk while the host reads the one before
 _POLL_SECONDS = 0.005
@@ -65,14 +66,14 @@ class Engine:
 
     Args:
         model: from jax_mpk.load, or your own with the members of `jax_mpk.generation.Served`.
-        max_batch: the most requests that decode together, up to 16; with speculation, 1. Others wait.
+        max_batch: the most requests that decode together, up to 64. By default 16, or 1 with speculation.
         context: the most tokens in a request, prompt included. By default the model's, if that fits.
         cache_tokens: the pool's size. By default, every row's whole context, or most of the free memory.
         page_size: the tokens in a page of the pool.
         prefill_chunk: the most tokens of prompts that are read before the running requests go on.
             With None, all that can be admitted is read first, in chunks as large as memory allows.
-        batch_sizes: those that kernels are compiled for. A batch is padded to the next.
-        engine, speculate, draft, tree_size: as for generate.
+        batch_sizes: those below max_batch get a kernel, as it does. A batch is padded to the next.
+        engine, speculate, draft, tree_size, guess_cost: as for generate.
     """
 
     def __init__(
@@ -89,10 +90,11 @@ class Engine:
         speculate: str | None = None,
         draft: Decoder | None = None,
         tree_size: int | None = None,
+        guess_cost: float | None = None,
     ) -> None:
         require_served(model)
         require_engine(engine)
-        speculation = Speculation.of(model, speculate, draft, tree_size)
+        speculation = Speculation.of(model, speculate, draft, tree_size, guess_cost)
         self.model, self._engine = model, engine
         self._tree_size = tree_size = speculation.tree_size if speculation else None
         self.max_batch = (1 if speculation else MAX_BATCH) if max_batch is None else max_batch
@@ -111,15 +113,19 @@ class Engine:
         room = free_bytes() - self._geometry.pages * page_size * token_bytes
         most = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
         self._sizes = chunk_sizes(model, self.context, room, most)
-        steps = chunk_steps(shapes[0].bytes_per_step([0]), speculation is not None)
+        lengths = chunk_lengths(shapes[0].bytes_per_step([0]), speculation is not None)
+        steps = (lengths.guessing or lengths.plain)[-1]
         budget = float("inf") if most is None else self._sizes[-1]
         self._policy = Policy(
             self.max_batch, steps, partial(chunk_size, self._sizes), budget, spare or 1, spare
         )
 
         self._totals = Totals()
-        programs = programs_for(shapes, self._geometry, engine, steps, tree_size)
-        self._runner = (SpeculativeRunner if speculation else Runner)(
+        programs = programs_for(shapes, self._geometry, engine, lengths, tree_size)
+        self._guess_cost: float | None = None  # of the latest request
+        self._runner: Runner = (
+            partial(SpeculativeRunner, speculation, self._sizes) if speculation else Runner
+        )(
             programs,
             [weights for weights, _ in flattened],
             self._geometry,
@@ -168,6 +174,8 @@ class Engine:
         with self._turn:
             self._runner.variant_for(requests)
             self._runner.allocate()
+            if isinstance(self._runner, SpeculativeRunner):
+                self._runner.pacer_for(requests[0])
 
     def warm_up(self) -> None:
         """Compiles and runs all that any request can need. Nothing is compiled after it."""
@@ -202,7 +210,8 @@ class Engine:
         return Status(*counts, self._totals.copy())
 
     def statistics(self, since: Totals, reused_tokens: int) -> Statistics:
-        return self._totals.since(since).statistics(self._engine, bool(self._tree_size), reused_tokens)
+        totals = self._totals.since(since)
+        return totals.statistics(self._engine, bool(self._tree_size), reused_tokens, self._guess_cost)
 
     def __enter__(self) -> Engine:
         if self._thread is not None:
@@ -245,6 +254,11 @@ class Engine:
         affected: list[Row] = []
         try:
             has_news = self._take_arrivals()
+            if isinstance(self._runner, SpeculativeRunner) and self._jobs and not self._flights:
+                row, job = next(iter(self._jobs.items()))  # the oldest is the one that runs
+                affected = [row]
+                row.pacer = row.pacer or self._runner.pacer_for(job.request)
+                self._guess_cost, affected = row.pacer.cost, []
             work = self._scheduler.next_work() if len(self._flights) < _MOST_IN_FLIGHT else None
             if work is None:
                 has_news |= bool(self._flights)
@@ -303,8 +317,10 @@ class Engine:
         jobs = [self._jobs[row] for row in work.rows]
         requests = [job.request for job in jobs]
         variant = self._runner.variant_for(requests)
-        sent = time.perf_counter()
-        self._flights.append(_Flight(work, jobs, self._runner.decode(work, requests, variant), sent))
+        sent, compiled = time.perf_counter(), self._totals.compile_seconds
+        pending = self._runner.decode(work, requests, variant)
+        sent += self._totals.compile_seconds - compiled  # catching a draft model up may compile its prefill
+        self._flights.append(_Flight(work, jobs, pending, sent))
 
     def _land(self, most: int) -> None:
         """Waits for the oldest chunks in flight, and hands out their tokens."""
@@ -313,13 +329,15 @@ class Engine:
             outcomes, totals, self._failures = pending(), self._totals, 0
             totals.decode_seconds += self._seconds_since(sent)
             totals.steps += work.steps
+            totals.guessing_steps += work.steps if work.guesses else 0
             totals.row_steps += sum(outcome.steps for outcome in outcomes)
             totals.tokens += sum(len(outcome.tokens) for outcome in outcomes)
-            totals.bytes_read += round(work.steps * self._bytes_per_step(work.positions))
+            totals.bytes_read += round(work.steps * self._bytes_per_step(work))
             if any(NO_TOKEN in outcome.tokens for outcome in outcomes):
                 self._runner.scrub()
             for job, outcome in zip(jobs, outcomes, strict=True):
                 self._deliver(job, outcome)
+                self._pace(job.row, work, outcome)
             self._flights.popleft()
 
     def _deliver(self, job: _Job, outcome: Outcome) -> None:
@@ -338,6 +356,15 @@ class Engine:
         self._scheduler.decoded(row, outcome.stored, outcome.length)
         if was_running:
             request.announce()
+
+    @staticmethod
+    def _pace(row: Row, work: Decode, outcome: Outcome) -> None:
+        if row.pacer is None or row.has_ended:
+            return
+        if work.guesses:
+            row.pacer.guessed(outcome.steps, len(outcome.tokens))
+        else:
+            row.pacer.stepped(len(outcome.tokens), row.tokens, row.limit - row.planned)
 
     def _end(self, job: _Job, outcome: Finish | BaseException) -> None:
         self._scheduler.end(job.row)
@@ -377,9 +404,9 @@ class Engine:
         began, self._accounted = max(sent, self._accounted), time.perf_counter()
         return self._accounted - began
 
-    def _bytes_per_step(self, positions: list[int]) -> float:
-        model, *drafts = self._shapes
-        size = self._tree_size or 1
+    def _bytes_per_step(self, work: Decode) -> float:
+        (model, *drafts), positions = self._shapes, work.positions
+        size = self._tree_size if self._tree_size and work.guesses else 1
         drafting = sum(size // 2 * draft.bytes_per_step(positions, 2) for draft in drafts)
         return model.bytes_per_step(positions, size) + drafting
 

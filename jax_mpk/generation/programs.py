@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jax_mpk.models import Decoder
 from jax_mpk.models.memory import size_in_bytes
 
 from .decoding import PAGES, Seated, chunk_function, log_probabilities, row_step
+from .pacing import Lengths
 from .prefill import Prefill, quick_jit
 from .sampling import Features, Sampling, controls_of
 from .speculation import Progress, speculation_function
@@ -31,6 +33,7 @@ class Variant(NamedTuple):
 
     batch: int
     features: Features
+    guesses: bool = False
 
 
 class ModelShape:
@@ -90,50 +93,55 @@ class Programs:
         shapes: tuple[ModelShape, ...],
         geometry: Geometry,
         engine: str,
-        steps: int,
+        lengths: Lengths,
         tree_size: int | None,
     ) -> None:
-        self._shapes, self._geometry, self._engine = shapes, geometry, engine
-        self._steps, self._tree_size = steps, tree_size
+        self.shapes, self._geometry, self._engine = shapes, geometry, engine
+        self.lengths, self._tree_size = lengths, tree_size
         self._pools = [shape.pool(geometry.pages, geometry.page_size) for shape in shapes]
         self.prefills = [
             Prefill(shape.structure, shape.weights, pool, geometry.width)
             for shape, pool in zip(shapes, self._pools, strict=True)
         ]
         self.chunks: dict[Variant, dict[int, jax.stages.Compiled]] = {}  # by their number of steps
+        self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
+        self.guess_costs: dict[Variant, float] = {}
         self.empty_pools = jax.jit(lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self._pools))
 
     def seated(self, has_counts: bool) -> Seated:
         """With one more seat, for the rows that have no request."""
-        seats, vocabulary = self._geometry.seats + 1, self._shapes[0].model.vocabulary
+        seats, vocabulary = self._geometry.seats + 1, self.shapes[0].model.vocabulary
         counts = jax.ShapeDtypeStruct((seats, vocabulary), jnp.int32) if has_counts else None
         return Seated(jax.ShapeDtypeStruct((seats,), jnp.int32), counts)
 
     def compile(self, variant: Variant) -> None:
-        """A single step and a full chunk, around the same kernel."""
+        """A chunk of each length, around the same kernel."""
         controls = shapes_of(controls_of([Sampling(seed=0)] * variant.batch, variant.features))
-        weights, width = [shape.weights for shape in self._shapes], self._geometry.width
+        weights, width = [shape.weights for shape in self.shapes], self._geometry.width
         build: Callable[[int], Any]
         arguments: tuple[Any, ...]
-        if self._tree_size is None:
+        if self._tree_size is None or not variant.guesses:
             build = functools.partial(
-                chunk_function, on_engine(self._engine, row_step(self._shapes[0].structure))
+                chunk_function, on_engine(self._engine, row_step(self.shapes[0].structure))
             )
             table = jax.ShapeDtypeStruct((variant.batch, PAGES + width), jnp.int32)
             arguments = weights[0], self._pools[0], self.seated(variant.features.penalties), table, controls
             donated: tuple[int, ...] = (1, 2)
         else:
-            structures = [shape.structure for shape in self._shapes]
+            structures = [shape.structure for shape in self.shapes]
             build, donated = speculation_function(structures, self._engine, self._tree_size), (1,)
             text, table, scalar = (
                 jax.ShapeDtypeStruct(shape, jnp.int32)
                 for shape in [(width * self._geometry.page_size,), (1, width), ()]
             )
             arguments = weights, self._pools, Progress(text, scalar, scalar, scalar), table, controls
-        self.chunks[variant] = {
-            steps: jax.jit(build(steps), donate_argnums=donated).lower(*arguments).compile()
-            for steps in (1, self._steps)
+        lowered = {
+            steps: jax.jit(build(steps), donate_argnums=donated).lower(*arguments)
+            for steps in (self.lengths.guessing if variant.guesses else self.lengths.plain)
         }
+        if self._tree_size is not None:
+            self.digests[variant] = hashlib.sha256(lowered[max(lowered)].as_text().encode()).hexdigest()
+        self.chunks[variant] = {steps: chunk.compile() for steps, chunk in lowered.items()}
 
 
 programs_for = functools.lru_cache(maxsize=32)(Programs)

@@ -74,6 +74,7 @@ class Request:
         **sampling: Any,
     ) -> None:
         self.sampling = Sampling(**sampling).seeded()
+        self.has_own_seed = sampling.get("seed") is not None
         self.max_tokens, self.logprobs = positive("max_tokens", max_tokens), _checked_logprobs(logprobs)
         self.prompt, is_templated = _encode(model, prompt, raw, checked_variables(chat_template_kwargs))
         ends = getattr(model, "stop_tokens", ()) if stop_tokens is None else stop_tokens

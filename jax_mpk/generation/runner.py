@@ -23,7 +23,6 @@ from .programs import Geometry, Programs, Variant, find_logprobs, with_page_copi
 from .request import Logprob, Request
 from .sampling import Controls, Features, Sampling, controls_of, counts_of
 from .scheduler import Decode, Read
-from .speculation import NOTHING, Progress
 from .statistics import Totals
 from .step import Weights
 
@@ -110,10 +109,14 @@ class Runner:
         wanted = Variant(next(size for size in self._batch_sizes if size >= len(requests)), features)
         serving = (one for one in self._menu if one.batch == wanted.batch and one.features.covers(features))
         variant = next(serving, wanted)
-        if variant not in self._programs.chunks:
-            with self._compiling():
-                self._programs.compile(variant)
+        for kernel in self._kernels_of(variant):
+            if kernel not in self._programs.chunks:
+                with self._compiling():
+                    self._programs.compile(kernel)
         return variant
+
+    def _kernels_of(self, variant: Variant) -> list[Variant]:
+        return [variant]
 
     def decode(self, work: Decode, requests: Sequence[Request], variant: Variant) -> Pending:
         table = self._idle_table(variant.batch)
@@ -158,8 +161,8 @@ class Runner:
         """Compiles side by side all that any request can need, and runs each program once."""
         starts = [start for start in (0, 1, FUSED_BLOCK + 1) if start < context]
         reads = [(size, start) for size in sizes for start in starts]
-        programs = self._programs
-        jobs = [partial(programs.compile, variant) for variant in menu if variant not in programs.chunks]
+        programs, kernels = self._programs, [kernel for one in menu for kernel in self._kernels_of(one)]
+        jobs = [partial(programs.compile, kernel) for kernel in kernels if kernel not in programs.chunks]
         for prefill in programs.prefills:
             jobs += [partial(prefill.compile, *read) for read in reads if not prefill.is_compiled(*read)]
         with self._compiling(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
@@ -170,8 +173,8 @@ class Runner:
         self._menu = list(menu)
         for size, start in reads:
             self._read([0] * (start + 1), (start, 0, 1), [], size)
-        for variant in menu:
-            self._rehearse(variant)
+        for kernel in kernels:
+            self._rehearse(kernel)
         self.copy_page(SINK, SINK)
         self.scrub()
         jax.block_until_ready(self.allocate())
@@ -232,45 +235,3 @@ class Runner:
         started = time.perf_counter()
         yield
         self._totals.compile_seconds += time.perf_counter() - started
-
-
-class SpeculativeRunner(Runner):
-    """A tree of tokens a step, for one row."""
-
-    _progress: Progress
-
-    def decode(self, work: Decode, requests: Sequence[Request], variant: Variant) -> Pending:
-        (row,) = work.rows
-        if work.are_fresh[0]:
-            self._begin(row.tokens, row.limit)
-        table = np.full((1, self._geometry.width), BLANK, np.int32)
-        table[0, : len(row.pages)] = row.pages
-        new = self._speculate(variant, work.steps, table, self._controls_for(requests, variant))
-        return partial(self._accepted, new, self._progress)
-
-    def _begin(self, tokens: Sequence[int], limit: int) -> None:
-        text = np.zeros(self._geometry.width * self._geometry.page_size, np.int32)
-        text[: len(tokens)] = tokens
-        self._progress = Progress(text, *np.array([len(tokens), len(tokens) - 1, limit], np.int32))
-
-    def _speculate(self, variant: Variant, steps: int, table: np.ndarray, controls: Controls) -> jax.Array:
-        run = self._programs.chunks[variant][steps]
-        (self._held_pools, self._progress), new = run(
-            self._weights, self.allocate(), self._progress, table, controls
-        )
-        for array in (new, self._progress.length, self._progress.cached):
-            array.copy_to_host_async()
-        return new
-
-    def _accepted(self, new: jax.Array, progress: Progress) -> list[Outcome]:
-        steps, length = np.asarray(new), int(progress.length)
-        self._check()
-        lag = len(self._weights)  # a draft's cache may lack the last two tokens
-        stored, is_new = max(0, min(int(progress.cached), length - lag)), steps != NOTHING
-        return [Outcome(steps[is_new].tolist(), int(is_new.any(1).sum()), stored, length)]
-
-    def _rehearse(self, variant: Variant) -> None:
-        for steps in self._programs.chunks[variant]:
-            self._begin([0], 1)
-            table = np.full((1, self._geometry.width), SINK, np.int32)
-            self._speculate(variant, steps, table, self._controls_for([], variant))

@@ -120,15 +120,14 @@ class Sampling:
         return self if self.greedy or self.seed is not None else replace(self, seed=secrets.randbits(64))
 
     def for_rows(self, rows: int) -> list[Sampling]:
-        """For a batch whose rows draw independently. The first has this very seed."""
-        seed = self.seeded().seed
-        if seed is None:
+        """For a batch whose rows draw independently. The first has this very seed, if there is one."""
+        if (seed := self.seed) is None:
             return [self] * rows
         return [replace(self, seed=(int(seed) + row * _ROW_STRIDE) % 2**64) for row in range(rows)]
 
     def controls(self, rows: int = 1) -> Controls:
         """Without a seed, each call draws a new one."""
-        return controls_of(self.for_rows(rows), self.features)
+        return controls_of(self.seeded().for_rows(rows), self.features)
 
 
 def controls_of(rows: Sequence[Sampling], features: Features) -> Controls:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from .pacing import Pacer
 from .pages import Pages
 
 
@@ -28,6 +29,8 @@ class Row:
     is_fresh: bool = True  # whether the device has yet to get its last token
     has_ended: bool = False
     reused: int | None = None  # tokens that the pool had when it was first admitted
+    pacer: Pacer | None = None  # with speculation, where a row runs alone
+    is_guessing: bool = False  # in the chunks that were sent last
 
     @property
     def is_reading(self) -> bool:
@@ -57,15 +60,16 @@ class Decode:
     steps: int
     positions: list[int]  # of the first token that each row feeds, at most
     are_fresh: list[bool]
+    guesses: bool = False
 
 
 @dataclass(frozen=True)
 class Policy:
     seats: int
-    steps: int  # of a full chunk
+    steps: int  # of a full chunk; with speculation, of one that guesses
     chunk_size: Callable[[int], int]  # for so many tokens still to read
     prefill_budget: float  # tokens that may be read between two chunks of decoding
-    tokens_a_step: int = 1  # at most
+    tokens_a_step: int = 1  # at most, where it guesses
     spare_slots: int = 0  # that a step writes beyond its row's length
 
 
@@ -159,12 +163,21 @@ class Scheduler:
         while rows := [row for row in self.running if self._can_decode(row)]:
             # A new row's first token waits for no chunk, and a nearly finished row wastes little.
             left = max(row.limit - row.planned for row in rows)
-            is_short = any(row.is_fresh for row in rows) or 2 * left <= self._policy.steps
-            steps = 1 if is_short else self._policy.steps
-            lengths = [min(row.planned + steps * self._policy.tokens_a_step, row.limit) for row in rows]
+            pacer, full = rows[0].pacer, self._policy.steps
+            steps = pacer.steps(left) if pacer else 1 if 2 * left <= full else full
+            steps = 1 if any(row.is_fresh for row in rows) else steps
+            guesses = pacer is not None and pacer.wants_guesses
+            # The other kind of step starts from the host's text, so all of that must have come.
+            switches = guesses != rows[0].is_guessing
+            if switches and rows[0].in_flight:
+                return None
+            most = steps * self._policy.tokens_a_step if guesses else steps
+            lengths = [min(row.planned + most, row.limit) for row in rows]
             more = [max(0, self._pages_for(n) - len(row.pages)) for row, n in zip(rows, lengths, strict=True)]
             if sum(more) <= self.pages.available:
-                work = Decode(rows, steps, [row.planned - 1 for row in rows], [row.is_fresh for row in rows])
+                are_fresh = [row.is_fresh or switches for row in rows]
+                work = Decode(rows, steps, [row.planned - 1 for row in rows], are_fresh, guesses)
+                rows[0].is_guessing = guesses
                 for row, length, count in zip(rows, lengths, more, strict=True):
                     row.pages += self.pages.allocate(count)
                     row.planned, row.in_flight, row.is_fresh = length, row.in_flight + 1, False

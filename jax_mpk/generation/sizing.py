@@ -7,12 +7,14 @@ import jax
 from jax_mpk.models.memory import free_bytes, shortage
 
 from .checks import positive
+from .pacing import Lengths
 from .pages import RESERVED
 from .prefill import MOST_TEMPORARY_BYTES
 from .programs import Geometry
 
 PAGE_SIZE = 64
-BATCH_SIZES = (1, 4, 8, 16)  # on a GPU, four rows cost little more than two
+MAX_BATCH = 16  # an engine's default: more rows take longer to warm up, and a larger pool
+BATCH_SIZES = (1, 4, 8, 16, 32, 64)  # on a GPU, four rows cost little more than two
 PREFILL_CHUNK = 2048
 
 _CPU_POOL_BYTES = 256 << 20  # the host's memory is not the engine's to fill
@@ -20,10 +22,13 @@ _GPU_POOL_SHARE = 0.85  # of what prefill leaves
 _CHUNK_BYTES = 24e9  # about 8 ms: enough to hide the host's turn, and little to run past a stop token
 
 
-def chunk_steps(step_bytes: float, is_speculative: bool) -> int:
+def chunk_lengths(step_bytes: float, is_speculative: bool) -> Lengths:
     steps = 4 if jax.default_backend() == "cpu" else min(max(int(_CHUNK_BYTES / step_bytes), 2), 16)
-    # A speculative step may give several tokens.
-    return min(steps, 2 if jax.default_backend() == "cpu" else 4) if is_speculative else steps
+    if not is_speculative:
+        return Lengths((1, steps))
+    # A guessing step may give several tokens, and so may leave any number of them for plain steps.
+    guessing = min(steps, 2 if jax.default_backend() == "cpu" else 4)
+    return Lengths(tuple(sorted({1, max(steps // 4, 1), steps})), (1, guessing))
 
 
 def fit_pool(

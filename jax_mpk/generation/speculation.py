@@ -4,15 +4,16 @@ The model chooses a token after every node, exactly as plain decoding would at t
 counts only if it equals that choice. So guesses change the speed, and never the text.
 
 Nothing in the cache is moved. Where the right path leaves the tree's first branch, its tokens lie in the
-wrong slots, so the next step feeds them again, at the top of its tree.
+wrong slots, so they are fed again: at the top of the next tree, or before the next plain step.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,7 @@ import jax.numpy as jnp
 
 from jax_mpk.models import Cache, Decoder
 
+from .checks import is_number
 from .drafting import ask, draft_function, look_up
 from .sampling import Controls
 from .step import Layout, Weights, on_engine, require_tree, step_function
@@ -33,21 +35,28 @@ NOTHING = -2  # fills the rest of a step's row of new tokens
 class Speculation:
     draft: Decoder | None  # without one, guesses are looked up in the text
     tree_size: int
+    guess_cost: float | None  # of a guessing step in plain steps, if the caller gave it
+
+    @property
+    def always_guesses(self) -> bool:
+        return self.guess_cost is not None and self.guess_cost <= 1
 
     @staticmethod
-    def of(model: Any, speculate: str | None, draft: Decoder | None, size: int | None) -> Speculation | None:
+    def of(
+        model: Any, speculate: str | None, draft: Decoder | None, size: int | None, cost: float | None
+    ) -> Speculation | None:
         """What generate's options ask for, if they suit the model."""
-        require_options(speculate, draft is not None, size)
+        require_options(speculate, draft is not None, size, cost)
         if speculate is None and draft is None:
             return None
         size = DEFAULT_TREE_SIZE if size is None else int(size)
         require_tree(model, size)
         if draft is not None:
             _require_same_tokens(model, draft)
-        return Speculation(draft, size)
+        return Speculation(draft, size, None if cost is None else float(cost))
 
 
-def require_options(speculate: str | None, has_draft: bool, size: int | None) -> None:
+def require_options(speculate: str | None, has_draft: bool, size: int | None, cost: float | None) -> None:
     if speculate not in (None, "lookup"):
         raise ValueError(f"The only way to speculate without a draft model is 'lookup', not {speculate!r}.")
     if speculate and has_draft:
@@ -56,6 +65,10 @@ def require_options(speculate: str | None, has_draft: bool, size: int | None) ->
         raise ValueError("A tree size needs speculation: ask for lookup, or give a draft model.")
     if size is not None and not (isinstance(size, Integral) and 2 <= size <= MAX_TREE_SIZE):
         raise ValueError(f"The tree size must be a whole number from 2 to {MAX_TREE_SIZE}, not {size!r}.")
+    if cost is not None and not (speculate or has_draft):
+        raise ValueError("A guess cost needs speculation: ask for lookup, or give a draft model.")
+    if cost is not None and not (is_number(Real, cost) and 0 <= cost < math.inf):
+        raise ValueError(f"The guess cost must be a finite number, 0 or more, not {cost!r}.")
 
 
 def _require_same_tokens(model: Decoder, draft: Decoder) -> None:

@@ -20,6 +20,8 @@ class Statistics:
     batch: int
     bytes_per_step: int
     reused_tokens: int  # how much of the prompt was in the cache already
+    guessing_steps: int = 0  # those of the steps that checked guesses; the others were plain
+    guess_cost: float | None = None  # what one of them was taken to cost, in plain steps
 
     @property
     def tokens_per_second(self) -> float:
@@ -42,6 +44,7 @@ class Totals:
     row_steps: int = 0  # each row's steps that gave a token
     tokens: int = 0
     bytes_read: int = 0  # by those steps
+    guessing_steps: int = 0
 
     def copy(self) -> Totals:
         return replace(self)
@@ -49,7 +52,9 @@ class Totals:
     def since(self, earlier: Totals) -> Totals:
         return Totals(*(getattr(self, each.name) - getattr(earlier, each.name) for each in fields(self)))
 
-    def statistics(self, engine: str, speculated: bool, reused_tokens: int) -> Statistics:
+    def statistics(
+        self, engine: str, speculated: bool, reused_tokens: int, guess_cost: float | None
+    ) -> Statistics:
         steps = max(self.steps, 1)
         return Statistics(
             engine=engine,
@@ -63,4 +68,6 @@ class Totals:
             batch=max(1, -(-self.row_steps // steps)),
             bytes_per_step=self.bytes_read // steps,
             reused_tokens=reused_tokens,
+            guessing_steps=self.guessing_steps,
+            guess_cost=guess_cost,
         )

@@ -20,7 +20,7 @@ from .sampling import Controls, choose
 from .trees import MAX_TREE_SIZE, depths_of, tree_span
 
 ENGINES = ("mpk", "xla")
-MAX_BATCH = 16
+MAX_ROWS = 64
 
 Weights = list[jax.Array]
 State = tuple[Cache, jax.Array, jax.Array]  # the cache, and each row's next token to feed and its position
@@ -47,10 +47,8 @@ def require_engine(engine: str) -> None:
 
 
 def require_batch(batch: int) -> None:
-    if not 1 <= batch <= MAX_BATCH:
-        raise ValueError(
-            f"A batch must have 1 to {MAX_BATCH} rows, not {batch}: run several batches instead."
-        )
+    if not 1 <= batch <= MAX_ROWS:
+        raise ValueError(f"A batch must have 1 to {MAX_ROWS} rows, not {batch}: run several batches instead.")
 
 
 def require_tree(model: Any, size: int) -> None:

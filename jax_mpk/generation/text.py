@@ -43,10 +43,11 @@ def generate(
     speculate: str | None = None,
     draft: Decoder | None = None,
     tree_size: int | None = None,
+    guess_cost: float | None = None,
     on_text: Callable[[int, str], None] | None = None,
     on_phase: Callable[[Phase], None] | None = None,
 ) -> Any:
-    """Continues a prompt, giving a Completion; or a list of up to 16 prompts, giving a list of them.
+    """Continues a prompt, giving a Completion; or a list of up to 64 prompts, giving a list of them.
 
     Args:
         model: from jax_mpk.load.
@@ -69,6 +70,8 @@ def generate(
         speculate: "lookup" guesses tokens from earlier in the text, and checks several in one step.
         draft: a smaller model with the same tokenizer, to make the guesses instead.
         tree_size: the tokens in each such step, from 2 to 16. The default is 8.
+        guess_cost: what such a step costs, in plain steps. By default it is measured. Steps are plain while
+            guesses gain less than that, so 1 or less always guesses.
         on_text: called with a prompt's index and each new piece of its text.
         on_phase: called as "compiling", "prefilling" and "decoding" begin.
     """
@@ -99,7 +102,13 @@ def generate(
         for one, takes, own in zip(prompts, takes_variables, sampling.for_rows(len(prompts)), strict=True)
     ]
     longest = max(len(request.prompt) for request in requests) + max_tokens
-    options = {"engine": engine, "speculate": speculate, "draft": draft, "tree_size": tree_size}
+    options = {
+        "engine": engine,
+        "speculate": speculate,
+        "draft": draft,
+        "tree_size": tree_size,
+        "guess_cost": guess_cost,
+    }
     runner = fitted_engine(model, len(requests), bucket(longest), options)
     completions = complete(runner, requests, on_text, on_phase)
     return completions if is_batch else completions[0]

@@ -47,7 +47,7 @@ class Report:
     bytes_read: int  # from arguments, with every cache full and each reread counted
     shared_bytes: int
     ring_bytes: int
-    arena_bytes: int
+    arena_bytes: int  # all of its scratch in device memory, cleared or not
     floor_us: float  # for what it needs of those, at the target's bandwidth
     slow_paths: tuple[Note, ...]
     stage_list: tuple[StageSummary, ...]
@@ -135,11 +135,10 @@ def explain(
 
 def summarize(plan: Plan) -> Report:
     schedule, memory, costs = plan.schedule, plan.memory, plan.costs
-    position = {stage: at for at, stage in enumerate(schedule.stages)}
     stages = []
     for stage in schedule.stages:
         producers = [wait.producer for wait in schedule.waits[stage]]
-        after = tuple(position[producer] for producer in producers if producer is not stage)
+        after = tuple(schedule.position[producer] for producer in producers if producer is not stage)
         figures = stage.call.shape if stage.call else "", stage.tasks, costs.stages[stage].bytes_read
         stages.append(
             StageSummary(stage.kind, stage.source, *figures, after, stage in producers, costs.hops[stage])
@@ -154,7 +153,7 @@ def summarize(plan: Plan) -> Report:
         bytes_read=sum(stage.bytes_read for stage in stages),
         shared_bytes=memory.shared.nbytes,
         ring_bytes=memory.shared.tiles * memory.shared.tile_bytes,
-        arena_bytes=memory.arena_bytes,
+        arena_bytes=memory.arena_bytes + memory.workspace_bytes,
         floor_us=costs.floor_ns / 1e3,
         slow_paths=plan.slow_paths,
         stage_list=tuple(stages),

@@ -90,7 +90,8 @@ class _EngineCollector(Collector):
         counters = [
             ("preemptions", "Choices put back to wait for pages.", status.preemptions),
             ("steps", "Decode steps.", status.totals.steps),
-            ("decode_seconds", "The time of those steps.", status.totals.decode_seconds),
+            ("guessing_steps", "Those of them that checked guesses.", status.totals.guessing_steps),
+            ("decode_seconds", "The time of all the steps.", status.totals.decode_seconds),
             ("prefill_tokens", "Prompt tokens that were read.", status.totals.read_tokens),
             ("prefill_seconds", "The time of reading them.", status.totals.prefill_seconds),
         ]

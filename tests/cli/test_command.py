@@ -6,6 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from support.tiers import slow, slow_but_for
 from tiny_checkpoints import CONFIG, write_checkpoint, write_json, write_scripted
 from typer.testing import CliRunner
 
@@ -16,7 +17,7 @@ from jax_mpk.models import SHAPES, load
 
 COMMANDS = ["generate", "chat", "serve", "bench", "explain", "profile", "doctor"]
 generate_and_chat = pytest.mark.parametrize(
-    "command", [["generate", "-"], pytest.param(["chat"], marks=pytest.mark.slow)]
+    "command", slow_but_for([["generate", "-"], ["chat"]], [["generate", "-"]])
 )
 
 
@@ -53,7 +54,7 @@ def test_help_does_not_wait_for_jax(run_python):
     assert run_python("import sys, jax_mpk.cli; print('jax' in sys.modules)") == "False"
 
 
-@pytest.mark.parametrize("engine", [pytest.param("xla", marks=pytest.mark.slow), "mpk"])
+@pytest.mark.parametrize("engine", slow_but_for(["xla", "mpk"], ["mpk"]))
 def test_generate_prints_only_the_new_text(folder, engine):
     result = run(
         "generate", "--model", folder, "--max-tokens", 12, "--temperature", 0, "--engine", engine, "hi"
@@ -96,7 +97,7 @@ def test_quantising_and_speculating(folder, command):
         *(["hi"] if command == "generate" else []),
     ]
     assert run(*common, "--speculate", "lookup", stdin="hi\n").stdout == expected
-    result = run(*common, "--draft", folder, "--tree-size", 4, stdin="hi\n")
+    result = run(*common, "--draft", folder, "--tree-size", 4, "--guess-cost", 0, stdin="hi\n")
     assert result.stdout == expected
     assert "int8 weights" in result.stderr and "3.00 tokens a step" in result.stderr
 
@@ -154,13 +155,14 @@ def test_chat_takes_a_line_a_turn(folder):
         (["generate", ""], "empty"),
         (["generate", "--raw", "--template-arg", "a=1", "hi"], "cannot be combined with --raw"),
         (["generate", "--speculate", "lookup", "--draft", "other", "hi"], "cannot be combined"),
+        (["generate", "--speculate", "lookup", "--guess-cost", "-1", "hi"], "0 or more, not -1"),
         (["chat", "--tree-size", "4"], "needs speculation"),
         (["bench", "gpt2", "--tokens", "17"], "1 to 16 tokens"),
         (["bench", "gpt2", "--page-size", "0"], "A page must hold"),
         (["bench", "gpt2", "--int8-cache", "--dtype", "float32"], "not supported with float32"),
         (["bench", "gpt2", "--compare"], "--compare needs"),
         (["bench", "llama-9"], "no shape named 'llama-9', only gpt2"),
-        (["bench", "gpt2", "--batch", "17"], "1 to 16 rows"),
+        (["bench", "gpt2", "--batch", "65"], "1 to 64 rows"),
         (["bench", "gpt2", "--position", "1000"], "beyond the context"),
         (["bench", "gpt2", "--capacity", "150"], "needs a capacity from 192"),
         (["bench", "gpt2", "--capacity", str(10**9)], "has room for"),
@@ -222,9 +224,9 @@ def test_an_endless_generation_ends_cleanly(ending, status, tmp_path):
     [
         ("generate hi >&-", "stdout is closed"),
         ("doctor <&- >&-", "stdout is closed"),
-        pytest.param("generate - <&-", "stdin is closed", marks=pytest.mark.slow),
+        slow("generate - <&-", "stdin is closed"),
         ("chat <&-", "stdin is closed"),
-        pytest.param("bench --list >/dev/full", "No space left", marks=pytest.mark.slow),
+        slow("bench --list >/dev/full", "No space left"),
     ],
 )
 def test_a_stream_that_cannot_be_used_is_named(line, cause):

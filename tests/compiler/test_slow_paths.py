@@ -23,9 +23,9 @@ def test_a_batch_that_does_not_pay_gets_a_warning():
         shapes = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(rows, 2048), (2048, 2048)])
         jax.jit(jax_mpk.megakernel(jnp.matmul, target="h100")).lower(*shapes)
 
-    lower(16)
-    with pytest.warns(UserWarning, match="17 rows read the weights 2 times.*leave larger batches to XLA"):
-        lower(17)
+    lower(64)
+    with pytest.warns(UserWarning, match="65 rows read the weights 2 times.*leave larger batches to XLA"):
+        lower(65)
 
 
 def test_a_computed_weight_is_not_mistaken_for_a_large_batch():
@@ -47,18 +47,23 @@ def padded_experts(x, w, sizes):
 
 @pytest.mark.parametrize(
     ("experts", "text"),
-    [(64, "which is 8 times its operands"), (512, "512 rows each read a matrix of their own out of 512")],
+    [(8, "which is 4 times its operands"), (512, "all 512 rows meet a matrix, padding too")],
 )
 def test_matrices_that_are_read_for_padding_are_noted(experts, text):
     arrays = array(10, 2048, dtype=BF16), array(experts, 2048, 512, dtype=BF16), array(experts, dtype="int32")
     assert text in slow_paths(padded_experts, *arrays)
 
 
-def test_large_scratch_is_noted():
-    def layers(x, w):
-        return jax.lax.fori_loop(0, 20, lambda _, x: jnp.tanh(x @ w), x)
+def test_rows_that_are_too_many_to_share_their_matrices_are_noted():
+    arrays = array(8192, 256, dtype=BF16), array(8, 256, 2048, dtype=BF16), array(8, dtype="int32")
+    assert "8192 rows each read a matrix of their own out of 8" in slow_paths(jax.lax.ragged_dot, *arrays)
 
-    assert "of scratch" in slow_paths(layers, array(16, 16384, dtype=BF16), array(16384, 16384, dtype=BF16))
+
+def test_large_scratch_is_noted():
+    def layer(x, up, down):
+        return jnp.tanh(x @ up) @ down
+
+    assert "of scratch" in slow_paths(layer, array(8, 64), array(64, 1 << 20), array(1 << 20, 64))
 
 
 def test_arithmetic_far_beyond_its_operands_is_noted():
@@ -110,8 +115,8 @@ def test_a_recurrent_state_is_not_taken_for_experts():
 
 
 def test_a_step_far_above_its_floor_warns_once():
-    step = jax_mpk.megakernel(padded_experts, target="h100")
-    arrays = array(10, 2048, dtype=BF16), array(8, 2048, 2048, dtype=BF16), array(8, dtype="int32")
+    step = jax_mpk.megakernel(lambda x, weight: x @ jnp.tanh(weight), target="h100")
+    arrays = array(16, 8192), array(8192, 8192)
     with pytest.warns(UserWarning, match=r"test_slow_paths\.py:\d+, .* against a memory floor") as warned:
         jax.jit(step).lower(*arrays)
         jax.jit(lambda *arrays: step(*arrays) + 1).lower(*arrays)

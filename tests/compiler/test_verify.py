@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from small_programs import H100, POSITION, array
-from support.plans import arguments, decode_step, plan_of
+from support.plans import always_wide, arguments, decode_step, plan_of
 
 from jax_mpk.compiler.ir.expr import load
 from jax_mpk.compiler.ir.index import Var
@@ -145,6 +145,56 @@ def test_two_mailboxes_that_overlap_fail(plan):
     first, second = plan.tasks.mailboxes[:2]
     with pytest.raises(PlanError, match="over another buffer"):
         check(plan, **with_offset(plan, second, plan.memory.offsets[first]))
+
+
+@pytest.fixture(scope="module")
+def wide_layers():
+    def layers(x, weights):
+        for weight in weights:
+            x = jnp.tanh(x @ weight)
+        return x
+
+    weights = [array(512, 512, dtype="bfloat16")] * 6
+    return plan_of(layers, array(32, 512, dtype="bfloat16"), weights, target=always_wide(H100))
+
+
+def reused(plan):
+    """The mailboxes of the workspace, in the order of their writers."""
+    return sorted(plan.memory.in_workspace, key=plan.memory.lifetimes.get)
+
+
+def end_to_end(plan):
+    return plan.memory.offsets | {box: at + 1 << 20 for at, box in enumerate(plan.tasks.mailboxes)}
+
+
+WORKSPACE_FAULTS = {
+    "may overwrite": lambda p: with_offset(p, reused(p)[1], p.memory.offsets[reused(p)[0]]),
+    "over another buffer": lambda p: with_offset(p, reused(p)[1], p.memory.offsets[reused(p)[0]] + 128),
+    "outside the workspace": lambda p: {
+        "memory": replace(p.memory, workspace_bytes=p.memory.workspace_bytes - 128)
+    },
+    "in the wrong buffer": lambda p: {"counted": p.schedule.counted - {p.schedule.stages[0]}},
+    "which no counter announces": lambda p: {
+        "counted": frozenset(),
+        "memory": replace(p.memory, in_workspace=frozenset(), offsets=end_to_end(p), arena_bytes=1 << 30),
+    },
+}
+
+
+@pytest.mark.parametrize("fault", WORKSPACE_FAULTS)
+def test_each_misuse_of_the_workspace_is_named(wide_layers, fault):
+    check(wide_layers)
+    assert len({wide_layers.memory.offsets[box] for box in reused(wide_layers)}) < len(reused(wide_layers))
+    with pytest.raises(PlanError, match=fault):
+        check(wide_layers, **WORKSPACE_FAULTS[fault](wide_layers))
+
+
+def test_a_reader_of_the_workspace_must_wait_for_the_whole_counter(wide_layers):
+    for stage, waits in wide_layers.schedule.waits.items():
+        for wait in waits:
+            ranges = wait.ranges.copy()
+            ranges[0, 1] -= 1
+            assert_rejected(wide_layers, stage, wait, replace(wait, ranges=ranges))
 
 
 def test_the_search_for_a_missed_writer_agrees_with_listing_every_element():

@@ -12,6 +12,7 @@ from support.surroundings import SURROUNDINGS, draw, surround
 
 import jax_mpk
 from jax_mpk import _native
+from jax_mpk.generation.prefill import quick_jit
 from jax_mpk.runtime import custom_call, nvrtc
 
 _CARD = """
@@ -54,6 +55,19 @@ def calls_in(hlo):
             aliases = re.search(r"output_to_operand_aliasing=(\S+ \S+ \S+),", call)
             found.append({"is_fused": name in fused, "aliases": aliases and aliases[1]})
     return found
+
+
+def print_matrices_unpacked_at_once():
+    def layers(x, packed):
+        for weights in jax_mpk.unpack(packed):
+            x = jax.numpy.tanh(x @ weights.T)
+        return x
+
+    sharding = jax.sharding.SingleDeviceSharding(described("h100"))
+    x, weights = (jax.ShapeDtypeStruct((rows, 4096), "bfloat16") for rows in (128, 4096))
+    shapes = jax.tree.map(lambda x: x.update(sharding=sharding), (x, [jax_mpk.pack(weights)] * 8))
+    compiled = quick_jit(layers).lower(*shapes).compile()
+    print(compiled.memory_analysis().temp_size_in_bytes / (2 * weights.size))
 
 
 def print_calls(seeds):

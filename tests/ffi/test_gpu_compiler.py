@@ -41,6 +41,11 @@ def test_a_loop_copies_no_cache_and_each_card_gets_its_own_plan(compile_for_gpu)
     assert plans == ["90 132", "80 108"]
 
 
+def test_xla_holds_no_second_copy_of_packed_weights(compile_for_gpu):
+    """Of eight matrices. The workspace of cuBLAS counts as one."""
+    assert float(compile_for_gpu("print_matrices_unpacked_at_once()")[0]) < 3
+
+
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="the real driver would be loaded instead")
 def test_the_driver_gets_exactly_the_cubin_and_a_stored_step_needs_no_nvrtc(compile_for_gpu, tmp_path):
     shared = ["-shared", "-fPIC"]

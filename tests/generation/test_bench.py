@@ -58,6 +58,18 @@ def test_a_sampled_step_is_measured(engine):
 
 
 @slow
+@pytest.mark.parametrize(("batch", "tokens"), [(64, 1), (8, 8)])
+def test_64_rows_are_measured(batch, tokens):
+    workload = Workload("tiny", abstract_model(CONFIG, "bfloat16"), batch, steps=2, tokens=tokens)
+    timing = measure(workload, bandwidth=1e9, engines=["xla"], repeats=1).timings["xla"]
+    assert timing.parity_error <= timing.parity_allowed
+    assert timing.tokens_per_second == pytest.approx(64e6 / timing.step_us)
+
+
+PACKED = {"hidden_size": 512, "intermediate_size": 528, "vocab_size": 1024, "tie_word_embeddings": True}
+
+
+@slow
 @pytest.mark.parametrize(
     ("changes", "dtype", "quantize", "features"),
     [
@@ -67,6 +79,8 @@ def test_a_sampled_step_is_measured(engine):
         (EXPERTS, "bfloat16", None, {"batch": 3}),
         (EXPERTS, "bfloat16", None, {"batch": 2, "tokens": 8, "page_size": 5}),
         (EXPERTS | {"tie_word_embeddings": True}, "float32", "int4", {}),
+        (PACKED, "bfloat16", "lossless", {"batch": 2, "tokens": 8}),
+        (EXPERTS | PACKED | {"moe_intermediate_size": 256}, "bfloat16", "lossless", {}),
     ],
 )
 def test_each_feature_is_measured(changes, dtype, quantize, features):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks import headline
+from benchmarks import headline, lossless
 from benchmarks.decoder import SHAPES, Sizes
 from jax_mpk.bench import ParityError
 
@@ -41,6 +41,14 @@ def test_the_command_prints_the_chosen_rows(tiny_shapes, capsys, monkeypatch):
     assert header == headline.HEADER.splitlines()
     assert_is_a_row(first, ["Llama-3.2-1B", "1", "128"])
     assert_is_a_row(second, ["Qwen3-8B", "3", "1,000"])
+
+
+@pytest.mark.slow
+def test_packed_weights_are_checked_timed_and_counted(monkeypatch):
+    monkeypatch.setitem(SHAPES, "llama-3.2-1b", TINY.replace(width=256, vocabulary=4096))
+    line = lossless.measure(headline.parse_row("llama-3.2-1b:2"))
+    bits, escapes = map(float, re.search(r"\| ([\d.]+) bits, (\d+) escapes", line).groups())
+    assert line.startswith("| Llama-3.2-1B | 2 |") and 12 < bits < 12.3 and 50 < escapes < 300
 
 
 @pytest.mark.slow

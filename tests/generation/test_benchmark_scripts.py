@@ -23,8 +23,9 @@ def test_a_model_accepts_all_that_it_drafts_itself(tmp_path, capsys):
     options = "--dtype float32 --tree-sizes 4 --max-tokens 12 --repeats 1"
     speculation.main(["--model", folder, "--draft", folder, *options.split()])
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    found = [(row["prompt"], row["tokens_per_step"], row["same_text"]) for row in rows]
+    found = [(row["prompt"], row["always_tokens_per_step"], row["same_text"]) for row in rows]
     assert found == [("prose", 3, True), ("copy", 3, True)]
+    assert all(row["repeatable"] and row["guess_cost"] > 1 for row in rows)
 
 
 def test_a_requests_parts_add_up(capsys):

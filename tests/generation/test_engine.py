@@ -95,6 +95,23 @@ def test_a_lone_request_runs_a_batch_of_one(engine, monkeypatch):
     assert 3 in batches and batches[-1] == 1
 
 
+@pytest.mark.parametrize(
+    ("most", "sizes"), [(None, [1, 4, 8, 16]), (40, [1, 4, 8, 16, 32, 40]), (64, [1, 4, 8, 16, 32, 64])]
+)
+def test_the_largest_batch_chooses_the_smaller_ones(model, most, sizes):
+    assert Engine(model, max_batch=most)._batch_sizes == sizes
+
+
+def test_64_requests_decode_together(model):
+    engine = Engine(model, max_batch=64, batch_sizes=[], context=16, page_size=8, engine="xla")
+    requests = [submit(engine, [row], 6) for row in range(66)]
+    run_until(engine, lambda: requests[0].tokens)
+    assert engine.status()[:2] == (64, 2)
+    for request in requests:
+        assert_greedy(model, request.prompt, request.result().tokens)
+    assert_empty(engine)
+
+
 def test_the_first_token_waits_for_one_step(engine):
     request = submit(engine, PROMPT, 40)
     run_until(engine, lambda: request.tokens)
@@ -252,7 +269,7 @@ def test_a_chat_outgrows_its_cache(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"max_batch": 17}, ValueError, "1 to 16 rows"),
+        ({"max_batch": 65}, ValueError, "1 to 64 rows"),
         ({"max_batch": 2, "speculate": "lookup"}, ValueError, "not supported for a batch"),
         ({"context": 257}, ValueError, "beyond the model's own, 256"),
         ({"context": 200, "cache_tokens": 64}, ValueError, "cannot hold a text of 200"),

@@ -64,8 +64,9 @@ def test_each_row_of_a_ragged_batch_gives_what_it_gives_alone(model, engine):
 
 
 @pytest.mark.slow
-def test_batches_up_to_the_limit(model):
-    for batch in range(2, 17):
+@pytest.mark.parametrize("batches", [range(2, 17), [64]], ids=["narrow", "widest"])
+def test_batches_up_to_the_limit(model, batches):
+    for batch in batches:
         prompts = [list(range(row, 2 * row + 1)) for row in range(batch)]
         for prompt, completion in zip(prompts, generate(model, prompts, max_tokens=6), strict=True):
             assert_greedy(model, prompt, completion.tokens)
@@ -128,7 +129,7 @@ def test_both_engines_sample_the_same_text(model):
         ([], {}, ValueError, "empty"),
         ("", {"raw": True}, ValueError, "empty"),
         ([1] * 256, {}, ValueError, "context of 256"),
-        ([[1]] * 17, {}, ValueError, "1 to 16 rows, not 17"),
+        ([[1]] * 65, {}, ValueError, "1 to 64 rows, not 65"),
         ([1], {"max_tokens": 0}, ValueError, "max_tokens"),
         ([1], {"stop_tokens": [999]}, ValueError, "999 is outside"),
         ([1], {"chat_template_kwargs": {"a": 1}}, ValueError, "goes through none"),

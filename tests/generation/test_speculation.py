@@ -1,17 +1,21 @@
 """Guesses change how many steps are taken, and never the text."""
 
 import itertools
+import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
+from texts import compilations
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
 from jax_mpk import explain
-from jax_mpk.generation import Chat, Sampling, generate
+from jax_mpk.generation import Chat, Engine, Sampling, generate, speculative_runner
 from jax_mpk.generation.drafting import look_up
+from jax_mpk.generation.hindsight import Hindsight
+from jax_mpk.generation.pacing import Pacer
 from jax_mpk.generation.speculation import Progress, verify_function
 from jax_mpk.generation.step import Layout, step_function
 from jax_mpk.generation.trees import Tree, ancestors_of, confirmed_path, graft
@@ -44,7 +48,8 @@ def draft(tmp_path_factory):
 
 @pytest.fixture
 def options(request, draft):
-    return {"speculate": "lookup"} if request.param == "lookup" else {"draft": draft}
+    """Every step guesses."""
+    return {"guess_cost": 0} | ({"speculate": "lookup"} if request.param == "lookup" else {"draft": draft})
 
 
 both_methods = pytest.mark.parametrize("options", ["lookup", "draft"], indirect=True)
@@ -76,8 +81,76 @@ def test_the_context_fills_to_its_last_token(model, options):
     assert assert_same_text(model, PROMPT, options, max_tokens=10**9).finish == "context"
 
 
+@pytest.fixture
+def guessing_chunks(monkeypatch):
+    """Makes requests switch at random. Lists the steps and the tokens of each chunk that guessed."""
+    draw, chunks = random.Random(0), []
+
+    class Restless(Pacer):
+        def guessed(self, steps, tokens):
+            chunks.append((steps, tokens))
+            self.wants_guesses &= draw.random() < 0.6
+
+        def stepped(self, tokens, text, left):
+            self.wants_guesses |= draw.random() < 0.6
+
+    monkeypatch.setattr(speculative_runner, "Pacer", Restless)
+    return chunks
+
+
+@both_methods
+@pytest.mark.parametrize("sampling", [{}, pytest.param({"temperature": 2, "seed": 1}, marks=slow)])
+def test_switching_at_any_token_keeps_the_text(model, options, guessing_chunks, sampling):
+    for prompt in ([7], PROMPT, PROMPT * 9):
+        counts = assert_same_text(model, prompt, options | {"guess_cost": 2}, max_tokens=150, **sampling)
+        assert 10 < counts.statistics.guessing_steps < counts.statistics.steps - 10
+
+
+@slow
+def test_a_draft_catches_up_on_plain_steps_even_those_of_earlier_turns(model, guessing_chunks):
+    chat = Chat(model, max_tokens=40, capacity=256, draft=model, guess_cost=2)
+    plain = Chat(model, max_tokens=40, capacity=256, engine="xla")
+    for message in "abc":
+        assert chat.send(message) == plain.send(message)
+    assert_same_text(model, PROMPT, {"draft": model, "guess_cost": 2}, max_tokens=240)
+    assert len(guessing_chunks) > 25 and all(tokens == 5 * steps for steps, tokens in guessing_chunks)
+
+
+def test_guessing_stops_where_it_does_not_pay(model):
+    def counts(**cost):
+        return assert_same_text(model, PROMPT, {"speculate": "lookup", **cost}, max_tokens=200).statistics
+
+    always, dear, never, measured = counts(guess_cost=1), counts(guess_cost=5), counts(guess_cost=6), counts()
+    assert always.guessing_steps == always.steps and 0 < dear.guessing_steps < dear.steps / 4
+    assert (never.guessing_steps, never.tokens_per_step) == (0, 1)
+    assert never.bytes_per_step < always.bytes_per_step and measured.guess_cost > 1
+
+
+@slow
+@both_methods
+def test_a_warm_engine_compiles_and_measures_nothing(model, options, guessing_chunks, monkeypatch):
+    engine = Engine(model, **options | {"guess_cost": None}, engine="xla")
+    engine.warm_up()
+    monkeypatch.delattr(speculative_runner, "remembered_cost")
+    with compilations() as compiled:
+        for sampling in ({}, {"top_p": 0.9}):
+            counts = engine.submit(PROMPT, max_tokens=200, stop_tokens=[], **sampling).result().statistics
+            assert 0 < counts.guessing_steps < counts.steps
+    assert not compiled
+
+
+@slow
+def test_in_16_bits_a_seeds_text_hangs_on_no_timing(tmp_path, monkeypatch):
+    model, costs = load(write_checkpoint(tmp_path, peaked_tensors()), "bfloat16"), iter([1.1, 9.0])
+    monkeypatch.setattr(speculative_runner.SpeculativeRunner, "_measured_cost", lambda *_: next(costs))
+    options = {"speculate": "lookup", "temperature": 1, "max_tokens": 100}
+    first, second = (generate(model, PROMPT, seed=3, **options) for _ in range(2))
+    assert first == second and 0 < first.statistics.guessing_steps == second.statistics.guessing_steps
+    assert generate(model, PROMPT, **options).statistics.guess_cost == 9  # without a seed, it is measured
+
+
 def test_a_perfect_draft_is_always_accepted(model):
-    completion = assert_same_text(model, PROMPT, {"draft": model}, max_tokens=100)
+    completion = assert_same_text(model, PROMPT, {"draft": model, "guess_cost": 0}, max_tokens=100)
     assert completion.statistics.tokens_per_step == 5  # a chain of four, and the model's own choice after it
 
 
@@ -89,7 +162,8 @@ def test_other_families_with_a_draft_of_another_shape(family, draft):
     sizes |= {"n_positions": 64, "num_experts": 16, "moe_intermediate_size": 32}
     model = with_random_weights(abstract_model(family, "float32", **sizes))
     for options in ({"speculate": "lookup"}, {"draft": draft}):
-        assert_same_text(model, PROMPT, options, max_tokens=100)
+        assert_same_text(model, PROMPT, options | {"guess_cost": 0}, max_tokens=100)
+        assert_same_text(model, PROMPT, options | {"guess_cost": 2}, max_tokens=100)
 
 
 @slow
@@ -162,6 +236,20 @@ def test_lookup_offers_the_longest_match_and_its_rival():
     assert guesses(5, 1, 2, 1, 2, 1)[:6] == [1, 2, 1, 2, 1, 2]
 
 
+def test_hindsight_counts_what_lookups_first_branch_gets_right():
+    text, guess = (
+        np.random.default_rng(0).choice(3, 200, p=[0.7, 0.2, 0.1]),
+        jax.jit(look_up, static_argnums=2),
+    )
+    hindsight, length = Hindsight(8), 1
+    for known in range(2, 201, 3):
+        for count in hindsight(text[:known].tolist(), length):
+            chain = guess(text, length, 8).tokens.tolist()[1:6]
+            assert count == 1 + [*np.equal(chain, np.resize(text[length:], 5)), False].index(False)
+            length += count
+    assert length > 190
+
+
 def test_the_confirmed_path_is_the_one_that_a_walk_finds():
     @jax.jit
     def confirmed(known, root, guesses, chosen):
@@ -192,6 +280,8 @@ def test_the_confirmed_path_is_the_one_that_a_walk_finds():
         ([[1], [2]], {"speculate": "lookup"}, "not supported for a batch"),
         ([1], {"speculate": "medusa"}, "'lookup', not 'medusa'"),
         ([1], {"speculate": "lookup", "draft": {}}, "cannot be combined"),
+        ([1], {"guess_cost": 2}, "guess cost needs speculation"),
+        ([1], {"speculate": "lookup", "guess_cost": float("nan")}, "finite number, 0 or more, not nan"),
         ([1], {"tree_size": 4}, "needs speculation"),
         ([1], {"speculate": "lookup", "tree_size": 17}, "from 2 to 16, not 17"),
         ([1], {"speculate": "lookup", "tree_size": 4.0}, "whole number"),

@@ -2,6 +2,7 @@
 
 import pytest
 from support.plans import plan_of, shared_program
+from support.tiers import slow, slow_but_for
 
 from jax_mpk import runtime
 from jax_mpk.bench import Workload
@@ -23,8 +24,9 @@ def assert_builds_and_fits(program, card):
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(card, shape, batch=1, dtype="bfloat16", **options):
-    model = abstract_model(shape, dtype, **{"n_layer" if shape == "gpt2" else "num_hidden_layers": 2})
+def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, **options):
+    depth = {"n_layer" if shape == "gpt2" else "num_hidden_layers": 2}
+    model = abstract_model(shape, dtype, quantize=quantize, **depth)
     workload = Workload(shape, model, batch, capacity=1024, **options)
     target = runtime.resolve_target(card)
     return program_of(plan_of(workload.step(), *workload.abstract_arguments(), target=target))
@@ -37,10 +39,15 @@ def program_for(card, shape, batch=1, dtype="bfloat16", **options):
         ("rtx4090", "qwen3-8b", 16),
         ("h100", "llama-3.2-1b", 1),
         ("b200", "qwen3-0.6b", 8),
+        ("h100", "qwen3-8b", 64),
     ],
 )
 def test_a_step_builds_for_each_card(card, shape, batch):
     assert_builds_and_fits(program_for(card, shape, batch), card)
+
+
+def test_packed_weights_build():
+    assert_builds_and_fits(program_for("a100", "llama-3.2-1b", quantize="lossless"), "a100")
 
 
 @pytest.mark.slow
@@ -57,6 +64,24 @@ def test_a_step_builds_for_each_card(card, shape, batch):
 )
 def test_other_sizes_and_types_build_for_every_card(card, shape, batch, dtype):
     assert_builds_and_fits(program_for(card, shape, batch, dtype), card)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ARCHES)
+@pytest.mark.parametrize(
+    ("batch", "quantize"),
+    [(32, None), (64, None), (48, "fp8"), (64, "int4"), (1, "lossless"), (8, "lossless"), (64, "lossless")],
+)
+def test_many_rows_and_formats_build_for_every_card(card, batch, quantize):
+    assert_builds_and_fits(program_for(card, "qwen3-8b", batch, quantize=quantize), card)
+
+
+@pytest.mark.parametrize("card", slow_but_for(ARCHES, ["a100"]))
+@pytest.mark.parametrize(("batch", "quantize"), [(8, None), slow(16, "int4"), slow(16, "lossless")])
+def test_shared_experts_build_for_every_card(card, batch, quantize):
+    program = program_for(card, "qwen3-30b-a3b", batch, quantize=quantize)
+    assert "GroupedProduct" in program.source
+    assert_builds_and_fits(program, card)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from tiny_checkpoints import CONFIG
 
-from jax_mpk import models
+from jax_mpk import models, packing
 from jax_mpk.models import SHAPES, CheckpointError, abstract_model, families, with_random_weights
 from jax_mpk.models.settings import Settings
 
@@ -181,7 +181,7 @@ def test_a_family_is_one_file(tmp_path, monkeypatch):
         sys.modules.pop(f"{families.__name__}.alpaca", None)
 
 
-def test_the_models_import_nothing_else_from_the_package():
-    sources = list(Path(models.__file__).parent.rglob("*.py"))
+def test_the_models_know_nothing_of_the_package_but_packing():
+    sources = [*Path(models.__file__).parent.rglob("*.py"), Path(packing.__file__)]
     assert len(sources) > 10
-    assert not [path.name for path in sources if "jax_mpk" in path.read_text()]
+    assert not [path.name for path in sources if "jax_mpk" in path.read_text().replace(packing.__name__, "")]

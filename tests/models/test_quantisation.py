@@ -68,7 +68,7 @@ def test_a_quantised_model_is_the_plain_model_with_rounded_matrices(name, tied, 
 def test_an_unknown_format_and_a_width_without_groups_are_refused(tmp_path):
     write_checkpoint(tmp_path)
     for loader in (load, load_abstract):
-        with pytest.raises(ValueError, match="one of int8, fp8, int4, not 'nf4'"):
+        with pytest.raises(ValueError, match="one of lossless, int8, fp8, int4, not 'nf4'"):
             loader(tmp_path, quantize="nf4")
         with pytest.raises(ValueError, match="multiple of 32 inputs, but one has 48"):
             loader(tmp_path, quantize="int4")

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from jax import lax
 from support.engines import compiled
-from support.plans import plan_of
+from support.plans import always_wide, plan_of
+from support.tiers import slow
 
 from jax_mpk import runtime
 
@@ -91,11 +92,31 @@ SLOW = [
 
 @pytest.mark.parametrize(("name", "dtype", "rows"), [*QUICK, *SLOW])
 def test_every_layout_streams_and_is_exact(name, dtype, rows):
+    check_layouts(name, dtype, rows)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows"),
+    [
+        ("int8", "bfloat16", 64),
+        ("high nibble first", "bfloat16", 37),
+        slow("e4m3", "float16", 24),
+        slow("uint8 less 127", "float16", 50),
+        slow("signed nibbles", "float16", 64),
+        slow("bitcast nibbles", "bfloat16", 12),
+    ],
+)
+def test_every_layout_is_read_once_for_many_rows(name, dtype, rows):
+    calls = check_layouts(name, dtype, rows, always_wide())
+    assert all(call.copied and call.row_tiles == 1 for call in calls)
+
+
+def check_layouts(name, dtype, rows, target=None):
     def products(*arrays):
         return [product(name, dtype, *layout)(*own) for layout, own in zip(LAYOUTS, arrays, strict=True)]
 
     arrays = [operands(name, jnp.dtype(dtype), rows, *layout) for layout in LAYOUTS]
-    stages = plan_of(products, *arrays, target=runtime.resolve_target("h100")).schedule.stages
+    stages = plan_of(products, *arrays, target=target or runtime.resolve_target("h100")).schedule.stages
     calls = [stage.call for stage in stages if stage.call]
     assert [call.weights[0].code.kind for call in calls] == [FORMATS[name][2]] * len(LAYOUTS)
     assert all(
@@ -103,13 +124,14 @@ def test_every_layout_streams_and_is_exact(name, dtype, rows):
     )
 
     for ours, (k_major, axis, span), (x, raw, scales) in zip(
-        compiled(products)(*arrays), LAYOUTS, arrays, strict=True
+        compiled(products, target=target)(*arrays), LAYOUTS, arrays, strict=True
     ):
         weight = np.asarray(FORMATS[name][1](raw, axis)).astype(np.float64)
         weight = (weight if k_major else weight.T) * (
             scales.astype(np.float64).repeat(span, 1) if span else 1
         )
         np.testing.assert_array_equal(ours, x.astype(np.float64) @ weight.T)
+    return calls
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -14,6 +14,12 @@ def test_every_token_of_the_synthetic_tokenizer_has_text():
     assert (len(tokens), tokenizer.decode(tokens)) == (4 + 3, " the way of it")
 
 
+def test_more_clients_than_rows_are_refused_before_a_server_starts(capsys):
+    with pytest.raises(SystemExit):
+        serving.main(["--clients", "64", "65"])
+    assert "--clients must be from 1 to 64" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_the_benchmark_times_and_soaks_a_server(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -9,8 +9,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+import jax_mpk
 from support.case import case, ints
 from support.case import whole_numbers as numbers
+from support.packed import awkward
 
 CASES = []
 MODES = ("clip", "fill")
@@ -318,3 +320,9 @@ def one_device_meshes(x):
     x = lax.with_sharding_constraint(x, NamedSharding(mesh, P("d")))
     specs = {"mesh": mesh, "in_specs": P("d"), "out_specs": P("d")}
     return [jax.shard_map(local, check_vma=check, **specs)(x) for check in (True, False)]
+
+
+@case(CASES, jax_mpk.pack(awkward(512, 528)), ints(500, 3, 77))
+def packed_weights(packed, rows):
+    weights = jax_mpk.unpack(packed)
+    return weights[rows], weights.T[16:48]

@@ -11,6 +11,7 @@ import jax_mpk
 from benchmarks.decoder import Decoder, Form, Sizes, host_draws
 from jax_mpk import api, runtime
 from jax_mpk.compiler.pipeline import plan_jaxpr, program_of
+from jax_mpk.compiler.target import Target
 from support.comparison import to_host
 from support.decoding import tokens_at
 
@@ -25,6 +26,30 @@ def card(**changes):
     """The local GPU. Where there is none, an H100, whose plans the CPU back end runs."""
     target = runtime.resolve_target(None if jax.default_backend() == "gpu" else "h100")
     return dataclasses.replace(target, **changes)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Retuned(Target):
+    changes: tuple = ()
+
+    @functools.cached_property
+    def tuning(self):
+        return dataclasses.replace(Target.tuning.func(self), **dict(self.changes))
+
+
+def retuned(target, **changes):
+    """So that small programs take the paths that are meant for large ones."""
+    return _Retuned(*dataclasses.astuple(target), tuple(changes.items()))
+
+
+def always_wide(target=None):
+    """Every product that can be is wide, and every mailbox that can be is behind a counter."""
+    return retuned(target or card(), wide_margin=-(10**9), cleared_bytes=0, counted_bytes=0)
+
+
+def always_grouped(target=None):
+    """Rows that gather a matrix each form crews, however little that saves."""
+    return retuned(target or card(), grouped_from_rows=2, grouped_share=1, grouping_time=0)
 
 
 def decode_step(weights, cache, inputs):

@@ -57,6 +57,15 @@ def cast(x, dtype):
     return np.where(x >= float(highest), highest, np.where(x <= float(lowest), lowest, inside))
 
 
+def _unpacked(a, b, c, escapes, row_scale, column_scale, spilled, row, column):
+    spread = (a >> 11 & 15) << 7 | (b >> 11 & 15) << 3 | c >> 12 & 7 | (c >> 11 & 1) << 15
+    short = np.choose((row // 8 % 2 + column // 8 % 2 * 2).astype(int), [a, b, c, spread]) & 0x87FF
+    bits = np.where(short & 0x780, short + row_scale + column_scale - (254 << 7), short)
+    for escape in (escapes & 0xFFFF, escapes >> 16):
+        bits = bits ^ np.where(escape >> 8 == row % 16 * 16 + column % 16, (escape & 255) << 7, 0)
+    return np.where((escapes > 0) & (escapes & 255 == 0), spilled, bits)
+
+
 _SAME_NAME = (
     "exp exp2 expm1 log log2 log1p sqrt cbrt sin cos tan sinh cosh tanh abs floor ceil hypot nextafter"
 )
@@ -68,6 +77,7 @@ FUNCTIONS = {
     },
     **{f"{C_NAMES[t]}_to_bits": lambda x, t=t: _unsigned(x.astype(t)) for t in NARROW_FLOATS},
     **{f"{C_NAMES[t]}_from_bits": lambda x, t=t: x.view(t) for t in NARROW_FLOATS},
+    "unpacked": _unpacked,
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jax_mpk.compiler.algebra.conditions import Precision, is_tame
+from jax_mpk.compiler.formats.lossless import LosslessStream, is_packed_element
 from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream, element
 from jax_mpk.compiler.formats.weights import Scaling
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
@@ -58,9 +59,9 @@ def multiplier_dtype(stream: Stream, factors: Sequence[Expr]) -> DType:
 
 
 def gathered_vars(stream: Stream) -> frozenset[Var]:
-    """The variables that pick which data the stream's address is read from."""
+    """The variables that pick a matrix, or which data the stream's address is read from."""
     found = (atom.vars for atom in atoms(stream.address) if isinstance(atom, Clamp) and atom.reads)
-    return frozenset().union(*found)
+    return stream.stack_vars.union(*found)
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,9 @@ class Factorizer:
                 return None
             stream = Stream(expr, FALSE, undefined(expr.dtype), element(expr.attr.dtype))
             return Factored(stream) if expr.attr.dtype.itemsize <= 4 else None
+        if is_packed_element(expr):
+            packed = LosslessStream.of(expr)
+            return Factored(packed) if packed else None
         is_plain = expr.op in ("round", "cast") or (expr.op in ("mul", "div") and expr.dtype == F32)
         if not is_plain and self._is_code(expr):
             return self._coded(expr)
@@ -273,7 +277,7 @@ class Factorizer:
         through = {"select": expr.args[1:], "mul": expr.args}.get(expr.op, ())
         if expr.op in ("round", "cast", "div"):
             through = expr.args[:1]
-        return any(map(self._carries_stream, through)) or self._is_code(expr)
+        return any(map(self._carries_stream, through)) or is_packed_element(expr) or self._is_code(expr)
 
 
 def _is_large(node: Node) -> bool:
@@ -311,4 +315,4 @@ def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:
 
 def _span(stream: Stream) -> int:
     """How many elements a stream covers, at most."""
-    return min(math.prod(var.size for var in stream.raw.vars), stream.raw.attr.size)
+    return min(math.prod(var.size for var in stream.raw.vars | stream.address.vars), stream.raw.attr.size)

@@ -26,8 +26,7 @@ class Emitted(NamedTuple):
 def emit(schedule: Schedule, memory: Memory, target: Target) -> Emitted:
     routines: dict[Stage, Routine] = {}
     for stage in schedule.stages:
-        is_fenced = any(wait.producer.kind == "fence" for wait in schedule.waits[stage])
-        routines[stage] = RoutinePrinter(stage, is_fenced, memory, target).print()
+        routines[stage] = RoutinePrinter(stage, schedule, memory, target).print()
     # Those that stream come first, so that a loader knows its own by their numbers.
     first_users: dict[tuple[str, ...], Stage] = {}
     for stage in sorted(routines, key=lambda stage: stage.call is None):

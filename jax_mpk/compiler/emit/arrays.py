@@ -78,7 +78,10 @@ class Arrays:
         roles |= {a.buffer: "sent" if isinstance(a.buffer, Mailbox) else "output" for a in self._stage.writes}
         for role, raws in self._stage.call.streams.items() if self._stage.call else ():
             roles |= {raw.attr: role for raw in raws}
-        return {name: f"{roles[at.buffer]}{self._numbers[at]}" for at, name in self.addresses.items()}
+        return {
+            name: f"{roles.get(at.buffer, 'counter')}{self._numbers[at]}"
+            for at, name in self.addresses.items()
+        }
 
     def legend(self) -> list[str]:
         roles, lines = self.roles(), []

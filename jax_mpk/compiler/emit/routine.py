@@ -11,8 +11,9 @@ from jax_mpk.compiler.emit.phases import print_step
 from jax_mpk.compiler.emit.printer import Printer, indent
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.ir.dtypes import C_NAMES, DType, compute_type
+from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Var
-from jax_mpk.compiler.ir.plan import Memory
+from jax_mpk.compiler.ir.plan import Memory, Schedule
 from jax_mpk.compiler.ir.tasks import Stage
 from jax_mpk.compiler.target import Target
 
@@ -26,9 +27,10 @@ class Routine(NamedTuple):
 
 
 class RoutinePrinter:
-    def __init__(self, stage: Stage, is_fenced: bool, memory: Memory, target: Target) -> None:
+    def __init__(self, stage: Stage, schedule: Schedule, memory: Memory, target: Target) -> None:
         self.memory, self.target = memory, target
-        self._stage, self._is_fenced = stage, is_fenced
+        self._stage, self._awaited = stage, schedule.awaited(stage)
+        self._is_fenced = any(wait.producer.kind == "fence" for wait in schedule.waits[stage])
         self._arrays = Arrays(stage, memory)
         self._parts: list[tuple[list[str], Printer | None]] = []
 
@@ -37,7 +39,7 @@ class RoutinePrinter:
             self._stage.call.emit(self)
         else:
             self._parts.append((["using Primitive = Light;"], None))
-            with self.function("void run") as out:
+            with self.task() as out:
                 if self._stage.kind == "fence":
                     out.add("w.signal_fence();")
                 if self._is_fenced:
@@ -69,6 +71,29 @@ class RoutinePrinter:
         self._parts.append(([opening, *indent(body), "}"], out))
 
     @contextmanager
+    def task(self) -> Iterator[Printer]:
+        """The function that runs a task. A worker's first awaits the counters, and its last raises one."""
+        stage, counters = self._stage, self.memory.counters
+        has_counters = self._awaited or stage in counters
+        with self.function("void compute" if has_counters else "void run") as out:
+            yield out
+        if not has_counters:
+            return
+        with self.function("void run") as out:
+            if self._awaited:
+                with out.block(f"if (task < {stage.workers}) {{"):
+                    for turn, producer in enumerate(self._awaited):
+                        out.add(
+                            f"w.await({out.arrays.name(counters[producer])}, {producer.workers}, {turn});"
+                        )
+                    out.add("w.sync();")
+            out.add("compute(w, addresses, task);")
+            if stage in counters:
+                with self.naming_arrays_anew(out):
+                    counter = out.arrays.name(counters[stage])
+                    out.add(f"if (task >= {stage.tasks - stage.workers}) w.raise({counter});")
+
+    @contextmanager
     def naming_arrays_anew(self, out: Printer) -> Iterator[None]:
         """A block that finds its own arrays, so that no register holds their addresses until then."""
         out.lines[:0] = self._arrays.take_declarations()
@@ -98,14 +123,14 @@ class RoutinePrinter:
         head = f"static MPK_INLINE float {name}({C_NAMES[compute_type(stream.dtype)]} element, int part) {{"
         self._parts.append(([head, *indent(out.lines), "}"], out))
 
-    def addresses(self, name: str, streams: Sequence[Stream], parameters: str, vars: Sequence[Var]) -> None:
-        """A function that gives the loaders a lambda from a place in a tile to its address."""
+    def addresses(self, name: str, raws: Sequence[Expr], parameters: str, vars: Sequence[Var]) -> None:
+        """A function that gives a lambda from a place in a tile to its address."""
         with self.function(f"auto {name}") as out:
-            out.expect(*(stream.raw for stream in streams))
+            out.expect(*raws)
             with out.block(f"return [=](Worker& w, {parameters}) {{", "};", vars):
-                for branch, stream in enumerate(streams):
-                    place = out.place(stream.raw)
-                    condition = f"if (branch == {branch}) " * (branch + 1 < len(streams))
+                for branch, raw in enumerate(raws):
+                    place = out.place(raw)
+                    condition = f"if (branch == {branch}) " * (branch + 1 < len(raws))
                     out.add(f"{condition}return {place.name}.data + ({out.index(place.at)});")
 
     def _readable(self) -> list[str]:

@@ -26,7 +26,7 @@ _ROWS = {
     ),
     # A place in a buffer; in the list of results to poison after a fault, that buffer's end.
     "AddressRow": np.dtype([("offset_low", "u4"), ("offset_high", "u2"), ("buffer", "u2")]),
-    # Only the CPU back end reads the waits: a GPU's tasks poll their data.
+    # Only the CPU back end reads the waits: a GPU's tasks poll their data, or a counter.
     "WaitListRow": np.dtype([("first", "u4"), ("end", "u4")]),
     "WaitRow": np.dtype([("producer", "u4"), ("first_range", "u4")]),
     "RangeRow": np.dtype([("first", "u4"), ("end", "u4")]),
@@ -37,7 +37,6 @@ class Table:
     def __init__(
         self, plan: Schedule, memory: Memory, functions: Sequence[int], addresses: Sequence[Sequence[Address]]
     ) -> None:
-        position = {stage: at for at, stage in enumerate(plan.stages)}
         stages, wait_lists = [], []
         address_rows: list[tuple[int, int, int]] = []
         waits: list[tuple[int, int]] = []
@@ -47,7 +46,7 @@ class Table:
             stages.append((function, plan.first_worker[stage], stage.workers, stage.tasks, len(address_rows)))
             for buffer, offset in own:
                 if isinstance(buffer, Mailbox):
-                    address_rows.append(_address_row(memory.arena, memory.offsets[buffer]))
+                    address_rows.append(_address_row(memory.parameter_of(buffer), memory.offsets[buffer]))
                 else:
                     address_rows.append(
                         _address_row(memory.parameters[buffer], offset * buffer.dtype.itemsize)
@@ -56,7 +55,7 @@ class Table:
             for wait in plan.waits[stage]:
                 first = ranges.setdefault(wait.ranges.tobytes(), range_count)
                 range_count += len(wait.ranges) * (first == range_count)
-                waits.append((position[wait.producer], first))
+                waits.append((plan.position[wait.producer], first))
         poisoned = [
             _address_row(number, buffer.size * buffer.dtype.itemsize)
             for buffer, number in memory.parameters.items()

@@ -54,6 +54,15 @@ class Stream:
         return self.decode.op == "symbol"
 
     @property
+    def loads(self) -> tuple[Expr, ...]:
+        return (self.raw,)
+
+    @property
+    def stack_vars(self) -> frozenset[Var]:
+        """Those that pick one of several matrices, which no task may mix."""
+        return frozenset()
+
+    @property
     def exprs(self) -> tuple[Expr, ...]:
         return self.raw, self.changed, self.fresh
 

@@ -4,9 +4,12 @@ import math
 from typing import Literal, NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
+from jax_mpk.compiler.integers import round_up
 from jax_mpk.compiler.ir.dtypes import F32, DType
+from jax_mpk.packing import BLOCK
 
 K_BLOCK = 32  # the least that one warp multiplies along k at a time
+_LOSSLESS_BLOCK_BYTES = BLOCK**2 * 3 // 2 + 4
 
 # When a product's group scales apply: to the sum over each group, or as the program has it to each weight,
 # which may then be rounded to bfloat16. As in csrc/product_shape.h.
@@ -23,6 +26,7 @@ class Format(NamedTuple):
     x_dtype: DType  # float32 where tensor cores may not multiply
     scale_span: int  # how many neighbours along k share a scale; 0 if they all do
     scaling: Scaling
+    is_lossless: bool = False  # packed in blocks, each with its escapes, which decode to bfloat16
 
     @property
     def uses_mma(self) -> bool:
@@ -30,25 +34,49 @@ class Format(NamedTuple):
 
     @property
     def weight_bytes(self) -> float:
+        if self.is_lossless:
+            return _LOSSLESS_BLOCK_BYTES / BLOCK**2
         return self.itemsize / (self.packed_k * self.packed_n)
 
     @property
+    def stored_unit(self) -> tuple[int, int]:
+        """How many weights along n and along k have one address."""
+        return (BLOCK, BLOCK) if self.is_lossless else (self.packed_n, self.packed_k)
+
+    @property
     def chunk_depth(self) -> int:
+        if self.is_lossless:
+            return BLOCK
         return self.packed_k * (CHUNK_BYTES // self.itemsize if self.k_major else 1)
 
     @property
     def chunk_width(self) -> int:
+        if self.is_lossless:
+            return BLOCK
         return 1 if self.k_major else self.packed_n * CHUNK_BYTES // self.itemsize
 
     @property
     def block(self) -> int:
         """How far along k one warp multiplies at a time. Tensor cores take four chunks, or 32 rows."""
+        if self.is_lossless:
+            return K_BLOCK
         return max(K_BLOCK * self.packed_k, self.chunk_depth * (4 if self.uses_mma else 1))
 
     @property
     def grain(self) -> int:
         """k can be cut only at multiples of this."""
         return math.lcm(self.chunk_depth, self.scale_span or 1)
+
+    def tile_bytes(self, branches: int, width: int, depth: int) -> int:
+        """In the ring, where a lossless tile has its rows' and columns' scales too."""
+        scales = (width + depth) * self.itemsize * self.is_lossless
+        return branches * round_up(int(width * depth * self.weight_bytes) + scales, CHUNK_BYTES)
+
+    def depth_within(self, nbytes: int, branches: int, width: int) -> int:
+        """Of the deepest such tile in so many bytes."""
+        scale = self.itemsize * self.is_lossless
+        each = nbytes // branches - (width * scale + CHUNK_BYTES) * self.is_lossless
+        return int(each / (width * self.weight_bytes + scale))
 
     def splits(self, depth: int, most: int) -> list[int]:
         """The numbers of equal parts, up to `most`, that k can be cut into."""

@@ -7,7 +7,8 @@ import numpy as np
 
 DType = np.dtype[Any]
 
-BOOL, I32, U32, U64 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.uint32), np.dtype(np.uint64)
+BOOL, I32 = np.dtype(bool), np.dtype(np.int32)
+U16, U32, U64 = np.dtype(np.uint16), np.dtype(np.uint32), np.dtype(np.uint64)
 BF16, F16, F32, F64 = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.float64)
 F8_E4M3, F8_E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
 

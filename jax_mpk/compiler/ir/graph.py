@@ -36,8 +36,10 @@ class Pin:
     """A rewrite's demand that one stage compute a node, and that every reader load it."""
 
     # "aside" is for work that is expected to be done before its readers could start, so it adds no level.
-    when: Literal["in turn", "aside"] = "in turn"
+    # "in an epilogue" adds none either: the operation before it is expected to end with this node.
+    when: Literal["in turn", "aside", "in an epilogue"] = "in turn"
     order: tuple[int, ...] | None = None  # its axes in memory, from the outermost in
+    is_operand: bool = False  # whether a primitive copies it, as it lies there
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from jax_mpk.compiler.ir.tasks import Local, Mailbox, Stage
 POINTER_BYTES = 8
 LINE_BYTES = 128
 # The arena starts with a line each for the fault word and the fence's counter, then the CPU back end's
-# words of progress.
+# words of progress, then a line for each counted stage's counter.
 FAULT_AT, FENCE_AT, PROGRESS_AT = 0, LINE_BYTES, 2 * LINE_BYTES
 PROGRESS_BYTES = 64
 
@@ -44,6 +45,18 @@ class Schedule:
     stages: tuple[Stage, ...]
     first_worker: Mapping[Stage, int]
     waits: Mapping[Stage, tuple[Wait, ...]]
+    # Each worker of such a stage raises its counter when it is done, and every reader waits for them all.
+    counted: frozenset[Stage]
+
+    def awaited(self, stage: Stage) -> list[Stage]:
+        """The stages whose counters it waits for. A fence stands in for all before it."""
+        producers = [wait.producer for wait in self.waits[stage] if wait.producer is not stage]
+        fenced = max((self.position[one] for one in producers if one.kind == "fence"), default=-1)
+        return [one for one in producers if one in self.counted and self.position[one] > fenced]
+
+    @cached_property
+    def position(self) -> Mapping[Stage, int]:
+        return {stage: at for at, stage in enumerate(self.stages)}
 
 
 class Lifetime(NamedTuple):
@@ -72,16 +85,26 @@ class SharedMemory:
 
 @dataclass(frozen=True)
 class Memory:
-    """The kernel's parameters are the inputs, the table, the results, a profile if any, and the arena."""
+    """The kernel's parameters: the inputs, the table, the results, any workspace and profile, and the arena.
+
+    The arena is cleared before each step. The workspace, for what counted stages send, never is.
+    """
 
     parameters: Mapping[Input | ResultBuffer, int]
     table: int
+    workspace: int | None
     profile: int | None
-    offsets: Mapping[Mailbox | Local, int]  # bytes into the arena, or into a task's locals
+    offsets: Mapping[Mailbox | Local, int]  # bytes into the arena, the workspace or a task's locals
+    in_workspace: frozenset[Mailbox]
+    counters: Mapping[Stage, Mailbox]
     lifetimes: Mapping[Mailbox, Lifetime]
     arena_bytes: int
+    workspace_bytes: int
     shared: SharedMemory
 
     @property
     def arena(self) -> int:
         return self.shared.buffers - 1
+
+    def parameter_of(self, mailbox: Mailbox) -> int:
+        return self.workspace if self.workspace and mailbox in self.in_workspace else self.arena

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Mailbox:
-    """An array in the arena, which one stage writes once, and whose readers poll it."""
+    """An array that passes between tasks. One stage writes it once, and its readers poll it or a counter."""
 
     name: str
     shape: tuple[int, ...]
@@ -157,6 +157,16 @@ class Stage:
     def writes(self) -> tuple[Access, ...]:
         own = (Access(p.buffer, p.indices) for p in self.phases if not isinstance(p.buffer, Local))
         return *own, *(self.call.writes if self.call else ())
+
+    @cached_property
+    def primitive_reads(self) -> frozenset[Buffer]:
+        """The buffers in the expressions that its primitive, or its loaders, evaluate."""
+        return frozenset(load.attr for load in loads(*(self.call.exprs if self.call else ())))
+
+    @cached_property
+    def sent(self) -> tuple[Mailbox, ...]:
+        """The mailboxes that it fills for other stages."""
+        return tuple(phase.buffer for phase in self.phases if isinstance(phase.buffer, Mailbox))
 
 
 @dataclass(frozen=True)

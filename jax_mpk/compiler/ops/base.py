@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
-from jax_mpk.compiler.ir.dataflow import Note
+from jax_mpk.compiler.ir.dataflow import Dataflow, Note
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ir.index import Index, Var
@@ -83,7 +83,7 @@ class Operation(Node, ABC):
     def streamed_bytes(self, anchor: Anchor) -> int:
         """With each tile read once, and every cache full. Workers are shared out by this."""
 
-    def split(self, anchor: Anchor, workers: int, target: Target, editor: Editor) -> None:
+    def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
         """May redefine it as light work on another operation, which tiles better."""
         return None
 
@@ -141,8 +141,13 @@ class Call(ABC):
         return ()
 
     @property
+    def copied(self) -> tuple[Mailbox, ...]:
+        """Other stages' mailboxes that the primitive copies to shared memory, without polling them."""
+        return ()
+
+    @property
     def reads(self) -> tuple[Access, ...]:
-        """The primitive's accesses to those."""
+        """The primitive's accesses to both kinds."""
         return ()
 
     @property

@@ -1,4 +1,4 @@
-"""Allocate: numbers the kernel's parameters, lays out the arena and the tasks' locals, and sizes the ring."""
+"""Allocate: numbers the kernel's parameters, lays out scratch and locals, and sizes the ring."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
+from jax_mpk.compiler.ir.dtypes import U32
 from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.plan import (
     LINE_BYTES,
@@ -17,6 +18,7 @@ from jax_mpk.compiler.ir.plan import (
     SharedMemory,
 )
 from jax_mpk.compiler.ir.tasks import Local, Mailbox, Stage, Tasks
+from jax_mpk.compiler.passes.workspace import lay_out_workspace
 from jax_mpk.compiler.target import Target
 
 _BARRIER_BYTES = 8
@@ -26,11 +28,16 @@ def allocate(tasks: Tasks, schedule: Schedule, target: Target, profile: bool = F
     table = len(tasks.inputs)
     parameters: dict[Input | ResultBuffer, int] = {node: at for at, node in enumerate(tasks.inputs)}
     parameters |= {result: table + 1 + result.position for result in tasks.results}
-    buffers = len(parameters) + profile + 2
+    lifetimes = _lifetimes(tasks, schedule)
+    reused, workspace_bytes = lay_out_workspace(schedule, lifetimes, target.workers)
+    buffers = len(parameters) + bool(reused) + profile + 2
 
-    offsets: dict[Mailbox | Local, int] = {}
+    offsets: dict[Mailbox | Local, int] = dict(reused.items())
+    counters = {
+        s: Mailbox("counter", (), U32, U32, s.source) for s in schedule.stages if s in schedule.counted
+    }
     arena_bytes, local_bytes = round_up(PROGRESS_AT + target.workers * PROGRESS_BYTES, LINE_BYTES), 0
-    for mailbox in tasks.mailboxes:
+    for mailbox in (*counters.values(), *(mailbox for mailbox in tasks.mailboxes if mailbox not in reused)):
         offsets[mailbox] = arena_bytes
         arena_bytes += round_up(mailbox.nbytes, LINE_BYTES)
     for stage in schedule.stages:
@@ -41,12 +48,23 @@ def allocate(tasks: Tasks, schedule: Schedule, target: Target, profile: bool = F
         local_bytes = max(local_bytes, round_up(end, LINE_BYTES))
 
     ringless = SharedMemory(0, 0, 0, local_bytes, 2 * target.tuning.ring_tiles * _BARRIER_BYTES, buffers)
-    shared, clocks = _with_ring(ringless, schedule.stages, target), buffers - 2 if profile else None
-    return Memory(parameters, table, clocks, offsets, _lifetimes(tasks, schedule), arena_bytes, shared)
+    return Memory(
+        parameters=parameters,
+        table=table,
+        workspace=len(parameters) + 1 if reused else None,
+        profile=buffers - 2 if profile else None,
+        offsets=offsets,
+        in_workspace=frozenset(reused),
+        counters=counters,
+        lifetimes=lifetimes,
+        arena_bytes=arena_bytes,
+        workspace_bytes=workspace_bytes,
+        shared=_with_ring(ringless, schedule.stages, target),
+    )
 
 
 def _lifetimes(tasks: Tasks, schedule: Schedule) -> dict[Mailbox, Lifetime]:
-    position = {stage: at for at, stage in enumerate(schedule.stages)}
+    position = schedule.position
     writers = {write.buffer: at for stage, at in position.items() for write in stage.writes}
     return {
         mailbox: Lifetime(writers[mailbox], tuple(sorted(position[s] for s in tasks.readers[mailbox])))

@@ -62,7 +62,8 @@ def _ends(flow: Dataflow, operation: Operation, claimed: set[Node]) -> Iterator[
     def absorb(node: Node, depth: int = 0) -> bool:
         if node in inside or flow.level[node] < level:
             return True
-        if node in claimed or node.pin or max(len(inside), depth) > _MAX_NODES:
+        has_own_stage = node.pin and node.pin.when != "in an epilogue"
+        if node in claimed or has_own_stage or max(len(inside), depth) > _MAX_NODES:
             return False
         if isinstance(node, Map):
             if not all(absorb(operand, depth + 1) for operand in node.operands):

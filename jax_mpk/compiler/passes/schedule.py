@@ -10,6 +10,7 @@ from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.plan import Schedule, Wait
 from jax_mpk.compiler.ir.tasks import Stage, Tasks
 from jax_mpk.compiler.ir.traversal import post_order
+from jax_mpk.compiler.passes.counters import counted_stages
 from jax_mpk.compiler.passes.events import find_waits, hazards
 from jax_mpk.compiler.target import Target
 
@@ -17,9 +18,20 @@ Waits = Mapping[Stage, Sequence[Wait]]
 
 
 def schedule(tasks: Tasks, target: Target) -> Schedule:
-    found = find_waits(tasks.stages)
+    counted = counted_stages(tasks, target.tuning)
+    found = {
+        stage: [
+            _whole(stage, w.producer) if w.producer in counted and w.producer is not stage else w for w in own
+        ]
+        for stage, own in find_waits(tasks.stages).items()
+    }
     stages, waits = _fenced(_ordered(tasks.stages, found), found, target)
-    return Schedule(tuple(stages), _place(stages, waits, target), {s: tuple(waits[s]) for s in stages})
+    first_worker = _place(stages, waits, target)
+    return Schedule(tuple(stages), first_worker, {s: tuple(waits[s]) for s in stages}, counted)
+
+
+def _whole(stage: Stage, producer: Stage) -> Wait:
+    return Wait(producer, np.tile(np.array([0, producer.tasks], np.uint32), (stage.tasks, 1)))
 
 
 def _turn(stage: Stage) -> tuple[bool, int, bool]:
@@ -49,8 +61,7 @@ def _fenced(stages: list[Stage], waits: Waits, target: Target) -> tuple[list[Sta
     fence = Stage(
         "fence", stages[last].source, stages[last].level, Var("task", target.workers), target.workers
     )
-    everyone = np.array([0, fence.tasks], np.uint32)
-    fenced = {one: [*waits[one], Wait(fence, np.tile(everyone, (one.tasks, 1)))] for one in writers}
+    fenced = {one: [*waits[one], _whole(one, fence)] for one in writers}
     return [*stages[: last + 1], fence, *stages[last + 1 :]], {**waits, **fenced, fence: []}
 
 

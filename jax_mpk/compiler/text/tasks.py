@@ -20,9 +20,10 @@ def stages_text(stages: Sequence[Stage]) -> str:
 
 
 def schedule_text(schedule: Schedule) -> str:
-    position, lines = {stage: at for at, stage in enumerate(schedule.stages)}, []
+    position, lines = schedule.position, []
     for stage, at in position.items():
-        lines.append(f"stage {at}: {stage.workers} workers from {schedule.first_worker[stage]}")
+        counted = ", which raise a counter" * (stage in schedule.counted)
+        lines.append(f"stage {at}: {stage.workers} workers from {schedule.first_worker[stage]}{counted}")
         for wait in schedule.waits[stage]:
             most = int((wait.ranges[:, 1] - wait.ranges[:, 0]).max())
             lines.append(
@@ -37,15 +38,15 @@ def memory_text(memory: Memory) -> str:
     ]
     for mailbox, (writer, readers) in memory.lifetimes.items():
         stored = f" as {C_NAMES[mailbox.stored]}" * (mailbox.stored != mailbox.dtype)
+        place = "workspace" if mailbox in memory.in_workspace else "arena"
         lines.append(
-            f"{mailbox}: device {type_of(mailbox)}{stored}, arena + {memory.offsets[mailbox]}, "
+            f"{mailbox}: device {type_of(mailbox)}{stored}, {place} + {memory.offsets[mailbox]}, "
             f"written by stage {writer}, read by {', '.join(map(str, readers))}"
         )
     ring = memory.shared
     lines.append(f"ring: shared, {ring.tiles} tiles of {ring.tile_bytes} bytes, {ring.in_flight} in flight")
-    return "\n".join(
-        [*lines, f"locals: shared, {ring.local_bytes} bytes", f"arena: {memory.arena_bytes} bytes"]
-    )
+    lines += [f"locals: shared, {ring.local_bytes} bytes", f"arena: {memory.arena_bytes} bytes"]
+    return "\n".join(lines + [f"workspace: {memory.workspace_bytes} bytes"] * bool(memory.workspace))
 
 
 def _body(stage: Stage) -> Iterator[str]:

@@ -138,9 +138,9 @@ class AttentionCall(Call):
         routine.decoder("decode_value", self.value)
         with routine.function("auto own_tiles") as out:
             out.add(f"return Primitive::tiles_of(task, {', '.join(map(out.value, self.span))});")
-        routine.addresses("keys", [self.key], "int s, int k", [self.s, self.k])
-        routine.addresses("values", [self.value], "int s, int v", [self.s, self.v])
-        with routine.function("void run") as out:
+        routine.addresses("keys", [self.key.raw], "int s, int k", [self.s, self.k])
+        routine.addresses("values", [self.value.raw], "int s, int v", [self.s, self.v])
+        with routine.task() as out:
             routine.prologue(out, lambda step: step == 0)
             span = ", ".join(map(out.value, self.local_span))
             out.add(f"const TileRange mine = Primitive::tiles_of(task, {span});")

@@ -29,6 +29,7 @@ from jax_mpk.compiler.algebra.contraction import (
     product_of,
 )
 from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream
 from jax_mpk.compiler.ir.dtypes import BOOL, F16, F32, NARROW_FLOATS, DType
 from jax_mpk.compiler.ir.expr import Expr, all_of, apply, load, select, symbol
@@ -111,7 +112,7 @@ def _require_streamable(stream: Stream, along: Var, name: str) -> None:
         raise _Declined(f"its {name} have {along.size} features a head, and the limit is {MAX_HEAD_SIZE}")
     if along in stream.changed.vars:
         raise _Declined(f"the step replaces only some features of its {name}")
-    if not stream.is_elementwise:
+    if not stream.is_elementwise or isinstance(stream, LosslessStream):
         raise _Declined(f"its {name} are packed")
     if not stream.is_chunked_along(along):
         raise _Declined(f"a slot of its {name} does not lie in whole, aligned runs of {CHUNK_BYTES} bytes")

@@ -2,43 +2,53 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
+from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Note
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Index, Var
-from jax_mpk.compiler.ir.tasks import Local, Stage
+from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_teams, busy_time
+from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:
+    from jax_mpk.compiler.emit.printer import Printer
     from jax_mpk.compiler.emit.routine import RoutinePrinter
 
 _WARNED_BYTES = 4 << 20
+_SLOT = Var("slot", 1 << 24)
 
 
 @dataclass(frozen=True)
 class ProductCall(Call):
+    """What both primitives share."""
+
     whole: Shape  # of the stage, with the parts of a split among its groups
     parts: int
     tiling: ProductTiling
     round: Var
     rounds: Index  # how many this task has
-    column: Var  # within a branch's part of a tile; this and k count stored elements
+    column: Var  # within a branch's part of a tile; this and k count stored units
     k: Var
     weights: tuple[Stream, ...]  # one for each branch, over round, column and k
-    x: Local
     sums: Local
     scales: Local | None  # by round, branch, column and run along k
 
     @property
+    def matrices(self) -> int:
+        return self.whole.groups // self.parts
+
+    @property
     def shape(self) -> str:
-        whole, matrices = self.whole, self.whole.groups // self.parts
+        whole, matrices = self.whole, self.matrices
         matrix = f"{whole.depth * self.parts}x{whole.columns * whole.stride * whole.branches}"
         return matrix if matrices == 1 else f"{matrices}x{matrix}"
 
@@ -48,7 +58,7 @@ class ProductCall(Call):
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return tuple(weight.raw for weight in self.weights)
+        return tuple(access for weight in self.weights for access in weight.loads)
 
     @property
     def streamed_bytes(self) -> int:
@@ -57,7 +67,7 @@ class ProductCall(Call):
     @property
     def tile_bytes(self) -> int:
         tiling, whole = self.tiling, self.whole
-        return int(whole.branches * tiling.padded_width * tiling.tile_depth * whole.format.weight_bytes)
+        return whole.format.tile_bytes(whole.branches, tiling.padded_width, tiling.tile_depth)
 
     @property
     def epilogue_runs(self) -> int:
@@ -68,72 +78,166 @@ class ProductCall(Call):
         return ceil_div(self.whole.rows, self.tiling.rows)
 
     def fields(self) -> Mapping[str, object]:
-        return {
-            "x": self.x,
-            "weights": self.exprs,
-            "scales": self.scales,
-            "rounds": self.rounds,
-            "into": self.sums,
-        }
+        return {"weights": self.exprs, "scales": self.scales, "rounds": self.rounds, "into": self.sums}
+
+    @abstractmethod
+    def round_time(self, target: Target) -> float:
+        """Were memory no limit."""
 
     def work(self, stage: Stage, target: Target) -> Work:
         held = sum(array.size * array.dtype.itemsize for array in {raw.attr for raw in self.exprs})
-        each = self.round.size * busy_time(self.tiling, self.whole, target)
-        busy = ceil_div(stage.tasks, stage.workers) * each
+        each = self.round.size * self.round_time(target)
+        busy = ceil_div(self.whole.groups * self.row_tiles * self.tiling.strips, stage.workers) * each
         return Work(self.streamed_bytes * self.row_tiles, min(self.streamed_bytes, held), busy)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
-        rows, most = self.whole.rows, target.tuning.product_rows
-        if self.row_tiles > 1:
+        rows, tuning = self.whole.rows, target.tuning
+        most = tuning.wide_rows if self.whole.format.uses_mma and target.has_ring else tuning.product_rows
+        if self.row_tiles > 1 and (rows > most or self.streamed_bytes >= _WARNED_BYTES):
             text = f"{rows} rows read the weights {self.row_tiles} times"
             text += f"; a megakernel pays up to {most} rows, so leave larger batches to XLA" * (rows > most)
             matters = target.has_ring and self.streamed_bytes >= _WARNED_BYTES
             yield Note(stage.source, text, is_warning=rows > most and matters)
-        raw, gathers = self.exprs[0], self.whole.groups // self.parts
+        raw, gathers = self.exprs[0], self.matrices
         stack = next(
             (size for size, index in zip(raw.attr.shape, raw.indices, strict=True) if index.reads), 0
         )
-        if gathers >= stack > 0 and gathers > most and self.streamed_bytes >= _WARNED_BYTES:
+        if gathers >= stack > 0 and gathers > tuning.product_rows and self.streamed_bytes >= _WARNED_BYTES:
             yield Note(
                 stage.source,
-                f"{gathers} rows each read a matrix of their own out of {stack}, padding too, "
+                f"{gathers} rows each read a matrix of their own out of {stack}, "
                 "and rows that chose the same one share nothing",
             )
 
-    def emit(self, routine: RoutinePrinter) -> None:
-        tiling, whole, format, ring = self.tiling, self.whole, self.whole.format, routine.memory.shared
+    def _declare(self, routine: RoutinePrinter, name: str, own: Mapping[str, object]) -> None:
+        """The primitive, and what it asks of its routine."""
+        tiling, whole, format = self.tiling, self.whole, self.whole.format
         routine.primitive(
-            "Product",
-            types={"WeightCode": self.weights[0], "X": self.x.dtype},
+            name,
+            types={"WeightCode": self.weights[0], "X": format.x_dtype},
             values={
                 "IsKMajor": format.k_major,
+                "IsLossless": format.is_lossless,
                 "PackedK": format.packed_k,
                 "Block": format.block,
                 "Rows": tiling.rows,
                 "Depth": whole.depth,
-                "XPitch": self.x.shape[1],
                 "Branches": whole.branches,
-                "Width": self.column.size * format.packed_n,
+                "Width": self.column.size * format.stored_unit[0],
                 "PaddedWidth": tiling.padded_width,
                 "TileDepth": tiling.tile_depth,
-                "Teams": best_teams(tiling, whole, ring.tiles - ring.in_flight, routine.target),
                 "ScaleSpan": format.scale_span,
                 "ScalePitch": self.scales.shape[-1] if self.scales else 0,
                 "Scaling": f"Scaling::k{format.scaling.capitalize()}",
+                **own,
             },
         )
         routine.decoder("decode", self.weights[0])
         with routine.function("int rounds") as out:
             out.add(f"return {out.index(self.rounds)};")
-        parameters = "int round, int branch, int column, int k"
-        routine.addresses("weights", self.weights, parameters, [self.round, self.column, self.k])
-        with routine.function("void run") as out:
-            x, sums = out.arrays.name(self.x), out.arrays.name(self.sums)
-            scales = out.arrays.name(self.scales) if self.scales else "Local<float>()"
+        parameters, vars = "int round, int branch, int column, int k", [self.round, self.column, self.k]
+        routine.addresses("weights", [weight.raw for weight in self.weights], parameters, vars)
+        if packed := [weight for weight in self.weights if isinstance(weight, LosslessStream)]:
+            for side in ("escapes", "row_scales", "column_scales"):
+                routine.addresses(side, [getattr(weight.sides, side) for weight in packed], parameters, vars)
+            spilled = [weight.spilled_at(_SLOT) for weight in packed]
+            routine.addresses("spilled", spilled, "int round, int branch, int slot", [self.round, _SLOT])
+
+    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
+        routine.prologue(out)
+
+    def _run(self, routine: RoutinePrinter, out: Printer, *operand: str) -> None:
+        sums = out.arrays.name(self.sums)
+        scales = out.arrays.name(self.scales) if self.scales else "Local<float>()"
+        self._prologue(routine, out)
+        out.add("w.mark(kPrepared);")
+        header = "MPK_ROLLED for (int round = 0; round < rounds(w, addresses, task); ++round) {"
+        with out.block(header, vars=[self.round]):
+            arrays = ", ".join([*operand, scales, sums])
+            out.add(f"Primitive::multiply<Self>(w, addresses, task, round, {arrays});")
+            routine.epilogue(out)
+
+
+@dataclass(frozen=True)
+class NarrowCall(ProductCall):
+    primitive: ClassVar[str] = "Product"
+
+    x: Local
+
+    def fields(self) -> Mapping[str, object]:
+        return {"x": self.x, **super().fields()}
+
+    def round_time(self, target: Target) -> float:
+        return busy_time(self.tiling, self.whole, target)
+
+    def emit(self, routine: RoutinePrinter) -> None:
+        ring = routine.memory.shared
+        teams = best_teams(self.tiling, self.whole, ring.tiles - ring.in_flight, routine.target)
+        self._declare(routine, self.primitive, {"XPitch": self.x.shape[1], "Teams": teams})
+        with routine.task() as out:
+            x = out.arrays.name(self.x)
             out.add(f"Primitive::pad({x});")
-            routine.prologue(out)
-            out.add("w.mark(kPrepared);")
-            header = "MPK_ROLLED for (int round = 0; round < rounds(w, addresses, task); ++round) {"
-            with out.block(header, vars=[self.round]):
-                out.add(f"Primitive::multiply<Self>(w, addresses, task, round, {x}, {scales}, {sums});")
-                routine.epilogue(out)
+            self._run(routine, out, x)
+
+
+@dataclass(frozen=True)
+class GroupedCall(NarrowCall):
+    """Its costs are those of the crews that are expected."""
+
+    primitive = "GroupedProduct"
+
+    gathers: int
+    has_work: Expr  # known after the prologue's first step
+    loaders_have_work: Expr
+
+    @property
+    def matrices(self) -> int:
+        return self.gathers
+
+    def fields(self) -> Mapping[str, object]:
+        return {"if": self.has_work, **super().fields()}
+
+    def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
+        return iter(())
+
+    def emit(self, routine: RoutinePrinter) -> None:
+        super().emit(routine)
+        with routine.function("bool has_work") as out:
+            out.add(f"return {out.value(self.loaders_have_work)};")
+
+    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
+        routine.prologue(out, lambda step: step == 0)
+        out.add(f"if (!{out.value(self.has_work)}) return w.mark(kPrepared), w.mark(kStreamed);")
+        routine.prologue(out, lambda step: step > 0)
+
+
+@dataclass(frozen=True)
+class WideCall(ProductCall):
+    tiling: WideTiling
+    x: Expr  # a load of a mailbox, over `m` and `along`
+    m: Var
+    along: Var
+
+    @property
+    def copied(self) -> tuple[Mailbox, ...]:
+        return (self.x.attr,)
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        return (Access(self.x.attr, self.x.indices),)
+
+    def fields(self) -> Mapping[str, object]:
+        return {"x": self.x, **super().fields()}
+
+    def round_time(self, target: Target) -> float:
+        return self.tiling.busy_time
+
+    def emit(self, routine: RoutinePrinter) -> None:
+        warps, slabs = self.tiling.warps, self.tiling.slabs
+        own = {"XPitch": slabs.pitch, "SlabDepth": slabs.depth, "Slabs": slabs.number}
+        own |= {"RowWarps": warps.along_rows, "ColumnWarps": warps.along_columns, "WarpRows": warps.rows}
+        self._declare(routine, "WideProduct", own | {"SumPitch": self.sums.shape[1]})
+        routine.addresses("operand", [self.x], "int m, int k", [self.m, self.along])
+        with routine.task() as out:
+            out.add(f"Primitive::begin<Self>(w, addresses, task, {out.arrays.name(self.sums)});")
+            self._run(routine, out)

@@ -92,8 +92,17 @@ def is_cheap_to_sum(shape: Shape, parts: int, target: Target) -> bool:
     return parts * shape.output_bytes <= target.tuning.summed_bytes
 
 
-@lru_cache(maxsize=256)
 def best_split(shape: Shape, workers: int, target: Target) -> int:
+    return _best_split(shape, workers, target)[0]
+
+
+def best_time(shape: Shape, target: Target) -> float:
+    """With all the workers, and the split that suits it."""
+    return _best_split(shape, target.workers, target)[1]
+
+
+@lru_cache(maxsize=256)
+def _best_split(shape: Shape, workers: int, target: Target) -> tuple[int, float]:
     tuning = target.tuning
     if not feasible_splits(shape, target):  # not with all its branches, which will then get a stage each
         shape = shape._replace(columns=shape.columns * shape.stride, branches=1, stride=1)
@@ -109,7 +118,8 @@ def best_split(shape: Shape, workers: int, target: Target) -> int:
         traffic = 3 * summed / workers / target.worker_bandwidth
         return tiling.time + tuning.round_time + tuning.hop + tuning.summing_stage + traffic
 
-    return min(feasible_splits(shape, target), key=lambda parts: (parts > tuning.polled_parts, time(parts)))
+    best = min(feasible_splits(shape, target), key=lambda parts: (parts > tuning.polled_parts, time(parts)))
+    return best, time(best)
 
 
 @lru_cache(maxsize=1024)
@@ -132,7 +142,7 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
     most_scales = min(tuning.held_scales, room // 2 // F32.itemsize) if runs else 0
     widest = (room - most_scales * F32.itemsize) // (tuning.warps * rows * F32.itemsize)
     if target.has_ring:
-        in_registers = _widest_in_registers(format, rows)
+        in_registers = min(_widest_in_registers(format, rows), tuning.product_columns)
         widest = min(widest, in_registers, int(tuning.tile_bytes / (format.block * format.weight_bytes)))
     for width in range(unit, max(widest // shape.branches, unit) + 1, unit):
         columns = min(width // shape.stride, shape.columns)
@@ -146,14 +156,18 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
         strips = ceil_div(tiles, rounds)
         passes = ceil_div(groups * strips, workers)
         column_bytes = width * shape.branches * format.weight_bytes
-        depth = int(tuning.tile_bytes / column_bytes)
+        depth = format.depth_within(tuning.tile_bytes, shape.branches, width)
         step = format.block * tuning.warps if depth >= format.block * tuning.warps else format.block
         depth = whole if whole <= depth or not target.has_ring else max(depth // step, 1) * step
 
         task_bytes = passes * rounds * column_bytes * shape.depth
-        run = (min(depth, shape.depth) if format.k_major else width) * format.itemsize
-        run //= format.packed_k if format.k_major else format.packed_n
-        total = groups * tiles * column_bytes * shape.depth * _waste(run, target)
+        total = (
+            groups
+            * tiles
+            * column_bytes
+            * shape.depth
+            * waste(format, width, min(depth, shape.depth), target)
+        )
         memory = (
             max(total / workers, task_bytes / (tuning.catch_up if target.has_ring else 1))
             / target.worker_bandwidth
@@ -172,11 +186,18 @@ def _widest_in_registers(format: Format, rows: int) -> int:
     """The most columns, of all branches, that a warp can sum without spilling."""
     if not format.uses_mma:
         return MMA_COLUMNS * min(24 // rows, 16)
-    return 64 if format.k_major else 96 if rows > MMA_COLUMNS else 128
+    return 64 if format.k_major or format.is_lossless else 96 if rows > MMA_COLUMNS else 128
 
 
-def _waste(run: int, target: Target) -> float:
-    """How much longer memory takes when it is read in runs of so many bytes."""
+def waste(format: Format, width: int, depth: int, target: Target) -> float:
+    """How much longer memory takes for the short runs of bytes in such a tile."""
+    if format.is_lossless:
+        return 1
+    run = (
+        depth * format.itemsize // format.packed_k
+        if format.k_major
+        else width * format.itemsize // format.packed_n
+    )
     if not target.has_ring:
         return 1 + 128 / run
     ragged, narrow, short = target.tuning.run_penalties
@@ -191,7 +212,7 @@ def cycles(tiling: ProductTiling, shape: Shape, teams: int, target: Target) -> i
     format, (a_tile, a_block, a_wide_fragment, a_fragment) = shape.format, target.tuning.team_cycles
     along_k = format.packed_k * (2 // format.itemsize if format.k_major else 1) if format.uses_mma else 1
     fragments = shape.branches * (tiling.padded_width // MMA_COLUMNS) * along_k
-    block = a_block + fragments * (a_wide_fragment if format.itemsize == 2 else a_fragment)
+    block = a_block + fragments * (a_wide_fragment if format.weight_bytes == 2 else a_fragment)
     blocks = tiling.tile_depth // format.block
     each = a_tile + ceil_div(blocks * teams, target.tuning.warps) * block
     return ceil_div(ceil_div(ceil_div(shape.depth, format.block), blocks), teams) * each + each // 2

@@ -1,6 +1,7 @@
 """Turns contractions with a large operand into products."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from jax_mpk.compiler.algebra.conditions import Precision
@@ -13,6 +14,7 @@ from jax_mpk.compiler.algebra.contraction import (
     product_of,
 )
 from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream
 from jax_mpk.compiler.formats.weights import K_BLOCK, Format
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
@@ -23,8 +25,12 @@ from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
+from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
+from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
+from jax_mpk.compiler.ops.matmul.wide_cost import should_be_wide
+from jax_mpk.packing import BLOCK
 
 _LONGEST_EXACT_SPAN = 512  # a product is split only between spans
 _NOTED_TERMS = 1 << 20
@@ -38,9 +44,10 @@ def normalise(matching: Matching) -> None:
 
 
 def match(matching: Matching) -> None:
+    operands = Operands(matching.editor)
     for node in matching.reductions():
         found = matching.contraction(node)
-        reason = _match(matching, node, found) if found else _unless_small(node, _COMPUTED)
+        reason = _match(matching, node, found, operands) if found else _unless_small(node, _COMPUTED)
         if reason:
             matching.editor.note(node.source, reason)
     _note_dense_experts(matching.editor, [node for node in matching.nodes() if isinstance(node, Product)])
@@ -51,7 +58,7 @@ def _unless_small(node: Reduce, reason: str) -> str | None:
     return reason if is_large else None
 
 
-def _match(matching: Matching, node: Reduce, found: Contraction) -> str | None:
+def _match(matching: Matching, node: Reduce, found: Contraction, operands: Operands) -> str | None:
     """Redefines `node` as a view of a product if its operand can be streamed. Says what is slow, if any."""
     editor, factorizer, target = matching.editor, matching.factorizer, matching.target
     if found.n.size == 1:
@@ -77,22 +84,36 @@ def _match(matching: Matching, node: Reduce, found: Contraction) -> str | None:
     if isinstance(streamed, str):
         return f"{streamed} uses plain loads"
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
-    depths = feasible_depths(Shape(g.size, m.size, n.size, k.size, 1, 1, format), target)
+    shape = Shape(g.size, m.size, n.size, k.size, 1, 1, format)
+    head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
+    if should_be_wide(shape, target):
+        x = operands.stored(product_of(found.others), g, m, k, format.x_dtype, node.source)
+        wide = WideProduct(*head, g, m, n, k, x, stream, format, found.scale, found.group_scale)
+        editor.redefine(node, load(wide, found.indices))
+        return None
+    depths = feasible_depths(shape, target)
     if not depths:
         return "a contraction too long for 256 tasks to hold uses plain loads"
     x, deferred = product_of(found.others), ONE
+    whole = Product(*head, g, m, n, k, x, stream, format, found.scale, found.group_scale)
+    if len(depths) == 1 and (shared := grouped(editor, whole, target)):
+        editor.redefine(node, load(shared, found.indices))
+        _note_padding(editor, shared)
+        return _without_tensor_cores(format, shared.seat.size)
     if format.x_dtype != F16:  # float16 lacks the range for an unscaled operand
         x, deferred = defer_norm(editor, factorizer.precision, node, x, k)
-    scale = product_of([found.scale, deferred])
-    head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
-    product = Product(*head, g, m, n, k, x, stream, format, scale, found.group_scale)
+    product = replace(whole, x=x, scale=product_of([found.scale, deferred]))
     pieces = [product]
     if len(depths) > 1:
         pieces = [product.piece(editor, *span) for span in zip((0, depths[0]), depths, strict=True)]
     editor.redefine(node, reduce(partial(apply, "add"), (load(piece, found.indices) for piece in pieces)))
+    return _without_tensor_cores(format, m.size)
+
+
+def _without_tensor_cores(format: Format, rows: int) -> str | None:
     if format.scaling != "after":
         return "weights that are scaled or rounded one by one use no tensor cores"
-    if not format.uses_mma and (m.size > 1 or stream.dtype.itemsize == 1):
+    if not format.uses_mma and (rows > 1 or format.itemsize == 1):
         return "a product whose operands do not both fit bfloat16 or float16 uses no tensor cores"
     return None
 
@@ -181,16 +202,22 @@ def _streamed(found: Contraction) -> tuple[Stream, Format] | str:
         if unpacked is None:
             return "a matrix that is packed otherwise than two numbers to a byte"
         stream, packed_k, packed_n = unpacked, 2 if along_k else 1, 1 if along_k else 2
-    k_major = packed_n == 1 and stream.is_chunked_along(k, packed_k)
-    if not k_major and not stream.is_chunked_along(n, packed_n):
-        return "a matrix whose rows are not 16-byte aligned"
+    if isinstance(stream, LosslessStream):
+        k_major = stream.runs_along(n, k)
+        if not k_major and not stream.runs_along(k, n):
+            return f"a packed matrix that is cut or reshaped across its blocks of {BLOCK} by {BLOCK}"
+    else:
+        k_major = packed_n == 1 and stream.is_chunked_along(k, packed_k)
+        if not k_major and not stream.is_chunked_along(n, packed_n):
+            return "a matrix whose rows are not 16-byte aligned"
     is_exact = found.scaling != "after"
     longest = min(k.size, _LONGEST_EXACT_SPAN) if is_exact else k.size
     span = 0 if found.group_scale is ONE else _scale_span(found.group_scale, k, longest)
     if span is None:
         return f"a matrix whose scales do not each cover a multiple of {K_BLOCK} rows"
     x_dtype = F32 if is_exact else multiplier_dtype(stream, found.others)
-    return stream, Format(stream.dtype.itemsize, k_major, packed_k, packed_n, x_dtype, span, found.scaling)
+    layout = stream.dtype.itemsize, k_major, packed_k, packed_n
+    return stream, Format(*layout, x_dtype, span, found.scaling, isinstance(stream, LosslessStream))
 
 
 def _scale_span(scale: Expr, k: Var, longest: int) -> int | None:
@@ -202,10 +229,16 @@ def _scale_span(scale: Expr, k: Var, longest: int) -> int | None:
     return None
 
 
+def _note_padding(editor: Editor, product: Product) -> None:
+    x = editor.open(product.x) or product.x
+    if x.op == "select" and not x.args[0].reads and x.args[0].vars == {product.g} and not x.args[2].reads:
+        editor.note(product.source, f"all {product.g.size} rows meet a matrix, padding too")
+
+
 def _note_dense_experts(editor: Editor, products: Sequence[Product]) -> None:
     """Notes each stack of matrices that is read whole, though a router has a column for each of them."""
     routers = {product.n.size for product in products if product.g.size == 1}
-    for product in products:
+    for product in (product for product in products if not product.format.is_lossless):
         raw = product.weight.raw
         stacked = [index for index in raw.indices[:-2] if index.terms]
         if len(stacked) != 1 or stacked[0].reads or stacked[0].vars != {product.n}:

@@ -8,15 +8,18 @@ from typing import TYPE_CHECKING, Self, cast
 
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.formats.weights import Format
+from jax_mpk.compiler.integers import ceil_div
+from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, apply, load
 from jax_mpk.compiler.ir.graph import Change, Node, Pin, axes
-from jax_mpk.compiler.ir.index import Var, indices_of
+from jax_mpk.compiler.ir.index import Var, indices_of, unflatten
+from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import Rewriter
 from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_split, best_tiling, is_cheap_to_sum
-from jax_mpk.compiler.ops.matmul.task import build_task
+from jax_mpk.compiler.ops.matmul.task import Rows, build_task
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -46,14 +49,14 @@ class Product(Operation):
 
     @property
     def bodies(self) -> tuple[Expr, ...]:
-        return self.x, self.weight.raw, self.scale, self.group_scale
+        return self.x, *self.weight.loads, self.scale, self.group_scale
 
     def changed(self, change: Change) -> Self:
-        x, _, scale, group_scale = map(change, self.bodies)
+        x, scale, group_scale = map(change, (self.x, self.scale, self.group_scale))
         return replace(self, x=x, weight=self.weight.mapped(change), scale=scale, group_scale=group_scale)
 
     def fields(self) -> Mapping[str, Expr]:
-        return dict(zip(("x", "weight", "scale", "group_scale"), self.bodies, strict=True))
+        return {"x": self.x, "weight": self.weight.raw, "scale": self.scale, "group_scale": self.group_scale}
 
     @property
     def takes_epilogue(self) -> bool:
@@ -88,17 +91,22 @@ class Product(Operation):
     def streamed_bytes(self, anchor: Anchor) -> int:
         return self.cost_shape(anchor).weight_bytes
 
-    def split(self, anchor: Anchor, workers: int, target: Target, editor: Editor) -> None:
+    def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
         """Splits along k a product that is too narrow or too deep for its workers."""
-        shape = self.cost_shape(anchor)
-        if (parts := best_split(shape, workers, target)) == 1:
+        if (parts := self._best_split(anchor, workers, target, flow)) == 1:
             return
         for product in dict.fromkeys(product for product, _ in anchor.branches):
             cast(Product, product)._sum_parts(parts, editor)
-        if not is_cheap_to_sum(shape, parts, target):
+        if not anchor.output.pin and self._needs_summing_stage(anchor, parts, target, flow):
             editor.pin(anchor.output, Pin())
         if anchor.output.dtype in NARROW_FLOATS:
             editor.update(anchor.output, is_rounded=True)
+
+    def _best_split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow) -> int:
+        return best_split(self.cost_shape(anchor), workers, target)
+
+    def _needs_summing_stage(self, anchor: Anchor, parts: int, target: Target, flow: Dataflow) -> bool:
+        return not is_cheap_to_sum(self.cost_shape(anchor), parts, target)
 
     def piece(self, editor: Editor, start: int, depth: int) -> Product:
         """The product over one range of k."""
@@ -120,6 +128,12 @@ class Product(Operation):
 
     def tile(self, anchor: Anchor, workers: int, target: Target) -> ProductTiling | None:
         return best_tiling(self.cost_shape(anchor), workers, target)
+
+    def rows(self, tiling: ProductTiling, m: Var, task: TaskBuilder) -> Rows:
+        counts = self.g.size, ceil_div(self.m.size, m.size), tiling.strips
+        group, row_tile, strip = unflatten(task.number.index, counts)
+        first, owned = tile_start(row_tile, m, self.m.size)
+        return Rows(group, {self.g: group, self.m: first + m.index}, owned, strip)
 
     def build(self, anchor: Anchor, tiling: Tiling, task: TaskBuilder) -> Call:
         return build_task(self, anchor, cast(ProductTiling, tiling), task)

@@ -2,54 +2,68 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr, apply, load
-from jax_mpk.compiler.ir.index import ZERO, Var, unflatten
+from jax_mpk.compiler.ir.index import ZERO, Index, Var
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.base import Anchor
-from jax_mpk.compiler.ops.matmul.call import ProductCall
+from jax_mpk.compiler.ops.matmul.call import NarrowCall, ProductCall, WideCall
 from jax_mpk.compiler.ops.matmul.cost import SCALE_PADDING, ProductTiling
+from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling
 
 if TYPE_CHECKING:
     from jax_mpk.compiler.ops.matmul.node import Product
     from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 
 
+class Rows(NamedTuple):
+    """The part of a product that one task has, but for its columns."""
+
+    group: Index  # whose weights it reads
+    bindings: dict[Var, Index]  # the product's g and m, for each of the task's rows
+    owned: Expr  # whether a row is this task's to store
+    strip: Index
+    narrow_call: Callable[..., ProductCall] = NarrowCall
+
+
 def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: TaskBuilder) -> ProductCall:
     format, branches = product.format, [cast("Product", branch) for branch, _ in anchor.branches]
-    row_tiles, tiles = ceil_div(product.m.size, tiling.rows), ceil_div(anchor.column.size, tiling.columns)
-    group, row_tile, strip = unflatten(task.number.index, (product.g.size, row_tiles, tiling.strips))
+    tiles = ceil_div(anchor.column.size, tiling.columns)
     m, n, k = Var("m", tiling.rows), Var("n", tiling.columns), product.k
     round = Var("round", ceil_div(tiles, tiling.strips))
-    first_row, owns_row = tile_start(row_tile, m, product.m.size)
+    group, bindings, owns_row, strip, narrow_call = product.rows(tiling, m, task)
     # Neighbouring tasks take neighbouring columns at the same time, which keeps DRAM pages open.
     first_column, owns_column = tile_start(round.index * tiling.strips + strip, n, anchor.column.size)
-    bindings = {product.g: group, product.m: first_row + m.index}
 
-    pitch = round_up(k.size, format.block) + CHUNK_BYTES // format.x_dtype.itemsize
-    x = task.local("x", (m.size, pitch), format.x_dtype)
-    sums = task.local("sums", (m.size, len(branches), tiling.padded_width), F32, task.target.tuning.warps)
+    if isinstance(tiling, WideTiling):
+        x, sums = None, task.local("sums", tiling.sums_shape, F32)
+    else:
+        pitch = round_up(k.size, format.block) + CHUNK_BYTES // format.x_dtype.itemsize
+        x = task.local("x", (m.size, pitch), format.x_dtype)
+        sums = task.local("sums", (m.size, len(branches), tiling.padded_width), F32, task.target.tuning.warps)
     scales = None
     if format.scale_span:
         shape = round.size, len(branches), tiling.padded_width, k.size // format.scale_span + SCALE_PADDING
         scales = task.local("scales", shape, _common_type([branch.group_scale for branch in branches]))
-    task.assign((m, k), x, (m.index, k.index), task.inline(substitute(product.x, bindings)))
+    operand = task.inline(substitute(product.x, bindings))
+    if x:
+        task.assign((m, k), x, (m.index, k.index), operand)
 
     column = Var("column", tiling.columns * anchor.stride)
     starts = [first_column * anchor.stride + first for _, first in anchor.branches]
-    # Loaders count stored elements, which may each hold two weights.
-    stored_n, stored_k = Var("column", column.size // format.packed_n), Var("k", k.size // format.packed_k)
+    unit_n, unit_k = format.stored_unit
+    stored_n, stored_k = Var("column", column.size // unit_n), Var("k", k.size // unit_k)
     weights = []
     for number, (branch, start) in enumerate(zip(branches, starts, strict=True)):
-        at = {branch.n: start + stored_n.index * format.packed_n, k: stored_k.index * format.packed_k}
-        weight = branch.weight.at({branch.g: group} | at)
-        weights.append(replace(weight, raw=task.for_loaders(weight.raw)))
+        at = {branch.n: start + stored_n.index * unit_n, k: stored_k.index * unit_k}
+        weights.append(branch.weight.at({branch.g: group} | at).mapped(task.for_loaders))
         if scales:
             run = Var("run", k.size // format.scale_span)
             at = {branch.g: group, branch.n: start + column.index, k: run.index * format.scale_span}
@@ -60,14 +74,18 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
     def read_sums(access: Expr) -> Expr:
         for number, (branch, start) in enumerate(zip(branches, starts, strict=True)):
             if access.attr is branch and (at := access.indices[2] - start).lo >= 0 and at.hi < column.size:
-                total = load(sums, (m.index, ZERO + number, at))
+                place = (ZERO + number, at) if x else (at + number * tiling.padded_width,)
+                total = load(sums, (m.index, *place))
                 scale = substitute(branch.scale, bindings | {branch.n: access.indices[2]})
                 return total if scale.op == "const" and scale.value == 1 else apply("mul", total, scale)
         return access
 
     owned = apply("and", owns_row, owns_column)
     task.add_epilogue(anchor, (m, n), bindings | {anchor.column: first_column + n.index}, read_sums, owned)
-    return ProductCall(
+    call: Callable[..., ProductCall] = (
+        partial(narrow_call, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
+    )
+    return call(
         whole=product.cost_shape(anchor),
         parts=product.parts,
         tiling=tiling,
@@ -76,7 +94,6 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
         column=stored_n,
         k=stored_k,
         weights=tuple(weights),
-        x=x,
         sums=sums,
         scales=scales,
     )

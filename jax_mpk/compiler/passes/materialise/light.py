@@ -28,9 +28,17 @@ class _Boxes(NamedTuple):
     owned: Expr  # whether an element is this task's to store
 
 
+class _Terms(NamedTuple):
+    each: int  # roughly, for one element: its longest own reduction, or its number of loads
+    reduces: bool
+
+
 def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: int) -> Stage:
     vars = axes(node.shape)
-    boxes = _boxes(vars, _terms(tiled, homes, [node], node, node.size), target)
+    # A value set aside is cut like the operand that is made from it, so that both run side by side.
+    operand = homes.operands.get((level, node.size, node.shape[-1:])) if homes[node] is Home.ASIDE else node
+    by_rows = bool(operand and operand.pin and operand.pin.is_operand and _reduces_its_rows(homes, operand))
+    boxes = _boxes(vars, _terms(tiled, homes, [node], node, node.size), target, by_rows)
     task = TaskBuilder(homes, target, boxes.task, level, node.source, own=node)
     indices = tuple(map(Rewriter(boxes.bindings).index, indices_of(vars)))
     for buffer, at, stored in homes.destinations(node, indices, task.inline(load(node, indices))):
@@ -48,29 +56,46 @@ def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level:
     return task.finish("write" if write.result.alias else "light", min(target.workers, boxes.task.size))
 
 
-def _terms(tiled: Tiled, homes: Homes, nodes: Sequence[Node], own: Node | None, size: int) -> int:
-    """Roughly how many terms one element takes: its longest own reduction, or its number of loads."""
-    longest, pending, seen = 1, list(nodes), set(nodes)
+def _terms(tiled: Tiled, homes: Homes, nodes: Sequence[Node], own: Node | None, size: int) -> _Terms:
+    longest, parts, pending, seen = 1, 1, list(nodes), set(nodes)
     while pending and len(seen) < _MAX_SURVEYED_NODES:
         node = pending.pop()
         if node.size < size or (node is not own and homes[node] is Home.STAGE):
             continue
         if isinstance(node, Map):
-            longest = max(longest, sum(access.attr in tiled.grids for access in loads(node.body)))
+            parts = max(parts, sum(access.attr in tiled.grids for access in loads(node.body)))
             pending += [operand for operand in node.operands if operand not in seen]
             seen.update(node.operands)
         elif isinstance(node, Reduce):
             longest = max(longest, node.length)
-    return longest
+    return _Terms(max(longest, parts), longest > 1)
 
 
-def _boxes(vars: Sequence[Var], terms: int, target: Target) -> _Boxes:
-    """Tasks that cover `vars`, whose elements take so many terms each."""
-    least = target.tuning.task_terms
+def _reduces_its_rows(homes: Homes, node: Node) -> bool:
+    """Whether each row needs a reduction over as many terms, as a norm does. A task then reads a row once."""
+    pending, seen = list(node.operands), set(node.operands)
+    while pending and len(seen) < _MAX_SURVEYED_NODES:
+        if homes[other := pending.pop()] is Home.STAGE:
+            continue
+        if isinstance(other, Reduce) and (other.size * other.length, other.length) == (
+            node.size,
+            node.shape[-1],
+        ):
+            return True
+        pending += [operand for operand in other.operands if operand not in seen]
+        seen.update(other.operands)
+    return False
+
+
+def _boxes(vars: Sequence[Var], work: _Terms, target: Target, by_rows: bool = False) -> _Boxes:
+    """Tasks that cover `vars`."""
+    least, terms = target.tuning.task_terms, work.each
     fewest = 1 if terms >= least // 2 else ceil_div(least, terms)  # a piece of a long reduction fills a task
     remaining = max(ceil_div(math.prod(sizes_of(vars)), target.workers), fewest)
-    if terms > 1:
+    if work.reduces:
         remaining = min(remaining, target.tuning.reduced_outputs)
+    if by_rows:
+        remaining = max(remaining, vars[-1].size)
     extents: list[int] = []
     for var in reversed(vars):
         extent = min(var.size, remaining if extents or remaining < _VECTOR else round_up(remaining, _VECTOR))

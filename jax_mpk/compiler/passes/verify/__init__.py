@@ -14,6 +14,7 @@ from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.plan import PROGRESS_AT, PROGRESS_BYTES, Memory, Schedule
 from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Mailbox, Stage
 from jax_mpk.compiler.passes.verify.regions import hulls, meeting, region, waits_for_all_writers
+from jax_mpk.compiler.passes.verify.workspace import workspace_faults
 from jax_mpk.compiler.target import Target
 from jax_mpk.errors import PlanError
 
@@ -28,7 +29,9 @@ def verify(schedule: Schedule, memory: Memory, target: Target) -> None:
         _check_progress(stage, schedule, position, target)
         _check_ring(stage, memory, target)
     writers = _find_writers(schedule)
-    _check_arena(writers, memory, target)
+    _check_arena(schedule, writers, memory, target)
+    for stage, fault in workspace_faults(schedule, memory, position, target):
+        raise PlanError(f"The {stage.label} {fault}.")
     _check_reads(schedule, writers)
     _check_overwrites(schedule, position, target)
     if memory.shared.nbytes > target.shared_bytes:
@@ -97,14 +100,21 @@ def _find_writers(schedule: Schedule) -> dict[Mailbox, tuple[Stage, Access]]:
     return writers
 
 
-def _check_arena(writers: Mapping[Mailbox, tuple[Stage, Access]], memory: Memory, target: Target) -> None:
-    """A mailbox is its own flag, so it shares its bytes with nothing."""
-    placed = sorted(writers, key=memory.offsets.__getitem__)
+def _check_arena(
+    schedule: Schedule, writers: Mapping[Mailbox, tuple[Stage, Access]], memory: Memory, target: Target
+) -> None:
+    """A counter, or a mailbox that is its own flag, is cleared, and shares its bytes with nothing."""
+    owners = {memory.counters[stage]: stage for stage in schedule.counted}
+    for mailbox, (stage, _) in writers.items():
+        is_counted = stage in schedule.counted and mailbox in stage.sent
+        _require(is_counted == (mailbox in memory.in_workspace), stage, "has {} in the wrong buffer", mailbox)
+        owners |= {} if is_counted else {mailbox: stage}
+    placed = sorted(owners, key=memory.offsets.__getitem__)
     starts = [*(memory.offsets[mailbox] for mailbox in placed), memory.arena_bytes]
     for mailbox, (start, next_start) in zip(placed, pairwise(starts), strict=True):
         is_alone = PROGRESS_AT + target.workers * PROGRESS_BYTES <= start <= next_start - mailbox.nbytes
-        _require(is_alone, writers[mailbox][0], "puts {} over another buffer, or outside the arena", mailbox)
-        _require(start % _VECTOR_BYTES == 0, writers[mailbox][0], "has {} misaligned", mailbox)
+        _require(is_alone, owners[mailbox], "puts {} over another buffer, or outside the arena", mailbox)
+        _require(start % _VECTOR_BYTES == 0, owners[mailbox], "has {} misaligned", mailbox)
 
 
 def _check_reads(schedule: Schedule, writers: Mapping[Mailbox, tuple[Stage, Access]]) -> None:

@@ -1,0 +1,128 @@
+// One branch's part of a tile of losslessly packed weights: how it is copied, and decoded in registers.
+#pragma once
+
+#include "cuda/ring.h"
+#include "lossless.h"
+
+namespace mpk {
+
+// Blocks lie by n and then by k. After their words come the scales along k, those along n, and the escapes.
+template <class S>
+struct LosslessTile {
+  static constexpr int kSide = lossless::kSide, kBlockBytes = lossless::kBlockWords * 2;
+  static constexpr int kAlongN = S::kPaddedWidth / kSide, kAlongK = S::kTileDepth / kSide;
+  static constexpr int kBlocks = kAlongN * kAlongK;
+  static constexpr int kKScalesAt = kBlocks * kBlockBytes, kNScalesAt = kKScalesAt + S::kTileDepth * 2;
+  static constexpr int kEscapesAt = kNScalesAt + S::kPaddedWidth * 2;
+  static constexpr int kBytes = ceil_div(kEscapesAt + kBlocks * 4, kChunkBytes) * kChunkBytes;
+
+  // Two blocks that follow each other along k, as they lie in the tile.
+  struct Coded {
+    u32 first_words[4], last_words[2], n_scales[2];
+    uint2 escapes;
+  };
+
+  char* data;
+
+  // Starts to copy `depth` blocks along k; the rest become zeros. Each source takes a block's n and k.
+  template <class Words, class Escapes, class NScales, class KScales>
+  MPK_INLINE void fill(u32 loader, int depth, Words words, Escapes escapes, NScales n_scales,
+                       KScales k_scales) const {
+    constexpr int kWidth = S::kWidth / kSide, kPlaneChunks = lossless::kPlaneWords * 2 / kChunkBytes;
+    __builtin_assume(loader < kLoaders);
+    const u32 tile = ptx::shared_address(data), chunk = loader % kPlaneChunks;
+    const u64 policy = ptx::evict_first();
+    const auto copy_block = [&](u32 block, auto copy) {
+      const u32 n = block / kAlongK, k = block % kAlongK;
+      const bool is_real = (kWidth == kAlongN || n < kWidth) && (depth >= kAlongK || k < depth);
+      if (block < kBlocks) copy(is_real ? n : 0, is_real ? k : 0, is_real);
+    };
+    MPK_UNROLL for (int first = 0; first < kBlocks; first += kLoaders / kPlaneChunks) {
+      const u32 block = first + loader / kPlaneChunks;
+      copy_block(block, [&](u32 n, u32 k, bool is_real) {
+        const u16* from = words(n, k) + chunk * 8;
+        MPK_UNROLL for (int at = 0; at < lossless::kBlockWords; at += lossless::kPlaneWords) ptx::copy_async(
+            tile + block * kBlockBytes + chunk * kChunkBytes + at * 2, from + at, is_real, policy);
+      });
+    }
+    MPK_UNROLL for (int first = 0; first < kBlocks; first += kLoaders) {
+      const u32 block = first + loader;
+      copy_block(block, [&](u32 n, u32 k, bool is_real) {
+        ptx::copy_word_async(tile + kEscapesAt + block * 4, escapes(n, k), is_real);
+      });
+    }
+    // The last loaders take the scales, since the first have the escapes.
+    MPK_UNROLL for (int first = 0; first < 2 * (kAlongK + kAlongN); first += kLoaders) {
+      const u32 at = first + kLoaders - 1 - loader, block = at / 2;
+      if (block >= kAlongK + kAlongN) break;
+      const bool is_k = block < kAlongK, is_real = is_k ? block < depth : block - kAlongK < kWidth;
+      const u16* from = is_k ? k_scales(0, is_real ? block : 0) : n_scales(is_real ? block - kAlongK : 0, 0);
+      ptx::copy_async(tile + kKScalesAt + at * kChunkBytes, from + at % 2 * 8, is_real);
+    }
+  }
+
+  // A matrix load whose rows all lie at one address deals out scales as it deals out weights.
+  MPK_INLINE void load_k_scales(u32 (&to)[4], u32 lane, u32 k) const {
+    ptx::load_matrices<false>(to, ptx::shared_address(data) + kKScalesAt + k * 2 + lane / 8 * kChunkBytes);
+  }
+
+  // Of the nth block of columns, from `k` on, which counts weights.
+  MPK_INLINE Coded load(u32 lane, u32 n, u32 k) const {
+    const u32 tile = ptx::shared_address(data), block = n * kAlongK + k / kSide;
+    const u32 words = tile + block * kBlockBytes;
+    Coded coded;
+    ptx::load_matrices<!S::kIsKMajor>(coded.first_words, words + lane * kChunkBytes);
+    ptx::load_matrices<!S::kIsKMajor>(coded.last_words, words + (32 + lane % 16) * kChunkBytes);
+    ptx::load_matrices<true>(coded.n_scales, tile + kNScalesAt + (2 * n + lane / 8 % 2) * kChunkBytes);
+    coded.escapes = *reinterpret_cast<const uint2*>(data + kEscapesAt + block * 4);
+    return coded;
+  }
+
+  // Two operands of a tensor core. `spilled(slot)` is where a block lies that has too many escapes.
+  template <class Spilled>
+  static MPK_INLINE void decode(u32 (&to)[8], u32 lane, const Coded& coded, const u32 (&k_scales)[4],
+                                Spilled spilled) {
+    const u32 planes[2][3] = {{coded.first_words[0], coded.first_words[1], coded.first_words[2]},
+                              {coded.first_words[3], coded.last_words[0], coded.last_words[1]}};
+    MPK_UNROLL for (int at = 0; at < 8; ++at) {
+      const int n_half = at % 2, k_half = at / 2 % 2;
+      const auto& own = planes[at / 4];
+      const u32 bits =
+          lossless::quadrant(S::kIsKMajor ? at % 4 : k_half + 2 * n_half, own[0], own[1], own[2]);
+      to[at] = times(bits, times(coded.n_scales[n_half], k_scales[at / 2]));
+    }
+    if (__builtin_expect(coded.escapes.x | coded.escapes.y, 0)) patch(to, lane, coded.escapes, spilled);
+  }
+
+ private:
+  static MPK_INLINE u32 times(u32 a, u32 b) { return ptx::fma_pairs<bf16>(a, b, 0x80008000); }
+
+  // Rolled, because every product has several copies of this and few blocks need it.
+  template <class Spilled>
+  static MPK_INLINE void patch(u32 (&to)[8], u32 lane, uint2 both, Spilled spilled) {
+    MPK_ROLLED for (u32 first = both.x ? 0 : 4; first < (both.y ? 8 : 4); first += 4) {
+      u32 escapes = first ? both.y : both.x;
+      if (lossless::is_spilled(escapes)) {
+        const char* block = reinterpret_cast<const char*>(spilled(lossless::slot_of(escapes)));
+        __syncwarp();
+        MPK_UNROLL for (int at = 0; at < 4; ++at) {
+          const int row = S::kIsKMajor ? at % 2 : at / 2, column = S::kIsKMajor ? at / 2 : at % 2;
+          u32 pair;
+          ptx::load_early<4>(&pair, block + ((row * 8 + lane / 4) * kSide + column * 8 + lane % 4 * 2) * 2);
+          if constexpr (!S::kIsKMajor) pair = ptx::transpose_matrix(pair);
+          to[at] = first ? to[at] : pair, to[4 + at] = first ? pair : to[4 + at];
+        }
+        continue;
+      }
+      MPK_ROLLED for (; escapes; escapes >>= 16) {
+        const u32 row = lossless::place_of(escapes) / kSide, column = lossless::place_of(escapes) % kSide;
+        const u32 n = S::kIsKMajor ? row : column, k = S::kIsKMajor ? column : row;
+        const u32 held = lane == n % 8 * 4 + k % 8 / 2 ? first + k / 8 * 2 + n / 8 : 8;
+        const u32 flip = lossless::flip_of(escapes) << k % 2 * 16;
+        MPK_UNROLL for (u32 at = 0; at < 8; ++at) to[at] ^= at == held ? flip : 0;
+      }
+    }
+  }
+};
+
+}  // namespace mpk

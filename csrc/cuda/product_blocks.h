@@ -1,0 +1,296 @@
+// What both products are made of: one warp's work on a block of a weight's tile.
+//
+// On tensor cores the weight is the 16-row operand, and x the 8-column one:
+//
+//   weights [16 columns, 16 of k]  x  x [16 of k, 8 rows]  ->  sums [16 columns, 8 rows]
+//
+// A lane holds column `lane / 4` of each of two groups, for the rows `lane % 4 * 2` and the next.
+#pragma once
+
+#include "cuda/codes.h"
+#include "cuda/product_stream.h"
+
+namespace mpk {
+
+// A warp sums kRows rows by kWidth columns of each branch.
+template <class S, int kRows, int kWidth>
+struct ProductBlocks : ProductStream<S> {
+  using Weight = typename S::Weight;
+  using X = typename S::X;
+  static constexpr bool kUsesMma = !kSame<X, float>;
+  static constexpr int kBlock = S::kBlock, kBlocks = (S::kDepth + kBlock - 1) / kBlock;
+  static constexpr int kTileBlocks = S::kTileDepth / kBlock;
+  // Matrices are loaded in halves of words, and a half holds this many weights along k and along n.
+  static constexpr int kPerHalf = kUsesMma ? 2 / sizeof(Weight) : 1;
+  static constexpr int kAlongK = kUsesMma ? S::kPackedK * (S::kIsKMajor ? kPerHalf : 1) : 1;
+  static constexpr int kAlongN = kUsesMma ? S::kPackedN * (S::kIsKMajor ? 1 : kPerHalf) : 1;
+  // A group is eight columns, kAlongN apart.
+  static constexpr int kBranchGroups = kWidth / 8, kGroups = S::kBranches * kBranchGroups;
+  // Tensor cores take two groups and eight rows at a time; two chains hide their latency if that is all.
+  static constexpr int kPairs = (kGroups + 1) / 2, kRowBlocks = (kRows + 7) / 8;
+  static constexpr int kChains = kPairs * kRowBlocks == 1 && S::kScaleSpan == 0 ? 2 : 1;
+  using Branch = typename ProductStream<S>::Branch;
+  using Packed = LosslessTile<S>;
+  struct Sums {
+    float of_pair[kPairs][kRowBlocks][kChains][4];  // on tensor cores
+    float of_group[kGroups][kRows];                 // in float
+  };
+
+  static constexpr int kTiles = (kBlocks + kTileBlocks - 1) / kTileBlocks;
+  static constexpr bool kLoadsPairs = sizeof(Weight) == 2 && kGroups % 2 == 0;
+  static constexpr int kFragments = 4 * kAlongK;  // of eight along k, in a block
+
+  static MPK_INLINE Branch branch_of(char* tile, int group) {
+    return {tile + group / kBranchGroups * Branch::kBytes};
+  }
+
+  static MPK_INLINE int column_of(int group, u32 lane) {
+    const int own = group % kBranchGroups;
+    return group / kBranchGroups * S::kPaddedWidth + (own / kAlongN * 8 + lane / 4) * kAlongN + own % kAlongN;
+  }
+
+  static MPK_INLINE void load_rows(u32 (&to)[kFragments], u32 lane, const X* x, int first_row) {
+    if constexpr (kAlongK == 1) {
+      const X* row = x + min(first_row + lane % 8, kRows - 1u) * S::kXPitch;
+      ptx::load_matrices<false>(to, ptx::shared_address(row + lane / 8 * 8));
+    } else {
+      const X* row = x + min(first_row + lane / 4, kRows - 1u) * S::kXPitch + lane % 4 * 2 * kAlongK;
+      MPK_UNROLL for (int at = 0; at < kFragments; at += kAlongK)
+          load_matching<kAlongK>(to + at, row + at * 8);
+    }
+  }
+
+  // A block of the kAlongN groups from this one on, for the warp that has this slice of the tile's columns.
+  static MPK_INLINE void load_weights(u32 (&to)[4], u32 lane, char* tile, u32 slice, int group, u32 k) {
+    const int unit = group % kBranchGroups / kAlongN;
+    constexpr int kChunk = Branch::kChunk, kUnits = kBranchGroups / kAlongN;
+    u32 from;
+    if constexpr (S::kIsKMajor) {
+      const Branch own = Branch{tile}.from_row(slice * kWidth + unit * 8);
+      from = own.address(lane % 8, (k / (8 * kAlongK) + lane / 8) * kChunk);
+    } else if constexpr (kWidth == S::kPaddedWidth || (kUnits & (kUnits - 1)) == 0) {
+      from = Branch{tile}.from_row(k / kAlongK).address(lane, slice * kUnits * kChunk, unit * kChunk);
+    } else {
+      from = Branch{tile}.from_row(k / kAlongK).address(lane, (slice * kUnits + unit) * kChunk);
+    }
+    ptx::load_matrices<!S::kIsKMajor>(to, from + group / kBranchGroups * Branch::kBytes);
+  }
+
+  // Sixteen along k of two groups of 16-bit weights, as a tensor core takes them: no register needs moving.
+  static MPK_INLINE void load_pair(u32 (&to)[4], u32 lane, char* tile, u32 slice, int pair, u32 k, u32 step) {
+    const auto of_side = [&](auto place) {
+      return place(2 * pair) + lane / 8 % 2 * (place(2 * pair + 1) - place(2 * pair));
+    };
+    const u32 branch = of_side([](int group) { return group / kBranchGroups * Branch::kBytes; });
+    const u32 column = slice * kWidth + of_side([](int group) { return group % kBranchGroups * 8; });
+    const u32 from = S::kIsKMajor ? Branch{tile}.from_row(column).address(lane % 8, k + lane / 16 * 8, step)
+                                  : Branch{tile}.from_row(k + step).address(lane / 16 * 8 + lane % 8, column);
+    ptx::load_matrices<!S::kIsKMajor>(to, from + branch);
+  }
+
+  // Adds the products of one block along k, from `k` of the tile on. `spilled(branch, slot)` is for `Packed`.
+  template <class Routine, class Scale, class Spilled>
+  static MPK_INLINE void multiply_block(Sums& sums, u32 lane, const X* x, char* tile, u32 slice, u32 k,
+                                        Scale scale, Spilled spilled) {
+    if constexpr (S::kIsLossless) {
+      multiply_lossless<Routine>(sums, lane, x, tile, slice, k, scale, spilled);
+    } else if constexpr (kUsesMma) {
+      multiply_on_tensor_cores(sums, lane, x, tile, slice, k, scale);
+    } else {
+      multiply_in_float<Routine>(sums, lane, x, tile, k, scale);
+    }
+  }
+
+  // Finds the address only when a block is spilled, which keeps it out of the registers.
+  template <class Routine>
+  static MPK_INLINE auto spills_of(Worker& w, Addresses addresses, int task, int round) {
+    if constexpr (S::kIsLossless) {
+      return [=, &w](int branch, int slot) {
+        return Routine::spilled(w, addresses, task)(w, round, branch, slot);
+      };
+    } else {
+      return nullptr;
+    }
+  }
+
+  template <class Routine, class Scale, class Spilled>
+  static MPK_INLINE void multiply_lossless(Sums& sums, u32 lane, const X* x, char* tile, u32 slice, u32 k,
+                                           Scale scale, Spilled spilled) {
+    constexpr int kBranchPairs = kBranchGroups / 2;
+    u32 rows[kRowBlocks][kFragments], k_scales[S::kBranches][4];
+    typename Packed::Coded coded[kPairs];
+    const auto load = [&](int pair) {
+      const Packed part{tile + pair / kBranchPairs * Packed::kBytes};
+      if (pair % kBranchPairs == 0) part.load_k_scales(k_scales[pair / kBranchPairs], lane, k);
+      coded[pair] = part.load(lane, slice * kBranchPairs + pair % kBranchPairs, k);
+    };
+    load(0);
+    if constexpr (kUsesMma) {
+      MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
+    }
+    MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      if (pair + 1 < kPairs) load(pair + 1);  // no load moves up across the branch for escapes
+      const int branch = pair / kBranchPairs;
+      u32 a[8];
+      Packed::decode(a, lane, coded[pair], k_scales[branch],
+                     [&](u32 slot) { return spilled(branch, int(slot)); });
+      if constexpr (kUsesMma) {
+        float run[kRowBlocks][4] = {};
+        MPK_UNROLL for (int at = 0; at < kFragments; at += 2)
+            multiply_pair(sums, run, pair, at, a + 2 * at, rows);
+        add_run(sums, run, pair, 0, scale);
+      } else {
+        MPK_UNROLL for (int at = 0; at < 8; ++at) {
+          const Pack<Weight, 2> both{{a[at]}};
+          const float2 two{Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
+          const int group = 2 * pair + at % 2;
+          MPK_UNROLL for (int row = 0; row < kRows; ++row) {
+            const float* own = x + row * S::kXPitch + at / 2 * 8 + lane % 4 * 2;
+            add_two(sums.of_group[group][row], two, scale(group, 0), *reinterpret_cast<const float2*>(own));
+          }
+        }
+      }
+    }
+  }
+
+  // Sixteen along k, from fragment `at` on. With scales, the products go to the sums of their run.
+  static MPK_INLINE void multiply_pair(Sums& sums, float (&run)[kRowBlocks][4], int pair, int at,
+                                       const u32* a, const u32 (&rows)[kRowBlocks][kFragments]) {
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+      ptx::mma<X>(S::kScaleSpan ? run[block] : sums.of_pair[pair][block][at / 2 % kChains], a[0], a[1], a[2],
+                  a[3], rows[block][at], rows[block][at + 1]);
+    }
+  }
+
+  template <class Scale>
+  static MPK_INLINE void add_run(Sums& sums, const float (&run)[kRowBlocks][4], int pair, int k,
+                                 Scale scale) {
+    MPK_UNROLL for (int side = 0; S::kScaleSpan && side < 2 && 2 * pair + side < kGroups; ++side) {
+      const float factor = scale(2 * pair + side, k);
+      MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
+        float& sum = sums.of_pair[pair][at / 2][0][2 * side + at % 2];
+        sum = fmaf(run[at / 2][2 * side + at % 2], factor, sum);
+      }
+    }
+  }
+
+  static MPK_INLINE void add_two(float& sum, float2 weights, float factor, float2 x) {
+    sum = fmaf(S::scaled(weights.y, factor), x.y, fmaf(S::scaled(weights.x, factor), x.x, sum));
+  }
+
+  template <class Scale>
+  static MPK_INLINE void multiply_on_tensor_cores(Sums& sums, u32 lane, const X* x, char* tile, u32 slice,
+                                                  u32 k, Scale scale) {
+    // How many fragments share a scale, wherever the block lies.
+    constexpr int kRun = S::kScaleSpan % kBlock == 0 ? kFragments : S::kScaleSpan % 64 == 0 ? 8 : 4;
+    u32 rows[kRowBlocks][kFragments], words[kGroups / kAlongN][4];
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
+    MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
+        if (!kLoadsPairs && group % kAlongN == 0)
+          load_weights(words[group / kAlongN], lane, tile, slice, group, k);
+      }
+      const auto weights = [&](int side, int at) {
+        const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
+        return group < kGroups
+                   ? decode_pair<typename S::WeightCode, X>(words[group / kAlongN][at / kAlongK], place)
+                   : 0;
+      };
+      MPK_UNROLL for (int first = 0; first < kFragments; first += kRun) {
+        float run[kRowBlocks][4] = {};
+        MPK_UNROLL for (int at = first; at < first + kRun; at += 2) {
+          u32 a[4];
+          if constexpr (kLoadsPairs) {
+            load_pair(a, lane, tile, slice, pair, k, at * 8);
+          } else {
+            a[0] = weights(0, at), a[1] = weights(1, at), a[2] = weights(0, at + 1),
+            a[3] = weights(1, at + 1);
+          }
+          multiply_pair(sums, run, pair, at, a, rows);
+        }
+        add_run(sums, run, pair, first * 8, scale);
+      }
+    }
+  }
+
+  // A lane's column of a group, at its two k of the eight from `k + step`.
+  template <class Routine>
+  static MPK_INLINE float2 decode_two(u32 lane, char* tile, int group, u32 k, u32 step) {
+    const u32 first_n = group % kBranchGroups * 8, n = lane / 4, at = lane % 4 * 2;
+    const Branch part = branch_of(tile, group).from_row(S::kIsKMajor ? first_n : k / S::kPackedK);
+    if constexpr (S::kPackedK == 2) {
+      const auto both = (S::kIsKMajor ? part.template get<1>(n, (k + at) / 2, step / 2)
+                                      : part.template get<1>((step + at) / 2, n, first_n))[0];
+      return {Routine::decode(both, 0), Routine::decode(both, 1)};
+    } else if constexpr (S::kIsKMajor) {
+      const auto both = part.template get<2>(n, k + at, step);
+      return {Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
+    } else {
+      const auto decode = [&](u32 row) {
+        const auto stored = part.from_row(step).template get<1>(row, n / S::kPackedN, first_n / S::kPackedN);
+        return Routine::decode(stored[0], n % S::kPackedN);
+      };
+      return {decode(at), decode(at + 1)};
+    }
+  }
+
+  // Four lanes share a column, and each takes two neighbouring k of every eight. That is how a matrix
+  // load deals out 16-bit elements, so those need far fewer loads.
+  template <class Routine, class Scale>
+  static MPK_INLINE void multiply_in_float(Sums& sums, u32 lane, const float* x, char* tile, u32 k,
+                                           Scale scale) {
+    constexpr bool kByMatrix = sizeof(Weight) == 2;
+    constexpr int kTogether = kByMatrix ? 8 : kGroups;
+    MPK_UNROLL for (int first = 0; first < kGroups; first += kTogether) {
+      u32 words[kTogether][4];
+      if constexpr (kByMatrix) {
+        MPK_UNROLL for (int group = first; group < first + kTogether && group < kGroups; ++group) {
+          load_weights(words[group - first], lane, tile, 0, group, k);
+        }
+      }
+      MPK_UNROLL for (int step = 0; step < kBlock; step += 8) {
+        const u32 at = step + lane % 4 * 2;
+        float2 pairs[kRows];
+        MPK_UNROLL for (int row = 0; row < kRows; ++row) {
+          pairs[row] = *reinterpret_cast<const float2*>(x + row * S::kXPitch + at);
+        }
+        MPK_UNROLL for (int group = first; group < first + kTogether && group < kGroups; ++group) {
+          float2 two;
+          if constexpr (kByMatrix) {
+            const Pack<Weight, 2> both{{words[group - first][step / 8]}};
+            two = {Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
+          } else {
+            two = decode_two<Routine>(lane, tile, group, k, step);
+          }
+          const float factor = scale(group, step / 32 * 32);
+          MPK_UNROLL for (int row = 0; row < kRows; ++row)
+              add_two(sums.of_group[group][row], two, factor, pairs[row]);
+        }
+      }
+    }
+  }
+
+  template <int kPitch>
+  static MPK_INLINE void store_part(Sums& sums, u32 lane, float* part) {
+    MPK_UNROLL for (int group = 0; group < kGroups; ++group) {
+      float* column = part + column_of(group, lane);
+      if constexpr (kUsesMma) {
+        MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
+          const auto& chains = sums.of_pair[group / 2][at / 2];
+          const int row = at / 2 * 8 + lane % 4 * 2 + at % 2, held = group % 2 * 2 + at % 2;
+          const float sum = kChains == 2 ? chains[0][held] + chains[kChains - 1][held] : chains[0][held];
+          if (row < kRows) column[row * kPitch] = sum;
+        }
+      } else {
+        MPK_UNROLL for (int row = 0; row < kRows; ++row) {
+          float sum = sums.of_group[group][row];
+          sum += ptx::shuffle_xor(sum, 1);
+          sum += ptx::shuffle_xor(sum, 2);
+          if (lane % 4 == 0) column[row * kPitch] = sum;
+        }
+      }
+    }
+  }
+};
+
+}  // namespace mpk

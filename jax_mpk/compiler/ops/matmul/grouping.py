@@ -1,0 +1,82 @@
+"""Sorts the rows that each gather a matrix into crews, whose members all chose the same one."""
+
+import math
+from collections.abc import Iterable
+
+from jax_mpk.compiler.ir.dtypes import BOOL, I32
+from jax_mpk.compiler.ir.editor import Editor
+from jax_mpk.compiler.ir.expr import Expr, all_of, apply, cast, clamp, const, from_index, select, within
+from jax_mpk.compiler.ir.graph import Pin
+from jax_mpk.compiler.ir.index import Clamp, Division, Index, Var, flatten, linear
+from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.target import Tuning
+
+_MAX_CHOICES = 1 << 20
+
+
+def choice_of(editor: Editor, exprs: Iterable[Expr], g: Var) -> Index | None:
+    """A number from 0 on that is read from data, and through which alone `exprs` vary with `g`."""
+    digits: dict[Index, None] = {}
+    pending, seen = list[Expr | Index](exprs), set[Expr | Index]()
+    while pending:
+        if g not in (part := pending.pop()).vars or part in seen:
+            continue
+        seen.add(part)
+        if isinstance(part, Index):
+            for atom in (atom for atom, _ in part.terms if g in atom.vars):
+                if isinstance(atom, Division):
+                    pending.append(atom.base)
+                elif not isinstance(atom, Clamp):
+                    return None
+                elif atom.vars == {g} and atom.reads:
+                    digits[linear([(atom, 1)], -atom.lo)] = None
+                else:
+                    pending.append(atom.value)
+        elif part.vars == {g} and part.reads and part.dtype == BOOL:
+            digits[clamp(cast(part, I32), 0, 1)] = None
+        else:
+            opened = editor.open(part)
+            pending += [opened] if opened else [*part.args, *part.indices]
+    sizes = [digit.hi + 1 for digit in digits]
+    return flatten(list(digits), sizes) if digits and math.prod(sizes) <= _MAX_CHOICES else None
+
+
+def most_crews(rows: int, choices: int, size: int) -> int:
+    """However the rows choose. Only one crew of each choice can have empty seats."""
+    return min(rows, choices + (rows - choices) // size)
+
+
+def expected_crews(rows: int, choices: int, size: int) -> int:
+    """If the rows choose evenly."""
+    chosen = choices * (1 - (1 - 1 / choices) ** rows)
+    return min(math.ceil(max(chosen, rows / size)), most_crews(rows, choices, size))
+
+
+def members_of(
+    editor: Editor, choice: Index, g: Var, crew: Var, seat: Var, source: str, tuning: Tuning
+) -> Expr:
+    """The row in each seat of each crew, or `g.size` if it is empty. Empty seats and crews come last."""
+    other = Var("other", g.size)
+
+    def for_other(expr: Expr) -> Expr:
+        return substitute(expr, {g: other.index})
+
+    def count(*conditions: Expr) -> Expr:
+        total = editor.reduce("add", [g], [other], cast(all_of(conditions), I32), I32, source)
+        if g.size**2 > tuning.repeated_terms // 4:
+            editor.pin(total.attr, Pin())
+        return total
+
+    key, size = editor.node([g], from_index(choice), I32, source), const(seat.size, I32)
+    is_alike, is_lower = (apply(op, for_other(key), key) for op in ("eq", "lt"))
+    is_earlier = within(g.index - 1 - other.index, g.size)
+    own_seat = apply("rem", count(is_alike, is_earlier), size)
+    # Crews lie in the order of their choices, so that two which read one matrix meet in L2.
+    is_no_later = apply("or", is_lower, all_of([is_alike, within(g.index - other.index, g.size)]))
+    crews_so_far = count(is_no_later, apply("eq", for_other(own_seat), const(0, I32)))
+    place = editor.node([g], apply("add", apply("mul", crews_so_far, size), own_seat), I32, source)
+    sits_here = apply("eq", place, from_index((crew.index + 1) * seat.size + seat.index))
+    member = select(sits_here, from_index(g.index), const(g.size, I32))
+    members = editor.reduce("min", [crew, seat], [g], member, I32, source)
+    editor.pin(members.attr, Pin())
+    return members

@@ -1,0 +1,148 @@
+"""When to guess, on a simulated device and a simulated clock."""
+
+import itertools
+import random
+from collections import deque
+
+import pytest
+
+from jax_mpk.generation.guess_cost import Measured, measured_cost, remembered_cost
+from jax_mpk.generation.hindsight import Hindsight
+from jax_mpk.generation.pacing import Lengths, Pacer
+from jax_mpk.generation.pages import Pages
+from jax_mpk.generation.scheduler import Policy, Read, Row, Scheduler
+
+LENGTHS, TREE, PROMPT = Lengths((1, 4, 16), (1, 4)), 8, 200
+HOST_TURN, CATCHING_UP = 1, 3  # in plain steps: what an idle device waits, and a draft model's prefill
+SEEDS = range(20)
+
+
+def run(text, prompt, gives, cost, pacer):
+    """The speed-up, and the lengths at which guessing steps ran. `gives` has a step's tokens at a length."""
+    scheduler = Scheduler(Pages(1000, 64), Policy(1, 4, lambda left: left, 1e9, TREE, TREE))
+    scheduler.add(row := Row(text[:prompt], len(text), pacer=pacer))
+    flights, length, time, guessed_at = deque(), prompt, -HOST_TURN, []
+    while len(row.tokens) < len(text):
+        work = scheduler.next_work() if len(flights) < 2 else None
+        if isinstance(work, Read):
+            scheduler.read(work)
+        elif work is not None:
+            assert not work.are_fresh[0] or work.positions == [length - 1] == [len(row.tokens) - 1]
+            time += 0 if flights else HOST_TURN
+            time += work.steps * (cost if work.guesses else 1)
+            time += CATCHING_UP if work.guesses and work.are_fresh[0] and length > prompt else 0
+            for _ in range(work.steps):
+                guessed_at += [length] if work.guesses else []
+                length = min(length + (gives(length) if work.guesses else 1), len(text))
+            assert length <= row.planned
+            flights.append((work, length))
+        else:
+            work, reached = flights.popleft()
+            new = text[len(row.tokens) : reached]
+            row.tokens += new
+            scheduler.decoded(row, reached - 1, reached if work.guesses else None)
+            if work.guesses:
+                pacer.guessed(work.steps, len(new))
+            else:
+                pacer.stepped(len(new), row.tokens, row.limit - row.planned)
+    return (len(text) - prompt) / time, guessed_at
+
+
+def written(seed, *parts):
+    """After a prompt, parts of prose, which repeats a short phrase at times, and copies of the prompt."""
+    draw = random.Random(seed)
+    text = draw.sample(range(10**6), PROMPT)
+    for kind, count in parts:
+        end = len(text) + count
+        while len(text) < end:
+            if kind == "copy":
+                text += text[:PROMPT]
+            elif draw.random() < 0.04:
+                text += text[(start := draw.randrange(len(text))) : start + draw.randint(2, 4)]
+            else:
+                text.append(draw.randrange(10**6))
+        del text[end:]
+    return text
+
+
+def by_lookup(text, cost, prompt=PROMPT, always=False):
+    def gives(length):
+        return Hindsight(TREE)([*text[: length + 6], -1], length)[0]
+
+    return run(text, prompt, gives, cost, Pacer(0 if always else cost, 6, LENGTHS, Hindsight(TREE)))
+
+
+def by_draft(seed, cost, *parts):
+    """For parts with so many tokens, each of which the draft has such a chance to get right."""
+    draw = random.Random(seed)
+    is_right = [True] * PROMPT + [draw.random() < chance for chance, count in parts for _ in range(count)]
+
+    def gives(length):
+        return 1 + len(list(itertools.takewhile(bool, is_right[length : length + 4])))
+
+    return run([0] * len(is_right), PROMPT, gives, cost, Pacer(cost, 5, LENGTHS))
+
+
+@pytest.mark.parametrize(("cost", "tokens"), [(1.2, 256), (1.6, 112), (1.6, 1000), (2.3, 112), (3.5, 256)])
+def test_lookup_loses_little_on_prose(cost, tokens):
+    assert min(by_lookup(written(seed, ("prose", tokens)), cost)[0] for seed in SEEDS) >= 0.95
+
+
+@pytest.mark.parametrize("cost", [1.2, 1.6, 2.3])
+def test_lookup_keeps_its_gain_on_copying(cost):
+    text = written(0, ("copy", 180))
+    assert by_lookup(text, cost)[0] >= 0.95 * by_lookup(text, cost, always=True)[0] > 2
+
+
+@pytest.mark.parametrize("prose", [6, 100, 1000])
+def test_lookup_follows_a_text_from_prose_to_copying_and_back(prose):
+    for seed in SEEDS[:5]:
+        _, guessed_at = by_lookup(written(seed, ("prose", prose), ("copy", 200), ("prose", 300)), 1.6)
+        into_copy = [length - PROMPT - prose for length in guessed_at]
+        assert min(length for length in into_copy if length > 2) < (20 if prose < 10 else 56)
+        assert sum(length >= 200 for length in into_copy) < 40
+
+
+def test_repeats_that_end_too_soon_are_tried_ever_less():
+    text = written(0, *[("prose", 60), ("copy", 34)] * 30)
+    assert by_lookup(text, 1.6)[0] >= 0.95
+
+
+@pytest.mark.parametrize(("cost", "chance"), [(1.8, 0.1), (3, 0.3), (4.4, 0.5), (4.4, 0.8)])
+def test_a_draft_that_does_not_pay_loses_little(cost, chance):
+    assert min(by_draft(seed, cost, (chance, 2000))[0] for seed in SEEDS[:5]) >= 0.95
+
+
+def test_a_good_draft_keeps_its_gain():
+    ideal = sum(0.8**depth for depth in range(5)) / 1.8
+    assert sum(by_draft(seed, 1.8, (0.8, 500))[0] for seed in SEEDS) / len(SEEDS) >= 0.9 * ideal
+
+
+def test_a_draft_is_tried_again_however_long_it_has_failed():
+    speedup, guessed_at = by_draft(0, 1.8, (0, 5000), (1, 5000))
+    assert min(length for length in guessed_at if length >= PROMPT + 5000) < PROMPT + 5000 + 560
+    assert speedup > 1.35
+
+
+def test_a_step_that_costs_more_than_it_can_give_is_never_taken():
+    assert by_draft(0, 5, (1, 300)) == (1, [])
+
+
+def test_the_cost_is_measured_through_first_runs_and_hiccups():
+    def measured(seed):
+        draw, now, first_runs = random.Random(seed), [0.0], {16: 30.0, 4: 50.0}
+
+        def chunk(steps, seconds):
+            hiccup = 0.1 * draw.random() if draw.random() < 0.2 else 0
+            now[0] += steps * seconds * draw.uniform(1, 1.02) + first_runs.pop(steps, 0) + hiccup
+            return steps
+
+        return measured_cost(lambda: chunk(16, 400e-6), lambda: chunk(4, 640e-6), lambda: now[0])
+
+    assert {measured(seed) for seed in SEEDS} == {(1.6, True)}
+
+
+def test_a_steady_cost_is_measured_once_for_the_same_programs(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_MPK_CACHE_DIR", str(tmp_path))
+    measure = iter([Measured(9, False), Measured(1.6, True), Measured(2.5, True)]).__next__
+    assert [remembered_cost(programs, measure) for programs in "aaab"] == [9, 1.6, 1.6, 2.5]

@@ -1,0 +1,86 @@
+"""Products of many rows, and the counters and reused memory that come with them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support.engines import compiled
+from support.plans import always_wide, bits, card, plan_of
+from support.tiers import slow, slow_but_for
+from support.variants import check_variant
+
+from jax_mpk import runtime
+
+
+def draw_product(generator):
+    """A function, its arguments and its result. Small integers make every order of the sums exact."""
+    rows, groups = generator.choice([9, 16, 23, 32, 41, 64, 64, 100]), generator.choice([1, 1, 1, 3])
+    depth = generator.choice([40, 128, 328, 1024, 2056, 4096])
+    width = generator.choice([24, 200, 1024, 3080 if depth < 2000 else 512])
+    k_major, is_gated = generator.random(2) < 0.5
+    dtype = jnp.dtype(generator.choice(["bfloat16", "float16"]))
+    x = generator.integers(-2, 3, (groups, rows, depth))
+    weight = generator.integers(-2, 3, (groups, width * (1 + is_gated), depth))
+
+    def finish(sums, module):
+        return module.maximum(*module.split(sums, 2, -1)) if is_gated else sums
+
+    def product(x, weight):
+        spelling = "gmk,gnk->gmn" if k_major else "gmk,gkn->gmn"
+        return finish(jnp.einsum(spelling, x, weight, preferred_element_type="float32"), jnp)
+
+    expected = finish(x.astype(np.float32) @ weight.astype(np.float32).swapaxes(1, 2), np)
+    return product, (x.astype(dtype), (weight if k_major else weight.swapaxes(1, 2)).astype(dtype)), expected
+
+
+@pytest.mark.filterwarnings("ignore:.*100 rows read the weights 2 times")
+@pytest.mark.parametrize("seed", slow_but_for(range(16), [0, 1]))
+def test_random_shapes_are_exact(seed):
+    generator = np.random.default_rng(seed)
+    functions, arguments, expected = zip(*(draw_product(generator) for _ in range(5)), strict=True)
+    # Few workers take several rounds each, and little shared memory makes small tiles.
+    target = always_wide(card(**[{}, {"workers": 7}, {"shared_bytes": 99 << 10}, {"workers": 40}][seed % 4]))
+
+    def products(*arguments):
+        return [function(*own) for function, own in zip(functions, arguments, strict=True)]
+
+    assert all(s.call.copied for s in plan_of(products, *arguments, target=target).schedule.stages if s.call)
+    for ours, wanted in zip(compiled(products, target=target)(*arguments), expected, strict=True):
+        np.testing.assert_array_equal(ours, wanted)
+
+
+@pytest.mark.parametrize(
+    ("variant", "dtype", "batch"),
+    [
+        ("default", "bfloat16", 9),
+        slow("cache=paged", "bfloat16", 20),
+        slow("weights=int8_groups", "float16", 64),
+        slow("weights=nibbles,cache_type=int8", "bfloat16", 33),
+        slow("mlp=ragged", "float16", 16),  # in bfloat16, some of so many routings are ties
+        slow("cache=latent", "bfloat16", 24),
+    ],
+)
+def test_a_decoder_of_many_rows(variant, dtype, batch):
+    check_variant(variant, dtype, always_wide(), layers=3, batch=batch, capacity=64)
+
+
+def test_memory_that_is_used_again_survives_any_timing():
+    def layers(x, weights):
+        for up, down in weights:
+            x = x + jnp.clip(x @ up, -1, 1) @ down
+            x = jnp.clip(x - x.max(-1, keepdims=True) + 2, -2, 2)
+        return x
+
+    generator, target = np.random.default_rng(0), always_wide()
+
+    def sparse(*shape):
+        return generator.choice([-1, 0, 1], shape, p=[0.02, 0.96, 0.02]).astype(jnp.bfloat16)
+
+    arguments = sparse(24, 256), [(sparse(256, 512), sparse(512, 256)) for _ in range(6)]
+    memory = plan_of(layers, *arguments, target=target).memory
+    assert memory.workspace_bytes < sum(mailbox.nbytes for mailbox in memory.in_workspace) / 2
+    expected, step = jax.jit(layers)(*arguments), compiled(layers, target=target)
+    assert np.unique(np.asarray(expected)).size > 3
+    for seed in range(12):
+        with runtime.options(chaos_seed=seed):
+            assert bits(step(*arguments)) == bits(expected), f"chaos seed {seed}"
