@@ -69,12 +69,19 @@ struct Pack {
   }
 
   MPK_INLINE bool has_unwritten() const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (!kIsFlagged && sizeof(T) == 2 && kWords > 1) {
+      u32 highest = words[0];
+      MPK_UNROLL for (int word = 1; word < kWords; ++word) highest = __vmaxu2(highest, words[word]);
+      return (highest >= 0xFFFF0000) | (highest << 16 == 0xFFFF0000);
+    }
+#endif
     bool found = false;
     MPK_UNROLL for (int word = 0; word < kWords; ++word) {
       if constexpr (kIsFlagged) {
         found |= (sizeof(T) < 4 || word % 2) && i32(words[word]) < 0;
       } else if constexpr (sizeof(T) == 2) {
-        found |= words[word] >= 0xFFFF0000 || u16(words[word]) == 0xFFFF;
+        found |= (words[word] >= 0xFFFF0000) | (words[word] << 16 == 0xFFFF0000);
       } else {
         found |= words[word] == ~0u;
       }

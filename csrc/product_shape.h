@@ -50,6 +50,8 @@ struct ProductShape : StreamedShape<P> {
 
 template <class P>
 using GroupedProductShape = ProductShape<P>;
+template <class P>
+using HeldProductShape = ProductShape<P>;
 
 // x passes through kSlabs slabs of kSlabDepth along k. The sums, in rows of kSumPitch, then take their place.
 template <class P>

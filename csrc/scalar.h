@@ -68,6 +68,17 @@ MPK_INLINE T op_div(T a, T b) {
   }
 }
 
+// By a whole number, as a mean does. A true division branches on a GPU; one correction rounds as well.
+MPK_INLINE float divide_by_count(float total, float count) {
+#ifdef __CUDACC__
+  const float inverse = 1 / count, estimate = total * inverse;
+  const float corrected = fmaf(fmaf(-estimate, count, total), inverse, estimate);
+  return corrected == corrected ? corrected : estimate;
+#else
+  return total / count;
+#endif
+}
+
 template <class T>
 MPK_INLINE T op_rem(T a, T b) {
   return b == 0 ? a : kIsSigned<T> && b == T(-1) ? T(0) : T(a % b);

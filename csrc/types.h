@@ -134,6 +134,13 @@ MPK_INLINE T narrow(Wide value) {
 
 template <class T>
 MPK_INLINE float round_to(float value) {
+#ifdef __CUDACC__
+  if constexpr (kSame<T, bf16>) {  // a pair converts sooner than one, and its upper half needs no shift
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(value), "f"(0.f));
+    return bitcast<float>(pair);
+  }
+#endif
   return widen(narrow<T>(value));
 }
 

@@ -130,4 +130,17 @@ struct Product {
 template <class S>
 using GroupedProduct = Product<S>;
 
+// Nothing is gained by holding weights here.
+template <class S>
+struct HeldProduct : Product<S> {
+  struct Weights {};
+
+  static Weights hold(Worker&) { return {}; }
+
+  template <class Routine, class... Arrays>
+  static void multiply(Worker& w, Addresses addresses, int task, int round, Weights, Arrays... arrays) {
+    Product<S>::template multiply<Routine>(w, addresses, task, round, arrays...);
+  }
+};
+
 }  // namespace mpk

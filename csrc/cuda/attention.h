@@ -265,12 +265,18 @@ struct Attention : S {
   // Writes this warp's part, scaled to the block's top score, so that the parts simply add up.
   static MPK_INLINE void store_part(int lane, int warp, Rows& rows, int block, Local<float> parts,
                                     Local<float> tops) {
+    // Both sides first, so that their latencies overlap.
+    float highest[2], factors[2];
+    MPK_UNROLL for (int side = 0; side < 2; ++side) {
+      highest[side] = total<kWarps, S::kRows, Max>(tops, real_row(row_of(lane, block, side)));
+      factors[side] = rescale(rows.top[side], highest[side]);
+    }
+    MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) {
+      MPK_UNROLL for (float& sum : rows.sum) sum += ptx::shuffle_xor(sum, distance);
+    }
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
       const int m = row_of(lane, block, side);
-      const float top = total<kWarps, S::kRows, Max>(tops, real_row(m)),
-                  factor = rescale(rows.top[side], top);
-      float sum = rows.sum[side];
-      MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) sum += ptx::shuffle_xor(sum, distance);
+      const float top = highest[side], factor = factors[side], sum = rows.sum[side];
       if (m >= S::kRows) continue;
       float* part = parts.data + warp * kPartSize + m * S::kPitch;
       MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {

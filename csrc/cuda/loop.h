@@ -12,10 +12,10 @@ struct Loop {
   static constexpr int kHeld = kUnroll, kRowsAtOnce = kThreads / kTeam, kBatch = kTeam * kUnroll;
 
   int first_row = 0, first_step = 0;
+  const u32 thread = (thread_id() - kFirstThread) % kThreads;
 
-  static MPK_INLINE u32 thread() { return (thread_id() - kFirstThread) % kThreads; }
-  MPK_INLINE int row() const { return first_row + thread() / kTeam; }
-  MPK_INLINE int step(int held) const { return first_step + held * kTeam + thread() % kTeam; }
+  MPK_INLINE int row() const { return first_row + thread / kTeam; }
+  MPK_INLINE int step(int held) const { return first_step + held * kTeam + thread % kTeam; }
   MPK_INLINE bool has_row() const { return kRows % kRowsAtOnce == 0 || row() < kRows; }
   MPK_INLINE bool has_step(int held) const {
     return has_row() && (kSteps % kBatch == 0 || step(held) < kSteps);
@@ -25,7 +25,7 @@ struct Loop {
   template <class Body>
   MPK_INLINE void rows(Body body) {
     MPK_ROLLED for (first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
-      if (kRows % kRowsAtOnce == 0 || first_row + thread() / 32 * 32 / kTeam < kRows)
+      if (kRows % kRowsAtOnce == 0 || first_row + thread / 32 * 32 / kTeam < kRows)
         body(min(row(), kRows - 1));
     }
   }
@@ -49,7 +49,7 @@ struct Loop {
     MPK_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
       value = Combiner::apply(value, ptx::shuffle_xor(value, distance));
     }
-    if (has_row() && thread() % kLanes == 0) parts.data[thread() % kTeam / 32 * kRows + row()] = value;
+    if (has_row() && thread % kLanes == 0) parts.data[thread % kTeam / 32 * kRows + row()] = value;
   }
 };
 
@@ -72,12 +72,16 @@ struct Fetch {
     }
   }
 
-  MPK_INLINE bool reissue_missing() {
+  MPK_INLINE bool misses_any() const {
     bool any = false;
-    MPK_UNROLL for (int held = 0; held < LoopT::kHeld; ++held) {
-      if (vectors[held].has_unwritten()) issue(held), any = true;
-    }
+    MPK_UNROLL for (int held = 0; held < LoopT::kHeld; ++held) any |= vectors[held].has_unwritten();
     return any;
+  }
+
+  MPK_INLINE void reissue_missing() {
+    MPK_UNROLL for (int held = 0; held < LoopT::kHeld; ++held) {
+      if (vectors[held].has_unwritten()) issue(held);
+    }
   }
 
   MPK_INLINE Vector get(Worker&, int, int, int held) const { return vectors[held]; }
@@ -95,7 +99,7 @@ MPK_INLINE auto fetch(const LoopT& loop, Array<T, kSpace> array, IndexOf index_o
 // Polls all that is missing at once, so that a hand-off takes one trip to L2 however many arrays it has.
 template <class... Fetches>
 MPK_INLINE void receive(Worker& w, Fetches&... fetches) {
-  w.wait_while([&] { return (fetches.reissue_missing() | ...); });
+  w.wait_while([&] { return (fetches.misses_any() | ...); }, [&] { (fetches.reissue_missing(), ...); });
 }
 
 }  // namespace mpk

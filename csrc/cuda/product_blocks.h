@@ -79,7 +79,8 @@ struct ProductBlocks : ProductStream<S> {
   // Sixteen along k of two groups of 16-bit weights, as a tensor core takes them: no register needs moving.
   static MPK_INLINE void load_pair(u32 (&to)[4], u32 lane, char* tile, u32 slice, int pair, u32 k, u32 step) {
     const auto of_side = [&](auto place) {
-      return place(2 * pair) + lane / 8 % 2 * (place(2 * pair + 1) - place(2 * pair));
+      const int second = 2 * pair + 1 < kGroups ? 2 * pair + 1 : 2 * pair;
+      return place(2 * pair) + lane / 8 % 2 * (place(second) - place(2 * pair));
     };
     const u32 branch = of_side([](int group) { return group / kBranchGroups * Branch::kBytes; });
     const u32 column = slice * kWidth + of_side([](int group) { return group % kBranchGroups * 8; });

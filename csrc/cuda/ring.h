@@ -16,7 +16,7 @@ MPK_INLINE void initialize(int tile) {
 }
 
 MPK_INLINE void await(Worker& w, u32 barrier, u32 parity) {
-  if (!ptx::barrier_has_passed(barrier, parity))
+  if (__builtin_expect(!ptx::barrier_has_passed(barrier, parity), 0))
     w.wait_while([&] { return !ptx::barrier_has_passed(barrier, parity); });
 }
 
@@ -62,6 +62,24 @@ MPK_INLINE void consume_in_turns(Worker& w, int count, int team, Use use) {
     if (arrives) ptx::barrier_arrive(empty(at.tile));
   }
   w.next = w.next.after(count);
+}
+
+// For all the compute warps, which need the next kCount tiles at once. Each lane looks after one.
+template <int kCount, class Use>
+MPK_INLINE void consume_together(Worker& w, Use use) {
+  static_assert(kCount <= kRingTiles && kRingTiles <= 32);
+  const auto ahead = [&](int count) {
+    RingCursor at = w.next;
+    at.advance(count);
+    return at;
+  };
+  const int lane = lane_id();
+  const RingCursor own = ahead(min(lane, kCount - 1));
+  await_tile(w, own);
+  use([&](int number) { return shared_memory + ahead(number).tile * kTileBytes; });
+  __syncwarp();
+  if (lane < kCount) ptx::barrier_arrive(empty(own.tile));
+  w.next.advance(kCount);
 }
 
 // For all the compute warps at once.

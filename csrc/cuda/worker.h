@@ -54,10 +54,26 @@ struct RingCursor {
   }
 };
 
+constexpr u32 kSpinsPerCheck = 256;
+
+// When a wait began, or 0 if it must end. A call, so that the code of every wait is short.
+MPK_OUTLINE u32 watch_clock(u32 began, u64 timeout_ns, char* fault_word, int stage) {
+  constexpr int kTickBits = 20;  // about a millisecond
+  constexpr u32 kNonzero = 1u << 31;
+  const u32 now = ptx::nanoseconds() >> kTickBits | kNonzero;
+  if (began == 0) began = now;
+  u32 fault;
+  ptx::load_relaxed<4>(&fault, fault_word);
+  if (fault == kNoFault && (now - began) % kNonzero <= timeout_ns >> kTickBits) return began;
+  atomicMin(reinterpret_cast<u32*>(fault_word), stage << kFaultStageShift | blockIdx.x);
+  __threadfence();
+  return 0;
+}
+
 struct Worker {
   const Launch& launch;
   int stage = 0;
-  u32 has_given_up = false;  // a bool would be kept in several registers, one for each width
+  u32 patience = kSpinsPerCheck;  // spins until a wait first looks at the clock
   RingCursor next, oldest_in_flight;
   int in_flight = 0;
   u32 starved_ns = 0, hidden_zero = 0;
@@ -81,23 +97,25 @@ struct Worker {
     return word;
   }
 
-  // Spins while `is_waiting()`. After a timeout anywhere, this and all later waits end at once. The
+  // Calls `retry()` while `is_waiting()`. After a timeout anywhere, this and all later waits end at once. The
   // thread then runs on with junk, which is safe because every index that reads data is clamped.
-  template <class IsWaiting>
-  MPK_INLINE void wait_while(IsWaiting is_waiting) {
-    constexpr u32 kSpinsPerCheck = 256;
-    constexpr int kTickBits = 20;  // about a millisecond
-    u32 began = 0;
-    MPK_ROLLED for (u32 spins = 1; is_waiting() && !has_given_up; ++spins) {
-      if (__builtin_expect(spins % kSpinsPerCheck != 0, 1)) continue;
-      const u32 now = ptx::nanoseconds() >> kTickBits;
-      if (spins == kSpinsPerCheck) began = now;
-      if (fault() != kNoFault || now - began > launch.header.timeout_ns >> kTickBits) {
-        atomicMin(reinterpret_cast<u32*>(arena() + kFaultAt), stage << kFaultStageShift | blockIdx.x);
-        __threadfence();
-        has_given_up = true;
+  template <class IsWaiting, class Retry>
+  MPK_INLINE void wait_while(IsWaiting is_waiting, Retry retry) {
+    MPK_ROLLED for (u32 spins = patience, began = 0; is_waiting();) {
+      retry();
+      if (__builtin_expect(--spins != 0, 1)) continue;
+      began = watch_clock(began, launch.header.timeout_ns, arena() + kFaultAt, stage);
+      spins = kSpinsPerCheck;
+      if (began == 0) {
+        patience = 1;
+        break;
       }
     }
+  }
+
+  template <class IsWaiting>
+  MPK_INLINE void wait_while(IsWaiting is_waiting) {
+    wait_while(is_waiting, [] {});
   }
 
   // The barrier that ended the last task has ordered its loads before this.

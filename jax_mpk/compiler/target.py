@@ -34,6 +34,7 @@ class Tuning:
     counted_bytes: int = 128 * KB  # those of this size go behind a counter
 
     # Products.
+    held_registers: int = 96  # for the weights of a task so small that it loads them all before x arrives
     product_rows: int = 16  # the side of a tensor core's tile; float arithmetic has registers for half
     product_columns: int = 128  # of one tile, at most
     ring_rate: int = 110  # from the ring into products
@@ -119,9 +120,9 @@ class Target:
         """The H100's, less what this device lacks."""
         tuning = Tuning()
         if self.platform == "cpu":
-            tuning = replace(tuning, warps=1)
+            tuning = replace(tuning, warps=1, held_registers=0)
         elif self.arch < 90:  # ptxas needs more registers for the same code
-            tuning = replace(tuning, fetch_registers=36, product_columns=96, warp_sums=36)
+            tuning = replace(tuning, fetch_registers=36, held_registers=0, product_columns=96, warp_sums=36)
         # With little shared memory, smaller tiles keep the ring deep.
         return tuning if self.shared_bytes >= 128 * KB else replace(tuning, tile_bytes=8 * KB)
 

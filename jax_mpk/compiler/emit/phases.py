@@ -23,12 +23,18 @@ def print_step(out: Printer, phases: Sequence[Phase], target: Target) -> None:
     with out.block("{", sealed=True):
         names, first_thread, registers = [], 0, 0
         early: dict[int, dict[Expr, str]] = {}
+        # A warp that has one loop polls sooner if it need not look at the others' loads.
+        share_warps = sum(loop.threads for loop in loops) > target.threads
         for at, loop in enumerate(loops):
             names.append(out.fresh("loop"))
             shape = f"/*rows=*/{loop.row.size}, /*steps=*/{loop.step.size}, /*team=*/{loop.team}"
             out.add(f"Loop<{shape}, /*unroll=*/{loop.unroll}, /*first_thread=*/{first_thread}> {names[at]};")
             first_thread = (first_thread + loop.threads) % target.threads
-            if loop.is_resident and registers + loop.registers <= target.tuning.fetch_registers:
+            if (
+                share_warps
+                and loop.is_resident
+                and registers + loop.registers <= target.tuning.fetch_registers
+            ):
                 registers += loop.registers
                 early[at] = _fetch(out, loop, names[at])
         _receive(out, [fetched for group in early.values() for fetched in group.items()])

@@ -164,6 +164,15 @@ class Printer:
             return f"round_to<{C_NAMES[expr.attr]}>({args[0]})"
         if op in _COMPARISONS:
             return f"({args[0]} {_COMPARISONS[op]} {args[1]})"
+        if op == "div" and _is_uneven_count(expr.args[1]):
+            return f"divide_by_count({args[0]}, {args[1]})"
+        if (
+            op == "exp"
+            and expr.dtype == F32
+            and expr.args[0].op == "sub"
+            and len(set(expr.args[0].args)) == 1
+        ):
+            return f"(1 + {args[0]})"  # of 0 or NaN, as for a softmax's top score
         if op in _FLOAT_SYMBOLS and is_float(expr.dtype):
             return f"({args[0]} {_FLOAT_SYMBOLS[op]} {args[1]})"
         return f"op_{op}{f'<{kind}>' * (expr.dtype != expr.args[0].dtype)}({', '.join(args)})"
@@ -223,3 +232,9 @@ def _literal(expr: Expr) -> str:
         expr.dtype == F32
     )
     return f"({text})" if text[0] == "-" else text
+
+
+def _is_uneven_count(expr: Expr) -> bool:
+    """A small whole float32 that is no power of two, by which the compiler would multiply instead."""
+    is_whole = expr.op == "const" and expr.dtype == F32 and 2 < expr.value < 1 << 20 and expr.value % 1 == 0
+    return is_whole and int(expr.value).bit_count() > 1

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.emit.arrays import Address, Arrays
 from jax_mpk.compiler.emit.comments import is_comment
+from jax_mpk.compiler.emit.loops import plan_loops
 from jax_mpk.compiler.emit.phases import print_step
 from jax_mpk.compiler.emit.printer import Printer, indent
 from jax_mpk.compiler.formats.streams import Stream
@@ -110,6 +111,12 @@ class RoutinePrinter:
                 out.add("w.sync();")
             if step == 0:
                 out.add("w.mark(kReceived);")
+
+    def prologue_registers(self) -> int:
+        """The most that any of its steps needs for its loads in flight."""
+        steps = groupby(sorted(self._stage.prologue, key=lambda phase: phase.step), lambda phase: phase.step)
+        loops = (plan_loops(list(members), self.target) for _, members in steps)
+        return max((sum(loop.registers for loop in step) for step in loops), default=0)
 
     def epilogue(self, out: Printer) -> None:
         out.add("w.mark(kStreamed);")

@@ -15,7 +15,7 @@ from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.base import Call, Work
-from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_teams, busy_time
+from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_teams, busy_time, held_registers
 from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling
 from jax_mpk.compiler.target import Target
 
@@ -171,13 +171,33 @@ class NarrowCall(ProductCall):
         return busy_time(self.tiling, self.whole, target)
 
     def emit(self, routine: RoutinePrinter) -> None:
-        ring = routine.memory.shared
+        ring, is_held = routine.memory.shared, self._is_held(routine)
         teams = best_teams(self.tiling, self.whole, ring.tiles - ring.in_flight, routine.target)
-        self._declare(routine, self.primitive, {"XPitch": self.x.shape[1], "Teams": teams})
+        primitive = "HeldProduct" if is_held else self.primitive
+        self._declare(routine, primitive, {"XPitch": self.x.shape[1], "Teams": teams})
         with routine.task() as out:
             x = out.arrays.name(self.x)
             out.add(f"Primitive::pad({x});")
-            self._run(routine, out, x)
+            if is_held:
+                out.add("const auto held_weights = Primitive::hold(w);")
+            self._run(routine, out, *["held_weights"] * is_held, x)
+
+    def _is_held(self, routine: RoutinePrinter) -> bool:
+        """Whether the task's weights all come before x, and fit in registers beside the prologue's loads."""
+        tiling, tuning = self.tiling, routine.target.tuning
+        is_picked = any(index.reads for raw in self.exprs for index in raw.indices)
+        if (
+            is_picked
+            or self.round.size > 1
+            or ceil_div(self.whole.depth, tiling.tile_depth) > routine.memory.shared.tiles
+        ):
+            return False
+        needed = held_registers(tiling, self.whole, routine.target)
+        return (
+            needed is not None
+            and needed <= tuning.held_registers
+            and needed + routine.prologue_registers() <= tuning.held_registers + 8
+        )
 
 
 @dataclass(frozen=True)

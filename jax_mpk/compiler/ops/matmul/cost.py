@@ -227,3 +227,12 @@ def best_teams(tiling: ProductTiling, shape: Shape, idle_tiles: int, target: Tar
     """A team can skip the others' tiles only if the ring has as many that are not in flight."""
     options = [1, *(teams for teams in (2, 4) if teams <= idle_tiles)]
     return min(options, key=lambda teams: cycles(tiling, shape, teams, target))
+
+
+def held_registers(tiling: ProductTiling, shape: Shape, target: Target) -> int | None:
+    """Of each thread, for a whole round's weights as tensor cores take them. None if they need decoding."""
+    format = shape.format
+    if not format.uses_mma or format.weight_bytes != 2 or format.scale_span or tiling.rows > MMA_COLUMNS:
+        return None
+    turns = ceil_div(shape.depth, format.block * target.tuning.warps)
+    return turns * 8 * ceil_div(shape.branches * tiling.padded_width, 2 * MMA_COLUMNS)
