@@ -11,8 +11,9 @@ struct TileRange {
   bool is_idle;
 };
 
-// Attends from query[kRows, kKeySize], into sums[kRows, kValueSize + 2]: the weighted values, the
-// top score and the sum of shares. A query or weight type of float means no tensor cores.
+// Each of a task's kMembers attends from its query[kRows, kKeySize], into its sums[kRows, kValueSize + 2]:
+// the weighted values, the top score and the sum of shares. A query or weight type of float means no tensor
+// cores.
 template <class P>
 struct AttentionShape {
   using KeyCode = typename P::KeyCode;
@@ -21,7 +22,7 @@ struct AttentionShape {
   using Value = typename ValueCode::Stored;
   using Query = typename P::Query;
   using Weight = typename P::Weight;
-  static constexpr int kRows = P::kRows, kQueryPitch = P::kQueryPitch;
+  static constexpr int kMembers = P::kMembers, kRows = P::kRows, kQueryPitch = P::kQueryPitch;
   static constexpr int kSlots = P::kSlots, kKeySize = P::kKeySize, kValueSize = P::kValueSize;
   // The visible tiles are shared among up to kSplits tasks, unless there are at most kSoloTiles.
   static constexpr int kTileSlots = P::kTileSlots, kSplits = P::kSplits, kSoloTiles = P::kSoloTiles;

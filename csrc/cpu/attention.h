@@ -13,11 +13,12 @@ struct Attention : S {
   static constexpr int kPartSize = S::kRows * S::kPitch;
 
   template <class Routine, class Score, class WeightOf, class ShareOf, class KeyPatch, class ValuePatch>
-  static void attend(Worker& w, Addresses addresses, int task, TileRange mine,
+  static void attend(Worker& w, Addresses addresses, int task, int member, TileRange mine,
                      Local<typename S::Query> narrow_query, Score score, WeightOf weight_of, ShareOf share_of,
                      KeyPatch key_patch, ValuePatch value_patch, Local<float> sums, Local<float>) {
     const auto key_address = Routine::keys(w, addresses, task);
     const auto value_address = Routine::values(w, addresses, task);
+    narrow_query.data += member * S::kRows * S::kQueryPitch, sums.data += member * kPartSize;
     float query[S::kRows][S::kKeySize];
     memset(sums.data, 0, kPartSize * sizeof(float));
     for (int m = 0; m < S::kRows; ++m) {
@@ -29,9 +30,9 @@ struct Attention : S {
       for (int slot = tile * S::kTileSlots; slot < end; ++slot) {
         typename Keys::Floats key[S::kKeySize / Keys::kLanes];
         typename Values::Floats value[S::kValueSize / Values::kLanes];
-        read<typename S::Key>(w, key, slot, key_address, key_patch,
+        read<typename S::Key>(w, key, member, slot, key_address, key_patch,
                               [](auto raw) { return Routine::decode_key(raw, 0); });
-        read<typename S::Value>(w, value, slot, value_address, value_patch,
+        read<typename S::Value>(w, value, member, slot, value_address, value_patch,
                                 [](auto raw) { return Routine::decode_value(raw, 0); });
         for (int m = 0; m < S::kRows; ++m) {
           typename Keys::Floats products = {};
@@ -87,8 +88,8 @@ struct Attention : S {
   }
 
   template <class T, class Floats, int kChunks, class Address, class PatchT, class Decode>
-  static MPK_INLINE void read(Worker& w, Floats (&to)[kChunks], int slot, Address address, PatchT patch,
-                              Decode decode) {
+  static MPK_INLINE void read(Worker& w, Floats (&to)[kChunks], int member, int slot, Address address,
+                              PatchT patch, Decode decode) {
     constexpr int kLanes = Simd<T>::kLanes;
     if constexpr (!kSame<PatchT, NoPatch>) {
       if (patch.is_new(slot)) {
@@ -100,7 +101,7 @@ struct Attention : S {
       }
     }
     for (int chunk = 0; chunk < kChunks; ++chunk)
-      to[chunk] = Simd<T>::decoded(address(w, slot, chunk * kLanes), decode);
+      to[chunk] = Simd<T>::decoded(address(w, member, slot, chunk * kLanes), decode);
   }
 };
 

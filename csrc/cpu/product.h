@@ -135,7 +135,7 @@ template <class S>
 struct HeldProduct : Product<S> {
   struct Weights {};
 
-  static Weights hold(Worker&) { return {}; }
+  static void hold(Worker&, Weights) {}
 
   template <class Routine, class... Arrays>
   static void multiply(Worker& w, Addresses addresses, int task, int round, Weights, Arrays... arrays) {

@@ -27,7 +27,7 @@ struct Attention : S {
   static constexpr int kValuesPerHalf = kSame<Weight, float> ? 1 : 2 / sizeof(typename S::Value);
   static constexpr int kRowBlocks = (S::kRows + 7) / 8;
   static constexpr int kKeyBlocks = (S::kKeySize + 15) / 16, kValueBlocks = (S::kValueSize + 15) / 16;
-  static constexpr int kPartSize = S::kRows * S::kPitch;
+  static constexpr int kPartSize = S::kRows * S::kPitch, kAllRows = S::kMembers * S::kRows;
   // Wide rows leave few registers beside their sums: they read the query for each tile, and unroll less.
   static constexpr bool kIsWide = kRowBlocks * (2 * kKeyBlocks + 4 * kValueBlocks) > kRowRegisters;
   static constexpr bool kHoldsQuery = !kIsWide && !kSame<Query, float>;
@@ -43,23 +43,29 @@ struct Attention : S {
     const u32 loader = thread_id() - kThreads;
     const auto key = Routine::keys(w, addresses, task);
     const auto value = Routine::values(w, addresses, task);
-    const TileRange mine = Routine::own_tiles(w, addresses, task);
-    if (mine.is_idle) return;
-    MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
-      const int first = tile * S::kTileSlots;
-      const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
-      ring::produce(w, [&](char* data) {
-        Keys{data}.fill(loader, count, S::kKeySize, [&](int s, int k) { return key(w, first + s, k); });
-        Values{data + Keys::kBytes}.fill(loader, count, S::kValueSize,
-                                         [&](int s, int v) { return value(w, first + s, v); });
-      });
+    const auto tiles_of = Routine::own_tiles(w, addresses, task);
+    MPK_ROLLED for (int member = 0; member < S::kMembers; ++member) {
+      const TileRange mine = tiles_of(w, member);
+      if (mine.is_idle) return;
+      MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
+        const int first = tile * S::kTileSlots;
+        const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
+        ring::produce(w, [&](char* data) {
+          Keys{data}.fill(loader, count, S::kKeySize,
+                          [&](int s, int k) { return key(w, member, first + s, k); });
+          Values{data + Keys::kBytes}.fill(loader, count, S::kValueSize,
+                                           [&](int s, int v) { return value(w, member, first + s, v); });
+        });
+      }
     }
   }
 
   template <class Routine, class Score, class WeightOf, class ShareOf, class KeyPatch, class ValuePatch>
-  static MPK_INLINE void attend(Worker& w, Addresses, int, TileRange mine, Local<Query> query, Score score,
-                                WeightOf weight_of, ShareOf share_of, KeyPatch key_patch,
+  static MPK_INLINE void attend(Worker& w, Addresses, int, int member, TileRange mine, Local<Query> query,
+                                Score score, WeightOf weight_of, ShareOf share_of, KeyPatch key_patch,
                                 ValuePatch value_patch, Local<float> parts, Local<float> tops) {
+    query.data += member * S::kRows * S::kQueryPitch;
+    parts.data += member * kPartSize, tops.data += member * S::kRows;
     const u32 thread = thread_id();
     const int lane = thread % 32, warp = thread / 32;
     Rows blocks[kRowBlocks] = {};
@@ -89,16 +95,17 @@ struct Attention : S {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
       MPK_UNROLL for (int side = 0; side < 2; ++side) {
         const int m = row_of(lane, block, side);
-        if (lane < 4 && m < S::kRows) tops.data[warp * S::kRows + m] = blocks[block].top[side];
+        if (lane < 4 && m < S::kRows) tops.data[warp * kAllRows + m] = blocks[block].top[side];
       }
     }
     w.sync();
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
         store_part(lane, warp, blocks[block], block, parts, tops);
-    w.sync();
+    if (member + 1 == S::kMembers) w.sync();
   }
 
   // Helpers post their sums and leave; the leader adds them to its own. Says whether the task goes on.
+  // A task that is split has one member.
   static MPK_INLINE bool merge(Worker& w, int task, TileRange mine, Local<float> parts, Local<float> tops,
                                Mailbox<float> exchange) {
     if (S::rank(task) > 0) {
@@ -268,7 +275,7 @@ struct Attention : S {
     // Both sides first, so that their latencies overlap.
     float highest[2], factors[2];
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
-      highest[side] = total<kWarps, S::kRows, Max>(tops, real_row(row_of(lane, block, side)));
+      highest[side] = total<kWarps, kAllRows, Max>(tops, real_row(row_of(lane, block, side)));
       factors[side] = rescale(rows.top[side], highest[side]);
     }
     MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) {
@@ -278,7 +285,7 @@ struct Attention : S {
       const int m = row_of(lane, block, side);
       const float top = highest[side], factor = factors[side], sum = rows.sum[side];
       if (m >= S::kRows) continue;
-      float* part = parts.data + warp * kPartSize + m * S::kPitch;
+      float* part = parts.data + (warp * kAllRows + m) * S::kPitch;
       MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
         const int column = (v / kValuesPerHalf * 8 + lane / 4) * kValuesPerHalf + v % kValuesPerHalf;
         if (S::kValueSize % 8 == 0 || column < S::kValueSize)

@@ -5,6 +5,26 @@
 
 namespace mpk {
 
+// Combines the values of kLanes neighbouring lanes. A whole warp has instructions that do so for integers.
+template <int kLanes, class Combiner, class T>
+MPK_INLINE T across_lanes(T value) {
+  constexpr bool kHasInstruction = kLanes == 32 && (kSame<T, u32> || kSame<T, i32>);
+  if constexpr (kHasInstruction && kSame<Combiner, Add>) {
+    return __reduce_add_sync(~0u, value);
+  } else if constexpr (kHasInstruction && kSame<Combiner, Max>) {
+    return __reduce_max_sync(~0u, value);
+  } else if constexpr (kHasInstruction && kSame<Combiner, Min>) {
+    return __reduce_min_sync(~0u, value);
+  } else if constexpr (kLanes == 32 && kSame<T, u64> && kSame<Combiner, Max>) {  // as in top_k and argmax
+    const u32 high = __reduce_max_sync(~0u, u32(value >> 32));
+    return u64(high) << 32 | __reduce_max_sync(~0u, value >> 32 == high ? u32(value) : 0);
+  } else {
+    MPK_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) value =
+        Combiner::apply(value, ptx::shuffle_xor(value, distance));
+    return value;
+  }
+}
+
 // kTeam neighbouring threads share a row, counted from kFirstThread. A thread takes every kTeam-th
 // step, in batches of kUnroll whose loads are all in flight at once.
 template <int kRows, int kSteps, int kTeam, int kUnroll, int kFirstThread>
@@ -46,9 +66,7 @@ struct Loop {
   template <class Combiner, class T>
   MPK_INLINE void fold(T value, Local<T> parts) const {
     constexpr int kLanes = kTeam < 32 ? kTeam : 32;
-    MPK_UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-      value = Combiner::apply(value, ptx::shuffle_xor(value, distance));
-    }
+    value = across_lanes<kLanes, Combiner>(value);
     if (has_row() && thread % kLanes == 0) parts.data[thread % kTeam / 32 * kRows + row()] = value;
   }
 };

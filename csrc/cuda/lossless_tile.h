@@ -78,10 +78,8 @@ struct LosslessTile {
     return coded;
   }
 
-  // Two operands of a tensor core. `spilled(slot)` is where a block lies that has too many escapes.
-  template <class Spilled>
-  static MPK_INLINE void decode(u32 (&to)[8], u32 lane, const Coded& coded, const u32 (&k_scales)[4],
-                                Spilled spilled) {
+  // Two operands of a tensor core, but for their escapes.
+  static MPK_INLINE void decode(u32 (&to)[8], const Coded& coded, const u32 (&k_scales)[4]) {
     const u32 planes[2][3] = {{coded.first_words[0], coded.first_words[1], coded.first_words[2]},
                               {coded.first_words[3], coded.last_words[0], coded.last_words[1]}};
     MPK_UNROLL for (int at = 0; at < 8; ++at) {
@@ -91,38 +89,42 @@ struct LosslessTile {
           lossless::quadrant(S::kIsKMajor ? at % 4 : k_half + 2 * n_half, own[0], own[1], own[2]);
       to[at] = times(bits, times(coded.n_scales[n_half], k_scales[at / 2]));
     }
-    if (__builtin_expect(coded.escapes.x | coded.escapes.y, 0)) patch(to, lane, coded.escapes, spilled);
   }
 
- private:
-  static MPK_INLINE u32 times(u32 a, u32 b) { return ptx::fma_pairs<bf16>(a, b, 0x80008000); }
-
-  // Rolled, because every product has several copies of this and few blocks need it.
+  // `spilled(slot)` is where a block lies that has too many escapes. Rolled, because every product has
+  // several copies of this and few blocks need it.
   template <class Spilled>
   static MPK_INLINE void patch(u32 (&to)[8], u32 lane, uint2 both, Spilled spilled) {
-    MPK_ROLLED for (u32 first = both.x ? 0 : 4; first < (both.y ? 8 : 4); first += 4) {
+    MPK_UNROLL for (int first = 0; first < 8; first += 4) {
       u32 escapes = first ? both.y : both.x;
-      if (lossless::is_spilled(escapes)) {
+      if (escapes == 0) continue;
+      if (__builtin_expect(escapes & 255, 1)) {
+        do {
+          const u32 row = lossless::place_of(escapes) / kSide, column = lossless::place_of(escapes) % kSide;
+          const u32 n = S::kIsKMajor ? row : column, k = S::kIsKMajor ? column : row;
+          const u32 flip = lane == n % 8 * 4 + k % 8 / 2 ? lossless::flip_of(escapes) << k % 2 * 16 : 0;
+          const u32 near = k < 8 ? flip : 0, far = k < 8 ? 0 : flip;
+          if (n < 8) {
+            to[first] ^= near, to[first + 2] ^= far;
+          } else {
+            to[first + 1] ^= near, to[first + 3] ^= far;
+          }
+        } while (escapes >>= 16);
+      } else {
         const char* block = reinterpret_cast<const char*>(spilled(lossless::slot_of(escapes)));
         __syncwarp();
         MPK_UNROLL for (int at = 0; at < 4; ++at) {
           const int row = S::kIsKMajor ? at % 2 : at / 2, column = S::kIsKMajor ? at / 2 : at % 2;
-          u32 pair;
+          u32& pair = to[first + at];
           ptx::load_early<4>(&pair, block + ((row * 8 + lane / 4) * kSide + column * 8 + lane % 4 * 2) * 2);
           if constexpr (!S::kIsKMajor) pair = ptx::transpose_matrix(pair);
-          to[at] = first ? to[at] : pair, to[4 + at] = first ? pair : to[4 + at];
         }
-        continue;
-      }
-      MPK_ROLLED for (; escapes; escapes >>= 16) {
-        const u32 row = lossless::place_of(escapes) / kSide, column = lossless::place_of(escapes) % kSide;
-        const u32 n = S::kIsKMajor ? row : column, k = S::kIsKMajor ? column : row;
-        const u32 held = lane == n % 8 * 4 + k % 8 / 2 ? first + k / 8 * 2 + n / 8 : 8;
-        const u32 flip = lossless::flip_of(escapes) << k % 2 * 16;
-        MPK_UNROLL for (u32 at = 0; at < 8; ++at) to[at] ^= at == held ? flip : 0;
       }
     }
   }
+
+ private:
+  static MPK_INLINE u32 times(u32 a, u32 b) { return ptx::fma_pairs<bf16>(a, b, 0x80008000); }
 };
 
 }  // namespace mpk

@@ -64,9 +64,8 @@ struct HeldProduct : Product<S> {
     u32 fragments[kTurns][kPairs][2][4];
   };
 
-  static MPK_INLINE Weights hold(Worker& w) {
+  static MPK_INLINE void hold(Worker& w, Weights& held) {
     const u32 thread = thread_id(), lane = thread % 32, warp = thread / 32;
-    Weights held;
     ring::consume_together<Blocks::kTiles>(w, [&](auto tile_of) {
       MPK_UNROLL for (int turn = 0; turn < kTurns; ++turn) {
         const u32 block = block_of(turn, warp);
@@ -77,7 +76,6 @@ struct HeldProduct : Product<S> {
         }
       }
     });
-    return held;
   }
 
   template <class Routine, class Scales>

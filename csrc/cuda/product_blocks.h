@@ -10,6 +10,9 @@
 #include "cuda/codes.h"
 #include "cuda/product_stream.h"
 
+#ifndef LAB_TOGETHER
+#define LAB_TOGETHER 4
+#endif
 namespace mpk {
 
 // A warp sums kRows rows by kWidth columns of each branch.
@@ -118,37 +121,57 @@ struct ProductBlocks : ProductStream<S> {
   static MPK_INLINE void multiply_lossless(Sums& sums, u32 lane, const X* x, char* tile, u32 slice, u32 k,
                                            Scale scale, Spilled spilled) {
     constexpr int kBranchPairs = kBranchGroups / 2;
+    // Nothing overlaps across the branch for escapes, so several pairs share one.
+    constexpr int kTogether = kUsesMma && kRowBlocks <= 2 ? LAB_TOGETHER : 1;
     u32 rows[kRowBlocks][kFragments], k_scales[S::kBranches][4];
     typename Packed::Coded coded[kPairs];
+    const auto for_pairs = [&](int first, auto body) {
+      MPK_UNROLL for (int pair = first; pair < first + kTogether && pair < kPairs; ++pair) body(pair);
+    };
     const auto load = [&](int pair) {
       const Packed part{tile + pair / kBranchPairs * Packed::kBytes};
       if (pair % kBranchPairs == 0) part.load_k_scales(k_scales[pair / kBranchPairs], lane, k);
       coded[pair] = part.load(lane, slice * kBranchPairs + pair % kBranchPairs, k);
     };
-    load(0);
+    for_pairs(0, load);
     if constexpr (kUsesMma) {
       MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
     }
-    MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
-      if (pair + 1 < kPairs) load(pair + 1);  // no load moves up across the branch for escapes
-      const int branch = pair / kBranchPairs;
-      u32 a[8];
-      Packed::decode(a, lane, coded[pair], k_scales[branch],
-                     [&](u32 slot) { return spilled(branch, int(slot)); });
-      if constexpr (kUsesMma) {
-        float run[kRowBlocks][4] = {};
-        MPK_UNROLL for (int at = 0; at < kFragments; at += 2)
-            multiply_pair(sums, run, pair, at, a + 2 * at, rows);
-        add_run(sums, run, pair, 0, scale);
-      } else {
-        MPK_UNROLL for (int at = 0; at < 8; ++at) {
-          const Pack<Weight, 2> both{{a[at]}};
-          const float2 two{Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
-          const int group = 2 * pair + at % 2;
-          MPK_UNROLL for (int row = 0; row < kRows; ++row) {
-            const float* own = x + row * S::kXPitch + at / 2 * 8 + lane % 4 * 2;
-            add_two(sums.of_group[group][row], two, scale(group, 0), *reinterpret_cast<const float2*>(own));
-          }
+    MPK_UNROLL for (int first = 0; first < kPairs; first += kTogether) {
+      u32 decoded[kTogether][8], escapes = 0;
+      for_pairs(first + kTogether, load);
+      for_pairs(first, [&](int pair) {
+        Packed::decode(decoded[pair - first], coded[pair], k_scales[pair / kBranchPairs]);
+        escapes |= coded[pair].escapes.x | coded[pair].escapes.y;
+      });
+      if (__builtin_expect(escapes, 0)) {
+        for_pairs(first, [&](int pair) {
+          Packed::patch(decoded[pair - first], lane, coded[pair].escapes,
+                        [&](u32 slot) { return spilled(pair / kBranchPairs, int(slot)); });
+        });
+      }
+      for_pairs(first, [&](int pair) {
+        multiply_decoded<Routine>(sums, lane, pair, decoded[pair - first], x, rows, scale);
+      });
+    }
+  }
+
+  template <class Routine, class Scale>
+  static MPK_INLINE void multiply_decoded(Sums& sums, u32 lane, int pair, const u32 (&a)[8], const X* x,
+                                          const u32 (&rows)[kRowBlocks][kFragments], Scale scale) {
+    if constexpr (kUsesMma) {
+      float run[kRowBlocks][4] = {};
+      MPK_UNROLL for (int at = 0; at < kFragments; at += 2)
+          multiply_pair(sums, run, pair, at, a + 2 * at, rows);
+      add_run(sums, run, pair, 0, scale);
+    } else {
+      MPK_UNROLL for (int at = 0; at < 8; ++at) {
+        const Pack<Weight, 2> both{{a[at]}};
+        const float2 two{Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
+        const int group = 2 * pair + at % 2;
+        MPK_UNROLL for (int row = 0; row < kRows; ++row) {
+          const float* own = x + row * S::kXPitch + at / 2 * 8 + lane % 4 * 2;
+          add_two(sums.of_group[group][row], two, scale(group, 0), *reinterpret_cast<const float2*>(own));
         }
       }
     }

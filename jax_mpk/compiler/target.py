@@ -22,7 +22,10 @@ class Tuning:
     fetch_registers: int = 72  # for a thread's loads in flight; ptxas spills beyond
     tile_bytes: int = 16 * KB  # of the ring
     ring_tiles: int = 16  # at most
-    memory_latency: int = 1000  # a streaming probe is fastest with 24 to 48 KB in flight, or 1 to 2 us
+    memory_latency: int = 1000  # under load
+    # How long the loads under way take at an SM's fair share, by the ratio of a step's streaming to its hops.
+    # Qwen3-8B is fastest with 64 KB in flight, Llama-3.2-1B with 48 and Qwen3-0.6B with 32.
+    loading_times: tuple[tuple[int, int], ...] = ((10, 2500), (3, 1900), (0, 1250))
 
     # Hand-offs. A profile of Qwen3-0.6B shows 1.8 us for a stage whose weights have all arrived.
     hop: int = 1500  # from one SM's store to the first result of another that polls it
@@ -61,6 +64,7 @@ class Tuning:
     wide_from_rows: int = 8  # one tensor core's worth; Qwen3-8B gains from there on
     wide_margin: int = 0  # by which one must win
     warp_sums: int = 48  # in each thread's registers
+    wide_splits: int = 8  # parts along k, at most
     slabs: int = 3  # of x in shared memory, at most
     short_run_penalty: float = 1.12  # measured, for tiles that take under 128 bytes of each row
     l2_rate: int = 42  # of weights and x together, with every SM reading
@@ -71,6 +75,7 @@ class Tuning:
     # Attention. 128 slots take one SM 1.7 us, so a hop to share them would gain nothing.
     solo_bytes: int = 128 * KB  # a span of up to this many bytes is not split,
     solo_slots: int = 256  # nor one of up to this many slots
+    attention_members: int = 4  # groups of one task, at most
     attention_splits: int = 16  # the leader holds every other split's sums in registers
     attention_tile_slots: int = 128
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage

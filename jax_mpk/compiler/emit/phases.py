@@ -17,26 +17,28 @@ from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase
 from jax_mpk.compiler.target import Target
 
 
-def print_step(out: Printer, phases: Sequence[Phase], target: Target) -> None:
-    """Small loops start on different warps, and all wait for their data at once."""
+def print_step(out: Printer, phases: Sequence[Phase], target: Target, meanwhile: str = "") -> None:
+    """Small loops start on different warps, and all wait for their data at once, after `meanwhile`."""
     loops = plan_loops([phase for phase in phases if phase.guard is not FALSE], target)
     with out.block("{", sealed=True):
         names, first_thread, registers = [], 0, 0
         early: dict[int, dict[Expr, str]] = {}
         # A warp that has one loop polls sooner if it need not look at the others' loads.
-        share_warps = sum(loop.threads for loop in loops) > target.threads
+        fetch_first = bool(meanwhile) or sum(loop.threads for loop in loops) > target.threads
         for at, loop in enumerate(loops):
             names.append(out.fresh("loop"))
             shape = f"/*rows=*/{loop.row.size}, /*steps=*/{loop.step.size}, /*team=*/{loop.team}"
             out.add(f"Loop<{shape}, /*unroll=*/{loop.unroll}, /*first_thread=*/{first_thread}> {names[at]};")
             first_thread = (first_thread + loop.threads) % target.threads
             if (
-                share_warps
+                fetch_first
                 and loop.is_resident
                 and registers + loop.registers <= target.tuning.fetch_registers
             ):
                 registers += loop.registers
                 early[at] = _fetch(out, loop, names[at])
+        if meanwhile:
+            out.add(meanwhile)
         _receive(out, [fetched for group in early.values() for fetched in group.items()])
         for at in sorted(range(len(loops)), key=lambda at: at not in early):
             _print_loop(out, loops[at], names[at], early.get(at))

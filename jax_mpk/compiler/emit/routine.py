@@ -102,11 +102,16 @@ class RoutinePrinter:
             yield
             out.lines[:0] = self._arrays.take_declarations()
 
-    def prologue(self, out: Printer, wanted: Callable[[int], bool] = lambda _: True) -> None:
-        """Its wanted steps, with a barrier after each that something follows."""
+    def prologue(
+        self, out: Printer, wanted: Callable[[int], bool] = lambda _: True, meanwhile: str = ""
+    ) -> None:
+        """Its wanted steps, with a barrier after each that something follows.
+
+        The statement `meanwhile` runs while the first loads travel.
+        """
         phases = sorted((p for p in self._stage.prologue if wanted(p.step)), key=lambda phase: phase.step)
         for step, members in groupby(phases, lambda phase: phase.step):
-            print_step(out, list(members), self.target)
+            print_step(out, list(members), self.target, meanwhile * (step == phases[0].step))
             if self._stage.call or step < phases[-1].step:
                 out.add("w.sync();")
             if step == 0:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
-from jax_mpk.compiler.integers import ceil_div, round_up
+from jax_mpk.compiler.integers import round_up
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.dtypes import U32
 from jax_mpk.compiler.ir.graph import Input
@@ -81,6 +81,6 @@ def _with_ring(shared: SharedMemory, stages: Sequence[Stage], target: Target) ->
     # A hand-off queues behind every load under way, so keep only as many as bandwidth needs.
     streaming = sum(call.streamed_bytes for call in calls) / target.workers / target.worker_bandwidth
     hopping = tuning.hop * len({stage.level for stage in stages if stage.call})
-    margin = 2 if streaming > 3 * hopping else 1
-    in_flight = max(2, ceil_div(int(margin * tuning.memory_latency * target.worker_bandwidth), tile_bytes))
+    cover = next(time for ratio, time in tuning.loading_times if streaming >= ratio * hopping)
+    in_flight = max(2, round(cover * target.worker_bandwidth / tile_bytes))
     return replace(shared, tile_bytes=tile_bytes, tiles=tiles, in_flight=min(tiles, in_flight))

@@ -19,6 +19,7 @@ from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:
+    from jax_mpk.compiler.emit.printer import Printer
     from jax_mpk.compiler.emit.routine import RoutinePrinter
 
 _NOTED_BYTES = 4 << 20
@@ -30,6 +31,7 @@ class AttentionCall(Call):
     groups: int
     tile_slots: int
     task: Var
+    member: Var
     m: Var
     s: Var
     k: Var
@@ -99,11 +101,11 @@ class AttentionCall(Call):
         }
 
     def work(self, stage: Stage, target: Target) -> Work:
-        row_tiles = stage.tasks // (self.groups * self.tiling.splits)
+        row_tiles = stage.tasks * self.member.size // (self.groups * self.tiling.splits)
         held = sum(array.size * array.dtype.itemsize for array in {self.key.raw.attr, self.value.raw.attr})
         uses_mma = F32 not in (self.query.dtype, self.weight_dtype)
         each = busy_time(ceil_div(self.s.size, self.tiling.splits) * self.slot_bytes, uses_mma, target.tuning)
-        busy = ceil_div(stage.tasks, stage.workers) * each
+        busy = ceil_div(stage.tasks, stage.workers) * self.member.size * each
         needed = min(self.streamed_bytes, held)
         # Rows that take their pages from one pool can be no fuller, together, than the pool.
         streamed = needed if self.key.address.reads else self.streamed_bytes
@@ -124,6 +126,7 @@ class AttentionCall(Call):
                 "Weight": self.weight_dtype,
             },
             values={
+                "Members": self.member.size,
                 "Rows": self.m.size,
                 "Slots": self.s.size,
                 "KeySize": self.k.size,
@@ -136,33 +139,46 @@ class AttentionCall(Call):
         )
         routine.decoder("decode_key", self.key)
         routine.decoder("decode_value", self.value)
-        with routine.function("auto own_tiles") as out:
-            out.add(f"return Primitive::tiles_of(task, {', '.join(map(out.value, self.span))});")
-        routine.addresses("keys", [self.key.raw], "int s, int k", [self.s, self.k])
-        routine.addresses("values", [self.value.raw], "int s, int v", [self.s, self.v])
+        opening = "return [=](Worker& w, int member) {"
+        with routine.function("auto own_tiles") as out, out.block(opening, "};", [self.member], sealed=True):
+            out.add(f"return {_tiles(out, self.span)};")
+        routine.addresses("keys", [self.key.raw], "int member, int s, int k", [self.member, self.s, self.k])
+        routine.addresses(
+            "values", [self.value.raw], "int member, int s, int v", [self.member, self.s, self.v]
+        )
         with routine.task() as out:
             routine.prologue(out, lambda step: step == 0)
-            span = ", ".join(map(out.value, self.local_span))
-            out.add(f"const TileRange mine = Primitive::tiles_of(task, {span});")
-            out.add("if (mine.is_idle) return;")
+            if self.exchange:
+                out.add(f"const TileRange mine = {_tiles(out, self.local_span)};")
+                out.add("if (mine.is_idle) return;")
             routine.prologue(out, lambda step: step > 0)
             out.add("w.mark(kPrepared);")
-            out.closure("score", "int m, int s, float logit", [self.m, self.s], self.score)
-            out.closure("weight", "int m, int s", [self.m, self.s], self.weight)
-            out.closure("share", "int m, int s", [self.m, self.s], self.share)
-            patches = []
-            for name, stream, along in (("key", self.key, self.k), ("value", self.value, self.v)):
-                patches.append(
-                    "NoPatch()" if stream.changed is FALSE else f"patch(is_new_{name}, new_{name})"
-                )
-                if stream.changed is not FALSE:
-                    out.closure(f"is_new_{name}", "int s", [self.s], stream.changed)
-                    out.closure(f"new_{name}", f"int s, int {along.name}", [self.s, along], stream.fresh)
-            query, sums, tops = map(out.arrays.name, (self.query, self.sums, self.tops))
-            out.add(f"Primitive::attend<Self>(w, addresses, task, mine, {query}, score, weight, share,")
-            out.add(f"                        {', '.join(patches)}, {sums}, {tops});")
+            header = f"MPK_ROLLED for (int member = 0; member < {self.member.size}; ++member) {{"
+            with out.block(header, vars=[self.member]):
+                self._attend(out)
             with routine.naming_arrays_anew(out):
                 if self.exchange:
-                    exchange = out.arrays.name(self.exchange)
-                    out.add(f"if (!Primitive::merge(w, task, mine, {sums}, {tops}, {exchange})) return;")
+                    arrays = ", ".join(map(out.arrays.name, (self.sums, self.tops, self.exchange)))
+                    out.add(f"if (!Primitive::merge(w, task, mine, {arrays})) return;")
                 routine.epilogue(out)
+
+    def _attend(self, out: Printer) -> None:
+        tiles = "mine" if self.exchange else _tiles(out, self.local_span)
+        out.closure("score", "int m, int s, float logit", [self.m, self.s], self.score)
+        out.closure("weight", "int m, int s", [self.m, self.s], self.weight)
+        out.closure("share", "int m, int s", [self.m, self.s], self.share)
+        patches = []
+        for name, stream, along in (("key", self.key, self.k), ("value", self.value, self.v)):
+            patches.append("NoPatch()" if stream.changed is FALSE else f"patch(is_new_{name}, new_{name})")
+            if stream.changed is not FALSE:
+                out.closure(f"is_new_{name}", "int s", [self.s], stream.changed)
+                out.closure(f"new_{name}", f"int s, int {along.name}", [self.s, along], stream.fresh)
+        query, sums, tops = map(out.arrays.name, (self.query, self.sums, self.tops))
+        out.add(
+            f"Primitive::attend<Self>(w, addresses, task, member, {tiles}, {query}, score, weight, share,"
+        )
+        out.add(f"                        {', '.join(patches)}, {sums}, {tops});")
+
+
+def _tiles(out: Printer, span: Sequence[Expr]) -> str:
+    return f"Primitive::tiles_of(task, {', '.join(map(out.value, span))})"

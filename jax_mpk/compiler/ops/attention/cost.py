@@ -18,9 +18,13 @@ WARP_SLOTS = 16
 
 @dataclass(frozen=True)
 class AttentionTiling:
-    """A task has one group, `rows` rows, and one of the `splits` of the cache's visible tiles."""
+    """A task has `rows` rows of a group, and one of the `splits` of the cache's visible tiles.
+
+    Groups that a worker would take in turn are the `members` of one task, which prepares them all at once.
+    """
 
     tasks: int
+    members: int
     rows: int
     splits: int
     solo_tiles: int  # a span up to this long is not split
@@ -42,7 +46,18 @@ def best_tiling(attention: Attention, workers: int, target: Target) -> Attention
     solo_tiles = max(tuning.solo_bytes // (slots * attention.slot_bytes), tuning.solo_slots // slots)
     splits = min(workers // (groups * row_tiles), attention.tiles // 2, tuning.attention_splits)
     splits = max(splits, 1) if attention.tiles > solo_tiles else 1
-    return AttentionTiling(groups * row_tiles * splits, ceil_div(rows, row_tiles), splits, solo_tiles)
+    if attention.tiles <= solo_tiles:  # so short that idle workers may as well read it again, for fewer rows
+        row_tiles = max(row_tiles, min(workers // groups // 2, rows))
+    own_rows = ceil_div(rows, row_tiles)
+    row_tiles = ceil_div(rows, own_rows)
+    turns = ceil_div(groups * row_tiles, workers)
+    fitting = min(turns, tuning.attention_members, target.local_bytes // 2 // (own_rows * row_bytes))
+    members = max(
+        count
+        for count in range(1, fitting + 1)
+        if groups % count == 0 and ceil_div(groups // count * row_tiles, workers) * count == turns
+    )
+    return AttentionTiling(groups // members * row_tiles * splits, members, own_rows, splits, solo_tiles)
 
 
 def busy_time(nbytes: int, uses_mma: bool, tuning: Tuning) -> float:

@@ -26,7 +26,9 @@ def build_task(
     attention: Attention, anchor: Anchor, tiling: AttentionTiling, task: TaskBuilder
 ) -> AttentionCall:
     row_tiles, warps = ceil_div(attention.m.size, tiling.rows), task.target.tuning.warps
-    group, row_tile, _ = unflatten(task.number.index, (attention.g.size, row_tiles, tiling.splits))
+    member, apart = Var("member", tiling.members), attention.g.size // tiling.members
+    first_group, row_tile, _ = unflatten(task.number.index, (apart, row_tiles, tiling.splits))
+    group = member.index * apart + first_group  # neighbours are often one sequence's heads, and equally long
     m, s, k, v = Var("m", tiling.rows), attention.s, attention.k, attention.v
     first_row, owns_row = tile_start(row_tile, m, attention.m.size)
     bindings = {attention.g: group, attention.m: first_row + m.index}
@@ -36,29 +38,31 @@ def build_task(
         return task.prefetch(task.inline(substitute(expr, bindings)))
 
     pitch = k.size + CHUNK_BYTES // attention.query_dtype.itemsize
-    query = task.local("query", (m.size, pitch), attention.query_dtype)
-    sums = task.local("sums", (m.size, v.size + 2), F32, warps)
-    tops = task.local("tops", (m.size,), F32, warps)
+    row, rows = member.index * m.size + m.index, member.size * m.size
+    query = task.local("query", (rows, pitch), attention.query_dtype)
+    sums = task.local("sums", (rows, v.size + 2), F32, warps)
+    tops = task.local("tops", (rows,), F32, warps)
     span = local_span = tuple(task.for_loaders(substitute(end, bindings)) for end in attention.span)
     if span[1].reads:
-        held = task.local("span", (2,), span[1].dtype)
+        held = task.local("span", (2, member.size), span[1].dtype)
         for side, end in enumerate(span):
-            task.assign((), held, (ZERO + side,), end)
-        local_span = tuple(load(held, (ZERO + side,)) for side in range(2))
-    task.assign((m, k), query, (m.index, k.index), task.inline(substitute(attention.query, bindings)))
+            task.assign((member,), held, (ZERO + side, member.index), end)
+        local_span = tuple(load(held, (ZERO + side, member.index)) for side in range(2))
+    task.assign((member, m, k), query, (row, k.index), task.inline(substitute(attention.query, bindings)))
     key, value = (_patched(task, stream.at(bindings), s) for stream in (attention.key, attention.value))
     score, weight, share = map(prepared, (attention.score, attention.weight, attention.share))
 
     def read_sums(access: Expr) -> Expr:
-        return load(sums, (m.index, access.indices[2])) if access.attr is attention else access
+        return load(sums, (row, access.indices[2])) if access.attr is attention else access
 
-    task.add_epilogue(anchor, (m, anchor.column), bindings, read_sums, owns_row)
+    task.add_epilogue(anchor, (member, m, anchor.column), bindings, read_sums, owns_row)
     exchange = Mailbox(f"{attention}.splits", (tiling.tasks, *sums.shape), F32, F32, attention.source)
     return AttentionCall(
         tiling=tiling,
         groups=attention.g.size,
         tile_slots=attention.tile_slots,
         task=task.number,
+        member=member,
         m=m,
         s=s,
         k=k,

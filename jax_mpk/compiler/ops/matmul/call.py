@@ -143,13 +143,9 @@ class ProductCall(Call):
             spilled = [weight.spilled_at(_SLOT) for weight in packed]
             routine.addresses("spilled", spilled, "int round, int branch, int slot", [self.round, _SLOT])
 
-    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
-        routine.prologue(out)
-
     def _run(self, routine: RoutinePrinter, out: Printer, *operand: str) -> None:
         sums = out.arrays.name(self.sums)
         scales = out.arrays.name(self.scales) if self.scales else "Local<float>()"
-        self._prologue(routine, out)
         out.add("w.mark(kPrepared);")
         header = "MPK_ROLLED for (int round = 0; round < rounds(w, addresses, task); ++round) {"
         with out.block(header, vars=[self.round]):
@@ -179,8 +175,14 @@ class NarrowCall(ProductCall):
             x = out.arrays.name(self.x)
             out.add(f"Primitive::pad({x});")
             if is_held:
-                out.add("const auto held_weights = Primitive::hold(w);")
+                out.add("Primitive::Weights held_weights;")
+                routine.prologue(out, meanwhile="Primitive::hold(w, held_weights);")
+            else:
+                self._prologue(routine, out)
             self._run(routine, out, *["held_weights"] * is_held, x)
+
+    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
+        routine.prologue(out)
 
     def _is_held(self, routine: RoutinePrinter) -> bool:
         """Whether the task's weights all come before x, and fit in registers beside the prologue's loads."""
@@ -260,4 +262,5 @@ class WideCall(ProductCall):
         routine.addresses("operand", [self.x], "int m, int k", [self.m, self.along])
         with routine.task() as out:
             out.add(f"Primitive::begin<Self>(w, addresses, task, {out.arrays.name(self.sums)});")
+            routine.prologue(out)
             self._run(routine, out)

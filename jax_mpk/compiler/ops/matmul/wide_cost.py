@@ -22,7 +22,6 @@ _X_CHUNK = CHUNK_BYTES // _X_BYTES
 _MMA_ROWS, _MMA_DEPTH = 8, 16
 _MAX_WARP_ROWS = 32
 _X_REGISTERS = 32  # for a warp's rows of one block
-_MAX_SPLITS = 8
 
 
 class Warps(NamedTuple):
@@ -75,7 +74,11 @@ def best_tiling(shape: Shape, workers: int, target: Target) -> WideTiling | None
 
 
 def _splits(shape: Shape, target: Target) -> list[int]:
-    options = (p for p in shape.format.splits(shape.depth, _MAX_SPLITS) if shape.depth % (p * _X_CHUNK) == 0)
+    options = (
+        p
+        for p in shape.format.splits(shape.depth, target.tuning.wide_splits)
+        if shape.depth % (p * _X_CHUNK) == 0
+    )
     return [parts for parts in options if any(_tilings(shape.split(parts), target.workers, target))]
 
 
