@@ -18,8 +18,7 @@ struct LosslessTile {
 
   // Two blocks that follow each other along k, as they lie in the tile.
   struct Coded {
-    u32 first_words[4], last_words[2], n_scales[2];
-    uint2 escapes;
+    u32 first_words[4], last_words[2];
   };
 
   char* data;
@@ -66,20 +65,37 @@ struct LosslessTile {
     ptx::load_matrices<false>(to, ptx::shared_address(data) + kKScalesAt + k * 2 + lane / 8 * kChunkBytes);
   }
 
+  MPK_INLINE void load_n_scales(u32 (&to)[2], u32 lane, u32 n) const {
+    ptx::load_matrices<true>(to,
+                             ptx::shared_address(data) + kNScalesAt + (2 * n + lane / 8 % 2) * kChunkBytes);
+  }
+
+  // For all the branches of a tile: a bit for every two blocks along k, which is set if they have escapes.
+  static MPK_INLINE u32 find_escapes(u32 lane, const char* tile) {
+    constexpr int kBits = S::kBranches * kBlocks / 2;
+    static_assert(kBits <= 32);
+    const u32 own = min(lane, kBits - 1u), branch = own / (kBlocks / 2);
+    const uint2 both =
+        reinterpret_cast<const uint2*>(tile + branch * kBytes + kEscapesAt)[own % (kBlocks / 2)];
+    return __ballot_sync(~0u, both.x | both.y);
+  }
+
+  static MPK_INLINE u32 bit_of(u32 branch, u32 n, u32 k) {
+    return (branch * kAlongN + n) * (kAlongK / 2) + k / (2 * kSide);
+  }
+
   // Of the nth block of columns, from `k` on, which counts weights.
   MPK_INLINE Coded load(u32 lane, u32 n, u32 k) const {
-    const u32 tile = ptx::shared_address(data), block = n * kAlongK + k / kSide;
-    const u32 words = tile + block * kBlockBytes;
+    const u32 words = ptx::shared_address(data) + (n * kAlongK + k / kSide) * kBlockBytes;
     Coded coded;
     ptx::load_matrices<!S::kIsKMajor>(coded.first_words, words + lane * kChunkBytes);
     ptx::load_matrices<!S::kIsKMajor>(coded.last_words, words + (32 + lane % 16) * kChunkBytes);
-    ptx::load_matrices<true>(coded.n_scales, tile + kNScalesAt + (2 * n + lane / 8 % 2) * kChunkBytes);
-    coded.escapes = *reinterpret_cast<const uint2*>(data + kEscapesAt + block * 4);
     return coded;
   }
 
   // Two operands of a tensor core, but for their escapes.
-  static MPK_INLINE void decode(u32 (&to)[8], const Coded& coded, const u32 (&k_scales)[4]) {
+  static MPK_INLINE void decode(u32 (&to)[8], const Coded& coded, const u32 (&n_scales)[2],
+                                const u32 (&k_scales)[4]) {
     const u32 planes[2][3] = {{coded.first_words[0], coded.first_words[1], coded.first_words[2]},
                               {coded.first_words[3], coded.last_words[0], coded.last_words[1]}};
     MPK_UNROLL for (int at = 0; at < 8; ++at) {
@@ -87,18 +103,19 @@ struct LosslessTile {
       const auto& own = planes[at / 4];
       const u32 bits =
           lossless::quadrant(S::kIsKMajor ? at % 4 : k_half + 2 * n_half, own[0], own[1], own[2]);
-      to[at] = times(bits, times(coded.n_scales[n_half], k_scales[at / 2]));
+      to[at] = times(bits, times(n_scales[n_half], k_scales[at / 2]));
     }
   }
 
-  // `spilled(slot)` is where a block lies that has too many escapes. Rolled, because every product has
-  // several copies of this and few blocks need it.
+  // Puts in the escapes of what `load` gave. `spilled(slot)` is where a block lies that has too many.
   template <class Spilled>
-  static MPK_INLINE void patch(u32 (&to)[8], u32 lane, uint2 both, Spilled spilled) {
+  MPK_INLINE void patch(u32 (&to)[8], u32 lane, u32 n_block, u32 first_k, Spilled spilled) const {
+    const uint2 both =
+        *reinterpret_cast<const uint2*>(data + kEscapesAt + (n_block * kAlongK + first_k / kSide) * 4);
     MPK_UNROLL for (int first = 0; first < 8; first += 4) {
       u32 escapes = first ? both.y : both.x;
       if (escapes == 0) continue;
-      if (__builtin_expect(escapes & 255, 1)) {
+      if (__builtin_expect(!lossless::is_spilled(escapes), 1)) {
         do {
           const u32 row = lossless::place_of(escapes) / kSide, column = lossless::place_of(escapes) % kSide;
           const u32 n = S::kIsKMajor ? row : column, k = S::kIsKMajor ? column : row;

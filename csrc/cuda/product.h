@@ -33,8 +33,9 @@ struct Product : ProductBlocks<S, S::kRows, S::kPaddedWidth> {
     const auto spilled = Blocks::template spills_of<Routine>(w, addresses, task, round);
     typename Blocks::Sums sums = {};
     ring::consume_in_turns<kTeams>(w, Blocks::kTiles, warp / kTeamWarps, [&](int number, char* tile) {
-    // With many float sums, one block hides its own latency, and more would spill. A lossless block is too
-    // much code to repeat.
+      const auto opened = Blocks::open(lane, tile, 0);
+      // With many float sums, one block hides its own latency, and more would spill. A lossless block is too
+      // much code to repeat.
 #pragma unroll(S::kIsLossless || (!kUsesMma && Blocks::kGroups * S::kRows > 8) ? 1 : kTileBlocks)
       for (int turn = 0; turn < kTileBlocks; turn += kTeamWarps) {
         const int block = turn + warp % kTeamWarps, k = (number * kTileBlocks + block) * kBlock;
@@ -42,8 +43,8 @@ struct Product : ProductBlocks<S, S::kRows, S::kPaddedWidth> {
         const auto scale = [&](int group, int at) {
           return S::scale(scales, round, Blocks::column_of(group, lane), k + at);
         };
-        Blocks::template multiply_block<Routine>(sums, lane, x.data + k, tile, 0, block * kBlock, scale,
-                                                 spilled);
+        Blocks::template multiply_block<Routine>(sums, lane, x.data + k, tile, opened, 0, block * kBlock,
+                                                 scale, spilled);
       }
     });
     if (round > 0) w.sync();  // the last round's epilogue reads the same parts

@@ -10,9 +10,6 @@
 #include "cuda/codes.h"
 #include "cuda/product_stream.h"
 
-#ifndef LAB_TOGETHER
-#define LAB_TOGETHER 4
-#endif
 namespace mpk {
 
 // A warp sums kRows rows by kWidth columns of each branch.
@@ -92,12 +89,27 @@ struct ProductBlocks : ProductStream<S> {
     ptx::load_matrices<!S::kIsKMajor>(to, from + branch);
   }
 
+  // What a warp reads once from a lossless tile, for all of its blocks.
+  struct Opened {
+    u32 n_scales[kPairs][2], escaped;
+  };
+
+  static MPK_INLINE Opened open(u32 lane, char* tile, u32 slice) {
+    Opened opened;
+    if constexpr (S::kIsLossless) {
+      opened.escaped = Packed::find_escapes(lane, tile);
+      MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) packed_of(tile, pair)
+          .load_n_scales(opened.n_scales[pair], lane, n_block_of(slice, pair));
+    }
+    return opened;
+  }
+
   // Adds the products of one block along k, from `k` of the tile on. `spilled(branch, slot)` is for `Packed`.
   template <class Routine, class Scale, class Spilled>
-  static MPK_INLINE void multiply_block(Sums& sums, u32 lane, const X* x, char* tile, u32 slice, u32 k,
-                                        Scale scale, Spilled spilled) {
+  static MPK_INLINE void multiply_block(Sums& sums, u32 lane, const X* x, char* tile, const Opened& opened,
+                                        u32 slice, u32 k, Scale scale, Spilled spilled) {
     if constexpr (S::kIsLossless) {
-      multiply_lossless<Routine>(sums, lane, x, tile, slice, k, scale, spilled);
+      multiply_lossless<Routine>(sums, lane, x, tile, opened, slice, k, scale, spilled);
     } else if constexpr (kUsesMma) {
       multiply_on_tensor_cores(sums, lane, x, tile, slice, k, scale);
     } else {
@@ -117,42 +129,38 @@ struct ProductBlocks : ProductStream<S> {
     }
   }
 
+  static constexpr int kBranchPairs = (kBranchGroups + 1) / 2;
+  static MPK_INLINE Packed packed_of(char* tile, int pair) {
+    return {tile + pair / kBranchPairs * Packed::kBytes};
+  }
+  static MPK_INLINE u32 n_block_of(u32 slice, int pair) { return slice * kBranchPairs + pair % kBranchPairs; }
+
   template <class Routine, class Scale, class Spilled>
-  static MPK_INLINE void multiply_lossless(Sums& sums, u32 lane, const X* x, char* tile, u32 slice, u32 k,
-                                           Scale scale, Spilled spilled) {
-    constexpr int kBranchPairs = kBranchGroups / 2;
-    // Nothing overlaps across the branch for escapes, so several pairs share one.
-    constexpr int kTogether = kUsesMma && kRowBlocks <= 2 ? LAB_TOGETHER : 1;
+  static MPK_INLINE void multiply_lossless(Sums& sums, u32 lane, const X* x, char* tile, const Opened& opened,
+                                           u32 slice, u32 k, Scale scale, Spilled spilled) {
     u32 rows[kRowBlocks][kFragments], k_scales[S::kBranches][4];
     typename Packed::Coded coded[kPairs];
-    const auto for_pairs = [&](int first, auto body) {
-      MPK_UNROLL for (int pair = first; pair < first + kTogether && pair < kPairs; ++pair) body(pair);
-    };
     const auto load = [&](int pair) {
-      const Packed part{tile + pair / kBranchPairs * Packed::kBytes};
-      if (pair % kBranchPairs == 0) part.load_k_scales(k_scales[pair / kBranchPairs], lane, k);
-      coded[pair] = part.load(lane, slice * kBranchPairs + pair % kBranchPairs, k);
+      if (pair % kBranchPairs == 0)
+        packed_of(tile, pair).load_k_scales(k_scales[pair / kBranchPairs], lane, k);
+      coded[pair] = packed_of(tile, pair).load(lane, n_block_of(slice, pair), k);
     };
-    for_pairs(0, load);
+    const u32 escaped = opened.escaped >> Packed::bit_of(0, n_block_of(slice, 0), k);
+    load(0);
     if constexpr (kUsesMma) {
       MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
     }
-    MPK_UNROLL for (int first = 0; first < kPairs; first += kTogether) {
-      u32 decoded[kTogether][8], escapes = 0;
-      for_pairs(first + kTogether, load);
-      for_pairs(first, [&](int pair) {
-        Packed::decode(decoded[pair - first], coded[pair], k_scales[pair / kBranchPairs]);
-        escapes |= coded[pair].escapes.x | coded[pair].escapes.y;
-      });
-      if (__builtin_expect(escapes, 0)) {
-        for_pairs(first, [&](int pair) {
-          Packed::patch(decoded[pair - first], lane, coded[pair].escapes,
-                        [&](u32 slot) { return spilled(pair / kBranchPairs, int(slot)); });
+    MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      if (pair + 1 < kPairs) load(pair + 1);  // no load moves up across the branch for escapes
+      const int branch = pair / kBranchPairs;
+      u32 decoded[8];
+      Packed::decode(decoded, coded[pair], opened.n_scales[pair], k_scales[branch]);
+      if (__builtin_expect(escaped >> Packed::bit_of(branch, n_block_of(0, pair), 0) & 1, 0)) {
+        packed_of(tile, pair).patch(decoded, lane, n_block_of(slice, pair), k, [&](u32 slot) {
+          return spilled(branch, int(slot));
         });
       }
-      for_pairs(first, [&](int pair) {
-        multiply_decoded<Routine>(sums, lane, pair, decoded[pair - first], x, rows, scale);
-      });
+      multiply_decoded<Routine>(sums, lane, pair, decoded, x, rows, scale);
     }
   }
 

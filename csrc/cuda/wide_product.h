@@ -49,6 +49,7 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
         const int first_k = place(task, slab) + at;
         if (!kIsEven && first_k >= S::kDepth) break;
         ring::consume(w, [&](char* tile) {
+          const auto opened = Blocks::open(lane, tile, slice);
 #pragma unroll(S::kIsLossless ? 1 : S::kTileDepth)
           for (int step = 0; step < S::kTileDepth; step += kTurns * S::kBlock) {
             const int k = step + turn * S::kBlock;
@@ -57,7 +58,7 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
               const int column = slice * kWarpWidth + Blocks::column_of(group, lane);
               return S::scale(scales, round, column, first_k + k + within);
             };
-            Blocks::template multiply_block<Routine>(own, lane, rows + at + k, tile, slice, k, scale,
+            Blocks::template multiply_block<Routine>(own, lane, rows + at + k, tile, opened, slice, k, scale,
                                                      spilled);
           }
         });

@@ -1,5 +1,6 @@
 """Primitives that rank elements. Each compares unsigned keys that are ordered as the elements are."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from jax_mpk.compiler.ir.index import Index, Var
 MAX_SORTED = 4096  # ranks are counted, so the work is the square of this
 MAX_TOP_K = 256  # of a longer axis; each is a reduction that waits for the one before
 _FEW = 16
+_COMPARISONS_A_TURN = 2048  # that a task makes sooner than it finishes one more reduction
 
 
 def _sign_bit(dtype: DType) -> int:
@@ -150,13 +152,30 @@ def _top_k(site: Site, x: Value) -> list[Value]:
             _taken(site, x, positions, axis),
             site.map(cast(positions.expr, index_type), dtype=index_type),
         ]
-    along, shape = Var("r0", size), replaced(x.shape, axis, 1)
     packed = site.map(_with_position(key, axis_indices(x.shape)[axis]), x.shape, U64)
-    candidate = packed.at(replaced(axis_indices(shape), axis, along.index))
-    best = [site.reduce("max", [along], candidate, shape, U64)]
-    while len(best) < k:
-        below = select(apply("lt", candidate, best[-1].expr), candidate, const(0, U64))
-        best.append(site.reduce("max", [along], below, shape, U64))
-    top = concatenated(site, best, axis).expr
+    is_few_to_compare = k > 2 and math.prod(x.shape) * size <= k * _COMPARISONS_A_TURN
+    top = (_largest_by_rank if is_few_to_compare else _largest_in_turn)(site, packed, axis, k).expr
     values = site.map(_from_key(oriented(high_word(top)), x.expr.dtype))
     return [values, site.map(_position_in(top, index_type), dtype=index_type)]
+
+
+def _largest_in_turn(site: Site, keys: Value, axis: int, count: int) -> Value:
+    """Of distinct keys, in falling order."""
+    along, shape = Var("r0", keys.shape[axis]), replaced(keys.shape, axis, 1)
+    candidate = keys.at(replaced(axis_indices(shape), axis, along.index))
+    best = [site.reduce("max", [along], candidate, shape, U64)]
+    while len(best) < count:
+        below = select(apply("lt", candidate, best[-1].expr), candidate, const(0, U64))
+        best.append(site.reduce("max", [along], below, shape, U64))
+    return concatenated(site, best, axis)
+
+
+def _largest_by_rank(site: Site, keys: Value, axis: int, count: int) -> Value:
+    """The same in two reductions, by comparing every key with every other."""
+    along, shape = Var("r0", keys.shape[axis]), replaced(keys.shape, axis, count)
+    is_above = apply("lt", keys.expr, keys.at(replaced(axis_indices(keys.shape), axis, along.index)))
+    ranks = site.reduce("add", [along], cast(is_above, I32), keys.shape, I32)
+    indices = axis_indices(shape)
+    others = replaced(indices, axis, along.index)
+    lands_here = apply("eq", from_index(indices[axis]), ranks.at(others))
+    return site.reduce("max", [along], select(lands_here, keys.at(others), const(0, U64)), shape, U64)

@@ -158,6 +158,8 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
         column_bytes = width * shape.branches * format.weight_bytes
         depth = format.depth_within(tuning.tile_bytes, shape.branches, width)
         step = format.block * tuning.warps if depth >= format.block * tuning.warps else format.block
+        if format.is_lossless and target.has_ring:  # its tiles fill the ring worst, and a team has two warps
+            step = format.block * min(2, max(depth // format.block, 1))
         depth = whole if whole <= depth or not target.has_ring else max(depth // step, 1) * step
 
         task_bytes = passes * rounds * column_bytes * shape.depth
@@ -201,7 +203,8 @@ def waste(format: Format, width: int, depth: int, target: Target) -> float:
     if not target.has_ring:
         return 1 + 128 / run
     ragged, narrow, short = target.tuning.run_penalties
-    return ragged if run % 32 else narrow if run % 64 else short if run < 128 else 1
+    paged = target.tuning.page_penalty if format.k_major and format.weight_bytes == 2 and run < 512 else 1
+    return ragged if run % 32 else narrow if run % 64 else short if run < 128 else paged
 
 
 def cycles(tiling: ProductTiling, shape: Shape, teams: int, target: Target) -> int:

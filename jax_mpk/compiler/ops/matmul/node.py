@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self, cast
 
@@ -10,13 +10,13 @@ from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.formats.weights import Format
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Dataflow
-from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
+from jax_mpk.compiler.ir.dtypes import F32, NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, apply, load
-from jax_mpk.compiler.ir.graph import Change, Node, Pin, axes
+from jax_mpk.compiler.ir.graph import Change, Map, Node, Pin, axes, nodes_read
 from jax_mpk.compiler.ir.index import Var, indices_of, unflatten
 from jax_mpk.compiler.ir.relabel import tile_start
-from jax_mpk.compiler.ir.rewrite import Rewriter
+from jax_mpk.compiler.ir.rewrite import Rewriter, loads
 from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_split, best_tiling, is_cheap_to_sum
 from jax_mpk.compiler.ops.matmul.task import Rows, build_task
@@ -93,6 +93,8 @@ class Product(Operation):
 
     def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
         """Splits along k a product that is too narrow or too deep for its workers."""
+        for total in _large_sums(flow, self, target):
+            editor.pin(total, Pin())
         if (parts := self._best_split(anchor, workers, target, flow)) == 1:
             return
         for product in dict.fromkeys(product for product, _ in anchor.branches):
@@ -137,3 +139,20 @@ class Product(Operation):
 
     def build(self, anchor: Anchor, tiling: Tiling, task: TaskBuilder) -> Call:
         return build_task(self, anchor, cast(ProductTiling, tiling), task)
+
+
+def _large_sums(flow: Dataflow, product: Product, target: Target) -> Iterator[Map]:
+    """The sums in its x, as of a batch's experts, whose terms are too many for each task to read them all."""
+    level, pending, seen = flow.level[product] - 1, list(nodes_read(product.x)), set[Node]()
+    while pending:
+        node = pending.pop()
+        if node in seen or not isinstance(node, Map) or node.pin or not 0 < level == flow.level[node]:
+            continue
+        seen.add(node)
+        terms = sum(
+            flow.level[term.attr] == level and term.attr.size > node.size for term in loads(node.body)
+        )
+        if terms > 2 and terms * node.size * F32.itemsize > 3 * target.tuning.summed_bytes:
+            yield node
+        else:
+            pending += node.operands

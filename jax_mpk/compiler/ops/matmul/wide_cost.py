@@ -58,7 +58,16 @@ def should_be_wide(shape: Shape, target: Target) -> bool:
     if cost.feasible_depths(shape, target) != (shape.depth,):
         return True
     time = _time(shape, best_split(shape, target.workers, target), target.workers, target)
-    return time + tuning.wide_margin < cost.best_time(shape, target)
+    # While weights stream, a narrow product's polls of so many rows take about three times as long.
+    polling = (
+        2
+        * shape.rows
+        * shape.depth
+        * _X_BYTES
+        / tuning.poll_rate
+        * (shape.weight_bytes > target.shared_bytes * target.workers)
+    )
+    return time + tuning.wide_margin < cost.best_time(shape, target) + polling
 
 
 @lru_cache(maxsize=256)
