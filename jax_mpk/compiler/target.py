@@ -27,17 +27,18 @@ class Tuning:
     # Qwen3-8B is fastest with 64 KB in flight, Llama-3.2-1B with 48 and Qwen3-0.6B with 32.
     loading_times: tuple[tuple[int, int], ...] = ((10, 2500), (3, 1900), (0, 1250))
 
-    # Hand-offs. A profile of Qwen3-0.6B shows 1.8 us for a stage whose weights have all arrived.
+    # Hand-offs. Profiles of small models show 1 to 2 us for a stage whose weights have all arrived.
     hop: int = 1500  # from one SM's store to the first result of another that polls it
     poll_rate: int = 40  # from L2, with every SM reading
     summed_bytes: int = 40 * KB  # of partial sums that each reader adds up: 1.1 us, against 0.3 unsplit
+    gathered_bytes: int = 120 * KB  # of other terms that each reader adds up: 512 KB took 14 us
     summing_stage: int = 500  # what a stage for the others takes, beyond its hop and its traffic
     polled_parts: int = 16  # a reader of more spills registers
     cleared_bytes: int = 8192 * KB  # of mailboxes, which take 3 us to clear; in a wide plan with more,
     counted_bytes: int = 128 * KB  # those of this size go behind a counter
 
     # Products.
-    held_registers: int = 96  # for the weights of a task so small that it loads them all before x arrives
+    held_registers: int = 104  # for a prologue's loads, and for weights so few that they wait for x there
     product_rows: int = 16  # the side of a tensor core's tile; float arithmetic has registers for half
     product_columns: int = 128  # of one tile, at most
     ring_rate: int = 110  # from the ring into products
@@ -65,7 +66,6 @@ class Tuning:
     wide_from_rows: int = 8  # one tensor core's worth; Qwen3-8B gains from there on
     wide_margin: int = 0  # by which one must win
     warp_sums: int = 48  # in each thread's registers
-    wide_splits: int = 8  # parts along k, at most
     slabs: int = 3  # of x in shared memory, at most
     short_run_penalty: float = 1.12  # measured, for tiles that take under 128 bytes of each row
     l2_rate: int = 42  # of weights and x together, with every SM reading
@@ -73,7 +73,7 @@ class Tuning:
     # Cycles: for each tile, each slab, a tensor core's instruction, a load of 512 bytes, a pair decoded.
     wide_cycles: tuple[float, float, float, float, float] = (120, 150, 1.6, 4, 1)
 
-    # Attention. 128 slots take one SM 1.7 us, so a hop to share them would gain nothing.
+    # Attention. 128 slots take one SM 1.4 us, so a hop to share them would gain nothing.
     solo_bytes: int = 128 * KB  # a span of up to this many bytes is not split,
     solo_slots: int = 256  # nor one of up to this many slots
     attention_members: int = 4  # groups of one task, at most

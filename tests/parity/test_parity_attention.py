@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support.comparison import assert_correct, in_float32, under_xla
 from support.engines import compiled
-from support.plans import MEDIUM, arguments, bits, card, run_shared_step
+from support.plans import MEDIUM, arguments, bits, card, plan_of, run_shared_step
 
 import jax_mpk
 
@@ -108,3 +108,25 @@ def test_the_bytes_read_follow_the_position(run_python):
         print(jax.jit(jax_mpk.megakernel(attend, target="h100"))(jnp.ones(64), cache, 500).sum())
     """
     assert float(run_python(script, JAX_PLATFORMS="cpu")) == pytest.approx(64)
+
+
+@pytest.mark.parametrize(
+    ("groups", "slots", "workers", "members", "rows"),
+    [(24, 700, 3, 4, 5), (18, 200, 4, 1, 5), (12, 200, 2, 3, 5), (3, 200, 40, 1, 1), (6, 200, 40, 1, 2)],
+)
+def test_groups_share_a_task_and_idle_workers_share_a_group(groups, slots, workers, members, rows):
+    """Each group has its own length, and its own new slot."""
+
+    def step(query, keys, values, new, lengths):
+        at = jnp.arange(groups)
+        keys, values = keys.at[at, lengths].set(new[0]), values.at[at, lengths].set(new[1])
+        return attend(query, keys, values, jnp.arange(slots) <= lengths[:, None, None], 0), keys, values
+
+    generator, target = np.random.default_rng(groups), card(workers=workers)
+    shapes = [(groups, 5, SIZE), (groups, slots, SIZE), (groups, slots, SIZE), (2, groups, SIZE)]
+    args = [generator.normal(size=shape).astype(jnp.bfloat16) for shape in shapes]
+    args.append(np.r_[0, slots - 1, generator.integers(0, slots, groups - 2)].astype(np.int32))
+    (tiling,) = (s.call.tiling for s in plan_of(step, *args, target=target).schedule.stages if s.call)
+    assert (tiling.members, tiling.rows) == (members, rows)
+    xla = under_xla(step)
+    assert_correct(compiled(step, target=target)(*args), xla(*args), xla(*in_float32(args)))

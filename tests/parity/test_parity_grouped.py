@@ -127,3 +127,19 @@ def test_a_large_batch_reads_each_expert_about_once(variant):
         report_of(each, "qwen3-30b-a3b", batch=64, capacity=256) for each in (variant, "default")
     )
     assert 120 < (report.bytes_read - dense.bytes_read) / (2 * 3 * 2048 * 768) < 132
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("batch", "readers"), [(1, "product"), (4, "light")])
+def test_a_batchs_experts_are_summed_once(batch, readers):
+    """One row's terms are few enough for every task of the next product to add them up."""
+
+    def layers(x, experts, chosen, after):
+        terms = jnp.einsum("bek,benk->ben", x, experts[chosen], preferred_element_type="float32")
+        return terms.sum(1).astype(x.dtype) @ after
+
+    shapes = (batch, 8, 512), (128, 2048, 512), (2048, 4096)
+    x, experts, after = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    tasks = plan_of(layers, x, experts, np.zeros((batch, 8), np.int32), after).tasks
+    terms = next(box for stage in tasks.stages if stage.call for box in stage.sent)
+    assert {stage.kind for stage in tasks.readers[terms]} == {readers}

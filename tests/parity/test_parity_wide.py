@@ -6,38 +6,24 @@ import numpy as np
 import pytest
 from support.engines import compiled
 from support.plans import always_wide, bits, card, plan_of
+from support.products import draw_product
 from support.tiers import slow, slow_but_for
 from support.variants import check_variant
 
 from jax_mpk import runtime
 
-
-def draw_product(generator):
-    """A function, its arguments and its result. Small integers make every order of the sums exact."""
-    rows, groups = generator.choice([9, 16, 23, 32, 41, 64, 64, 100]), generator.choice([1, 1, 1, 3])
-    depth = generator.choice([40, 128, 328, 1024, 2056, 4096])
-    width = generator.choice([24, 200, 1024, 3080 if depth < 2000 else 512])
-    k_major, is_gated = generator.random(2) < 0.5
-    dtype = jnp.dtype(generator.choice(["bfloat16", "float16"]))
-    x = generator.integers(-2, 3, (groups, rows, depth))
-    weight = generator.integers(-2, 3, (groups, width * (1 + is_gated), depth))
-
-    def finish(sums, module):
-        return module.maximum(*module.split(sums, 2, -1)) if is_gated else sums
-
-    def product(x, weight):
-        spelling = "gmk,gnk->gmn" if k_major else "gmk,gkn->gmn"
-        return finish(jnp.einsum(spelling, x, weight, preferred_element_type="float32"), jnp)
-
-    expected = finish(x.astype(np.float32) @ weight.astype(np.float32).swapaxes(1, 2), np)
-    return product, (x.astype(dtype), (weight if k_major else weight.swapaxes(1, 2)).astype(dtype)), expected
+SIZES = {
+    "rows": [9, 16, 23, 32, 41, 64, 64, 100],
+    "depths": [40, 128, 328, 1024, 2056, 4096],
+    "widths": [24, 200, 1024, 3080],
+}
 
 
 @pytest.mark.filterwarnings("ignore:.*100 rows read the weights 2 times")
 @pytest.mark.parametrize("seed", slow_but_for(range(16), [0, 1]))
 def test_random_shapes_are_exact(seed):
     generator = np.random.default_rng(seed)
-    functions, arguments, expected = zip(*(draw_product(generator) for _ in range(5)), strict=True)
+    functions, arguments, expected = zip(*(draw_product(generator, **SIZES) for _ in range(5)), strict=True)
     # Few workers take several rounds each, and little shared memory makes small tiles.
     target = always_wide(card(**[{}, {"workers": 7}, {"shared_bytes": 99 << 10}, {"workers": 40}][seed % 4]))
 

@@ -30,11 +30,8 @@ def print_step(out: Printer, phases: Sequence[Phase], target: Target, meanwhile:
             shape = f"/*rows=*/{loop.row.size}, /*steps=*/{loop.step.size}, /*team=*/{loop.team}"
             out.add(f"Loop<{shape}, /*unroll=*/{loop.unroll}, /*first_thread=*/{first_thread}> {names[at]};")
             first_thread = (first_thread + loop.threads) % target.threads
-            if (
-                fetch_first
-                and loop.is_resident
-                and registers + loop.registers <= target.tuning.fetch_registers
-            ):
+            fits = registers + loop.registers <= target.tuning.fetch_registers
+            if fetch_first and loop.is_resident and fits:
                 registers += loop.registers
                 early[at] = _fetch(out, loop, names[at])
         if meanwhile:

@@ -109,7 +109,8 @@ class AttentionCall(Call):
         needed = min(self.streamed_bytes, held)
         # Rows that take their pages from one pool can be no fuller, together, than the pool.
         streamed = needed if self.key.address.reads else self.streamed_bytes
-        return Work(streamed * row_tiles, needed, busy * streamed / self.streamed_bytes)
+        is_cached = self.s.size <= self.tiling.solo_tiles * self.tile_slots  # so L2 serves the other rows
+        return Work(streamed * (1 if is_cached else row_tiles), needed, busy * streamed / self.streamed_bytes)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
         is_masked = self.score.reads and self.key.changed is not FALSE

@@ -50,14 +50,20 @@ def best_tiling(attention: Attention, workers: int, target: Target) -> Attention
         row_tiles = max(row_tiles, min(workers // groups // 2, rows))
     own_rows = ceil_div(rows, row_tiles)
     row_tiles = ceil_div(rows, own_rows)
-    turns = ceil_div(groups * row_tiles, workers)
-    fitting = min(turns, tuning.attention_members, target.local_bytes // 2 // (own_rows * row_bytes))
-    members = max(
-        count
-        for count in range(1, fitting + 1)
-        if groups % count == 0 and ceil_div(groups // count * row_tiles, workers) * count == turns
-    )
+    most_members = min(tuning.attention_members, target.local_bytes // 2 // (own_rows * row_bytes))
+    members = _members(groups, row_tiles, workers, most_members)
     return AttentionTiling(groups // members * row_tiles * splits, members, own_rows, splits, solo_tiles)
+
+
+def _members(groups: int, row_tiles: int, workers: int, most: int) -> int:
+    """As many as give no worker more groups than it would have anyway."""
+
+    def turns(members: int) -> int:
+        return ceil_div(groups // members * row_tiles, workers) * members
+
+    return max(
+        members for members in range(1, most + 1) if groups % members == 0 and turns(members) == turns(1)
+    )
 
 
 def busy_time(nbytes: int, uses_mma: bool, tuning: Tuning) -> float:

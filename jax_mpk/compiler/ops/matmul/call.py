@@ -186,19 +186,14 @@ class NarrowCall(ProductCall):
 
     def _is_held(self, routine: RoutinePrinter) -> bool:
         """Whether the task's weights all come before x, and fit in registers beside the prologue's loads."""
-        tiling, tuning = self.tiling, routine.target.tuning
         is_picked = any(index.reads for raw in self.exprs for index in raw.indices)
-        if (
-            is_picked
-            or self.round.size > 1
-            or ceil_div(self.whole.depth, tiling.tile_depth) > routine.memory.shared.tiles
-        ):
+        tiles = ceil_div(self.whole.depth, self.tiling.tile_depth)
+        if is_picked or self.round.size > 1 or tiles > routine.memory.shared.tiles:
             return False
-        needed = held_registers(tiling, self.whole, routine.target)
+        needed = held_registers(self.tiling, self.whole, routine.target)
         return (
             needed is not None
-            and needed <= tuning.held_registers
-            and needed + routine.prologue_registers() <= tuning.held_registers + 8
+            and needed + routine.prologue_registers() <= routine.target.tuning.held_registers
         )
 
 

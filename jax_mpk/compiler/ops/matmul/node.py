@@ -149,10 +149,9 @@ def _large_sums(flow: Dataflow, product: Product, target: Target) -> Iterator[Ma
         if node in seen or not isinstance(node, Map) or node.pin or not 0 < level == flow.level[node]:
             continue
         seen.add(node)
-        terms = sum(
-            flow.level[term.attr] == level and term.attr.size > node.size for term in loads(node.body)
-        )
-        if terms > 2 and terms * node.size * F32.itemsize > 3 * target.tuning.summed_bytes:
+        terms = [term for term in loads(node.body) if flow.level[term.attr] == level]
+        count = sum(term.attr.size > node.size for term in terms)
+        if count > 2 and count * node.size * F32.itemsize > target.tuning.gathered_bytes:
             yield node
         else:
             pending += node.operands

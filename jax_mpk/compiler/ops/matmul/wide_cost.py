@@ -22,6 +22,7 @@ _X_CHUNK = CHUNK_BYTES // _X_BYTES
 _MMA_ROWS, _MMA_DEPTH = 8, 16
 _MAX_WARP_ROWS = 32
 _X_REGISTERS = 32  # for a warp's rows of one block
+_MAX_SPLITS = 8
 
 
 class Warps(NamedTuple):
@@ -58,16 +59,10 @@ def should_be_wide(shape: Shape, target: Target) -> bool:
     if cost.feasible_depths(shape, target) != (shape.depth,):
         return True
     time = _time(shape, best_split(shape, target.workers, target), target.workers, target)
-    # While weights stream, a narrow product's polls of so many rows take about three times as long.
-    polling = (
-        2
-        * shape.rows
-        * shape.depth
-        * _X_BYTES
-        / tuning.poll_rate
-        * (shape.weight_bytes > target.shared_bytes * target.workers)
-    )
-    return time + tuning.wide_margin < cost.best_time(shape, target) + polling
+    # Behind a long stream of weights, a narrow product's polls take about three times as long.
+    streams_long = shape.weight_bytes > target.shared_bytes * target.workers
+    delay = 2 * shape.rows * shape.depth * _X_BYTES / tuning.poll_rate * streams_long
+    return time + tuning.wide_margin < cost.best_time(shape, target) + delay
 
 
 @lru_cache(maxsize=256)
@@ -83,11 +78,7 @@ def best_tiling(shape: Shape, workers: int, target: Target) -> WideTiling | None
 
 
 def _splits(shape: Shape, target: Target) -> list[int]:
-    options = (
-        p
-        for p in shape.format.splits(shape.depth, target.tuning.wide_splits)
-        if shape.depth % (p * _X_CHUNK) == 0
-    )
+    options = (p for p in shape.format.splits(shape.depth, _MAX_SPLITS) if shape.depth % (p * _X_CHUNK) == 0)
     return [parts for parts in options if any(_tilings(shape.split(parts), target.workers, target))]
 
 
