@@ -32,7 +32,9 @@ def test_a_matrix_that_data_picks_is_not_held():
     x, weights = jnp.zeros((1, 512), jnp.bfloat16), jnp.zeros((4, 512, 1024), jnp.bfloat16)
 
     def source(product):
-        return program_of(plan_of(product, x, weights, 1, target=runtime.resolve_target("h100"))).source
+        return program_of(
+            plan_of(product, x, weights, np.int32(1), target=runtime.resolve_target("h100"))
+        ).source
 
     assert "HeldProduct" in source(lambda x, weights, chosen: x @ weights[1])
     assert "HeldProduct" not in source(lambda x, weights, chosen: x @ weights[chosen])
