@@ -69,13 +69,6 @@ struct Pack {
   }
 
   MPK_INLINE bool has_unwritten() const {
-#if __CUDA_ARCH__ >= 900
-    if constexpr (!kIsFlagged && sizeof(T) == 2 && kWords > 1) {
-      u32 highest = words[0];
-      MPK_UNROLL for (int word = 1; word < kWords; ++word) highest = __vmaxu2(highest, words[word]);
-      return (highest >= 0xFFFF0000) | (highest << 16 == 0xFFFF0000);
-    }
-#endif
     bool found = false;
     MPK_UNROLL for (int word = 0; word < kWords; ++word) {
       if constexpr (kIsFlagged) {
