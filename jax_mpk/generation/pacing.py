@@ -14,6 +14,7 @@ _STAKE = 1.5  # what a new stretch of guessing may lose
 _MOST_BALANCE = 8  # of its gains, what it may lose again before it ends; more where steps are dear
 _SWITCH = 3  # about what going there and back costs, since the device waits for the host each time
 _FEWEST_LEFT = 16  # tokens that can repay that
+_DEAR_COST, _SHORT_PROMPT = 1.5, 96
 
 _LEAST_PROMISE, _MOST_PROMISE = 6, 48  # what lookup must have missed before it resumes
 _PROBE_SHARE = 0.04  # of the time, for trying a draft model again
@@ -48,6 +49,12 @@ class Pacer:
         self._plain_tokens, self._replayed, self._promise = 0, 0, 0.0  # of this stretch of plain steps
         self._needed_promise, self._pause = _LEAST_PROMISE / 2, 0.0  # the first loss doubles them
 
+    def consider_prompt(self, length: int) -> None:
+        """Starts lookup with plain steps if a failed try is dear, and the prompt holds little to copy."""
+        if self._replay and self.cost > _DEAR_COST and length < _SHORT_PROMPT:
+            self.wants_guesses = self._has_guessed_last = False
+            self._replayed, self._needed_promise = length, _LEAST_PROMISE
+
     def steps(self, left: int) -> int:
         """The length of the next chunk, for a text that lacks so many tokens."""
         if self.wants_guesses:
@@ -58,7 +65,8 @@ class Pacer:
         *short, full = self._lengths.plain
         is_early = self._replay and self._can_pay and (self._has_guessed_last or self._plain_tokens < full)
         most = short[-1] if is_early and len(short) > 1 else full
-        return max(steps for steps in self._lengths.plain if steps <= min(most, left))
+        # A quarter of a chunk may run past the end, which costs less than several short ones.
+        return max(steps for steps in self._lengths.plain if steps <= most and 3 * steps <= 4 * left)
 
     def guessed(self, steps: int, tokens: int) -> None:
         """After a guessing chunk. One that was sent before a change of mind may change it back."""

@@ -47,7 +47,12 @@ class SpeculativeRunner(Runner):
         else:
             cost = self._measured_cost(variant)
         most_tokens = 1 + chain_length(size, has_draft)
-        return Pacer(cost, most_tokens, self._programs.lengths, None if has_draft else Hindsight(size))
+        pacer = Pacer(cost, most_tokens, self._programs.lengths, None if has_draft else Hindsight(size))
+        if (
+            jax.default_backend() != "cpu"
+        ):  # a try's single steps wait for the host, which takes several steps
+            pacer.consider_prompt(len(request.prompt))
+        return pacer
 
     def decode(self, work: Decode, requests: Sequence[Request], variant: Variant) -> Pending:
         (row,), (position,), (is_fresh,) = work.rows, work.positions, work.are_fresh

@@ -125,7 +125,7 @@ def test_a_draft_is_tried_again_however_long_it_has_failed():
 
 
 def test_a_step_that_costs_more_than_it_can_give_is_never_taken():
-    assert by_draft(0, 5, (1, 300)) == (1, [])
+    assert by_draft(0, 5, (1, 300)) == (300 / 301, [])  # the last chunk runs a step past the end
 
 
 def test_the_cost_is_measured_through_first_runs_and_hiccups():
@@ -146,3 +146,17 @@ def test_a_steady_cost_is_measured_once_for_the_same_programs(tmp_path, monkeypa
     monkeypatch.setenv("JAX_MPK_CACHE_DIR", str(tmp_path))
     measure = iter([Measured(9, False), Measured(1.6, True), Measured(2.5, True)]).__next__
     assert [remembered_cost(programs, measure) for programs in "aaab"] == [9, 1.6, 1.6, 2.5]
+
+
+def test_a_short_prompt_is_tried_only_once_its_text_repeats():
+    def paced(text, prompt):
+        pacer = Pacer(2.5, 6, LENGTHS, Hindsight(TREE))
+        pacer.consider_prompt(prompt)
+        return run(text, prompt, lambda at: Hindsight(TREE)([*text[: at + 6], -1], at)[0], 2.5, pacer)
+
+    fresh = random.Random(0).sample(range(10**6), 400)
+    speedup, guessed_at = paced(fresh[:160], 48)
+    assert speedup > 0.98 and not guessed_at
+    speedup, guessed_at = paced(fresh[:48] * 5, 48)
+    assert speedup > 1.7 and 48 < guessed_at[0] < 80
+    assert paced(fresh, PROMPT)[1][0] == PROMPT

@@ -60,7 +60,7 @@ def should_be_wide(shape: Shape, target: Target) -> bool:
         return True
     time = _time(shape, best_split(shape, target.workers, target), target.workers, target)
     # Behind a long stream of weights, a narrow product's polls take about three times as long.
-    streams_long = shape.weight_bytes > target.shared_bytes * target.workers
+    streams_long = shape.weight_bytes > 3 * target.shared_bytes * target.workers
     delay = 2 * shape.rows * shape.depth * _X_BYTES / tuning.poll_rate * streams_long
     return time + tuning.wide_margin < cost.best_time(shape, target) + delay
 
