@@ -48,7 +48,8 @@ class Tuning:
     # How much longer memory takes in runs that are not a multiple of 32 bytes, of 64, or are under 128.
     # A probe of [in, out] matrices needs strips of 64 bytes for full speed.
     run_penalties: tuple[float, float, float] = (1.4, 1.12, 1.02)
-    page_penalty: float = 1.015  # for 16-bit [out, in] matrices in runs under 512 bytes; measured on Qwen3-8B
+    # Likewise for 16-bit [out, in] matrices, in runs under 256 bytes and under 512. Measured on Qwen3-8B.
+    page_penalties: tuple[float, float] = (1.05, 1.015)
     # Cycles of a team of warps: for each tile, each block along k, and each fragment of 16 bits or others.
     team_cycles: tuple[int, int, int, int] = (200, 30, 10, 40)
     held_scales: int = 8192  # by one task

@@ -203,7 +203,8 @@ def waste(format: Format, width: int, depth: int, target: Target) -> float:
     if not target.has_ring:
         return 1 + 128 / run
     ragged, narrow, short = target.tuning.run_penalties
-    paged = target.tuning.page_penalty if format.k_major and format.weight_bytes == 2 and run < 512 else 1
+    is_paged = format.k_major and format.weight_bytes == 2 and run < 512
+    paged = target.tuning.page_penalties[run >= 256] if is_paged else 1
     return ragged if run % 32 else narrow if run % 64 else short if run < 128 else paged
 
 

@@ -148,7 +148,9 @@ def _tilings_on(
     room = target.local_bytes - tuning.spare_bytes // 4 - round_scales
     slab_bytes, row_bytes = held_rows * pitch * _X_BYTES, sum_pitch * F32.itemsize
     fitting = min(room, (tuning.slabs + 1) * tuning.tile_bytes) // slab_bytes
-    slabs = Slabs(max(2, min(tuning.slabs, fitting)), slab_depth, pitch)
+    # A slab of few rows lasts until the next has come, and the ring makes better use of a third one's room.
+    wanted = tuning.slabs if held_rows > _MMA_ROWS else 2
+    slabs = Slabs(max(2, min(wanted, fitting)), slab_depth, pitch)
     sum_rows = max(warps.along_k * held_rows, ceil_div(slabs.number * slab_bytes, row_bytes))
     if sum_rows * row_bytes > room:
         return
