@@ -95,7 +95,7 @@ struct ProductBlocks : ProductStream<S> {
   };
 
   static MPK_INLINE Opened open(u32 lane, char* tile, u32 slice) {
-    Opened opened;
+    Opened opened = {};
     if constexpr (S::kIsLossless) {
       opened.escaped = Packed::find_escapes(lane, tile);
       MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) packed_of(tile, pair)

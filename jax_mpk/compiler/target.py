@@ -130,6 +130,8 @@ class Target:
             tuning = replace(tuning, warps=1, held_registers=0)
         elif self.arch < 90:  # ptxas needs more registers for the same code
             tuning = replace(tuning, fetch_registers=36, held_registers=0, product_columns=96, warp_sums=36)
+        elif self.arch >= 100:  # and more for each poll
+            tuning = replace(tuning, fetch_registers=48)
         # With little shared memory, smaller tiles keep the ring deep.
         return tuning if self.shared_bytes >= 128 * KB else replace(tuning, tile_bytes=8 * KB)
 
