@@ -41,7 +41,8 @@ TABLES = [
         *("qwen3-8b", "qwen3-8b:8"),
         "qwen3-30b-a3b",
     ],
-    [f"{shape}:{batch}" for shape in ("llama-3.2-1b", "qwen3-8b") for batch in (16, 32, 64)],
+    [f"{shape}:{batch}" for shape in ("llama-3.2-1b", "qwen3-8b") for batch in (16, 32, 64)]
+    + ["qwen3-30b-a3b:8"],
 ]
 HEADER = "| Shape | Batch | Position | jax_mpk | XLA | Speed-up | Weights read, TB/s |\n" + "|---" * 7 + "|"
 

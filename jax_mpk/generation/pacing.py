@@ -44,6 +44,7 @@ class Pacer:
         self._can_pay = cost < most_tokens
         self._most_balance = max(_MOST_BALANCE, 2 * cost)
         self.wants_guesses = self._has_guessed_last = self._can_pay
+        self._has_guessed = False
 
         self._balance, self._gain = _STAKE, 0.0  # of this stretch of guessing
         self._plain_tokens, self._replayed, self._promise = 0, 0, 0.0  # of this stretch of plain steps
@@ -54,6 +55,7 @@ class Pacer:
         if self._replay and self.cost > _DEAR_COST and length < _SHORT_PROMPT:
             self.wants_guesses = self._has_guessed_last = False
             self._replayed, self._needed_promise = length, _LEAST_PROMISE
+            self._plain_tokens = self._lengths.plain[-1]  # short chunks would wait for the host too
 
     def steps(self, left: int) -> int:
         """The length of the next chunk, for a text that lacks so many tokens."""
@@ -65,13 +67,14 @@ class Pacer:
         *short, full = self._lengths.plain
         is_early = self._replay and self._can_pay and (self._has_guessed_last or self._plain_tokens < full)
         most = short[-1] if is_early and len(short) > 1 else full
-        # A quarter of a chunk may run past the end, which costs less than several short ones.
-        return max(steps for steps in self._lengths.plain if steps <= most and 3 * steps <= 4 * left)
+        # Running past the end costs less than several short chunks. With no guesses, end as plain text does.
+        used = 3 / 4 if self._has_guessed else 1 / 2
+        return max(steps for steps in self._lengths.plain if steps <= most and used * steps <= left)
 
     def guessed(self, steps: int, tokens: int) -> None:
         """After a guessing chunk. One that was sent before a change of mind may change it back."""
         gain, self._has_guessed_last = tokens - self.cost * steps, True
-        self._gain += gain
+        self._gain, self._has_guessed = self._gain + gain, True
         self._balance = min(self._balance + gain, self._most_balance)
         self.wants_guesses = self._balance > 0
 

@@ -125,7 +125,7 @@ def test_a_draft_is_tried_again_however_long_it_has_failed():
 
 
 def test_a_step_that_costs_more_than_it_can_give_is_never_taken():
-    assert by_draft(0, 5, (1, 300)) == (300 / 301, [])  # the last chunk runs a step past the end
+    assert by_draft(0, 5, (1, 300)) == (300 / 305, [])  # a step, then 19 whole chunks, as without guesses
 
 
 def test_the_cost_is_measured_through_first_runs_and_hiccups():
@@ -158,5 +158,7 @@ def test_a_short_prompt_is_tried_only_once_its_text_repeats():
     speedup, guessed_at = paced(fresh[:160], 48)
     assert speedup > 0.98 and not guessed_at
     speedup, guessed_at = paced(fresh[:48] * 5, 48)
-    assert speedup > 1.7 and 48 < guessed_at[0] < 80
+    plain_steps = 1 + 2 * LENGTHS.plain[-1]  # a second chunk is under way when the first shows the copy
+    assert 48 < guessed_at[0] <= 48 + plain_steps
+    assert 192 / speedup <= plain_steps + 192 / by_lookup(fresh[:48] * 5, 2.5, 48, always=True)[0]
     assert paced(fresh, PROMPT)[1][0] == PROMPT
