@@ -159,8 +159,9 @@ class AttentionCall(Call):
                 self._attend(out)
             with routine.naming_arrays_anew(out):
                 if self.exchange:
-                    arrays = ", ".join(map(out.arrays.name, (self.sums, self.tops, self.exchange)))
-                    out.add(f"if (!Primitive::merge(w, task, mine, {arrays})) return;")
+                    sums, tops = map(out.arrays.name, (self.sums, self.tops))
+                    exchange = out.arrays.name(self.exchange)
+                    out.add(f"if (!Primitive::merge(w, task, mine, {sums}, {tops}, {exchange})) return;")
                 routine.epilogue(out)
 
     def _attend(self, out: Printer) -> None:
