@@ -33,7 +33,7 @@ class Lengths(NamedTuple):
 
 
 class Pacer:
-    """For one request. It starts by guessing, and stops once that has lost its stake.
+    """For one request. Unless its prompt says otherwise, it guesses until that has lost its stake.
 
     With `replay`, it resumes when the plain text shows that guesses would have paid. Without, it tries again
     after a pause. Either takes longer each time that guessing has lost.

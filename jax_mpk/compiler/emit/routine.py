@@ -32,6 +32,8 @@ class RoutinePrinter:
         self.memory, self.target = memory, target
         self._stage, self._awaited = stage, schedule.awaited(stage)
         self._is_fenced = any(wait.producer.kind == "fence" for wait in schedule.waits[stage])
+        in_order = sorted(stage.prologue, key=lambda phase: phase.step)
+        self._steps = {step: list(phases) for step, phases in groupby(in_order, lambda phase: phase.step)}
         self._arrays = Arrays(stage, memory)
         self._parts: list[tuple[list[str], Printer | None]] = []
 
@@ -109,18 +111,17 @@ class RoutinePrinter:
 
         The statement `meanwhile` runs while the first loads travel.
         """
-        phases = sorted((p for p in self._stage.prologue if wanted(p.step)), key=lambda phase: phase.step)
-        for step, members in groupby(phases, lambda phase: phase.step):
-            print_step(out, list(members), self.target, meanwhile * (step == phases[0].step))
-            if self._stage.call or step < phases[-1].step:
+        steps = [step for step in self._steps if wanted(step)]
+        for step in steps:
+            print_step(out, self._steps[step], self.target, meanwhile * (step == steps[0]))
+            if self._stage.call or step < steps[-1]:
                 out.add("w.sync();")
             if step == 0:
                 out.add("w.mark(kReceived);")
 
     def prologue_registers(self) -> int:
         """The most that any of its steps needs for its loads in flight."""
-        steps = groupby(sorted(self._stage.prologue, key=lambda phase: phase.step), lambda phase: phase.step)
-        loops = (plan_loops(list(members), self.target) for _, members in steps)
+        loops = (plan_loops(phases, self.target) for phases in self._steps.values())
         return max((sum(loop.registers for loop in step) for step in loops), default=0)
 
     def epilogue(self, out: Printer) -> None:

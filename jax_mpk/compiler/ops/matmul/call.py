@@ -29,7 +29,7 @@ _SLOT = Var("slot", 1 << 24)
 
 @dataclass(frozen=True)
 class ProductCall(Call):
-    """What both primitives share."""
+    """What every form of product shares."""
 
     whole: Shape  # of the stage, with the parts of a split among its groups
     parts: int
