@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,20 +21,34 @@ class Int8(NamedTuple):
         return self.values.shape
 
 
+class State(NamedTuple):
+    """What a recurrent layer keeps of each row's text, however long that is."""
+
+    inputs: jax.Array  # [rows, taps - 1, channels]: the latest that its convolution took
+    memory: Any = None  # [rows, heads, ...], in float32
+
+
 # Keys and values, each an array or an Int8. They are [B, KV, S, D], or a pool [pages, KV, page size, D].
-LayerCache = tuple[Any, Any]
+# A recurrent layer has a State instead, and a layer that keeps nothing has ().
+LayerCache = tuple[Any, ...]
 
 
-def abstract(shape: tuple[int, ...], dtype: DTypeLike, int8: bool) -> Any:
+def abstract(shape: tuple[int, ...], dtype: DTypeLike, int8: bool = False) -> Any:
     describe: Any = jax.ShapeDtypeStruct
     if int8:
         return Int8(describe(shape, jnp.int8), describe((*shape[:-1], 1), dtype))
     return describe(shape, dtype)
 
 
-def capacity_of(cache: LayerCache, pages: jax.Array | None = None) -> int:
-    """The most tokens that a row can hold."""
-    return int(cache[0].shape[2] * (1 if pages is None else pages.shape[1]))
+def capacity_of(cache: Sequence[LayerCache], pages: jax.Array | None = None) -> int:
+    """The most tokens that a row can hold in the layers that attend."""
+    slots = next((layer[0].shape[2] for layer in cache if layer and not isinstance(layer, State)), 1)
+    return int(slots * (1 if pages is None else pages.shape[1]))
+
+
+def with_rows(shapes: LayerCache, rows: int) -> LayerCache:
+    """An abstract layer cache with another number of rows or pages."""
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), shapes)
 
 
 def store(cache: Any, new: jax.Array, first_slots: jax.Array, pages: jax.Array | None) -> Any:

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from . import caches
 from .attention import LayerKind, Span, soft_cap
-from .caches import LayerCache, capacity_of
+from .caches import LayerCache, State, capacity_of
 from .experts import Routing
 from .layers import Factory, Table
 from .matrix import Matrix
@@ -23,6 +23,19 @@ from .tokenizer import Tokenizer
 
 Cache = list[LayerCache]
 MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recurrent(LayerKind):
+    """A layer that keeps a State in place of keys and values. These are its shapes for one row."""
+
+    inputs: tuple[int, int]
+    memory: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Stateless(LayerKind):
+    """A layer that looks at each token alone."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +53,22 @@ class Config:
     tied: bool  # the embedding serves as the head
     logit_cap: float | None = None
     routing: Routing | None = None  # in a mixture of experts
+    # For each layer, the layer whose keys and values it attends to. By default each has its own.
+    cache_owners: tuple[int, ...] = ()
+
+    def owner_of(self, depth: int) -> int:
+        return self.cache_owners[depth] if self.cache_owners else depth
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(kind, Recurrent) for kind in self.layers)
 
 
 class Decoder(nnx.Module):
     """A decoder-only language model. A family subclasses this in a file of its own under families/.
 
     A layer is called as ``layer(x, span, layer_cache)``, and returns the new x and the new layer cache.
+    One that borrows another's cache gets it as that layer left it, and cannot change it.
     """
 
     model_types: ClassVar[tuple[str, ...]] = ()  # the values of model_type in config.json that it serves
@@ -70,11 +93,14 @@ class Decoder(nnx.Module):
     def token_table(self) -> Table:
         raise NotImplementedError
 
-    def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        """[B, T] tokens at [B, T] positions, as the first layer's input [B, T, width]."""
+    def embed(self, tokens: jax.Array, positions: jax.Array) -> Any:
+        """[B, T] tokens at [B, T] positions, as the first layer's input [B, T, width].
+
+        It may be any pytree that the layers pass on, and that final_norm takes.
+        """
         raise NotImplementedError
 
-    def final_norm(self, x: jax.Array) -> jax.Array:
+    def final_norm(self, x: Any) -> jax.Array:
         raise NotImplementedError
 
     def __call__(
@@ -85,19 +111,22 @@ class Decoder(nnx.Module):
         With pages [B, N], the cache is a pool, and each row's slots lie in the pages that it lists.
         The caller keeps tokens within the vocabulary, and position + T within the cache.
         """
-        span = Span.causal(positions, tokens.shape[1], capacity_of(cache[0], pages), pages)
+        span = Span.causal(positions, tokens.shape[1], capacity_of(cache, pages), pages)
         return self.forward(tokens, span._replace(lengths=span.positions[:, -1] + 1), cache)
 
     def forward(self, tokens: jax.Array, span: Span, cache: Cache) -> tuple[jax.Array, Cache]:
-        """The forward pass, under any mask."""
+        """The forward pass, under any mask. A recurrent layer sees all earlier tokens, whatever the mask."""
         spans = {kind: span.seen_by(kind) for kind in dict.fromkeys(self.config.layers)}
-        x, updated = self.embed(tokens, span.positions), []
-        for layer, kind, layer_cache in zip(self.layers, self.config.layers, cache, strict=True):
-            x, layer_cache = layer(x, spans[kind], layer_cache)
-            updated.append(layer_cache)
+        x, updated = self.embed(tokens, span.positions), list[LayerCache]()
+        for depth, (layer, kind, own) in enumerate(zip(self.layers, self.config.layers, cache, strict=True)):
+            if (owner := self.config.owner_of(depth)) == depth:
+                x, own = layer(x, spans[kind], own)
+            else:
+                x, _ = layer(x, spans[kind], updated[owner])
+            updated.append(own)
         return self.logits(x), updated
 
-    def logits(self, x: jax.Array) -> jax.Array:
+    def logits(self, x: Any) -> jax.Array:
         x = self.final_norm(x)
         if self.lm_head is not None:
             logits = self.lm_head(x)
@@ -125,9 +154,21 @@ class Decoder(nnx.Module):
         tables = [child for child in vars(self).values() if isinstance(child, nnx.Embed)]
         return [table for table in tables if not (self.config.tied and table is self.token_table)]
 
-    def cache_shapes(self, batch: int, capacity: int, int8: bool = False) -> list[tuple[Any, Any]]:
-        shape = (batch, self.config.kv_heads, capacity, self.config.head_size)
-        return [(caches.abstract(shape, self.dtype, int8),) * 2 for _ in self.config.layers]
+    def kv_shape(self, depth: int) -> tuple[int, int]:
+        """The number and the size of the heads in a layer's cache."""
+        return self.config.kv_heads, self.config.head_size
+
+    def cache_shapes(self, batch: int, capacity: int, int8: bool = False) -> Cache:
+        def shapes(depth: int, kind: LayerKind) -> LayerCache:
+            if isinstance(kind, Stateless) or self.config.owner_of(depth) != depth:
+                return ()
+            if isinstance(kind, Recurrent):
+                memory = kind.memory and caches.abstract((batch, *kind.memory), jnp.float32)
+                return State(caches.abstract((batch, *kind.inputs), self.dtype), memory)
+            heads, size = self.kv_shape(depth)
+            return (caches.abstract((batch, heads, capacity, size), self.dtype, int8),) * 2
+
+        return [shapes(depth, kind) for depth, kind in enumerate(self.config.layers)]
 
     def empty_cache(self, batch: int, capacity: int, int8: bool = False) -> Cache:
         """For a pool, batch is the number of pages and capacity is their size."""

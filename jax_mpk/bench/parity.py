@@ -47,7 +47,7 @@ class Reference:
         controls: Controls,
         layout: Layout,
     ) -> None:
-        span = self._span = _span(layout, positions, capacity_of(cache[0], layout.pages))
+        span = self._span = _span(layout, positions, capacity_of(cache, layout.pages))
         self._written, self._logits = _run(model, cache, tokens, span, jnp.dtype(jnp.float32))
         self._allowed = logit_error = FLOAT32_TOLERANCE
         if model.dtype != jnp.float32:
@@ -63,7 +63,9 @@ class Reference:
 
         Of a tree only the root's slot is checked, since the loop's later steps overwrite the others.
         """
-        error = relative_error(np.array([_slot(layer, self._span) for layer in cache]), self._written)
+        error = relative_error(
+            np.concatenate([_slot(layer, self._span) for layer in cache if layer]), self._written
+        )
         if not (error <= self._allowed and np.isfinite(self._written).all()):
             raise ParityError(
                 f"The new keys and values are {error:.2g} from XLA's float32 result, "
@@ -81,25 +83,31 @@ def _run(
     model: Decoder, cache: Cache, tokens: jax.Array, span: Span, dtype: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     with full_precision(dtype):
-        x, written = _embed(model, tokens, span, dtype), []
-        for layer, kind, layer_cache in zip(model.layers, model.config.layers, cache, strict=True):
-            x, slot = _layer(layer, x, span, layer_cache, kind)
-            written.append(np.asarray(slot))
-        return np.array(written), np.asarray(_logits(model, x))
+        x, written, config = _embed(model, tokens, span, dtype), [], model.config
+        lenders = {config.owner_of(depth) for depth, own in enumerate(cache) if not own}
+        updated = list(cache)
+        for depth, (layer, kind) in enumerate(zip(model.layers, config.layers, strict=True)):
+            x, new = _layer(layer, x, span, updated[config.owner_of(depth)], kind, dtype)
+            if cache[depth]:
+                written.append(np.asarray(_slot(new, span)))
+            if depth in lenders:
+                updated[depth] = new
+        return np.concatenate(written), np.asarray(_logits(model, x, dtype))
 
 
 def _cast(tree: Any, dtype: Any) -> Any:
-    """Quantised values, of one byte each, stay as they are."""
-    return jax.tree.map(
-        lambda array: array if array.dtype.itemsize == 1 else array.astype(dtype), unpack(tree)
-    )
+    """Quantised values stay as they are, and so does what a narrow model keeps in float32."""
+
+    def cast(array: jax.Array) -> jax.Array:
+        return array.astype(dtype) if array.dtype in (jnp.bfloat16, jnp.float16) else array
+
+    return jax.tree.map(cast, unpack(tree))
 
 
 def _written_slot(cache: LayerCache, span: Span) -> jax.Array:
     rows = jnp.arange(len(span.first_slots))
-    return jnp.stack([read(part, span.pages)[rows, :, span.first_slots] for part in cache]).astype(
-        jnp.float32
-    )
+    slots = [read(part, span.pages)[rows, :, span.first_slots].ravel() for part in cache]
+    return jnp.concatenate(slots).astype(jnp.float32)
 
 
 _slot, _candidates = quick_jit(_written_slot), quick_jit(candidates)
@@ -107,19 +115,18 @@ _span = quick_jit(Layout.span, static_argnums=2)
 
 
 @partial(quick_jit, static_argnums=3)
-def _embed(model: Decoder, tokens: jax.Array, span: Span, dtype: Any) -> jax.Array:
+def _embed(model: Decoder, tokens: jax.Array, span: Span, dtype: Any) -> Any:
     return _cast(model, dtype).embed(tokens.reshape(span.positions.shape), span.positions)
 
 
-@partial(quick_jit, static_argnums=4)
+@partial(quick_jit, static_argnums=(4, 5))
 def _layer(
-    layer: Any, x: jax.Array, span: Span, cache: LayerCache, kind: LayerKind
-) -> tuple[jax.Array, jax.Array]:
-    x, cache = _cast(layer, x.dtype)(x, span.seen_by(kind), _cast(cache, x.dtype))
-    return x, _written_slot(cache, span)
+    layer: Any, x: Any, span: Span, cache: LayerCache, kind: LayerKind, dtype: Any
+) -> tuple[Any, LayerCache]:
+    return _cast(layer, dtype)(x, span.seen_by(kind), _cast(cache, dtype))
 
 
-@quick_jit
-def _logits(model: Decoder, x: jax.Array) -> jax.Array:
+@partial(quick_jit, static_argnums=2)
+def _logits(model: Decoder, x: Any, dtype: Any) -> jax.Array:
     """[B * T, V]."""
-    return _cast(model, x.dtype).logits(x).reshape(-1, model.config.vocabulary).astype(jnp.float32)
+    return _cast(model, dtype).logits(x).reshape(-1, model.config.vocabulary).astype(jnp.float32)

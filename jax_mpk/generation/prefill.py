@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mpk.models import Decoder, LayerKind, Span
+from jax_mpk.models.caches import capacity_of
 from jax_mpk.models.flash import Chunk, History, history_before
 
 from .pages import BLANK
@@ -108,27 +109,28 @@ class Prefill:
 
     def __init__(self, structure: Any, weights: Weights, pool: Any, width: int) -> None:
         self._structure, self._weights, self._pool, self._width = structure, weights, pool, width
-        self._page_size, self._dtype = pool[0][0].shape[2], pool[0][0].dtype
+        self._page_size, self._dtype = capacity_of(pool), jax.tree.leaves(pool)[0].dtype
         self._compiled: dict[tuple[int, History], dict[int, jax.stages.Compiled]] = {}
         self._programs: list[Callable[..., Any]] = [self._run_whole]
         self._calls = [_Call(0, list(range(len(weights))), slice(None))]
         model = structure.unflatten(range(len(weights)))
         if isinstance(model, Decoder) and type(model).forward is Decoder.forward:
-            self._cut_into_stretches(model)
+            # Layers after the last that stores anything serve only the logits, which prefill does not need.
+            depth = max(at for at, cache in enumerate(pool) if cache) + 1
+            if all(model.config.owner_of(at) == at for at in range(depth)):
+                self._cut_into_stretches(model, depth)
 
-    def _cut_into_stretches(self, numbered: Decoder) -> None:
+    def _cut_into_stretches(self, numbered: Decoder, depth: int) -> None:
         layers, count = list(numbered.layers), 1 if jax.default_backend() == "cpu" else _GPU_STRETCH
         self._outside_layers = sorted({*range(len(self._weights))} - {*jax.tree.leaves(layers)})
         stretches: dict[_Stretch, int] = {}
         self._calls = []
-        for first in range(0, len(layers), count):
-            own = slice(first, first + count)
+        for first in range(0, depth, count):
+            own = slice(first, min(first + count, depth))
             leaves, nesting = jax.tree.flatten(layers[own])
             leaves += self._outside_layers if first == 0 else []
             shapes = tuple(self._weights[at] for at in leaves), tuple(self._pool[own])
-            stretch = _Stretch(
-                nesting, numbered.config.layers[own], *shapes, first == 0, own.stop >= len(layers)
-            )
+            stretch = _Stretch(nesting, numbered.config.layers[own], *shapes, first == 0, own.stop == depth)
             self._calls.append(_Call(stretches.setdefault(stretch, len(stretches)), leaves, own))
         self._programs = [partial(self._run_stretch, stretch) for stretch in stretches]
 
@@ -163,10 +165,10 @@ class Prefill:
         chunk[-size:] = text[start + count - 1]
         chunk[-size:][:count] = text[start : start + count]
         carried: Any = chunk
-        compiled, updated = self._compiled[size, history_before(start)], []
+        compiled, updated = self._compiled[size, history_before(start)], list(pool)
         for program, leaves, layers in self._calls:
-            caches, carried = compiled[program]([weights[at] for at in leaves], pool[layers], carried)
-            updated += caches
+            own = [weights[at] for at in leaves]
+            updated[layers], carried = compiled[program](own, pool[layers], carried)
         carried.copy_to_host_async()
         return updated, carried
 

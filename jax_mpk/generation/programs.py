@@ -44,6 +44,7 @@ class ModelShape:
         self.weights: list[Any] = [jax.ShapeDtypeStruct(*kind) for kind in types]
         self.model = structure.unflatten(self.weights)
         self.token_bytes = size_in_bytes(self.pool(1, 1))
+        self._cache_bytes = cache_bytes(self.model) if isinstance(self.model, Decoder) else None
         self._weight_bytes = functools.cache(self._read_of_weights)
 
     @staticmethod
@@ -62,6 +63,8 @@ class ModelShape:
         def is_pair(cache: Any) -> bool:
             return isinstance(cache, tuple | list) and len(cache) == 2 and all(map(is_pool, cache))
 
+        if isinstance(self.model, Decoder):
+            return [cache if isinstance(cache, tuple) else tuple(cache) for cache in pool]
         if not (isinstance(pool, tuple | list) and pool and all(map(is_pair, pool))):
             raise ValueError(
                 "empty_cache(pages, page_size) must give a list with each layer's keys and values, "
@@ -70,10 +73,10 @@ class ModelShape:
         return [tuple(cache) for cache in pool]
 
     def bytes_per_step(self, positions: list[int], tokens: int = 1) -> float:
-        if not isinstance(self.model, Decoder):
+        if self._cache_bytes is None:
             return self._weight_bytes(1) + sum(positions) * self.token_bytes
         mean = sum(positions) / len(positions)
-        caches = len(positions) * cache_bytes(self.model.config, self.token_bytes, mean, tokens)
+        caches = len(positions) * self._cache_bytes(mean, tokens)
         return self._weight_bytes(len(positions) * tokens) + caches
 
     def _read_of_weights(self, fed: int) -> float:

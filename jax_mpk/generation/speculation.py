@@ -53,6 +53,11 @@ class Speculation:
         require_tree(model, size)
         if draft is not None:
             _require_same_tokens(model, draft)
+            if draft.config.is_recurrent:
+                raise ValueError(
+                    "A draft model with recurrent layers is not supported, since its state cannot take back "
+                    "a wrong guess: use one with attention alone."
+                )
         return Speculation(draft, size, None if cost is None else float(cost))
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +14,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jax_mpk
-from jax_mpk.models import Cache, Config, Decoder, Span
+from jax_mpk.models import Cache, Decoder, Span
+from jax_mpk.models.caches import State as LayerState
+from jax_mpk.models.caches import capacity_of
 from jax_mpk.models.experts import Experts
 from jax_mpk.models.memory import size_in_bytes
 
@@ -56,6 +60,11 @@ def require_tree(model: Any, size: int) -> None:
         raise ValueError(f"A step takes 1 to {MAX_TREE_SIZE} tokens a row, not {size}.")
     if size > 1 and not isinstance(model, Decoder):
         raise TypeError(f"Speculation needs a model from jax_mpk.load, not {type(model).__name__}.")
+    if size > 1 and model.config.is_recurrent:
+        raise ValueError(
+            "Speculation is not supported for a model with recurrent layers, whose state cannot take back "
+            "a wrong guess: feed one token a step."
+        )
     # A window is counted in slots, which within a tree are not positions.
     if size > 1 and (window := min(kind.window or size for kind in model.config.layers)) < size:
         raise ValueError(
@@ -77,7 +86,7 @@ def logits_of(
 ) -> tuple[jax.Array, Any]:
     """Feeds tokens to a model that jax.tree.flatten took apart. Gives logits [B, T, V] and the new cache."""
     leaves, nesting = jax.tree.flatten(cache)
-    span = layout.span(positions, leaves[0].shape[2] * (1 if layout.pages is None else layout.pages.shape[1]))
+    span = layout.span(positions, capacity_of(cache, layout.pages))
     with full_precision(leaves[0].dtype):
         logits, cache = structure.unflatten(weights).forward(tokens.reshape(len(tokens), -1), span, cache)
     return logits, jax.tree.unflatten(nesting, jax.tree.leaves(cache))
@@ -142,10 +151,8 @@ def bytes_per_step(
     model: Decoder, batch: int, position: float, tokens: int = 1, int8_cache: bool = False
 ) -> int:
     """What a step must read: the visible cache, and the weights less unused table rows and experts."""
-    token_bytes = size_in_bytes(model.cache_shapes(1, 1, int8_cache))
-    return round(
-        weight_bytes(model, batch * tokens) + batch * cache_bytes(model.config, token_bytes, position, tokens)
-    )
+    row_bytes = cache_bytes(model, int8_cache)(position, tokens)
+    return round(weight_bytes(model, batch * tokens) + batch * row_bytes)
 
 
 def weight_bytes(model: Decoder, fed: int) -> float:
@@ -158,7 +165,16 @@ def weight_bytes(model: Decoder, fed: int) -> float:
     return weights
 
 
-def cache_bytes(config: Config, token_bytes: int, position: float, tokens: int) -> float:
-    """For one row, where a token takes token_bytes in all layers together."""
-    slots = sum(min(position + 1, kind.window or position + 1) + tokens - 1 for kind in config.layers)
-    return slots * token_bytes / len(config.layers)
+def cache_bytes(model: Decoder, int8: bool = False) -> Callable[[float, int], float]:
+    """What one row reads of its cache, by its position and the tokens that it feeds."""
+    shapes, state_bytes, token_bytes = model.cache_shapes(1, 1, int8), 0, Counter[float]()
+    for depth, kind in enumerate(model.config.layers):
+        cache = shapes[model.config.owner_of(depth)]
+        if isinstance(cache, LayerState):
+            state_bytes += size_in_bytes(cache)
+        else:
+            token_bytes[kind.window or math.inf] += size_in_bytes(cache)
+    return lambda position, tokens: (
+        state_bytes
+        + sum(size * (min(position + 1, window) + tokens - 1) for window, size in token_bytes.items())
+    )
