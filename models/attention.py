@@ -33,6 +33,8 @@ class Span(NamedTuple):
     lengths: jax.Array | None = None  # [B]: of the whole prompts that are being read, for dynamic rope
     chunk: Chunk | None = None  # where one row reads a prompt into a pool. `visible` is then not used
     window: int | None = None  # the one that `visible` has been narrowed to
+    seats: jax.Array | None = None  # [B]: each row's place in recurrent layers' state; by default its number
+    window_pages: jax.Array | None = None  # [B, N]: windowed layers' pages, if they have a pool of their own
 
     @staticmethod
     def causal(first_slots: jax.Array, count: int, capacity: int, pages: jax.Array | None = None) -> Span:
@@ -46,7 +48,8 @@ class Span(NamedTuple):
         if window is not None:
             visible &= jnp.arange(capacity) > self.positions[:, :, None] - window
         cos_sin = kind.rotary.cos_sin(self.positions, self.lengths) if kind.rotary else None
-        return self._replace(visible=visible, cos_sin=cos_sin, window=window)
+        pages = self.pages if kind.window is None or self.window_pages is None else self.window_pages
+        return self._replace(pages=pages, visible=visible, cos_sin=cos_sin, window=window)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
@@ -61,26 +64,67 @@ def attend(
     cache: LayerCache,
     scale: float,
     cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> tuple[jax.Array, LayerCache]:
-    """Stores keys and values [B, T, KV, D], then attends with queries [B, T, H, D]. Gives [B, T, H * D]."""
-    batch, count, kv_heads, head_size = keys.shape
+    """Stores keys and values [B, T, KV, D], then attends with queries [B, T, H, D]. Gives [B, T, H * D].
+
+    sinks [H] are one more score in each head's softmax, which has no value.
+    """
     if span.cos_sin is not None:
         queries, keys = rotate(queries, *span.cos_sin), rotate(keys, *span.cos_sin)
     if (chunk := span.chunk) is not None:
         assert span.pages is not None
         own, pages, start = (keys[0], values[0]), span.pages[0], span.first_slots[0]
         cache = tuple(store_chunk(*pair, start, chunk.length, pages) for pair in zip(cache, own, strict=True))
-        capped = None if cap is None else partial(soft_cap, cap=cap)
-        mixed = attend_chunk(queries[0], own, cache, pages, start, chunk, scale, span.window, capped)
-        return mixed.reshape(1, count, -1), cache
+        return _attend_chunk(queries, own, span, cache, scale, cap, sinks), cache
     cache = (
         store(cache[0], keys, span.first_slots, span.pages),
         store(cache[1], values, span.first_slots, span.pages),
     )
-    keys, values = (read(stored, span.pages) for stored in cache)
+    return _attend_slots(queries, span, cache, scale, cap, sinks), cache
 
-    groups = queries.reshape(batch, count, kv_heads, -1, head_size)
+
+def attend_shared(queries: jax.Array, span: Span, cache: LayerCache, scale: float) -> jax.Array:
+    """Attends over a cache in which another layer has already stored these tokens."""
+    if span.cos_sin is not None:
+        queries = rotate(queries, *span.cos_sin)
+    if span.chunk is not None:
+        return _attend_chunk(queries, None, span, cache, scale, None, None)
+    return _attend_slots(queries, span, cache, scale, None, None)
+
+
+def _attend_chunk(
+    queries: jax.Array,
+    own: tuple[jax.Array, jax.Array] | None,
+    span: Span,
+    cache: LayerCache,
+    scale: float,
+    cap: float | None,
+    sinks: jax.Array | None,
+) -> jax.Array:
+    assert span.pages is not None and span.chunk is not None
+    pages, start, capped = span.pages[0], span.first_slots[0], partial(soft_cap, cap=cap) if cap else None
+    mixed = attend_chunk(queries[0], own, cache, pages, start, span.chunk, scale, span.window, capped, sinks)
+    return mixed.reshape(1, len(mixed), -1)
+
+
+def _attend_slots(
+    queries: jax.Array,
+    span: Span,
+    cache: LayerCache,
+    scale: float,
+    cap: float | None,
+    sinks: jax.Array | None,
+) -> jax.Array:
+    keys, values = (read(stored, span.pages) for stored in cache)
+    batch, count, _, head_size = queries.shape
+    groups = queries.reshape(batch, count, keys.shape[1], -1, head_size)
     scores = jnp.einsum("btkgd,bksd->bktgs", groups, keys, preferred_element_type=jnp.float32)
     scores = jnp.where(span.visible[:, None, :, None], soft_cap(scores * scale, cap), -1e30)
-    mixed = jnp.einsum("bktgs,bksd->btkgd", jax.nn.softmax(scores).astype(values.dtype), values)
-    return mixed.reshape(batch, count, -1), cache
+    if sinks is None:
+        shares = jax.nn.softmax(scores)
+    else:
+        sinks = sinks.astype(jnp.float32).reshape(keys.shape[1], 1, -1, 1)
+        sinks = jnp.broadcast_to(sinks, (*scores.shape[:-1], 1))
+        shares = jax.nn.softmax(jnp.concatenate([scores, sinks], -1))[..., :-1]
+    return jnp.einsum("bktgs,bksd->btkgd", shares.astype(values.dtype), values).reshape(batch, count, -1)

@@ -63,7 +63,7 @@ def load(
     generation = files.settings("generation_config.json")
     stop_tokens = _stop_tokens(generation, settings, tokenizer, config.vocabulary)
 
-    named = weights.strip_prefix(model, list_tensors(files))
+    named = weights.strip_prefix(model, family.arrange(list_tensors(files), config))
     files.warn_of_hub_failure()
     if chosen is None:
         largest = max(named.values(), key=lambda tensor: math.prod(tensor.shape), default=None)

@@ -89,6 +89,11 @@ class Decoder(nnx.Module):
     def read_config(cls, settings: Settings) -> Config:
         raise NotImplementedError
 
+    @classmethod
+    def arrange(cls, stored: dict[str, Any], config: Config) -> dict[str, Any]:
+        """A checkpoint's tensors by their keys, renamed or rearranged to suit the model."""
+        return stored
+
     @property
     def token_table(self) -> Table:
         raise NotImplementedError

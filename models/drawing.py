@@ -13,6 +13,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from .decoder import Cache, Decoder
+from .layers import Bare
 from .matrix import Matrix
 from .quantisation import LARGEST
 
@@ -54,6 +55,8 @@ def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0, int8:
 
 def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[float, float]:
     """A parameter's mean and standard deviation."""
+    if isinstance(parameter := getattr(module, role), Bare):
+        return getattr(parameter, "typical", 0.0), 0.1
     if role in ("scale", "bias"):
         return float(role == "scale"), 0.1
     if not isinstance(module, Matrix) or module.quantize is None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,14 @@ from .layers import ACTIVATIONS, Factory
 from .matrix import Matrix
 from .memory import map_in_place, size_in_bytes
 
+MOST_EXPERTS = 4096
 _MOST_DECODED_TOKENS = 16  # of a row; more are a prompt
 _SMALLEST_TILE, _LARGEST_TILE = 4, 512
 _GATHERED_BYTES = 256 << 20  # of experts' weights at a time
+
+
+# Multiplies by each token's experts in a stack, and adds their rows of a bias [experts, out] if given one.
+Project = Callable[..., jax.Array]
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,12 @@ class Routing:
     width: int  # of an expert's hidden layer
     normalised: bool  # the chosen experts' shares are scaled to sum to one
     dense_layers: frozenset[int] = frozenset()  # these keep an ordinary MLP
+    gated: bool = True  # or else an expert has no gate_proj
+
+    def choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The shares and the numbers of each token's experts."""
+        best, chosen = jax.lax.top_k(logits if self.normalised else jax.nn.softmax(logits), self.chosen)
+        return jax.nn.softmax(best) if self.normalised else best, chosen
 
     def share_read(self, tokens: int) -> float:
         """The part of a layer's experts that so many tokens are expected to choose, if they choose evenly."""
@@ -31,23 +44,47 @@ class Routing:
 
 
 class Experts(nnx.Module):
-    """Gated MLPs, each matrix stacked as [experts, out, in]."""
+    """MLPs, each matrix stacked as [experts, out, in]."""
 
     def __init__(self, routing: Routing, width: int, activation: str, make: Factory) -> None:
         self.activation = activation
-        self.gate_proj = make.stack(routing.experts, width, routing.width)
+        self.gate_proj = make.stack(routing.experts, width, routing.width) if routing.gated else None
         self.up_proj = make.stack(routing.experts, width, routing.width)
         self.down_proj = make.stack(routing.experts, routing.width, width)
+
+    def compute(self, project: Project, x: jax.Array) -> jax.Array:
+        """What an expert does to x. A family with another formula overrides this."""
+        if self.gate_proj is None:
+            return project(self.down_proj, ACTIVATIONS[self.activation](project(self.up_proj, x)))
+        gate, up = project(self.gate_proj, x), project(self.up_proj, x)
+        return project(self.down_proj, ACTIVATIONS[self.activation](gate) * up)
+
+    def mix(self, x: jax.Array, shares: jax.Array, chosen: jax.Array) -> jax.Array:
+        """For x [B, T, width], the sum of the chosen experts' [B * T, K] results, each times its share."""
+        rows = x.reshape(-1, x.shape[-1])
+        if chosen.size <= self.down_proj.shape[0]:
+            results = self(rows, chosen)
+        elif x.shape[-2] > _MOST_DECODED_TOKENS:
+            results = self.by_expert(rows, chosen)
+        else:  # gathering would read more than all the experts
+            results = jnp.take_along_axis(self(rows, None), chosen[..., None], 1, mode="clip")
+        return (results * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape)
 
     def __call__(self, x: jax.Array, chosen: jax.Array | None) -> jax.Array:
         """For tokens [N, width], the results [N, K, width] of the chosen experts [N, K], or of them all."""
         weight = "koi" if chosen is None else "nkoi"
-        gate, up = (each.multiply(f"ni,{weight}->nko", x, chosen) for each in (self.gate_proj, self.up_proj))
-        return self.down_proj.multiply(f"nki,{weight}->nko", ACTIVATIONS[self.activation](gate) * up, chosen)
+
+        def project(stack: Matrix, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+            y = stack.multiply(f"{'ni' if x.ndim == 2 else 'nki'},{weight}->nko", x, chosen)
+            if bias is None:
+                return y
+            return y + (bias if chosen is None else jnp.take(bias, chosen, 0, mode="clip"))
+
+        return self.compute(project, x)
 
     def by_expert(self, x: jax.Array, chosen: jax.Array) -> jax.Array:
         """The same for many tokens. They are sorted into tiles, each of which meets one expert."""
-        choices, experts = chosen.ravel(), self.gate_proj.shape[0]
+        choices, experts = chosen.ravel(), self.down_proj.shape[0]
         tile = min(max(1 << (len(choices) // experts).bit_length() >> 1, _SMALLEST_TILE), _LARGEST_TILE)
         tiles = min(len(choices), len(choices) // tile + experts)  # each expert's last may be nearly empty
         at_once = min(tiles, max(1, _GATHERED_BYTES * experts // size_in_bytes(self)))
@@ -66,32 +103,38 @@ class Experts(nnx.Module):
 
         def run(number: jax.Array, rows: jax.Array) -> jax.Array:
             owner = owners.reshape(rounds, at_once)[number]
-            gate, up = (each.multiply("tni,toi->tno", rows, owner) for each in (self.gate_proj, self.up_proj))
-            return self.down_proj.multiply("tni,toi->tno", ACTIVATIONS[self.activation](gate) * up, owner)
+
+            def project(stack: Matrix, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+                y = stack.multiply("tni,toi->tno", x, owner)
+                return y if bias is None else y + jnp.take(bias, owner, 0, mode="clip")[:, None]
+
+            return self.compute(project, rows)
 
         results = map_in_place(run, x[tokens.reshape(rounds, at_once, tile)])
         return results.reshape(-1, x.shape[-1])[places].reshape(*chosen.shape, -1)
 
 
+class Router(Matrix):
+    """Scores the experts. It is small and sensitive, so it is never quantised."""
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """For x [B, T, width], float32 [B * T, experts]."""
+        rows = x.reshape(-1, x.shape[-1])
+        logits = jnp.einsum("ni,ei->ne", rows, self.weight[...], preferred_element_type=jnp.float32)
+        return logits if self.bias is None else logits + self.bias[...]
+
+
 class Mixture(nnx.Module):
+    experts_class: ClassVar[type[Experts]] = Experts
+
     def __init__(self, routing: Routing, width: int, activation: str, make: Factory) -> None:
         self.routing = routing
-        self.gate = Matrix((routing.experts, width), make.dtype)  # small and sensitive, so never quantised
-        self.experts = Experts(routing, width, activation, make)
+        self.gate = Router((routing.experts, width), make.dtype)
+        self.experts = self.experts_class(routing, width, activation, make)
+
+    def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For x [B, T, width], the shares and the numbers of the chosen experts, each [B * T, K]."""
+        return self.routing.choose(self.gate.logits(x))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        routing, rows = self.routing, x.reshape(-1, x.shape[-1])
-        logits = jnp.einsum("ni,ei->ne", rows, self.gate.weight[...], preferred_element_type=jnp.float32)
-        if routing.normalised:
-            best, chosen = jax.lax.top_k(logits, routing.chosen)
-            shares = jax.nn.softmax(best)
-        else:
-            shares, chosen = jax.lax.top_k(jax.nn.softmax(logits), routing.chosen)
-
-        if chosen.size <= routing.experts:
-            results = self.experts(rows, chosen)
-        elif x.shape[-2] > _MOST_DECODED_TOKENS:
-            results = self.experts.by_expert(rows, chosen)
-        else:  # gathering would read more than all the experts
-            results = jnp.take_along_axis(self.experts(rows, None), chosen[..., None], 1, mode="clip")
-        return (results * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape)
+        return self.experts.mix(x, *self.route(x))

@@ -39,7 +39,7 @@ def history_before(start: int) -> History:
 
 def attend_chunk(
     queries: jax.Array,
-    own: tuple[jax.Array, jax.Array],
+    own: tuple[jax.Array, jax.Array] | None,
     cache: LayerCache,
     pages: jax.Array,
     start: jax.Array,
@@ -47,13 +47,16 @@ def attend_chunk(
     scale: float,
     window: int | None,
     cap: Callable[[jax.Array], jax.Array] | None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
     """For queries [T, H, D] from slot start on. Their own keys and values [T, KV, D] are in the pool."""
     size = queries.shape[-1]
     fits = size <= chunk.widest_fused_head and size % 8 == 0 and queries.dtype.itemsize == 2
-    if fits and cap is None and (window is None or chunk.history == "none"):
-        return _fused(queries, own, cache, pages, start, chunk.history, scale, window)
-    return _blockwise(queries, cache, pages, start, start + chunk.length, scale, window, cap)
+    if fits and own is not None and cap is None and (window is None or chunk.history == "none"):
+        mixed, total = _fused(queries, own, cache, pages, start, chunk.history, scale, window)
+        kept = mixed if sinks is None else mixed * jax.nn.sigmoid(total - sinks)[..., None]
+        return kept.astype(queries.dtype)
+    return _blockwise(queries, cache, pages, start, start + chunk.length, scale, window, cap, sinks)
 
 
 def _block_of(cache: LayerCache, pages: jax.Array, number: jax.Array | int, count: int) -> list[jax.Array]:
@@ -71,7 +74,7 @@ def _fused(
     history: History,
     scale: float,
     window: int | None,
-) -> jax.Array:
+) -> Part:
     """cuDNN's causal mask starts at the first key, so the chunk and what precedes it are attended apart."""
 
     def flash(keys: jax.Array, values: jax.Array, **mask: object) -> Part:
@@ -82,7 +85,7 @@ def _fused(
     window = window if window is not None and window < len(queries) else None
     part = flash(*own, mask_type=cudnn.MaskType.CAUSAL, sliding_window_length=window)
     if history == "none":
-        return part[0]
+        return part
     page_size = cache[0].shape[2]
     count = min(len(pages), -(-FUSED_BLOCK // page_size))
     slots = count * page_size
@@ -97,9 +100,9 @@ def _fused(
         return part[0] * (1 - share) + mixed * share, jnp.logaddexp(part[1], total)
 
     if history == "one block":
-        return with_block(0, part)[0].astype(queries.dtype)
+        return with_block(0, part)
     wide = part[0].astype(jnp.float32), part[1]
-    return jax.lax.fori_loop(0, -(-start // slots), with_block, wide)[0].astype(queries.dtype)
+    return jax.lax.fori_loop(0, -(-start // slots), with_block, wide)
 
 
 def _blockwise(
@@ -111,6 +114,7 @@ def _blockwise(
     scale: float,
     window: int | None,
     cap: Callable[[jax.Array], jax.Array] | None,
+    sinks: jax.Array | None,
 ) -> jax.Array:
     """An online softmax in plain XLA, over the blocks of keys that each block of queries can see."""
     tokens, heads, size = queries.shape
@@ -139,6 +143,8 @@ def _blockwise(
         oldest = 0 if window is None else jnp.maximum(first - window + 1, 0) // slots
         newest = jnp.where(first < end, -(-jnp.minimum(first + rows, end) // slots), 0)
         top = jnp.full((*groups.shape[:-1], 1), _HIDDEN, jnp.float32)
+        if sinks is not None:  # a first key, with no value
+            top = jnp.broadcast_to(sinks.astype(jnp.float32).reshape(kv_heads, 1, -1, 1), top.shape)
         empty = top, jnp.ones_like(top), jnp.zeros(groups.shape, jnp.float32)  # padding may see no key
         _, total, mixed = jax.lax.fori_loop(oldest, newest, add_keys, empty)
         return (mixed / total).astype(queries.dtype).swapaxes(0, 1).reshape(rows, heads, size)

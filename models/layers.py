@@ -19,11 +19,19 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
     "gelu_fast": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
 }
+
+
+class Bare(nnx.Param):
+    """A parameter that checkpoints hold under its attribute's name, with no ".weight" after it.
+
+    Random weights are drawn around `typical`, as in ``Bare(jnp.ones(8), typical=1.0)``, or else around 0.
+    """
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,17 @@ def look_up(table: Table, rows: jax.Array) -> jax.Array:
     return jnp.take(table.embedding[...], rows, axis=0, mode="clip")
 
 
+def scaled(x: jax.Array, factor: float | jax.Array) -> jax.Array:
+    """x times a factor that is not first rounded to x's dtype."""
+    return (x.astype(jnp.float32) * factor).astype(x.dtype)
+
+
+def normalise(x: jax.Array, epsilon: float) -> jax.Array:
+    """x over the root mean square of its last axis, in float32."""
+    wide = x.astype(jnp.float32)
+    return wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon)
+
+
 class RMSNorm(nnx.Module):
     """Multiplies by offset + scale after normalising. Gemma stores its scales less one."""
 
@@ -64,8 +83,7 @@ class RMSNorm(nnx.Module):
         self.offset = offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide, scale = x.astype(jnp.float32), self.scale[...].astype(jnp.float32)
-        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
+        unit, scale = normalise(x, self.epsilon), self.scale[...].astype(jnp.float32)
         return (unit * (scale + self.offset if self.offset else scale)).astype(x.dtype)
 
 

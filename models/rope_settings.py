@@ -36,19 +36,34 @@ def read_rope(settings: Settings, layer_type: str) -> Settings:
         original_max_position_embeddings=settings.integer("original_max_position_embeddings", longest)
     )
     trained = rope.integer("original_max_position_embeddings")
-    return rope.over(factor=longest / trained) if kind == "yarn" and trained_is_given else rope
+    return rope.over(factor=longest / trained) if kind in ("yarn", "longrope") and trained_is_given else rope
 
 
 def scaled_context(settings: Settings, layer_type: str) -> int:
     """The most tokens in a sequence. Those who add a scaling seldom raise max_position_embeddings too."""
     rope, longest = read_rope(settings, layer_type), settings.integer("max_position_embeddings")
     kind = rope.values["rope_type"]
-    if kind == "default":
+    if kind in ("default", "longrope", "proportional"):
         return longest
     trained = rope.integer("original_max_position_embeddings")
     if kind == "llama3" and longest > trained:  # Llama 3.2's factor reaches further than it was trained
         return longest
     return max(longest, int(min(trained * rope.number("factor"), 2**31 - 1)))
+
+
+def with_unscaled_windows(settings: Settings, full_base: float, windowed_base: float) -> Settings:
+    """Keeps a single scaling from the windowed layers, by spelling it as transformers 5 does."""
+    saved, added = (settings.section(key) for key in ("rope_parameters", "rope_scaling"))
+    saved, added = (
+        each if is_by_layer_type(each) else Settings({"full_attention": each.values}, each.source)
+        for each in (saved, added)
+    )
+    by_type = {
+        name: {**saved.section(name).values, "rope_theta": saved.section(name).number("rope_theta", base)}
+        for name, base in zip(LAYER_TYPES, (full_base, windowed_base), strict=True)
+    }
+    spelled = {"rope_parameters": {**saved.values, **by_type}, "rope_scaling": added.values}
+    return Settings({**settings.values, **spelled}, settings.source)
 
 
 def is_by_layer_type(section: Settings) -> bool:
@@ -69,6 +84,8 @@ def _for_layer(settings: Settings, key: str, layer_type: str) -> Settings:
 def _type_of(rope: Settings) -> Any:
     """An edited file can hold both keys, one of them a default left from before."""
     named = [rope.values[key] for key in _TYPE_KEYS if key in rope]
+    if "long_factor" in rope:  # the first Phi-3 checkpoints have other names for it
+        named = ["longrope" if name in ("su", "yarn") else name for name in named]
     if not named and "factor" in rope:
         rope.refuse("rope_type", "the name of the scaling that factor is for")
     scalings = [name for name in named if name != "default"] or ["default"]

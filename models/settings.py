@@ -15,6 +15,10 @@ def _is_whole(value: object) -> bool:
     return type(value) is int or (type(value) is float and value.is_integer())
 
 
+def _is_positive(value: Any) -> bool:
+    return type(value) in (int, float) and 0 < value < math.inf
+
+
 class Settings:
     """A JSON object whose getters name the file and the key when a value is missing or wrong.
 
@@ -31,6 +35,9 @@ class Settings:
     def over(self, **defaults: Any) -> Settings:
         """These settings, with defaults for the keys that they leave out. An explicit null stays."""
         return Settings({**defaults, **self.values}, self.source)
+
+    def changed(self, **values: Any) -> Settings:
+        return Settings({**self.values, **values}, self.source)
 
     def refuse(self, key: str, expected: str) -> NoReturn:
         if key not in self:
@@ -49,7 +56,7 @@ class Settings:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self._get(key, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if not _is_positive(value):
             self.refuse(key, "a positive number")
         return float(value)
 
@@ -73,6 +80,21 @@ class Settings:
         if not isinstance(value, dict):
             self.refuse(key, "a JSON object")
         return Settings(value, f"{key} in {self.source}")
+
+    def text_model(self) -> Settings:
+        """The text model's settings, where these describe one that also takes images or sound."""
+        if "text_config" not in self:
+            return self
+        text = self.section("text_config")
+        if "tie_word_embeddings" in self:  # the head belongs to the whole model
+            return text.changed(tie_word_embeddings=self.flag("tie_word_embeddings"))
+        return text
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        value = self._get(key, None)
+        if not isinstance(value, list) or len(value) != count or not all(map(_is_positive, value)):
+            self.refuse(key, f"a list of {count} positive numbers")
+        return tuple(map(float, value))
 
     def integers(self, key: str, expected: str = "a list of whole numbers") -> tuple[int, ...]:
         value = self._get(key, [])

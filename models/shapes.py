@@ -36,6 +36,19 @@ def _llama3(*sizes: int, tied: bool, factor: int) -> dict[str, Any]:
     return _shape("llama", *sizes, 128_256, 131_072, 5e5, tied, rope_scaling=scaling)
 
 
+_GRANITE = {
+    "attention_multiplier": 1 / 128,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 16,
+}
+_OLMO3 = {"rope_scaling": {"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 8192}}
+_PHI4_MINI = {
+    "partial_rotary_factor": 0.75,
+    # The published long factors differ from pair to pair, which takes the same work.
+    "rope_scaling": {"rope_type": "longrope", "short_factor": [1] * 48, "long_factor": [32] * 48},
+}
+
 # Each entry is the part of a config.json that decides the work in a step.
 SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50_257},
@@ -62,6 +75,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "qwen3_moe", 48, 2048, 32, 4, 128, 6144, 151_936, 40_960, 1e6, False, norm_topk_prob=True
     ),
     "qwen3-32b": _shape("qwen3", 64, 5120, 64, 8, 128, 25_600, 151_936, 40_960, 1e6, False),
+    "smollm3-3b": _shape("smollm3", 36, 2048, 16, 4, 128, 11_008, 128_256, 65_536, 5e6, True),
+    "ministral-3-3b": _shape("ministral3", 26, 3072, 32, 8, 128, 9216, 131_072, 262_144, 1e6, True),
+    "phi-4-mini": _shape("phi3", 32, 3072, 24, 8, 128, 8192, 200_064, 131_072, 1e4, True, **_PHI4_MINI),
+    "olmo-3-7b": _shape("olmo3", 32, 4096, 32, 32, 128, 11_008, 100_278, 65_536, 5e5, False, **_OLMO3),
+    "granite-3.3-8b": _shape("granite", 40, 4096, 32, 8, 128, 12_800, 49_159, 131_072, 1e7, True, **_GRANITE),
+    "qwen3-vl-8b": _shape("qwen3_vl_text", 36, 4096, 32, 8, 128, 12_288, 151_936, 262_144, 5e6, False),
+    "phi-4": _shape("phi3", 40, 5120, 40, 10, 128, 17_920, 100_352, 16_384, 2.5e5, False),
+    "gpt-oss-20b": _shape(
+        "gpt_oss", 24, 2880, 64, 8, 64, 2880, 201_088, 131_072, 1.5e5, False, num_local_experts=32
+    ),
+    "olmo-3-32b": _shape("olmo3", 64, 5120, 40, 8, 128, 27_648, 100_278, 65_536, 5e5, False, **_OLMO3),
     "mixtral-8x7b": _shape("mixtral", 32, 4096, 32, 8, 128, 14_336, 32_000, 32_768, 1e6, False),
 }
 

@@ -16,6 +16,7 @@ from flax import nnx
 
 from .decoder import Decoder
 from .errors import CheckpointError
+from .layers import Bare
 from .matrix import Matrix
 from .memory import size_in_bytes
 from .quantisation import quantise
@@ -62,7 +63,7 @@ def _wanted(model: Decoder) -> dict[str, _Wanted]:
         parts = [
             model.stored_layers if top == "layers" else top,
             *inner,
-            "bias" if leaf == "bias" else "weight",
+            leaf if leaf == "bias" or isinstance(node, Bare) else "weight",
         ]
         stored_out_in = model.stores_out_in or top == "lm_head" or module is model.token_table
         transposed = stored_out_in if leaf == "kernel" else leaf == "weight" and not stored_out_in

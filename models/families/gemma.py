@@ -10,7 +10,7 @@ import jax
 from ..attention import Span
 from ..caches import LayerCache
 from ..layers import ACTIVATIONS, Factory
-from ..rope_settings import is_by_layer_type, read_rope
+from ..rope_settings import read_rope, with_unscaled_windows
 from ..settings import Settings
 from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
 
@@ -30,7 +30,6 @@ class GemmaLayer(LlamaLayer):
 class Gemma(Llama):
     model_types = ("gemma2", "gemma3_text", "gemma3")
     layer_class = GemmaLayer
-    unused_tensors = Llama.unused_tensors + r"|\b(vision_tower|multi_modal_projector)\."
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
         return super().embed(tokens, positions) * self.config.width**0.5
@@ -45,7 +44,9 @@ class Gemma(Llama):
             config = read_llama_config(settings, lambda layer: layer % 2 == 0)
             config = replace(config, score_cap=settings.optional_number("attn_logit_softcapping"))
         else:
-            settings = _with_rope_by_layer_type(settings.over(**_GEMMA3))
+            settings = settings.over(**_GEMMA3)
+            bases = (settings.number(key, _GEMMA3[key]) for key in ("rope_theta", "rope_local_base_freq"))
+            settings = with_unscaled_windows(settings, *bases)
             period = settings.integer("sliding_window_pattern", 6)
             config = replace(
                 read_llama_config(settings, lambda layer: (layer + 1) % period > 0), qk_norm=True
@@ -62,23 +63,6 @@ class Gemma(Llama):
             logit_cap=settings.optional_number("final_logit_softcapping"),
             norm_offset=1.0,
         )
-
-
-def _with_rope_by_layer_type(settings: Settings) -> Settings:
-    """Gemma 3's windowed layers have their own base and no scaling. Spells that as transformers 5 does."""
-    saved, added = (settings.section(key) for key in ("rope_parameters", "rope_scaling"))
-    saved, added = (
-        each if is_by_layer_type(each) else Settings({"full_attention": each.values}, each.source)
-        for each in (saved, added)
-    )
-    bases = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
-    by_type = {}
-    for name, base in bases.items():
-        rope = saved.section(name)
-        theta = rope.number("rope_theta", settings.number(base, _GEMMA3[base]))
-        by_type[name] = {**rope.values, "rope_theta": theta}
-    spelled = {"rope_parameters": {**saved.values, **by_type}, "rope_scaling": added.values}
-    return Settings({**settings.values, **spelled}, settings.source)
 
 
 # What transformers assumes for a key that config.json leaves out, as Gemma 3's do with most.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 from flax import nnx
@@ -14,6 +14,7 @@ from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
 from ..experts import Mixture
 from ..layers import ACTIVATIONS, Factory, RMSNorm, Table, look_up
+from ..media import MEDIA_TENSORS
 from ..rope_settings import LAYER_TYPES, scaled_context
 from ..rotary import read_rotary
 from ..settings import Settings
@@ -32,6 +33,9 @@ class LlamaConfig(Config):
     def norm(self, size: int, make: Factory) -> RMSNorm:
         return RMSNorm(size, self.epsilon, make, self.norm_offset)
 
+    def by_head(self, x: jax.Array) -> jax.Array:
+        return x.reshape(*x.shape[:2], -1, self.head_size)
+
 
 class Attention(nnx.Module):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
@@ -45,13 +49,14 @@ class Attention(nnx.Module):
             self.q_norm = config.norm(config.head_size, make)
             self.k_norm = config.norm(config.head_size, make)
 
+    def project(self, x: jax.Array, span: Span) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The queries, keys and values [B, T, heads, D], before rotary."""
+        q, k, v = (self.config.by_head(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        return (self.q_norm(q), self.k_norm(k), v) if self.config.qk_norm else (q, k, v)
+
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         config = self.config
-        by_head = (*x.shape[:2], -1, config.head_size)
-        q, k, v = (project(x).reshape(by_head) for project in (self.q_proj, self.k_proj, self.v_proj))
-        if config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        mixed, cache = attend(q, k, v, span, cache, config.score_scale, config.score_cap)
+        mixed, cache = attend(*self.project(x, span), span, cache, config.score_scale, config.score_cap)
         return self.o_proj(mixed), cache
 
 
@@ -66,16 +71,21 @@ class GatedMLP(nnx.Module):
         return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
 
 
+def feed_forward(config: LlamaConfig, make: Factory, depth: int) -> GatedMLP | Mixture:
+    if config.routing is None or depth in config.routing.dense_layers:
+        return GatedMLP(config, make)
+    return Mixture(config.routing, config.width, config.activation, make)
+
+
 class LlamaLayer(nnx.Module):
+    attention_class: ClassVar[Callable[..., Any]] = Attention
+    make_mlp: ClassVar[Callable[..., Any]] = staticmethod(feed_forward)
+
     def __init__(self, config: LlamaConfig, make: Factory, depth: int) -> None:
         self.input_layernorm = config.norm(config.width, make)
-        self.self_attn = Attention(config, make)
+        self.self_attn = self.attention_class(config, make)
         self.post_attention_layernorm = config.norm(config.width, make)
-        self.mlp: GatedMLP | Mixture
-        if config.routing is None or depth in config.routing.dense_layers:
-            self.mlp = GatedMLP(config, make)
-        else:
-            self.mlp = Mixture(config.routing, config.width, config.activation, make)
+        self.mlp = self.make_mlp(config, make, depth)
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         attended, cache = self.self_attn(self.input_layernorm(x), span, cache)
@@ -85,7 +95,8 @@ class LlamaLayer(nnx.Module):
 
 class Llama(Decoder):
     model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
-    layer_class: ClassVar[type[LlamaLayer]] = LlamaLayer
+    layer_class: ClassVar[Callable[..., nnx.Module]] = LlamaLayer
+    unused_tensors = f"{Decoder.unused_tensors}|{MEDIA_TENSORS}"
 
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         super().__init__(config, make)
@@ -129,7 +140,17 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def read_llama_config(settings: Settings, slides: Callable[[int], bool]) -> LlamaConfig:
+Extended = TypeVar("Extended", bound=LlamaConfig)
+
+
+def extend(config: LlamaConfig, kind: type[Extended], **values: Any) -> Extended:
+    """config as the subclass that a family needs, with the values that it adds or changes."""
+    return kind(**vars(config) | values)
+
+
+def read_llama_config(
+    settings: Settings, slides: Callable[[int], bool], partial_rotary: bool = False
+) -> LlamaConfig:
     """Reads the keys that Llama-like families share. Without layer_types, slides says which have a window."""
     width, heads = settings.integer("hidden_size"), settings.integer("num_attention_heads")
     kv_heads = settings.integer("num_key_value_heads", heads)
@@ -144,7 +165,7 @@ def read_llama_config(settings: Settings, slides: Callable[[int], bool]) -> Llam
         settings.refuse("layer_types", f"a list of {count}, each {' or '.join(LAYER_TYPES)}")
     kinds = {
         name: LayerKind(
-            read_rotary(settings, head_size, name),
+            read_rotary(settings, head_size, name, partial_rotary),
             settings.integer("sliding_window") if name == "sliding_attention" else None,
         )
         for name in dict.fromkeys(types)

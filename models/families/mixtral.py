@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ..experts import Routing
+from ..experts import MOST_EXPERTS, Routing
 from ..settings import Settings
 from .llama import Llama, LlamaConfig, read_llama_config
-
-_MOST_EXPERTS = 4096
 
 
 class Mixtral(Llama):
@@ -19,7 +17,7 @@ class Mixtral(Llama):
     def read_config(cls, settings: Settings) -> LlamaConfig:
         settings = settings.over(**_MIXTRAL)
         config = read_llama_config(settings, lambda layer: "sliding_window" in settings)
-        experts = settings.integer("num_local_experts", most=_MOST_EXPERTS)
+        experts = settings.integer("num_local_experts", most=MOST_EXPERTS)
         chosen = settings.integer("num_experts_per_tok", most=experts)
         return replace(config, routing=Routing(experts, chosen, config.mlp_width, normalised=True))
 
@@ -33,7 +31,7 @@ class Qwen3Moe(Llama):
         settings = settings.over(num_experts=settings.values.get("num_local_experts", 128), **_QWEN3)
         windowed = settings.flag("use_sliding_window") and "sliding_window" in settings
         config = read_llama_config(settings, lambda layer: windowed)
-        experts = settings.integer("num_experts", most=_MOST_EXPERTS)
+        experts = settings.integer("num_experts", most=MOST_EXPERTS)
         period, listed = settings.integer("decoder_sparse_step", 1), settings.integers("mlp_only_layers")
         routing = Routing(
             experts,

@@ -1,5 +1,7 @@
 """Each family gives transformers' logits, from a checkpoint that transformers wrote."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ SIZES = {
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "max_position_embeddings": 64,
+    "pad_token_id": None,
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 32}
@@ -27,6 +30,22 @@ GEMMA = SIZES | {"head_dim": 16, "query_pre_attn_scalar": 20, "sliding_window": 
 GEMMA3 = GEMMA | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 GPT2 = {"vocab_size": 101, "n_embd": 48, "n_layer": 2, "n_head": 6, "n_positions": 64}
 QWEN3_MOE = SIZES | {"head_dim": 16, "num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 8}
+GPT_OSS = SIZES | {"head_dim": 16, "sliding_window": 5, "num_local_experts": 8, "num_experts_per_tok": 3}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 1.5,
+}
+MINISTRAL = SIZES | {
+    "head_dim": 16,
+    "rope_parameters": YARN
+    | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
+OLMO = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5, "rope_scaling": YARN}
+LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
+PHI4_MINI = SIZES | TRAINED | {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE}
 CASES = {
     "smollm2": ("llama", SIZES | {"tie_word_embeddings": True, "rope_theta": 1e5}),
     "llama3": ("llama", SIZES | {"head_dim": 32, "rope_scaling": LLAMA3 | TRAINED}),
@@ -41,6 +60,31 @@ CASES = {
     "mixtral": ("mixtral", SIZES | {"num_local_experts": 4, "sliding_window": 5}),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
     "qwen3-moe-mixed": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
+    "gpt-oss": ("gpt_oss", GPT_OSS | {"swiglu_limit": 1.5, "rope_scaling": YARN | {"truncate": False}}),
+    "granite": ("granite", SIZES | GRANITE | {"tie_word_embeddings": True}),
+    "ministral3": ("ministral3", MINISTRAL),
+    "olmo3": ("olmo3", SIZES | OLMO),
+    "phi3": ("phi3", SIZES | {"sliding_window": 5}),
+    "phi4-mini": ("phi3", PHI4_MINI | {"tie_word_embeddings": True, "sliding_window": 128}),
+    "smollm3": ("smollm3", SIZES | {"no_rope_layer_interval": 2}),
+}
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 48}
+MROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+QWEN_VL = {"head_dim": 16, "rope_parameters": MROPE}
+# The text model, the vision tower, and what the model that holds them both is given.
+MULTIMODAL = {
+    "gemma3": ("gemma3", GEMMA3, VISION | {"image_size": 32}, {"mm_tokens_per_image": 4}),
+    "ministral3": ("mistral3", MINISTRAL | {"model_type": "ministral3"}, VISION, {"image_token_index": 99}),
+    "mistral-small": (
+        "mistral3",
+        SIZES | {"model_type": "mistral", "sliding_window": None},
+        VISION,
+        {"image_token_index": 99, "tie_word_embeddings": False},
+    ),
+    "qwen3-vl": ("qwen3_vl", SIZES | QWEN_VL, QWEN_VISION, {}),
+    "qwen3-vl-tied": ("qwen3_vl", SIZES | QWEN_VL, QWEN_VISION, {"tie_word_embeddings": True}),
+    "qwen3-vl-moe": ("qwen3_vl_moe", QWEN3_MOE | QWEN_VL | {"moe_intermediate_size": 20}, QWEN_VISION, {}),
 }
 
 
@@ -72,7 +116,7 @@ def assert_same_logits(theirs, folder):
 
 @pytest.mark.parametrize("case", CASES)
 def test_prefill_and_decode_match(case, tmp_path):
-    model_type, sizes = CASES[case]
+    model_type, sizes = copy.deepcopy(CASES[case])  # transformers writes into them
     config = transformers.AutoConfig.for_model(model_type, **sizes)
     assert_same_logits(randomised(transformers.AutoModelForCausalLM, config), tmp_path)
 
@@ -111,14 +155,10 @@ def test_dynamic_scaling_gives_the_logits_of_a_long_call(tmp_path):
         np.testing.assert_allclose(logits, theirs(torch.tensor(tokens).long()).logits, atol=2e-4, rtol=1e-4)
 
 
-def test_gemma3_with_a_vision_tower_loads_as_its_text_model(tmp_path):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config = transformers.Gemma3Config(
-        text_config=GEMMA3,
-        vision_config=vision | {"image_size": 32},
-        mm_tokens_per_image=4,
-        image_token_index=99,
-    )
+@pytest.mark.parametrize("case", MULTIMODAL)
+def test_a_multimodal_checkpoint_loads_as_its_text_model(case, tmp_path):
+    model_type, text, vision, outer = copy.deepcopy(MULTIMODAL[case])
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=vision, **outer)
     assert_same_logits(randomised(transformers.AutoModelForImageTextToText, config), tmp_path)
 
 

@@ -113,7 +113,8 @@ def test_windows_without_layer_types(changes, windows):
     [
         ({"model_type": "mamba"}, "architecture 'mamba' is not supported, only gemma2"),
         ({"model_type": None}, "lacks model_type"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "rope type 'longrope' is not supported"),
+        ({"rope_scaling": {"rope_type": "axial"}}, "rope type 'axial' is not supported"),
+        ({"rope_scaling": {"rope_type": "longrope", "short_factor": [1]}}, "a list of 8 positive numbers"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks factor"),
         ({"rope_scaling": {"rope_type": "linear", "factor": None}}, "lacks factor"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": None}}, "lacks factor"),
@@ -152,6 +153,7 @@ def test_a_shape_has_about_the_parameters_in_its_name(name):
     total = one + (parameters(2) - one) * (len(read(SHAPES[name]).layers) - 1)
     size = {"gpt2": "124m", "gemma-2-2b": "2.6b", "qwen2.5-7b": "7.6b"}.get(name, name.rsplit("-")[-1])
     size = {"llama-3.2-1b": "1.24b", "qwen3-30b-a3b": "30.5b", "mixtral-8x7b": "46.7b"}.get(name, size)
+    size = {"ministral-3-3b": "3.4b", "phi-4-mini": "3.8b", "phi-4": "14.7b"}.get(name, size)
     assert total == pytest.approx(float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.08)
 
 

@@ -1,0 +1,109 @@
+"""gpt-oss: attention with sinks, in alternating windows, and experts with biases and a clamped SwiGLU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ..attention import Span, attend
+from ..caches import LayerCache
+from ..decoder import Config
+from ..experts import MOST_EXPERTS, Experts, Project, Router, Routing
+from ..layers import Bare, Factory
+from ..settings import Settings
+from ..views import transposed_experts
+from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_llama_config
+
+_GATES, _UPS = slice(0, None, 2), slice(1, None, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GptOssConfig(LlamaConfig):
+    swiglu_alpha: float
+    swiglu_limit: float
+
+
+class SinkAttention(Attention):
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        super().__init__(config, make)
+        self.sinks = Bare(jnp.zeros(config.heads, make.dtype))
+
+    def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
+        scale, sinks = self.config.score_scale, self.sinks[...]
+        mixed, cache = attend(*self.project(x, span), span, cache, scale, sinks=sinks)
+        return self.o_proj(mixed), cache
+
+
+class ClampedExperts(Experts):
+    def __init__(self, config: GptOssConfig, routing: Routing, make: Factory) -> None:
+        super().__init__(routing, config.width, config.activation, make)
+        self.alpha, self.limit = config.swiglu_alpha, config.swiglu_limit
+        self.gate_up_proj_bias = Bare(jnp.zeros((routing.experts, 2 * routing.width), make.dtype))
+        self.down_proj_bias = Bare(jnp.zeros((routing.experts, config.width), make.dtype))
+
+    def compute(self, project: Project, x: jax.Array) -> jax.Array:
+        biases = self.gate_up_proj_bias[...]
+        gate = jnp.minimum(project(self.gate_proj, x, biases[:, _GATES]), self.limit)
+        up = jnp.clip(project(self.up_proj, x, biases[:, _UPS]), -self.limit, self.limit)
+        hidden = gate * jax.nn.sigmoid(gate * self.alpha) * (up + 1)
+        return project(self.down_proj, hidden, self.down_proj_bias[...])
+
+
+class GptOssMixture(nnx.Module):
+    def __init__(self, config: GptOssConfig, make: Factory, depth: int) -> None:
+        assert config.routing is not None
+        self.routing = config.routing
+        self.router = Router((self.routing.experts, config.width), make.dtype, bias=True)
+        self.experts = ClampedExperts(config, self.routing, make)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.experts.mix(x, *self.routing.choose(self.router.logits(x)))
+
+
+class GptOssLayer(LlamaLayer):
+    attention_class = SinkAttention
+    make_mlp = GptOssMixture
+
+
+class GptOss(Llama):
+    model_types = ("gpt_oss",)
+    layer_class = GptOssLayer
+
+    @classmethod
+    def arrange(cls, stored: dict[str, Any], config: Config) -> dict[str, Any]:
+        return transposed_experts(stored, _GATES, _UPS)
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> GptOssConfig:
+        if "rope_parameters" not in settings and "rope_scaling" not in settings:
+            settings = settings.changed(rope_scaling=_YARN)
+        settings = settings.over(**_DEFAULTS)
+        config = read_llama_config(settings, lambda layer: layer % 2 == 0)
+        experts = settings.integer("num_local_experts", most=MOST_EXPERTS)
+        chosen = settings.integer("num_experts_per_tok", most=experts)
+        return extend(
+            config,
+            GptOssConfig,
+            routing=Routing(experts, chosen, config.mlp_width, normalised=True),
+            swiglu_alpha=settings.number("swiglu_alpha", 1.702),
+            swiglu_limit=settings.number("swiglu_limit", 7),
+        )
+
+
+# What transformers assumes for a key that config.json leaves out.
+_YARN = {"rope_type": "yarn", "factor": 32, "truncate": False, "original_max_position_embeddings": 4096}
+_DEFAULTS: dict[str, Any] = {
+    "max_position_embeddings": 131_072,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "attention_bias": True,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150_000,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+}

@@ -1,0 +1,48 @@
+"""OLMo 3: Llama with its norms after attention and the MLP, and one over all heads' queries or keys."""
+
+from __future__ import annotations
+
+import jax
+from flax import nnx
+
+from ..attention import Span
+from ..caches import LayerCache
+from ..layers import Factory
+from ..rope_settings import with_unscaled_windows
+from ..settings import Settings
+from .llama import Attention, GatedMLP, Llama, LlamaConfig, read_llama_config
+
+
+class OlmoAttention(Attention):
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        super().__init__(config, make)
+        self.q_norm = config.norm(config.heads * config.head_size, make)
+        self.k_norm = config.norm(config.kv_heads * config.head_size, make)
+
+    def project(self, x: jax.Array, span: Span) -> tuple[jax.Array, jax.Array, jax.Array]:
+        q, k, v = self.q_norm(self.q_proj(x)), self.k_norm(self.k_proj(x)), self.v_proj(x)
+        return self.config.by_head(q), self.config.by_head(k), self.config.by_head(v)
+
+
+class OlmoLayer(nnx.Module):
+    def __init__(self, config: LlamaConfig, make: Factory, depth: int) -> None:
+        self.self_attn = OlmoAttention(config, make)
+        self.post_attention_layernorm = config.norm(config.width, make)
+        self.mlp = GatedMLP(config, make)
+        self.post_feedforward_layernorm = config.norm(config.width, make)
+
+    def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
+        attended, cache = self.self_attn(x, span, cache)
+        x = x + self.post_attention_layernorm(attended)
+        return x + self.post_feedforward_layernorm(self.mlp(x)), cache
+
+
+class Olmo3(Llama):
+    model_types = ("olmo3",)
+    layer_class = OlmoLayer
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> LlamaConfig:
+        settings = settings.over(max_position_embeddings=2048, rms_norm_eps=1e-5, sliding_window=4096)
+        base = settings.section("rope_parameters").number("rope_theta", settings.number("rope_theta", 5e5))
+        return read_llama_config(with_unscaled_windows(settings, base, base), lambda layer: layer % 4 != 3)

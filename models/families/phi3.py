@@ -1,0 +1,61 @@
+"""Phi-3 and Phi-4: Llama with fused matrices, and a rotary embedding that may turn only part of a head."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from ..attention import Span, attend
+from ..caches import LayerCache
+from ..layers import ACTIVATIONS, Factory
+from ..settings import Settings
+from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
+
+
+class FusedAttention(nnx.Module):
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        self.config = config
+        self.qkv_proj = make.linear(config.width, (config.heads + 2 * config.kv_heads) * config.head_size)
+        self.o_proj = make.linear(config.heads * config.head_size, config.width)
+
+    def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
+        config = self.config
+        heads = config.by_head(self.qkv_proj(x))
+        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
+        mixed, cache = attend(q, k, v, span, cache, config.score_scale)
+        return self.o_proj(mixed), cache
+
+
+class FusedMLP(nnx.Module):
+    def __init__(self, config: LlamaConfig, make: Factory, depth: int) -> None:
+        self.activation = config.activation
+        self.gate_up_proj = make.linear(config.width, 2 * config.mlp_width)
+        self.down_proj = make.linear(config.mlp_width, config.width)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        gate, up = jnp.split(self.gate_up_proj(x), 2, axis=-1)
+        return self.down_proj(ACTIVATIONS[self.activation](gate) * up)
+
+
+class Phi3Layer(LlamaLayer):
+    attention_class = FusedAttention
+    make_mlp = FusedMLP
+
+
+class Phi3(Llama):
+    model_types = ("phi3",)
+    layer_class = Phi3Layer
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> LlamaConfig:
+        settings = settings.over(
+            max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
+        )
+        config = read_llama_config(settings, lambda layer: "sliding_window" in settings, partial_rotary=True)
+        # Those with a long context declare a window that is longer still.
+        if (window := config.layers[0].window) and window >= config.context:
+            config = replace(config, layers=tuple(replace(kind, window=None) for kind in config.layers))
+        return config
