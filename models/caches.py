@@ -51,6 +51,10 @@ def with_rows(shapes: LayerCache, rows: int) -> LayerCache:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), shapes)
 
 
+def with_state_rows(shapes: Sequence[LayerCache], rows: int) -> list[LayerCache]:
+    return [with_rows(layer, rows) if isinstance(layer, State) else layer for layer in shapes]
+
+
 def store(cache: Any, new: jax.Array, first_slots: jax.Array, pages: jax.Array | None) -> Any:
     """Writes new [B, T, KV, D] to consecutive slots. pages [B, N] lists each row's pages in the pool."""
     if isinstance(cache, Int8):

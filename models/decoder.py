@@ -175,9 +175,12 @@ class Decoder(nnx.Module):
 
         return [shapes(depth, kind) for depth, kind in enumerate(self.config.layers)]
 
-    def empty_cache(self, batch: int, capacity: int, int8: bool = False) -> Cache:
-        """For a pool, batch is the number of pages and capacity is their size."""
-        return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self.cache_shapes(batch, capacity, int8))
+    def empty_cache(self, batch: int, capacity: int, int8: bool = False, *, rows: int | None = None) -> Cache:
+        """For a pool, batch is the number of pages and capacity is their size. Recurrent state has no
+        pages, so it then needs the number of rows.
+        """
+        shapes = caches.with_state_rows(self.cache_shapes(batch, capacity, int8), rows or batch)
+        return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
 
     @classmethod
     def abstract(cls, config: Config, dtype: DTypeLike, quantize: str | None = None) -> Decoder:

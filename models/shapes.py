@@ -49,6 +49,22 @@ _PHI4_MINI = {
     "rope_scaling": {"rope_type": "longrope", "short_factor": [1] * 48, "long_factor": [32] * 48},
 }
 
+
+def _qwen35(model_type: str, *sizes: int, **more: Any) -> dict[str, Any]:
+    return _shape(model_type, *sizes[:-1], 256, sizes[-1], 248_320, 262_144, 1e7, False, **more)
+
+
+_LFM2 = {"full_attn_idxs": [2, 5, 8, 10, 12, 14]}
+_NANO = {
+    "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+    "mamba_num_heads": 64,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1856,
+    "moe_shared_expert_intermediate_size": 3712,
+    "routed_scaling_factor": 2.5,
+}
+
 # Each entry is the part of a config.json that decides the work in a step.
 SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50_257},
@@ -86,6 +102,12 @@ SHAPES: dict[str, dict[str, Any]] = {
         "gpt_oss", 24, 2880, 64, 8, 64, 2880, 201_088, 131_072, 1.5e5, False, num_local_experts=32
     ),
     "olmo-3-32b": _shape("olmo3", 64, 5120, 40, 8, 128, 27_648, 100_278, 65_536, 5e5, False, **_OLMO3),
+    "lfm2-1.2b": _shape("lfm2", 16, 2048, 32, 8, 64, 12_288, 65_536, 128_000, 1e6, True, **_LFM2),
+    "qwen3.5-27b": _qwen35("qwen3_5_text", 64, 5120, 24, 4, 17_408, linear_num_value_heads=48),
+    "qwen3.5-35b-a3b": _qwen35("qwen3_5_moe_text", 40, 2048, 16, 2, 512),
+    "nemotron-3-nano": _shape(
+        "nemotron_h", 52, 2688, 32, 2, 128, 1856, 131_072, 262_144, 1e4, False, **_NANO
+    ),
     "mixtral-8x7b": _shape("mixtral", 32, 4096, 32, 8, 128, 14_336, 32_000, 32_768, 1e6, False),
 }
 

@@ -69,7 +69,9 @@ def stack_experts(stored: dict[str, StoredTensor]) -> dict[str, Tensor]:
             for which, half in enumerate(("gate", "up")):
                 tensors[name.replace("gate_up_proj", f"{half}_proj.weight")] = _Half(key, tensor, which)
         else:
-            tensors[name + ".weight" if name.endswith(".experts.down_proj") else name] = tensor
+            tensors[
+                name + ".weight" if name.endswith((".experts.up_proj", ".experts.down_proj")) else name
+            ] = tensor
 
     for name, parts in singles.items():
         for index in range(len(parts)):

@@ -15,11 +15,14 @@ from jax_mpk.generation.sampling import Controls, candidates
 from jax_mpk.generation.step import Layout, full_precision
 from jax_mpk.models import Cache, Decoder, Span
 from jax_mpk.models.attention import LayerKind
-from jax_mpk.models.caches import LayerCache, capacity_of, read
+from jax_mpk.models.caches import LayerCache, State, capacity_of, read
 from jax_mpk.packing import unpack
 from jax_mpk.tolerance import FLOAT32_TOLERANCE, narrow_tolerance, relative_error
 
 _TOKEN_MARGIN = 8  # in units of a logit's allowed root-mean-square error
+_STATE_SAMPLE = 1 << 16  # about the most elements of one array of recurrent state that are compared
+
+Written = dict[str, np.ndarray]  # by what they are, each with all its layers pooled
 
 
 class ParityError(RuntimeError):
@@ -28,7 +31,7 @@ class ParityError(RuntimeError):
 
 @dataclass(frozen=True)
 class Parity:
-    error: float  # the relative distance of the new keys and values, all layers pooled, from a float32 run
+    error: float  # from a float32 run, relatively: of the new keys and values, or state if that is worse
     allowed: float
 
 
@@ -49,10 +52,13 @@ class Reference:
     ) -> None:
         span = self._span = _span(layout, positions, capacity_of(cache, layout.pages))
         self._written, self._logits = _run(model, cache, tokens, span, jnp.dtype(jnp.float32))
-        self._allowed = logit_error = FLOAT32_TOLERANCE
+        self._allowed, logit_error = dict.fromkeys(self._written, FLOAT32_TOLERANCE), FLOAT32_TOLERANCE
         if model.dtype != jnp.float32:
             written, logits = _run(model, cache, tokens, span, model.dtype)
-            self._allowed = narrow_tolerance(written, self._written, model.dtype)
+            self._allowed = {
+                name: narrow_tolerance(values, self._written[name], model.dtype)
+                for name, values in written.items()
+            }
             logit_error = narrow_tolerance(logits, self._logits, model.dtype)
         kept = np.asarray(_candidates(self._logits, jax.tree.map(lambda rows: rows[:1], controls)))
         margin = _TOKEN_MARGIN * logit_error * np.sqrt(np.mean(self._logits**2))
@@ -63,25 +69,26 @@ class Reference:
 
         Of a tree only the root's slot is checked, since the loop's later steps overwrite the others.
         """
-        error = relative_error(
-            np.concatenate([_slot(layer, self._span) for layer in cache if layer]), self._written
-        )
-        if not (error <= self._allowed and np.isfinite(self._written).all()):
-            raise ParityError(
-                f"The new keys and values are {error:.2g} from XLA's float32 result, "
-                f"where {self._allowed:.2g} is allowed."
-            )
+        parities = []
+        for name, values in _pooled([_written(layer, self._span) for layer in cache if layer]).items():
+            error, allowed = relative_error(values, self._written[name]), self._allowed[name]
+            if not (error <= allowed and np.isfinite(self._written[name]).all()):
+                raise ParityError(
+                    f"The new {name} are {error:.2g} from XLA's float32 result, "
+                    f"where {allowed:.2g} is allowed."
+                )
+            parities.append(Parity(error, allowed))
         for logits, least, token in zip(
             self._logits, self._least_logits, tokens.ravel().tolist(), strict=True
         ):
             if not (0 <= token < len(logits) and logits[token] >= least):
                 raise ParityError(f"Token {token} was chosen, which XLA's logits rule out.")
-        return Parity(error, self._allowed)
+        return max(parities, key=lambda parity: parity.error / parity.allowed)
 
 
 def _run(
     model: Decoder, cache: Cache, tokens: jax.Array, span: Span, dtype: Any
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[Written, np.ndarray]:
     with full_precision(dtype):
         x, written, config = _embed(model, tokens, span, dtype), [], model.config
         lenders = {config.owner_of(depth) for depth, own in enumerate(cache) if not own}
@@ -89,10 +96,27 @@ def _run(
         for depth, (layer, kind) in enumerate(zip(model.layers, config.layers, strict=True)):
             x, new = _layer(layer, x, span, updated[config.owner_of(depth)], kind, dtype)
             if cache[depth]:
-                written.append(np.asarray(_slot(new, span)))
+                written.append(_written(new, span))
             if depth in lenders:
                 updated[depth] = new
-        return np.concatenate(written), np.asarray(_logits(model, x, dtype))
+        return _pooled(written), np.asarray(_logits(model, x, dtype))
+
+
+def _written(cache: LayerCache, span: Span) -> Written:
+    if isinstance(cache, State):
+        parts = {"inputs of convolutions": cache.inputs, "recurrent memories": cache.memory}
+        return {name: np.asarray(_sample(part)) for name, part in parts.items() if part is not None}
+    return {"keys and values": np.asarray(_slot(cache, span))}
+
+
+def _pooled(layers: list[Written]) -> Written:
+    names = dict.fromkeys(name for layer in layers for name in layer)
+    return {name: np.concatenate([layer[name] for layer in layers if name in layer]) for name in names}
+
+
+@quick_jit
+def _sample(state: jax.Array) -> jax.Array:
+    return state.ravel()[:: state.size // _STATE_SAMPLE | 1].astype(jnp.float32)  # odd, to meet every column
 
 
 def _cast(tree: Any, dtype: Any) -> Any:

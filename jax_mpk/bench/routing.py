@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jax_mpk.models import Decoder
-from jax_mpk.models.experts import Mixture
+from jax_mpk.models.experts import Router
 from jax_mpk.models.matrix import Matrix
 from jax_mpk.packing import pack, unpack
+
+_WRITERS = ("o_proj", "out_proj", "down_proj", "fc2_latent_proj", "per_layer_projection")  # into the residual
 
 
 def settle_routing(model: Decoder) -> None:
@@ -35,11 +37,19 @@ def settle_routing(model: Decoder) -> None:
     else:
         table.embedding.set_value(marked(table.embedding[...]))
 
-    for path, module in nnx.iter_graph(model):
-        if isinstance(module, Mixture):
-            module.gate.weight.set_value(module.gate.weight[...] * ~is_free)
-        elif path and path[-1] in ("o_proj", "down_proj"):
-            _keep_outputs(module, is_free)
+    for path, node in nnx.iter_graph(model):
+        name = path[-1] if path else None
+        if isinstance(node, Router):
+            for role, parameter in vars(node).items():
+                if isinstance(parameter, nnx.Param):  # with a bias, the order would depend on that number
+                    parameter.set_value(parameter[...] * (~is_free if role == "weight" else 0))
+        elif name == "down_proj_bias":
+            node.set_value(node[...] * is_free)
+        elif (
+            name in _WRITERS
+            and (node.out_features if isinstance(node, nnx.Linear) else node.shape[-2]) == width
+        ):
+            _keep_outputs(node, is_free)
 
 
 def _keep_outputs(module: nnx.Linear | Matrix, kept: jax.Array) -> None:

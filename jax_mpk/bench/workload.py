@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -19,7 +20,8 @@ from jax_mpk.generation.step import (
     step_function,
 )
 from jax_mpk.generation.trees import ancestors_of
-from jax_mpk.models import Decoder, random_cache, with_random_weights
+from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
+from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
 
 from .routing import settle_routing
@@ -86,7 +88,7 @@ class Workload:
         return step_function(jax.tree.structure(self.model))
 
     def abstract_arguments(self) -> tuple[Any, ...]:
-        cache = self.model.cache_shapes(*self._cache_size(), self.int8_cache)
+        cache = with_state_rows(self.model.cache_shapes(*self._cache_size(), self.int8_cache), self.batch)
         pages = self.page_size and jax.ShapeDtypeStruct((self.batch, self.slots // self.page_size), np.int32)
         return tuple(shapes_of((jax.tree.leaves(self.model), cache, *self._inputs(pages))))
 
@@ -105,8 +107,19 @@ class Workload:
         if self.page_size:
             pages = np.random.default_rng(0).permutation(self._cache_size()[0]).astype(np.int32)
             pages = pages.reshape(self.batch, -1)
-        cache = random_cache(self.model, *self._cache_size(), int8=self.int8_cache)
-        return jax.tree.leaves(model), cache, *jax.device_put(self._inputs(pages))
+        return jax.tree.leaves(model), self.random_cache(), *jax.device_put(self._inputs(pages))
+
+    def random_cache(self) -> Cache:
+        draw = partial(random_cache, self.model, int8=self.int8_cache)
+        if not (self.page_size and self.model.config.is_recurrent):
+            return draw(*self._cache_size())
+
+        @jax.jit  # which never draws the halves that are left out
+        def pages_and_states() -> Cache:
+            both = zip(draw(*self._cache_size()), draw(self.batch, 1), strict=True)
+            return [by_row if isinstance(by_row, State) else by_page for by_page, by_row in both]
+
+        return list(pages_and_states())
 
     def _cache_size(self) -> tuple[int, int]:
         if self.page_size is None:

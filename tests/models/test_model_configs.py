@@ -149,11 +149,13 @@ def test_a_shape_has_about_the_parameters_in_its_name(name):
         model = abstract_model(name, num_hidden_layers=layers, n_layer=layers)
         return sum(leaf.size for leaf in jax.tree.leaves(model))
 
-    one = parameters(1)
-    total = one + (parameters(2) - one) * (len(read(SHAPES[name]).layers) - 1)
+    one, config = parameters(1), read(SHAPES[name])
+    depth = len(config.layers)
+    total = parameters(depth) if config.is_recurrent else one + (parameters(2) - one) * (depth - 1)
     size = {"gpt2": "124m", "gemma-2-2b": "2.6b", "qwen2.5-7b": "7.6b"}.get(name, name.rsplit("-")[-1])
     size = {"llama-3.2-1b": "1.24b", "qwen3-30b-a3b": "30.5b", "mixtral-8x7b": "46.7b"}.get(name, size)
     size = {"ministral-3-3b": "3.4b", "phi-4-mini": "3.8b", "phi-4": "14.7b"}.get(name, size)
+    size = {"qwen3.5-35b-a3b": "35b", "nemotron-3-nano": "31.6b"}.get(name, size)
     assert total == pytest.approx(float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.08)
 
 
