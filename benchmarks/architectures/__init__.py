@@ -1,0 +1,25 @@
+"""Decode steps of recent architectures, at their published widths and as JAX libraries spell them."""
+
+from .architecture import Architecture
+from .deepseek import DeepSeek
+from .gemma4 import GEMMA4_E2B, Gemma4
+from .llama4 import Llama4
+from .mamba2 import Mamba2
+from .qwen3_next import Qwen3Next
+from .t5 import T5
+from .whisper import Whisper
+
+ARCHITECTURES: dict[str, Architecture] = {
+    "mamba2": Mamba2(),
+    "qwen3-next": Qwen3Next(),
+    "gemma4-31b": Gemma4(),
+    "gemma4-e2b": GEMMA4_E2B,
+    "whisper": Whisper(),
+    "t5": T5(),
+    "deepseek-absorbed": DeepSeek(cached="absorbed"),
+    "deepseek-expanded": DeepSeek(cached="expanded"),
+    "deepseek-per-head": DeepSeek(cached="per_head"),
+    "llama4": Llama4(),
+}
+
+__all__ = ["ARCHITECTURES", "Architecture"]
