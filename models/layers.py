@@ -15,6 +15,7 @@ from .matrix import Matrix
 
 Table = nnx.Embed | Matrix
 
+_LARGE_MATRIX = 1 << 20
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
@@ -43,7 +44,8 @@ class Factory:
     quantize: str | None = None
 
     def linear(self, inputs: int, outputs: int, bias: bool = False) -> nnx.Linear | Matrix:
-        if self.quantize:
+        # Rows that are not 16-byte aligned are read slowly, and many a vocabulary would give such rows.
+        if self.quantize or (outputs % 8 and inputs * outputs >= _LARGE_MATRIX):
             return Matrix((outputs, inputs), self.dtype, self.quantize, bias)
         return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=self.dtype, rngs=self.rngs)
 

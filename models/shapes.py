@@ -65,6 +65,28 @@ _NANO = {
     "routed_scaling_factor": 2.5,
 }
 
+
+def _gemma4(*sizes: int, **more: Any) -> dict[str, Any]:
+    large = {"sliding_window": 1024, "attention_k_eq_v": True, "hidden_size_per_layer_input": 0}
+    return (
+        _shape("gemma4_text", *sizes, 262_144, 262_144, 1e6, True, final_logit_softcapping=30, **large) | more
+    )
+
+
+_GEMMA4_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_GEMMA4_E4B = {
+    "max_position_embeddings": 131_072,
+    "sliding_window": 512,
+    "attention_k_eq_v": False,
+    "hidden_size_per_layer_input": 256,
+    "num_kv_shared_layers": 18,
+}
+
 # Each entry is the part of a config.json that decides the work in a step.
 SHAPES: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2", "n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50_257},
@@ -108,6 +130,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     "nemotron-3-nano": _shape(
         "nemotron_h", 52, 2688, 32, 2, 128, 1856, 131_072, 262_144, 1e4, False, **_NANO
     ),
+    "gemma-4-e4b": _gemma4(42, 2560, 8, 2, 256, 10_240, **_GEMMA4_E4B),
+    "gemma-4-26b-a4b": _gemma4(30, 2816, 16, 8, 256, 2112, num_global_key_value_heads=2, **_GEMMA4_EXPERTS),
+    "gemma-4-31b": _gemma4(60, 5376, 32, 16, 256, 21_504, num_global_key_value_heads=4),
     "mixtral-8x7b": _shape("mixtral", 32, 4096, 32, 8, 128, 14_336, 32_000, 32_768, 1e6, False),
 }
 

@@ -5,6 +5,7 @@ import copy
 import jax
 import numpy as np
 import pytest
+from support.tiers import slow
 from tiny_checkpoints import SMOLLM2, load_or_skip
 
 from jax_mpk.generation import generate
@@ -22,7 +23,7 @@ SIZES = {
     "num_attention_heads": 6,
     "num_key_value_heads": 2,
     "max_position_embeddings": 64,
-    "pad_token_id": None,
+    "pad_token_id": 0,
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 32}
@@ -46,6 +47,24 @@ MINISTRAL = SIZES | {
 OLMO = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5, "rope_scaling": YARN}
 LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 5.0, 9.0]}
 PHI4_MINI = SIZES | TRAINED | {"partial_rotary_factor": 0.75, "rope_scaling": LONGROPE}
+GEMMA4 = SIZES | {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 5,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+}
+GEMMA4_DENSE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 20}
+GEMMA4_SMALL = GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", *GEMMA4["layer_types"] * 2],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 101,
+}
 CASES = {
     "smollm2": ("llama", SIZES | {"tie_word_embeddings": True, "rope_theta": 1e5}),
     "llama3": ("llama", SIZES | {"head_dim": 32, "rope_scaling": LLAMA3 | TRAINED}),
@@ -60,6 +79,9 @@ CASES = {
     "mixtral": ("mixtral", SIZES | {"num_local_experts": 4, "sliding_window": 5}),
     "qwen3-moe": ("qwen3_moe", QWEN3_MOE | {"norm_topk_prob": True}),
     "qwen3-moe-mixed": ("qwen3_moe", QWEN3_MOE | {"mlp_only_layers": [0]}),
+    "gemma4-experts": ("gemma4_text", GEMMA4_DENSE | GEMMA4_MOE),
+    "gemma4-small": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4-unified": ("gemma4_unified_text", GEMMA4_DENSE),
     "gpt-oss": ("gpt_oss", GPT_OSS | {"swiglu_limit": 1.5, "rope_scaling": YARN | {"truncate": False}}),
     "granite": ("granite", SIZES | GRANITE | {"tie_word_embeddings": True}),
     "ministral3": ("ministral3", MINISTRAL),
@@ -75,6 +97,7 @@ QWEN_VL = {"head_dim": 16, "rope_parameters": MROPE}
 # The text model, the vision tower, and what the model that holds them both is given.
 MULTIMODAL = {
     "gemma3": ("gemma3", GEMMA3, VISION | {"image_size": 32}, {"mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4", GEMMA4_DENSE, VISION | {"num_key_value_heads": 1, "head_dim": 8}, {}),
     "ministral3": ("mistral3", MINISTRAL | {"model_type": "ministral3"}, VISION, {"image_token_index": 99}),
     "mistral-small": (
         "mistral3",
@@ -94,6 +117,9 @@ def randomised(auto_class, config):
     with torch.no_grad():
         for parameter in model.parameters():  # biases start at zero and gains at one, which would hide faults
             parameter.add_(0.2 * torch.randn_like(parameter))
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.add_(0.2 * torch.randn_like(buffer))
     return model
 
 
@@ -119,6 +145,42 @@ def test_prefill_and_decode_match(case, tmp_path):
     model_type, sizes = copy.deepcopy(CASES[case])  # transformers writes into them
     config = transformers.AutoConfig.for_model(model_type, **sizes)
     assert_same_logits(randomised(transformers.AutoModelForCausalLM, config), tmp_path)
+
+
+NEWER = [
+    case
+    for case in CASES
+    if case.startswith(("gemma4", "gpt-oss", "granite", "mini", "olmo", "phi3", "smollm3"))
+]
+BY_DEFAULT = [("gpt-oss", "mpk"), ("gemma4-small", "xla")]
+
+
+@pytest.mark.parametrize(
+    ("case", "engine"),
+    [*BY_DEFAULT, *(slow(case, "mpk") for case in NEWER if (case, "mpk") not in BY_DEFAULT)],
+)
+def test_the_engine_rates_its_tokens_as_transformers_does(case, engine, tmp_path):
+    """The prompt takes two chunks, and the text runs far beyond the windows."""
+    model_type, sizes = copy.deepcopy(CASES[case])
+    config = transformers.AutoConfig.for_model(model_type, **sizes | {"max_position_embeddings": 128})
+    theirs = randomised(transformers.AutoModelForCausalLM, config)
+    theirs.save_pretrained(tmp_path)
+    prompt = np.random.default_rng(0).integers(3, 90, 45).tolist()
+    ours = generate(
+        load(tmp_path),
+        prompt,
+        max_tokens=60,
+        stop_tokens=(),
+        logprobs=0,
+        temperature=1,
+        seed=0,
+        engine=engine,
+    )
+    with torch.no_grad():
+        expected = theirs(torch.tensor([prompt + ours.tokens])).logits[0, 44:-1].log_softmax(-1)
+    np.testing.assert_allclose(
+        [each.logprob for each in ours.logprobs], expected[range(60), ours.tokens], atol=2e-4
+    )
 
 
 @pytest.mark.parametrize(

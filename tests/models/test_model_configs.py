@@ -156,6 +156,7 @@ def test_a_shape_has_about_the_parameters_in_its_name(name):
     size = {"llama-3.2-1b": "1.24b", "qwen3-30b-a3b": "30.5b", "mixtral-8x7b": "46.7b"}.get(name, size)
     size = {"ministral-3-3b": "3.4b", "phi-4-mini": "3.8b", "phi-4": "14.7b"}.get(name, size)
     size = {"qwen3.5-35b-a3b": "35b", "nemotron-3-nano": "31.6b"}.get(name, size)
+    size = {"gemma-4-e4b": "7.5b", "gemma-4-26b-a4b": "25.2b"}.get(name, size)
     assert total == pytest.approx(float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]], rel=0.08)
 
 
