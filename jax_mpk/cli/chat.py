@@ -13,7 +13,7 @@ from . import options
 from .generate import checked_choices, report, show_phase
 from .loading import load_models
 from .template_args import TemplateArgs, as_kwargs
-from .terminal import activity, note, stdin, write
+from .terminal import activity, note, printable, stdin, write
 
 EXAMPLES = ("chat", 'chat --system "Answer in French." --temperature 0.7')
 
@@ -65,9 +65,12 @@ def chat(
             note("Started a new conversation.")
         elif line.strip():
             try:
-                with activity() as shown:
+                with activity() as shown, _Transcript() as transcript:
                     reply = conversation.send(
-                        line, on_text=write, on_phase=lambda phase: show_phase(shown, phase)
+                        line,
+                        on_text=transcript.answer,
+                        on_reasoning=transcript.reason,
+                        on_phase=lambda phase: show_phase(shown, phase),
                     )
             except ValueError as error:
                 if not at_keyboard:  # a script's later lines assume that this one was answered
@@ -76,6 +79,28 @@ def chat(
                 continue
             write("\n")
             report(decoder, reply)
+
+
+class _Transcript(contextlib.AbstractContextManager["_Transcript"]):
+    """Writes reasoning to stderr, on lines of its own, so that a pipe gets the answer alone."""
+
+    _is_reasoning = False
+
+    def reason(self, text: str) -> None:
+        self._is_reasoning = True
+        print(printable(text), end="", file=sys.stderr, flush=True)
+
+    def answer(self, text: str) -> None:
+        self._end_reasoning()
+        write(text)
+
+    def __exit__(self, *_: object) -> None:
+        self._end_reasoning()
+
+    def _end_reasoning(self) -> None:
+        if self._is_reasoning:
+            self._is_reasoning = False
+            note("\n")
 
 
 def _lines(at_keyboard: bool) -> Iterator[str]:

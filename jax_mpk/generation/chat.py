@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from jax_mpk.models import CheckpointError, Decoder
 from jax_mpk.models.chat_template import checked_variables
 
+from .channels import ChannelSplitter, opens_channels
 from .checks import positive
 from .request import Completion, Request
 from .sampling import Sampling
 from .served import Served, require_served, require_tokenizer
+from .streaming import end_of
 from .text import Phase, bucket, complete, fitted_engine
 
 
@@ -74,8 +77,12 @@ class Chat:
         *,
         on_text: Callable[[str], None] | None = None,
         on_phase: Callable[[Phase], None] | None = None,
+        on_reasoning: Callable[[str], None] | None = None,
     ) -> Completion:
-        """The model's reply. A turn that raises leaves the conversation as it was."""
+        """The model's reply. A turn that raises leaves the conversation as it was.
+
+        Where a model writes in channels, as gpt-oss does, the text is its answer, without its reasoning.
+        """
         if not isinstance(message, str):
             raise TypeError(f"A message must be text, not {type(message).__name__}.")
         messages = [*self.messages, {"role": "user", "content": message}]
@@ -84,10 +91,33 @@ class Chat:
         if needed > self._engine.context and len(request.prompt) < needed:  # or it is about to be refused
             self._engine.release()
             self._engine = fitted_engine(self._model, 1, bucket(needed), self._engine_options)
-        show = None if on_text is None else lambda row, piece: on_text(piece)
-        [reply] = complete(self._engine, [request], show, on_phase)
+        if opens_channels(end_of(require_tokenizer(self._model), request.prompt)):
+            reply = self._complete_in_channels(request, on_text, on_reasoning, on_phase)
+        else:
+            show = None if on_text is None else lambda row, piece: on_text(piece)
+            [reply] = complete(self._engine, [request], show, on_phase)
         self.messages = [*messages, {"role": "assistant", "content": reply.text}]
         return reply
+
+    def _complete_in_channels(
+        self,
+        request: Request,
+        on_text: Callable[[str], None] | None,
+        on_reasoning: Callable[[str], None] | None,
+        on_phase: Callable[[Phase], None] | None,
+    ) -> Completion:
+        splitter = ChannelSplitter()
+
+        def show(piece: str, is_last: bool = False) -> None:
+            reasoning, answer, _ = splitter.push(piece, is_last)
+            for listener, text in ((on_reasoning, reasoning), (on_text, answer)):
+                if listener and text:
+                    listener(text)
+
+        [reply] = complete(self._engine, [request], lambda row, piece: show(piece), on_phase)
+        show("", is_last=True)
+        whole = ChannelSplitter().push(reply.text, is_last=True)
+        return replace(reply, text=whole.answer, reasoning=whole.reasoning)
 
     def reset(self) -> None:
         """Forgets everything but the system message."""

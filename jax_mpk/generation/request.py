@@ -47,6 +47,7 @@ class Completion:
     finish: Finish  # "stop": a stop token or string; "length": max_tokens; "context": the context is full
     statistics: Statistics = field(compare=False, repr=False)
     logprobs: list[Logprob] | None = field(default=None, compare=False, repr=False)  # one for each token
+    reasoning: str = ""  # in a Chat with a model that has a channel for it; text is then the answer alone
 
     def __str__(self) -> str:
         return self.text

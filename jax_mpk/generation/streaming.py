@@ -9,6 +9,12 @@ from jax_mpk.models import Tokenizer
 
 _INCOMPLETE = "\ufffd"  # what a decoder makes of part of a character
 _MOST_HELD = 32  # tokens. A run of bytes that never make a character must not be decoded anew for ever
+_PROMPT_END = 24  # tokens, enough to spell an opener of reasoning letter by letter
+
+
+def end_of(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
+    """The text in which a chat template opens the reply."""
+    return tokenizer.decode(prompt[-_PROMPT_END:], keep_special=True)
 
 
 class TextStream:

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from jax_mpk.generation import Logprob, Request
+from jax_mpk.generation.channels import ChannelSplitter, Parts, opens_channels
 
 from .errors import ApiError, log
 from .logprobs import Spell, TextLogprobs, chat_logprobs
@@ -83,6 +84,18 @@ class TextChoice(Choice):
         return entry | {"text": self._echoed + entry["text"]}
 
 
+class _TagSplitter:
+    """For the models that put reasoning and calls between tags."""
+
+    def __init__(self, prompt_end: str, takes_calls: bool) -> None:
+        self._reasoning = ReasoningSplitter(prompt_end)
+        self._tools = ToolCallSplitter() if takes_calls else None
+
+    def push(self, piece: str, is_last: bool) -> Parts:
+        reasoning, answer = self._reasoning.push(piece, is_last)
+        return Parts(reasoning, *self._tools.push(answer, is_last) if self._tools else (answer, []))
+
+
 class ChatChoice(Choice):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
@@ -91,8 +104,12 @@ class ChatChoice(Choice):
     ) -> None:
         super().__init__(index, request)
         self._spell, self._most_calls, self._calls = spell, most_calls, 0
-        self._reasoning = ReasoningSplitter(prompt_end)
-        self._tools = ToolCallSplitter() if most_calls else None
+        takes_calls = most_calls > 0
+        self._splitter = (
+            ChannelSplitter(takes_calls)
+            if opens_channels(prompt_end)
+            else _TagSplitter(prompt_end, takes_calls)
+        )
 
     def opening(self) -> list[Entry]:
         return [self._entry(delta={"role": "assistant", "content": ""})]
@@ -119,9 +136,7 @@ class ChatChoice(Choice):
 
     def _read_fields(self) -> tuple[dict[str, Any], list[Logprob]]:
         text, rated = self._read()
-        is_last = self.finish_reason is not None
-        reasoning, answer = self._reasoning.push(text, is_last)
-        content, found = self._tools.push(answer, is_last) if self._tools else (answer, [])
+        reasoning, content, found = self._splitter.push(text, self.finish_reason is not None)
         calls = [
             {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
             for count, call in enumerate(found, self._calls)

@@ -80,10 +80,17 @@ def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, 
     if message.tool_calls and (message.role != "assistant" or "tool_calls" not in template.source):
         raise unsupported(f"{param}.tool_calls", "the model's chat template would leave them out")
     texts = [_text(part, f"{param}.content[{at}]") for at, part in enumerate(message.content or ())]
+    content, reasoning = (
+        "\n".join(texts) or message.refusal or "",
+        message.reasoning_content or message.reasoning,
+    )
+    # gpt-oss's template has its own name for reasoning, and beside a call takes either that or content.
+    takes_thinking = "message.thinking" in template.source and not (content and message.tool_calls)
     # Templates test for these keys, and most fail on content that is not text.
     optional = {
         "name": message.name,
-        "reasoning_content": message.reasoning_content or message.reasoning,
+        "reasoning_content": reasoning,
+        "thinking": reasoning if takes_thinking else None,
         "tool_calls": [
             _call(call, f"{param}.tool_calls[{at}]") for at, call in enumerate(message.tool_calls)
         ],
@@ -91,7 +98,7 @@ def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, 
     }
     return {
         "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(texts) or message.refusal or "",
+        "content": content,
         **{key: value for key, value in optional.items() if value},
     }
 

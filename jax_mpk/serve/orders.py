@@ -9,6 +9,7 @@ from typing import Any
 
 from jax_mpk.generation import Engine, Request
 from jax_mpk.generation.served import require_tokenizer
+from jax_mpk.generation.streaming import end_of
 from jax_mpk.models import CheckpointError
 from jax_mpk.models.chat_template import checked_variables
 
@@ -21,7 +22,6 @@ from .errors import ApiError, invalid, unsupported
 from .logprobs import TextLogprobs, speller
 
 _TEXT_MAX_TOKENS = 16  # the API's default for /v1/completions
-_PROMPT_END = 16  # tokens, enough to spell an opener of reasoning letter by letter
 
 Notify = Callable[[], None]
 
@@ -81,7 +81,7 @@ class Orders:
             chat_template_kwargs=variables,
             on_update=notify,
         )
-        prompt_end = self._tokenizer.decode(requests[0].prompt[-_PROMPT_END:], keep_special=True)
+        prompt_end = end_of(self._tokenizer, requests[0].prompt)
         most_calls = 0 if not variables.get("tools") else math.inf if body.parallel_tool_calls else 1
         return Order(
             body, [ChatChoice(*each, self._spell, prompt_end, most_calls) for each in enumerate(requests)]

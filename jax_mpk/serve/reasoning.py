@@ -6,7 +6,7 @@ from typing import Literal
 
 from .markers import split_before
 
-_CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+_CLOSERS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 
 
 class ReasoningSplitter:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+
+from jax_mpk.generation.channels import ToolCall
 
 from .markers import split_before
 
 _OPENER, _CLOSER, _SPACES = "<tool_call>", "</tool_call>", " \t\r\n"
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # the JSON of an object
 
 
 class ToolCallSplitter:

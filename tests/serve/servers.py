@@ -19,6 +19,7 @@ from tiny_checkpoints import write_scripted
 KEY = "sesame"
 CONTEXT = 2**14
 END = "<|end|>"
+FINAL = "<|start|>assistant<|channel|>final<|message|>"
 LONG = random.Random(0).randbytes(30_000).hex()  # a token that repeats itself takes minutes to add
 FLOOD = {"prompt": "@", "max_tokens": 200}  # more than a socket's buffers hold
 ENDLESS = {"prompt": "&", "max_tokens": CONTEXT}
@@ -40,6 +41,7 @@ SCRIPTS = [
     ],
     ["^", '<tool_call>{"name": oops}</tool_call>', END],
     ["*", '<tool_call>{"name": "date"}</tool_call>', END],
+    ["t", "<|channel|>analysis<|mess", "age|>Hm.<|e", f"nd|>{FINAL}Sev", "en!", END],  # after "assistant"
     ["@", LONG, LONG],
     ["&", "&"],
     ["~", "Fine", "Broken"],

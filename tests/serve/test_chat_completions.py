@@ -6,6 +6,12 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from servers import HELLO, cue
+from tiny_checkpoints import byte_tokenizer
+
+from jax_mpk.models import Tokenizer
+from jax_mpk.models.chat_template import ChatTemplate
+from jax_mpk.serve.bodies import ChatBody
+from jax_mpk.serve.conversation import conversation_of
 
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -98,11 +104,26 @@ def test_choices_draw_apart_and_a_seed_repeats_them(chat):
 
 
 @pytest.mark.parametrize(
-    ("start", "reasoning", "answer"), [("#", "Hmm.", "Four"), ("<think>", "Well", "Five"), ("$", "So", "Six")]
+    ("start", "reasoning", "answer"),
+    [("#", "Hmm.", "Four"), ("<think>", "Well", "Five"), ("$", "So", "Six"), ("assistant", "Hm.", "Seven!")],
 )
 def test_reasoning_comes_apart_from_the_answer(chat, start, reasoning, answer):
     message = chat(**cue(start)).choices[0].message
     assert (message.reasoning_content, message.content) == (reasoning, answer)
+
+
+def test_reasoning_goes_back_to_a_template_that_calls_it_thinking():
+    tokenizer = Tokenizer(
+        byte_tokenizer(), ChatTemplate("{{ message.thinking }}{{ message.tool_calls }}", {})
+    )
+    reply = {
+        "role": "assistant",
+        "reasoning_content": "Hm.",
+        "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}],
+    }
+    body = ChatBody.parse(json.dumps({"messages": [reply, reply | {"content": "Wait."}]}).encode())
+    messages, _ = conversation_of(body, tokenizer, {})
+    assert [message.get("thinking") for message in messages] == ["Hm.", None]
 
 
 def test_tool_calls_come_back_as_such(chat):

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from jax_mpk.generation.channels import ChannelSplitter
 from jax_mpk.serve.reasoning import ReasoningSplitter
 from jax_mpk.serve.tool_calls import ToolCallSplitter
 
@@ -33,6 +34,8 @@ def pushed(splitter, pieces):
         ("assistant\n<think>\n", "\na\n</think>\nb", ("a", "b")),
         ("<think>", "<think>a</think>b", ("a", "b")),
         ("<think>", "</think>b", ("", "b")),
+        ("", "<|channel>thought\na\n<channel|>b", ("a", "b")),
+        ("<|channel>thought\n<channel|>", "b", ("", "b")),
         ("[THINK]", "a", ("a", "")),
         ("<think>\n\n</think>\n\n", "b", ("", "b")),
     ],
@@ -86,3 +89,39 @@ def test_only_what_could_be_a_marker_is_held_back():
     reasoning, tools = ReasoningSplitter(), ToolCallSplitter()
     assert [reasoning.push(piece) for piece in ("<think>a</", "b>")] == [("a", ""), ("</b>", "")]
     assert [tools.push(piece)[0] for piece in ("a <to", "p>", f"{CALL}b")] == ["a", " <top>", "b"]
+
+
+ANALYSIS, FINAL, NEXT = (
+    "<|channel|>analysis<|message|>",
+    "<|channel|>final<|message|>",
+    "<|end|><|start|>assistant",
+)
+TO_F = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "answer", "calls"),
+    [
+        (f"{ANALYSIS}a <|e\n{NEXT}{FINAL} b <", "a <|e\n", " b <", []),
+        (f"{FINAL}b<|return|>", "", "b", []),
+        (f"{ANALYSIS}a{NEXT}{ANALYSIS}b{NEXT}<|chan", "a\nb", "", []),
+        (f"{ANALYSIS}cut short<|en", "cut short<|en", "", []),
+        (f'{ANALYSIS}a{NEXT}{TO_F}{{"x": "é"}}', "a", "", [PARSED]),
+        (' to=functions.f<|channel|>commentary json<|message|>{"x":"é"}<|call|>', "", "", [PARSED]),
+        (f"<|channel|>commentary<|message|>Wait.{NEXT}{TO_F}{{}}", "", "Wait.", [("f", {})]),
+        (f'{TO_F}{{"x": ', "", '{"x": ', []),
+        (f"{TO_F}[1]", "", "[1]", []),
+        ("<|channel|>commentary to=python<|message|>print(1)", "print(1)", "", []),
+        (" too <|plain", "", " too <|plain", []),
+        ("", "", "", []),
+    ],
+)
+def test_channels_are_parted(text, reasoning, answer, calls):
+    for pieces in cuts_of(text):
+        thoughts, answers, found = pushed(ChannelSplitter(takes_calls=True), pieces)
+        assert ("".join(thoughts), "".join(answers)) == (reasoning, answer), pieces
+        assert [(call.name, json.loads(call.arguments)) for some in found for call in some] == calls, pieces
+
+
+def test_a_call_that_nobody_takes_is_the_answer():
+    assert ChannelSplitter().push(f"{TO_F}{{}}", is_last=True) == ("", "{}", [])
