@@ -23,8 +23,11 @@ SHARED = cache=$$(mktemp -d); trap 'rm -r "$$cache"' EXIT; \
   export JAX_MPK_CACHE_DIR=$${JAX_MPK_CACHE_DIR:-$$cache} XLA_PYTHON_CLIENT_PREALLOCATE=false;
 # A file's tests share their fixtures and compiled steps, so each file stays in one process.
 PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+# For what transformers 5 no longer has: Flax models, and the first reading of older tokenizer files.
+WITH_TRANSFORMERS_4 = PYTHONPATH=$(abspath $(VENV))/transformers-4 $(BIN)/pytest --disable-plugin-autoload \
+  -k transformers tests/parity/test_parity_libraries.py tests/models/test_tokens_against_transformers.py
 
-.PHONY: demo test test-backend test-slow lint
+.PHONY: demo test test-backend test-slow test-transformers-4 lint
 
 demo: $(VENV)/.package
 	@$(BIN)/jax-mpk generate -- "$$PROMPT"
@@ -35,8 +38,12 @@ test: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu
 test-backend: $(VENV)/.package $(TEST_EXTRAS)
 	$(SHARED) seq $(JOBS) | xargs -P0 -I{} $(BIN)/pytest -q -m 'backend and not slow' --shard {}/$(JOBS)
 
-test-slow: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu $(VENV)/.extra-reference
+test-slow: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu $(VENV)/.extra-reference $(VENV)/transformers-4
 	$(SHARED) $(PYTEST) -m slow
+	$(SHARED) $(WITH_TRANSFORMERS_4) -m slow
+
+test-transformers-4: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/.extra-reference $(VENV)/transformers-4
+	$(SHARED) $(WITH_TRANSFORMERS_4)
 
 lint: $(VENV)/.extra-lint $(VENV)/.extra-serve
 	$(BIN)/ruff check .
@@ -67,4 +74,12 @@ $(VENV)/xla-gpu: $(VENV)/.package
 	version=$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)'); \
 	  $(BIN)/python -m pip install --quiet --no-deps --target $@.partial \
 	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
+	mv $@.partial $@
+
+# It lies aside with the older libraries that it needs, since the reference is transformers 5.
+$(VENV)/transformers-4: | $(VENV)/.package
+	rm -rf $@.partial
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial \
+	  'transformers==4.57.*' 'huggingface_hub<1' 'tokenizers==0.22.*'
+	$(BIN)/python -m pip install --quiet --target $@.partial requests
 	mv $@.partial $@

@@ -1,4 +1,8 @@
-"""Token ids equal transformers', whichever of a checkpoint's files declares them."""
+"""Token ids equal transformers', whichever of a checkpoint's files declares them.
+
+transformers 5 reads older files otherwise than the releases that saved them did. So it is the reference for
+the files that it saves, and `make test-transformers-4` checks the older ones against 4.57.
+"""
 
 import pytest
 from tiny_checkpoints import SMOLLM2, load_or_skip
@@ -9,6 +13,7 @@ from jax_mpk.models.files import Files
 
 transformers = pytest.importorskip("transformers", reason="the comparison needs the `reference` extra")
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 TEXTS = ["", "ab a", " a  b\n", "é語", "<s>a</s> b <unk>", "a<x>b <x> a <y>a <y> b<z>", "<|endoftext|><eos>a"]
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }} {{ message.content }} {{ eos_token }} a"
@@ -68,6 +73,13 @@ KINDS = {
 }
 
 
+def both_tokenizers(folder):
+    if not IS_VERSION_4:
+        transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder / "resaved")
+        folder /= "resaved"
+    return Tokenizer.read(Files(folder)), transformers.AutoTokenizer.from_pretrained(folder)
+
+
 def assert_same_tokens(ours, theirs, **variables):
     assert ours.end_token == theirs.eos_token_id
     for text in TEXTS:
@@ -76,25 +88,30 @@ def assert_same_tokens(ours, theirs, **variables):
         assert ours.decode(tokens, keep_special=True) == theirs.decode(tokens)
     if theirs.chat_template:
         messages = [{"role": "user", "content": " ab"}, {"role": "assistant", "content": "a b "}]
-        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, **variables)
+        expected = theirs.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, **variables
+        )
         assert ours.encode_chat(messages, variables) == expected
 
 
 @pytest.mark.parametrize("case", declarations(0))
 @pytest.mark.parametrize("kind", KINDS)
 def test_declarations(kind, case, tmp_path):
+    is_gemma = case in ("gemma's defaults", "class in config.json")
+    if not IS_VERSION_4 and (case == "the map" or (is_gemma and kind == "byte-level")):
+        pytest.skip("transformers 5 itself fails on these files")
     inner = KINDS[kind]()
     write_tokenizer(tmp_path, inner, **declarations(inner.get_vocab_size())[case])
-    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert_same_tokens(Tokenizer.read(Files(tmp_path)), theirs, suffix=" a")
+    assert_same_tokens(*both_tokenizers(tmp_path), suffix=" a")
 
 
 def test_flags_in_the_config_replace_those_of_tokenizer_json(tmp_path):
     listed = {"2": {"content": "</s>", "special": True, **STRIPS}}
     write_tokenizer(tmp_path, sentencepiece(), tokenizer_config=LLAMA | {"added_tokens_decoder": listed})
-    assert_same_tokens(Tokenizer.read(Files(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path))
+    assert_same_tokens(*both_tokenizers(tmp_path))
 
 
+@pytest.mark.skipif(not IS_VERSION_4, reason="only transformers 4 converts tokenizer.model so")
 @pytest.mark.parametrize("legacy", [None, False, True])
 @pytest.mark.parametrize("prefixed", [False, True])
 def test_a_prefix_space_for_a_real_sentencepiece_model(prefixed, legacy, tmp_path):
@@ -109,7 +126,7 @@ def test_a_prefix_space_for_a_real_sentencepiece_model(prefixed, legacy, tmp_pat
     original = transformers.LlamaTokenizerFast(str(tmp_path / "tokenizer.model"), legacy=not legacy)
     config = LLAMA | {"add_prefix_space": prefixed} | ({} if legacy is None else {"legacy": legacy})
     write_tokenizer(tmp_path, original.backend_tokenizer, tokenizer_config=config)
-    assert_same_tokens(Tokenizer.read(Files(tmp_path)), transformers.AutoTokenizer.from_pretrained(tmp_path))
+    assert_same_tokens(*both_tokenizers(tmp_path))
 
 
 @pytest.mark.parametrize("flags", [{}, STRIPS, {"normalized": True}, {"single_word": True}], ids=str)
@@ -124,7 +141,8 @@ def test_a_spelled_control_token_is_what_transformers_makes_of_plain_text(kind, 
     ours = Tokenizer.read(Files(write_tokenizer(tmp_path / "with", inner, tokenizer_config=config)))
     for content in ("<x>", "a <x>a é<x><x> ", "§ab"):
         messages = [{"role": "system", "content": content}, {"role": "user", "content": "ab" + content}]
-        assert ours.encode_chat(messages) == theirs.apply_chat_template(messages, add_generation_prompt=True)
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+        assert ours.encode_chat(messages) == expected
 
 
 @pytest.mark.slow
