@@ -65,6 +65,12 @@ def look_up(table: Table, rows: jax.Array) -> jax.Array:
     return jnp.take(table.embedding[...], rows, axis=0, mode="clip")
 
 
+def gate_halves(activation: str, both: jax.Array) -> jax.Array:
+    """A gated MLP's hidden layer, where one matrix gives the gates and then the ups."""
+    gate, up = jnp.split(both, 2, axis=-1)
+    return ACTIVATIONS[activation](gate) * up
+
+
 def scaled(x: jax.Array, factor: float | jax.Array) -> jax.Array:
     """x times a factor that is not first rounded to x's dtype."""
     return (x.astype(jnp.float32) * factor).astype(x.dtype)

@@ -37,12 +37,16 @@ def _llama3(*sizes: int, tied: bool, factor: int) -> dict[str, Any]:
 
 
 _GRANITE = {
+    "rms_norm_eps": 1e-5,
     "attention_multiplier": 1 / 128,
     "embedding_multiplier": 12,
     "residual_multiplier": 0.22,
     "logits_scaling": 16,
 }
-_OLMO3 = {"rope_scaling": {"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 8192}}
+_OLMO3 = {
+    "rms_norm_eps": 1e-6,
+    "rope_scaling": {"rope_type": "yarn", "factor": 8, "original_max_position_embeddings": 8192},
+}
 _PHI4_MINI = {
     "partial_rotary_factor": 0.75,
     # The published long factors differ from pair to pair, which takes the same work.

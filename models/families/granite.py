@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
+from flax import nnx
 
-from ..attention import Span
+from ..attention import LayerKind, Span
 from ..caches import LayerCache
-from ..layers import Factory, scaled
+from ..layers import Factory, gate_halves, scaled
 from ..settings import Settings
-from .llama import Llama, LlamaConfig, LlamaLayer, extend, read_llama_config
+from .llama import Attention, GatedMLP, Llama, LlamaConfig, extend, read_llama_config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,17 +19,36 @@ class GraniteConfig(LlamaConfig):
     embedding_multiplier: float
     residual_multiplier: float
     logits_scaling: float
+    has_shared_mlp: bool = False
 
 
-class GraniteLayer(LlamaLayer):
+class SharedMLP(nnx.Module):
+    """Granite 4's, which would stand beside its experts."""
+
+    def __init__(self, config: LlamaConfig, make: Factory) -> None:
+        self.activation = config.activation
+        self.input_linear = make.linear(config.width, 2 * config.mlp_width)
+        self.output_linear = make.linear(config.mlp_width, config.width)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.output_linear(gate_halves(self.activation, self.input_linear(x)))
+
+
+class GraniteLayer(nnx.Module):
     def __init__(self, config: GraniteConfig, make: Factory, depth: int) -> None:
-        super().__init__(config, make, depth)
         self.multiplier = config.residual_multiplier
+        self.input_layernorm = config.norm(config.width, make)
+        self.self_attn = Attention(config, make)
+        self.post_attention_layernorm = config.norm(config.width, make)
+        self.mlp = None if config.has_shared_mlp else GatedMLP(config, make)
+        self.shared_mlp = SharedMLP(config, make) if config.has_shared_mlp else None
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         attended, cache = self.self_attn(self.input_layernorm(x), span, cache)
         x = x + scaled(attended, self.multiplier)
-        return x + scaled(self.mlp(self.post_attention_layernorm(x)), self.multiplier), cache
+        mlp = self.mlp or self.shared_mlp
+        assert mlp is not None
+        return x + scaled(mlp(self.post_attention_layernorm(x)), self.multiplier), cache
 
 
 class Granite(Llama):
@@ -53,4 +73,24 @@ class Granite(Llama):
             embedding_multiplier=settings.number("embedding_multiplier", 1),
             residual_multiplier=settings.number("residual_multiplier", 1),
             logits_scaling=settings.number("logits_scaling", 1),
+        )
+
+
+class Granite4(Granite):
+    """Those of Granite 4 that have neither Mamba layers nor experts."""
+
+    model_types = ("granitemoehybrid",)
+
+    @classmethod
+    def read_config(cls, settings: Settings) -> GraniteConfig:
+        types = settings.values.get("layer_types")
+        if not isinstance(types, list) or any(name not in ("attention", "full_attention") for name in types):
+            settings.refuse("layer_types", "all attention, since Granite's Mamba layers are not supported")
+        if settings.integer("num_local_experts", 8, least=0):
+            settings.refuse("num_local_experts", "0, since Granite's experts are not supported")
+        config = super().read_config(settings.changed(layer_types=None))
+        if settings.values.get("position_embedding_type") != "rope":
+            config = replace(config, layers=(LayerKind(),) * len(config.layers))
+        return replace(
+            config, has_shared_mlp=True, mlp_width=settings.integer("shared_intermediate_size", 1024)
         )

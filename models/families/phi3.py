@@ -10,7 +10,7 @@ from flax import nnx
 
 from ..attention import Span, attend
 from ..caches import LayerCache
-from ..layers import ACTIVATIONS, Factory
+from ..layers import Factory, gate_halves
 from ..settings import Settings
 from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
 
@@ -36,8 +36,7 @@ class FusedMLP(nnx.Module):
         self.down_proj = make.linear(config.mlp_width, config.width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        gate, up = jnp.split(self.gate_up_proj(x), 2, axis=-1)
-        return self.down_proj(ACTIVATIONS[self.activation](gate) * up)
+        return self.down_proj(gate_halves(self.activation, self.gate_up_proj(x)))
 
 
 class Phi3Layer(LlamaLayer):

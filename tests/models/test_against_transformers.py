@@ -1,6 +1,7 @@
 """Each family gives transformers' logits, from a checkpoint that transformers wrote."""
 
 import copy
+import itertools
 
 import jax
 import numpy as np
@@ -38,6 +39,13 @@ GRANITE = {
     "attention_multiplier": 0.1,
     "residual_multiplier": 0.22,
     "logits_scaling": 1.5,
+}
+GRANITE4 = {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 56,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 4,
 }
 MINISTRAL = SIZES | {
     "head_dim": 16,
@@ -84,6 +92,7 @@ CASES = {
     "gemma4-unified": ("gemma4_unified_text", GEMMA4_DENSE),
     "gpt-oss": ("gpt_oss", GPT_OSS | {"swiglu_limit": 1.5, "rope_scaling": YARN | {"truncate": False}}),
     "granite": ("granite", SIZES | GRANITE | {"tie_word_embeddings": True}),
+    "granite4": ("granitemoehybrid", SIZES | GRANITE | GRANITE4),
     "ministral3": ("ministral3", MINISTRAL),
     "olmo3": ("olmo3", SIZES | OLMO),
     "phi3": ("phi3", SIZES | {"sliding_window": 5}),
@@ -225,8 +234,13 @@ def test_a_multimodal_checkpoint_loads_as_its_text_model(case, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["xla", "mpk"])
-@pytest.mark.parametrize("name", [SMOLLM2, "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    ("name", "engine"),
+    [
+        *itertools.product([SMOLLM2, "openai-community/gpt2"], ["xla", "mpk"]),
+        ("ibm-granite/granite-4.0-350m", "mpk"),
+    ],
+)
 def test_real_checkpoints_give_transformers_greedy_text(name, engine):
     prompt = "Explain why the sky is blue, in simple words."
     ours = generate(load_or_skip(name, "float32"), prompt, max_tokens=48, engine=engine)
