@@ -11,8 +11,10 @@
 
 #ifdef __CUDACC__
 #include "cuda/loop.h"
+#include "cuda/sort.h"
 #else
 #include "cpu/loop.h"
+#include "cpu/sort.h"
 #endif
 
 namespace mpk {

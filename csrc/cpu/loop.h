@@ -30,6 +30,16 @@ struct Loop {
   }
 };
 
+template <int kParts, int kSize, class T>
+MPK_INLINE void clear(Local<T> table, T identity) {
+  for (int at = 0; at < kSize; ++at) table.data[at] = identity;
+}
+
+template <class Combiner, int kParts, int kSize, int kSteps, class T>
+MPK_INLINE void join(Local<T> table, int, bool lands, int at, T value) {
+  if (lands) table.data[at] = Combiner::apply(table.data[at], value);
+}
+
 // Nothing is gained by loading early here.
 template <int kLanes, class ArrayT, class IndexOf>
 struct Fetch {

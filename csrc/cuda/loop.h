@@ -71,6 +71,45 @@ struct Loop {
   }
 };
 
+// Prepares a table for `join`. A barrier must follow.
+template <int kParts, int kSize, class T>
+MPK_INLINE void clear(Local<T> table, T identity) {
+  for (int at = thread_id(); at < kParts * kSize; at += kThreads) table.data[at] = identity;
+}
+
+// Combines a value with the element that it lands on, within a loop of one row and kSteps steps.
+// A table of one part holds integers, whose order cannot show. In any other, each warp has a part of its own,
+// and its lanes that land on one element take turns.
+template <class Combiner, int kParts, int kSize, int kSteps, class T>
+MPK_INLINE void join(Local<T> table, int step, bool lands, int at, T value) {
+  if constexpr (kParts == 1) {
+    static_assert(kSame<T, i32> || kSame<T, u32>);
+    if (!lands) return;
+    if constexpr (kSame<Combiner, Add>) atomicAdd(table.data + at, value);
+    if constexpr (kSame<Combiner, Max>) atomicMax(table.data + at, value);
+    if constexpr (kSame<Combiner, Min>) atomicMin(table.data + at, value);
+    if constexpr (kSame<Combiner, And>) atomicAnd(table.data + at, value);
+    if constexpr (kSame<Combiner, Or>) atomicOr(table.data + at, value);
+    if constexpr (kSame<Combiner, Xor>) atomicXor(table.data + at, value);
+  } else {
+    static_assert(kParts == kWarps);
+    const int lane = lane_id(), lanes = kSteps - (step - lane);
+    const u32 present = kSteps % 32 == 0 || lanes >= 32 ? ~0u : (1u << lanes) - 1;
+    if (!__any_sync(present, lands)) return;
+    const u32 peers = __match_any_sync(present, lands ? at : -1);
+    int turn = lands ? __popc(peers & ((1u << lane) - 1)) : -1;
+    if constexpr (kSame<T, float>) {
+      if (peers == ~0u)
+        value = across_lanes<32, Combiner>(value), turn = lane == 0 ? 0 : -1;  // as padding does
+    }
+    T* element = table.data + warp_id() * kSize + at;
+    MPK_ROLLED for (; __any_sync(present, turn >= 0); --turn) {
+      if (turn == 0) *element = Combiner::apply(*element, value);
+      __syncwarp(present);
+    }
+  }
+}
+
 // One batch of a loop's loads from one array, held in registers.
 template <int kLanes, class LoopT, class T, Space kSpace, class IndexOf>
 struct Fetch {

@@ -17,6 +17,7 @@ from jax_mpk.compiler.ops.base import Work
 from jax_mpk.compiler.target import Target
 
 _FREE_OPS = frozenset({"const", "undefined", "symbol"})
+_MAX_DRAWN_KEYS = 16  # csrc/cuda/sort.h finds so few without merging
 
 
 class StageCosts(NamedTuple):
@@ -81,6 +82,7 @@ def _stage_costs(stage: Stage, first_tenants: set[Mailbox], target: Target) -> S
     polled_bytes = sum(min(count, box.size) * box.cell_bytes for box, count in polled.items())
     barriers = len({phase.step for phase in stage.prologue}) * tuning.barrier
     each_ns = barriers + polled_bytes / tuning.poll_rate + operations / tuning.operation_rate
+    each_ns += sum(_latency(phase, target) for phase in stage.prologue)
     results = [write for write in stage.writes if not isinstance(write.buffer, Mailbox)]
     return StageCosts(
         bytes_read=bytes_read,
@@ -105,6 +107,19 @@ def _operations(phase: Phase) -> int:
     varying = {*phase.vars, phase.over}
     parts = [part for part in walk(*phase.exprs) if part.op not in _FREE_OPS]
     return sum(1 if varying.isdisjoint(part.vars) else phase.terms for part in parts)
+
+
+def _latency(phase: Phase, target: Target) -> float:
+    """Of work that a thread can only do in turn: a sort's rounds, and a search's polls."""
+    tuning = target.tuning
+    if phase.over and phase.sorts:
+        each, (fixed, per_key) = ceil_div(phase.over.size, target.threads), tuning.merge_round
+        is_drawn = phase.vars[0].size <= _MAX_DRAWN_KEYS and phase.over.size >= target.threads
+        return (2 if is_drawn else ((phase.over.size - 1) // each).bit_length()) * (fixed + per_key * each)
+    polls: dict[Expr, int] = {}
+    for part in walk(*phase.exprs):
+        polls[part] = max(map(polls.__getitem__, part.operands), default=0) + isinstance(part.attr, Mailbox)
+    return max(max(polls.values()) - 1, 0) * tuning.poll_latency
 
 
 def _is_routed(raw: Expr) -> bool:

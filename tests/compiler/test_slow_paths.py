@@ -67,7 +67,7 @@ def test_large_scratch_is_noted():
 
 
 def test_arithmetic_far_beyond_its_operands_is_noted():
-    found = slow_paths(lambda x, ids: x.at[ids].multiply(1.1), array(128256), array(4096, dtype="int32"))
+    found = slow_paths(lambda x, edges: (x[:, None] > edges).sum(1), array(128256), array(4096))
     assert "operations without tensor cores" in found
 
 
@@ -76,7 +76,10 @@ def test_a_state_that_is_not_updated_in_place_is_noted():
 
 
 def test_a_long_chain_of_hops_is_noted_and_a_residual_stream_is_not():
-    assert re.search(r"a chain of 2\d hops", slow_paths(lambda x: jax.lax.top_k(x, 24), array(128256)))
+    def next_below(x):
+        return jax.lax.fori_loop(0, 24, lambda _, top: jnp.where(x < top, x, -jnp.inf).max(), jnp.inf)
+
+    assert re.search(r"a chain of 2\d hops", slow_paths(next_below, array(128256)))
 
     def layers(x, w):
         return jax.lax.fori_loop(0, 30, lambda _, x: x + jnp.tanh(x / jnp.abs(x).sum()) @ w, x)

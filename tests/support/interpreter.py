@@ -5,7 +5,7 @@ import numpy as np
 
 from jax_mpk.compiler.importer import import_jaxpr
 from jax_mpk.compiler.ir.dtypes import BOOL, compute_type
-from jax_mpk.compiler.ir.graph import Input, Reduce, Result, axes, topological
+from jax_mpk.compiler.ir.graph import Input, Reduce, Result, Sorted, axes, topological
 from jax_mpk.compiler.ir.index import Clamp, Div, Var
 from jax_mpk.compiler.ir.rewrite import loads
 from support.comparison import to_host
@@ -99,6 +99,16 @@ def _compute(body, shape, dtype, arrays, op=None, over=()):
         return FUNCTIONS[op].reduce(values, tuple(range(len(shape), values.ndim)), body.dtype)
 
 
+def _sort(node, arrays):
+    *rows, rank = axes(node.shape)
+    evaluate = Evaluator([*rows, *node.over], arrays)
+    keys = np.broadcast_to(evaluate(node.body), evaluate.shape).reshape(*node.shape[:-1], -1)
+    kept = np.sort(keys)[..., node.first : node.first + rank.size]
+    is_padding = kept[..., 1:] == np.iinfo(node.dtype).max
+    assert ((kept[..., :-1] < kept[..., 1:]) | is_padding).all(), f"{node} has equal keys"
+    return kept
+
+
 def run_graph(graph, arguments):
     """The results as a list. No node is rounded, which is the most precision that a back end may keep."""
     arrays = {}
@@ -106,6 +116,8 @@ def run_graph(graph, arguments):
         if isinstance(node, Input):
             arrays[node] = _stored((arguments if node.is_argument else graph.constants)[node.position], node)
             assert arrays[node].shape == node.shape
+        elif isinstance(node, Sorted):
+            arrays[node] = _sort(node, arrays)
         else:
             reduction = (node.op, node.over) if isinstance(node, Reduce) else ()
             arrays[node] = _compute(node.body, node.shape, node.dtype, arrays, *reduction)

@@ -46,17 +46,19 @@ def vector_start(array: Buffer, indices: Sequence[Index], lane: Var) -> Index | 
 
 def plan_loops(phases: Sequence[Phase], target: Target) -> list[Loop]:
     reduced = [(math.prod(sizes_of(phase.vars)), phase.over.size) for phase in phases if phase.over]
-    groups: dict[tuple[int, int], list[Phase]] = {}
+    groups: dict[tuple[int, int, bool], list[Phase]] = {}
     for phase in phases:
         size = math.prod(sizes_of(phase.vars))
         if phase.over:
             shape = size, phase.over.size
+        elif phase.is_keyed:
+            shape = 1, size
         else:
             # In a reduction's loop, a phase of the same size usually shares its loads.
             shape = next((shape for shape in reduced if math.prod(shape) == size), (1, size))
-        groups.setdefault(shape, []).append(phase)
-    elements = sum(rows * length for rows, length in groups)
-    return [_loop(*shape, members, target, elements) for shape, members in groups.items()]
+        groups.setdefault((*shape, phase.is_keyed), []).append(phase)
+    elements = sum(rows * length for rows, length, _ in groups)
+    return [_loop(rows, length, members, target, elements) for (rows, length, _), members in groups.items()]
 
 
 def _loop(rows: int, length: int, phases: list[Phase], target: Target, elements: int) -> Loop:

@@ -19,7 +19,11 @@ from jax_mpk.compiler.target import Target
 
 def print_step(out: Printer, phases: Sequence[Phase], target: Target, meanwhile: str = "") -> None:
     """Small loops start on different warps, and all wait for their data at once, after `meanwhile`."""
-    loops = plan_loops([phase for phase in phases if phase.guard is not FALSE], target)
+    for phase in phases:
+        if phase.sorts:
+            keys, ordered = out.arrays.name(phase.value.attr), out.arrays.name(phase.buffer)
+            out.add(f"sort<{phase.buffer.size}, /*wanted=*/{phase.vars[0].size}>(w, {keys}, {ordered});")
+    loops = plan_loops([phase for phase in phases if phase.guard is not FALSE and not phase.sorts], target)
     with out.block("{", sealed=True):
         names, first_thread, registers = [], 0, 0
         early: dict[int, dict[Expr, str]] = {}
@@ -36,9 +40,18 @@ def print_step(out: Printer, phases: Sequence[Phase], target: Target, meanwhile:
                 early[at] = _fetch(out, loop, names[at])
         if meanwhile:
             out.add(meanwhile)
+        _clear(out, [phase.buffer for phase in phases if phase.is_keyed and isinstance(phase.buffer, Local)])
         _receive(out, [fetched for group in early.values() for fetched in group.items()])
         for at in sorted(range(len(loops)), key=lambda at: at not in early):
             _print_loop(out, loops[at], names[at], early.get(at))
+
+
+def _clear(out: Printer, tables: Sequence[Local]) -> None:
+    for table in tables:
+        start = out.value(identity(table.op, table.dtype))
+        out.add(f"clear<{table.parts}, {table.size}>({out.arrays.name(table)}, {start});")
+    if tables:
+        out.add("w.sync();")
 
 
 def _fetch(out: Printer, loop: Loop, name: str) -> dict[Expr, str]:
@@ -104,7 +117,7 @@ def _print_vector(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: di
     stores, packs, computed = [], {}, list(loop.phases)
     for phase in loop.phases:
         start = vector_start(phase.buffer, phase.indices, lane)
-        if lane.size == 1 or start is None or phase.over or lane in phase.guard.vars:
+        if lane.size == 1 or start is None or phase.over or phase.is_keyed or lane in phase.guard.vars:
             continue
         array = out.arrays.place(phase.buffer, phase.indices).name
         if phase.value in vectors and _is_laid_out_alike(phase.value.attr, phase.buffer):
@@ -125,6 +138,11 @@ def _print_vector(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: di
             if isinstance(phase.buffer, Local) and phase.over:
                 total = totals[phase.buffer]
                 out.add(f"{total} = op_{phase.buffer.op}({total}, {value});")
+            elif isinstance(table := phase.buffer, Local) and phase.is_keyed:
+                place = out.arrays.place(table, phase.indices)
+                shape = f"{combiner(table.op)}, {table.parts}, {table.size}, /*steps=*/{loop.step.size}"
+                where = f"{out.value(phase.guard)}, {out.index(place.at)}"
+                out.add(f"join<{shape}>({place.name}, step, {where}, {value});")
             elif phase in packs:
                 out.add(f"{packs[phase]}.set(lane, {value});")
             else:

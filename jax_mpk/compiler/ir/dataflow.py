@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.ir.dtypes import DType
 from jax_mpk.compiler.ir.expr import Expr, from_index
-from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, nodes_read, topological
+from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, Sorted, nodes_read, topological
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.rewrite import Rewriter
 
@@ -68,7 +68,7 @@ def roots_of(writes: Iterable[Write]) -> tuple[Node, ...]:
 
 def is_heavy(node: Node) -> bool:
     """Whether it is one of the operations of ops/."""
-    return not isinstance(node, Input | Map | Reduce)
+    return not isinstance(node, Input | Map | Reduce | Sorted)
 
 
 @dataclass(frozen=True)

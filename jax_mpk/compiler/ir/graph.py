@@ -1,4 +1,4 @@
-"""The tensor IR: inputs, maps and reductions, each defined element by element.
+"""The tensor IR: inputs, maps, reductions and short sorts, each defined element by element.
 
 Everything else is spelled with these. A view is a load at other indices, a gather is a load whose
 index reads data, an update is a select between the new and the old value, and a contraction is a
@@ -119,6 +119,25 @@ class Reduce(Node):
         return replace(self, body=change(self.body))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Sorted(Node):
+    """Its last axis has the values of `body` over the variables `over` in ascending order, from rank `first`.
+
+    They are distinct, but for padding: all ones, or zeros below `first`. One task sorts each row.
+    """
+
+    over: tuple[Var, ...]
+    body: Expr
+    first: int
+
+    @property
+    def bodies(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    def changed(self, change: Change) -> Self:
+        return replace(self, body=change(self.body))
+
+
 def nodes_read(*exprs: Expr) -> tuple[Node, ...]:
     return tuple(dict.fromkeys(access.attr for access in loads(*exprs)))
 
@@ -224,6 +243,18 @@ class GraphBuilder:
         if key not in self._nodes:
             self._nodes[key] = Reduce(self.next_number(), sizes_of(used), dtype, source, op, inner, body)
         return load(self._nodes[key], indices_of(used))
+
+    def sorted(
+        self, vars: Sequence[Var], rank: Var, over: Sequence[Var], body: Expr, first: int, source: str
+    ) -> Expr:
+        """An expression over `vars` and `rank`: the value of `body` over `over` with rank `first + rank`."""
+        inner = variables("r", sizes_of(over))
+        used, body = _own_axes(vars, body, zip(over, inner, strict=True))
+        key, shape = (Sorted, inner, body, first, rank.size), sizes_of([*used, rank])
+        if key not in self._nodes:
+            fields = self.next_number(), shape, body.dtype, source, inner, body, first
+            self._nodes[key] = Sorted(*fields, pin=Pin())
+        return load(self._nodes[key], indices_of([*used, rank]))
 
 
 def _own_axes(

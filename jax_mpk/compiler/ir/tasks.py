@@ -93,13 +93,22 @@ class Phase:
     step: int = 0
     guard: Expr = TRUE
     over: Var | None = None
+    # Whether the indices are data, and all values that meet in one element of a local are joined by its `op`.
+    is_keyed: bool = False
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
         return self.value, self.guard, *(from_index(index) for index in self.indices if index.reads)
 
     @property
+    def sorts(self) -> bool:
+        """Whether the buffer gets the smallest values over `over` in order, one for each value of `vars`."""
+        return isinstance(self.buffer, Local) and self.buffer.op == "sort"
+
+    @property
     def terms(self) -> int:
+        if self.over and self.sorts:
+            return self.over.size * self.over.size.bit_length()
         return math.prod(var.size for var in self.vars) * (self.over.size if self.over else 1)
 
 

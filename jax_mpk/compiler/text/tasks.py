@@ -67,5 +67,7 @@ def _body(stage: Stage) -> Iterator[str]:
 def _phase(phase: Phase) -> list[str]:
     reduces = phase.over and isinstance(phase.buffer, Local)
     combine = f"{phase.buffer.op} over {ranges([phase.over])} of " if reduces else ""  # type: ignore[union-attr, list-item]
+    if phase.is_keyed and isinstance(phase.buffer, Local):
+        combine = f"{phase.buffer.op} of itself and "
     *lets, line = assignment(phase.vars, phase.buffer, phase.indices, phase.value, phase.guard, combine)
     return [*lets, cited(line, phase.source)]

@@ -42,10 +42,13 @@ from jax_mpk.compiler.ir.index import (
     unflatten,
     variables,
 )
-from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.ir.rewrite import chain, substitute
 
-# A scatter of up to this many rows is a chain of selects. More are searched by a reduction.
+# A scatter of up to this many rows is a chain of selects. More are a keyed reduction.
 MAX_CHAINED_ROWS = 32
+# Rows that combine with a far larger array are chained only so far: in place, each would take two stages.
+_MAX_CHAINED_TERMS = 2
+_SPARSE = 1024
 
 
 def _component(indices: Value, row: Sequence[Index], n: int) -> Expr:
@@ -162,7 +165,8 @@ def _own_row(start: Expr, free: Sequence[Var]) -> tuple[Var, int, int] | None:
     return (var, stride, index.offset) if isinstance(var, Var) and var in free else None
 
 
-def _writes(site: Site, numbers: Any, indices: Value, new: Value) -> _Writes:
+def _writes(site: Site, numbers: Any, indices: Value, new: Value, by_element: bool = False) -> _Writes:
+    """With `by_element`, each element of a window that moves from row to row is a row of its own."""
     rows = variables("u", indices.shape[:-1])
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window_axes = [axis for axis in range(len(site.shape)) if axis not in dropped]
@@ -185,6 +189,9 @@ def _writes(site: Site, numbers: Any, indices: Value, new: Value) -> _Writes:
             offsets[axis] = ZERO
         else:
             hit, offsets[axis] = _window(position, start, size, site.shape[axis])
+            if by_element and hit.op == "within" and 1 < size < site.shape[axis] and start.vars & set(free):
+                free.append(element := Var(f"w{axis}", size))
+                hit, offsets[axis] = within(hit.indices[0] - element.index, 1), element.index
         tests.append(hit)
     inside, outside = {new_axis[axis]: offsets[axis] for axis in window_axes}, iter(indices_of(rows))
     value = new.at([inside[axis] if axis in inside else next(outside) for axis in range(len(new.shape))])
@@ -197,25 +204,34 @@ def _scatter(op: str | None) -> Lowering:
             return old
         writes = _writes(site, site.params["dimension_numbers"], indices, new)
         shape = sizes_of(writes.rows)
-        if math.prod(shape) <= MAX_CHAINED_ROWS:
+        is_sparse = op is not None and math.prod(site.shape) >= _SPARSE * math.prod(new.shape)
+        if math.prod(shape) <= (_MAX_CHAINED_TERMS if is_sparse else MAX_CHAINED_ROWS):
             body = old.expr
             for row in itertools.product(*map(range, shape)):
                 hit, value = writes.of_row([constant(n) for n in row])
                 body = select(hit, value if op is None else combine(op, body, value), body)
             return site.map(body)
-        if op is not None:
-            among = "add" if op == "sub" else op
-            terms = select(writes.hit, writes.value, identity(among, site.dtype))
-            total = site.reduce(among, writes.rows, terms, dtype=terms.dtype).expr
-            # An element that no row reaches keeps its bits.
-            is_kept = apply("eq", total, identity(among, site.dtype))
-            return site.map(select(is_kept, old.expr, combine(op, old.expr, total)))
-        number = index_value(flatten(indices_of(writes.rows), shape), I32)
-        last = site.reduce("max", writes.rows, select(writes.hit, number, const(-1, I32)), dtype=I32).expr
-        _, value = writes.of_row(unflatten(clamp(last, 0, math.prod(shape) - 1), shape))
-        return site.map(select(apply("le", const(0, I32), last), value, old.expr))
+        writes = _writes(site, site.params["dimension_numbers"], indices, new, by_element=True)
+        return site.map(_of_many_rows(site, op, writes, old.expr))
 
     return lower
+
+
+def _of_many_rows(site: Site, op: str | None, writes: _Writes, old: Expr) -> Expr:
+    """By a keyed reduction. Tests that all rows share, as of a layer in a stack, stay outside it."""
+    rows, shape, tests = writes.rows, sizes_of(writes.rows), list(chain("and", writes.hit))
+    shared = [test for test in tests if test.vars.isdisjoint(rows)]
+    hit = all_of(test for test in tests if test not in shared)
+    if op is None:
+        number = index_value(flatten(indices_of(rows), shape), I32)
+        last = site.reduce("max", rows, select(hit, number, identity("max", I32)), dtype=I32).expr
+        _, value = writes.of_row(unflatten(clamp(last, 0, math.prod(shape) - 1), shape))
+        return select(all_of([*shared, apply("le", const(0, I32), last)]), value, old)
+    among = "add" if op == "sub" else op
+    nothing = identity(among, site.dtype)
+    total = site.reduce(among, rows, select(hit, writes.value, nothing), dtype=nothing.dtype).expr
+    # An element that no row reaches keeps its bits.
+    return select(all_of([*shared, apply("ne", total, nothing)]), combine(op, old, total), old)
 
 
 def _plain_assignment(step: Step) -> str | None:

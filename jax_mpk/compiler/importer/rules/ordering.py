@@ -9,14 +9,24 @@ from jax_mpk.compiler.importer.rules.bits import high_word, pack, with_const
 from jax_mpk.compiler.importer.rules.views import concatenated
 from jax_mpk.compiler.importer.steps import Step
 from jax_mpk.compiler.importer.table import Lowering, rule
-from jax_mpk.compiler.importer.values import I64, Site, Value, axis_indices, index_value, inserted, replaced
+from jax_mpk.compiler.importer.values import (
+    I64,
+    Site,
+    Value,
+    axis_indices,
+    axis_vars,
+    index_value,
+    inserted,
+    replaced,
+)
 from jax_mpk.compiler.ir.bits import from_bits, to_bits, unsigned
 from jax_mpk.compiler.ir.dtypes import I32, U32, U64, DType, is_float
 from jax_mpk.compiler.ir.expr import Expr, apply, cast, clamp, const, from_index, select
 from jax_mpk.compiler.ir.index import Index, Var
+from jax_mpk.compiler.ir.sorting import Sorter, key_of, position_in, word_in
 
-MAX_SORTED = 4096  # ranks are counted, so the work is the square of this
-MAX_TOP_K = 256  # of a longer axis; each is a reduction that waits for the one before
+_MAX_SORTED = 1 << 30  # a position, padded, must fit in 31 bits
+_MAX_COUNTED = 256  # along an axis whose ranks are counted, which is the square of that in work
 _FEW = 16
 _COMPARISONS_A_TURN = 2048  # that a task makes sooner than it finishes one more reduction
 
@@ -90,6 +100,8 @@ rule("argmin")(_arg_extreme(smallest=True))
 def _sorted_positions(site: Site, keys: Sequence[Value], axis: int, count: int) -> Value:
     """Where the first `count` elements of a stable ascending sort come from."""
     shape = keys[0].shape
+    if shape[axis] > _MAX_COUNTED:
+        return _positions_by_merging(site, keys, axis, count)
     indices, other = axis_indices(shape), Var("r0", shape[axis])
     precedes = apply("lt", from_index(other.index), from_index(indices[axis]))
     for key in reversed(keys):
@@ -102,15 +114,42 @@ def _sorted_positions(site: Site, keys: Sequence[Value], axis: int, count: int) 
     return site.reduce("max", [other], select(lands_here, from_index(other.index), const(0, I32)), shape, I32)
 
 
+def _smallest_keys(site: Site, word: Value, axis: int, count: int) -> Expr:
+    """The first `count` of an array of 32-bit words in ascending order, each above its position."""
+    rows = replaced(axis_vars(word.shape), axis)
+    sorter, indices = Sorter(site.graph, rows, site.source), axis_indices(replaced(word.shape, axis, count))
+    keys = sorter.smallest(
+        lambda at: key_of(word.at(replaced(indices, axis, at)), at), word.shape[axis], count
+    )
+    return keys(indices[axis])
+
+
+def _positions_by_merging(site: Site, keys: Sequence[Value], axis: int, count: int) -> Value:
+    """One stable sort for each word of the keys, from the least significant up."""
+    words = [
+        key._replace(dtype=U32, expr=word)
+        for key in keys
+        for word in ([high_word(key.expr), cast(key.expr, U32)] if key.dtype == U64 else [key.expr])
+    ]
+    positions: Value | None = None
+    while words:
+        word = _taken(site, words.pop(), positions, axis) if positions else words.pop()
+        shape = word.shape if words else replaced(word.shape, axis, count)
+        order = site.map(position_in(_smallest_keys(site, word, axis, shape[axis])), shape, I32)
+        positions = _taken(site, positions, order, axis) if positions else order
+    assert positions is not None
+    return positions
+
+
 def _taken(site: Site, x: Value, positions: Value, axis: int) -> Value:
     where = replaced(axis_indices(positions.shape), axis, clamp(positions.expr, 0, x.shape[axis] - 1))
     return site.map(x.at(where), positions.shape, x.dtype)
 
 
 def _short_enough_to_sort(step: Step) -> str | None:
-    if step.inputs[0].aval.shape[step.params["dimension"]] > MAX_SORTED:
-        return f"it sorts at most {MAX_SORTED:,} elements (top_k takes any number)"
-    return None
+    shape = step.inputs[0].aval.shape
+    size = shape[step.params.get("dimension", _top_axis(step.params, len(shape)))]
+    return f"it orders at most {_MAX_SORTED:,} elements" if size > _MAX_SORTED else None
 
 
 @rule("sort", limit=_short_enough_to_sort)
@@ -126,18 +165,13 @@ def _top_axis(params: dict[str, int], rank: int) -> int:
     return params.get("axis", params.get("reduction_dimension", -1)) % rank
 
 
-def _few_enough(step: Step) -> str | None:
-    operand = step.inputs[0].aval
+def _aggregates(step: Step) -> str | None:
     if not step.params.get("aggregate_to_topk", True):
         return "aggregate_to_topk must be true"
-    if operand.shape[_top_axis(step.params, len(operand.shape))] <= MAX_SORTED:
-        return None
-    if step.params["k"] > MAX_TOP_K or operand.dtype.itemsize == 8:
-        return f"of more than {MAX_SORTED:,} elements it takes at most {MAX_TOP_K}, and no 64-bit type"
-    return None
+    return _short_enough_to_sort(step)
 
 
-@rule("top_k", "approx_top_k", limit=_few_enough)
+@rule("top_k", "approx_top_k", limit=_aggregates)
 def _top_k(site: Site, x: Value) -> list[Value]:
     axis, k = _top_axis(site.params, len(x.shape)), site.params["k"]
     size, index_type = x.shape[axis], site.results[1].dtype
@@ -146,12 +180,16 @@ def _top_k(site: Site, x: Value) -> list[Value]:
         return key if site.params.get("is_max_k", True) else apply("not", key)
 
     key = oriented(_key(x.rounded.expr))
-    if key.dtype == U64 or (k > _FEW and size <= MAX_SORTED):
+    if key.dtype == U64 or (k > _FEW and size < _MAX_COUNTED):
         positions = _sorted_positions(site, [site.map(apply("not", key), x.shape, key.dtype)], axis, k)
         return [
             _taken(site, x, positions, axis),
             site.map(cast(positions.expr, index_type), dtype=index_type),
         ]
+    if k > 2 and size >= _MAX_COUNTED:
+        best = _smallest_keys(site, site.map(apply("not", key), x.shape, U32), axis, k)
+        values = site.map(_from_key(oriented(apply("not", word_in(best))), x.expr.dtype))
+        return [values, site.map(cast(position_in(best), index_type), dtype=index_type)]
     packed = site.map(_with_position(key, axis_indices(x.shape)[axis]), x.shape, U64)
     is_few_to_compare = k > 2 and math.prod(x.shape) * size <= k * _COMPARISONS_A_TURN
     top = (_largest_by_rank if is_few_to_compare else _largest_in_turn)(site, packed, axis, k).expr

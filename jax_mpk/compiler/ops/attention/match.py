@@ -33,7 +33,7 @@ from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream
 from jax_mpk.compiler.ir.dtypes import BOOL, F16, F32, NARROW_FLOATS, DType
 from jax_mpk.compiler.ir.expr import Expr, all_of, apply, load, select, symbol
-from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, axes, nodes_read
+from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, Sorted, axes, nodes_read
 from jax_mpk.compiler.ir.index import Index, Var, constant, flatten
 from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, replace, substitute, walk
@@ -211,6 +211,8 @@ class _Matcher:
             if len(derived) > _MAX_POINTWISE_NODES or pending[-1] in self._precision.roots:
                 raise _Declined("its scores or weights are returned, or read by much else")
             for node in self._consumers.get(pending.pop(), ()):
+                if isinstance(node, Sorted):
+                    raise _Declined("its scores are read by more than sums and maxima")
                 if not isinstance(node, Reduce):
                     pending += [node] * (node not in derived)
                     derived.add(node)

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 from jax_mpk.compiler import ops
 from jax_mpk.compiler.algebra.matching import Matching
-from jax_mpk.compiler.ir.dataflow import Dataflow, Write, roots_of
+from jax_mpk.compiler.ir.dataflow import Dataflow, Write, is_heavy, roots_of
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.graph import Graph, Input, Result, nodes_read
 from jax_mpk.compiler.passes.match.reductions import split_long_reduction, unroll_short_reduction
+from jax_mpk.compiler.passes.match.scatters import search_patched_rows
 from jax_mpk.compiler.passes.match.writes import WritePlanner
 from jax_mpk.compiler.target import Target
 
@@ -25,6 +26,8 @@ def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], boo
     for node in matching.reductions():
         unroll_short_reduction(editor, node)
     results, writes = WritePlanner(editor, may_alias).plan(graph.computed)
+    for node in filter(is_heavy, matching.nodes()):
+        search_patched_rows(editor, node)
     _round_shared_nodes(editor, writes)
     return editor.finish(results, writes)
 

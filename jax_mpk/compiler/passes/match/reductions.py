@@ -1,6 +1,7 @@
 """Reshapes the reductions that threads would share badly: long ones with few outputs, and short with many."""
 
 import itertools
+import math
 from functools import partial, reduce
 
 from jax_mpk.compiler.integers import ceil_div, round_up
@@ -8,7 +9,8 @@ from jax_mpk.compiler.ir.dtypes import compute_type
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import apply, select, within
 from jax_mpk.compiler.ir.graph import Pin, Reduce, axes, identity
-from jax_mpk.compiler.ir.index import Var, constant
+from jax_mpk.compiler.ir.index import Var, constant, sizes_of
+from jax_mpk.compiler.ir.keyed import keyed
 from jax_mpk.compiler.ir.relabel import merge
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.target import Target
@@ -22,6 +24,8 @@ _MIN_UNROLLED_OUTPUTS = 512
 def unroll_short_reduction(editor: Editor, node: Reduce) -> None:
     """As pointwise work, such as adding up experts, it loads whole vectors and all of them at once."""
     if node.length > _MAX_UNROLLED_LENGTH or node.size < _MIN_UNROLLED_OUTPUTS:
+        return
+    if (terms := keyed(node)) and math.prod(sizes_of(terms.keys)) >= _MIN_UNROLLED_OUTPUTS:
         return
     places = itertools.product(*(map(constant, range(var.size)) for var in node.over))
     terms = [substitute(node.body, dict(zip(node.over, place, strict=True))) for place in places]

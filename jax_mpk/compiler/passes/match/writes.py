@@ -8,12 +8,14 @@ from jax_mpk.compiler.ir.bits import is_stored_bits, moved_bits
 from jax_mpk.compiler.ir.dataflow import ResultBuffer, Write, is_heavy
 from jax_mpk.compiler.ir.dtypes import BOOL, is_integer
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, all_of, apply, as_index, clamp, from_index
-from jax_mpk.compiler.ir.graph import Input, Node, Pin, Result, axes
+from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, all_of, apply, clamp
+from jax_mpk.compiler.ir.graph import Input, Node, Pin, Reduce, Result, axes
 from jax_mpk.compiler.ir.index import Index, Var, flatten, indices_of
+from jax_mpk.compiler.ir.keyed import window_of
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, chain, loads
 from jax_mpk.compiler.ir.traversal import Memo
 from jax_mpk.compiler.ir.updates import Box, are_apart, box_of
+from jax_mpk.compiler.passes.match.scatters import by_rows
 
 MIN_ALIASED_ELEMENTS = 1024  # smaller state is simply written anew
 _NOTED_COPY_BYTES = 1 << 20
@@ -92,7 +94,7 @@ class WritePlanner:
                 continue
             if not is_change and value.op == "select":
                 condition, yes, no = self._arms(value)
-                taken, box, overlapping = _where(replace(write, value=yes), condition, later)
+                taken, box, overlapping = _where(self._editor, replace(write, value=yes), condition, later)
                 if overlapping > _MAX_OVERLAPPING_UPDATES:
                     return None
                 pending += [(replace(write, value=no), (*later, _Update(condition, box))), (taken, ())]
@@ -112,7 +114,7 @@ class WritePlanner:
         condition = self._editor.inline(
             condition, lambda access: bool(access.vars) and (access.dtype == BOOL or is_integer(access.dtype))
         )
-        if condition.op == "ne":
+        if condition.op == "ne" and not any(isinstance(arg.attr, Reduce) for arg in condition.args):
             return apply("eq", *condition.args), no, yes
         return (condition.args[0], no, yes) if condition.op == "not" else (condition, yes, no)
 
@@ -149,9 +151,12 @@ def _unless(guard: Expr, updates: Iterable[_Update]) -> Expr:
     return all_of([guard, *(apply("not", update.condition) for update in updates)])
 
 
-def _where(write: Write, condition: Expr, later: Sequence[_Update]) -> tuple[Write, Box, int]:
+def _where(editor: Editor, write: Write, condition: Expr, later: Sequence[_Update]) -> tuple[Write, Box, int]:
     """The part of a write where a condition holds, and no later update; its box; how many come near it."""
     moves, solving, narrowed = [], condition, replace(write, guard=TRUE)
+    if rows := by_rows(editor, narrowed, condition):
+        narrowed, move = rows
+        moves, solving = [move], move(condition)
     while solved := _solve(solving, narrowed.vars):
         var, window, index = solved
         moves.append(move := Rewriter({var: index}))
@@ -169,22 +174,8 @@ def _solve(condition: Expr, vars: tuple[Var, ...]) -> tuple[Var, Var, Index] | N
     """A variable that the condition confines to a window, a variable for the window, and their relation."""
     for term in chain("and", condition):
         for var in vars:
-            start, size = _window(term, var)
+            start, size = window_of(term, var)
             if start is not None and size < var.size:
                 window = Var(var.name, size)
                 return var, window, clamp(start, 0, var.size - size) + window.index
     return None
-
-
-def _window(term: Expr, var: Var) -> tuple[Expr | None, int]:
-    if term.op == "within" and var in term.vars and term.indices[0].is_linear_in(var):
-        index = term.indices[0]
-        if index.scale_of(var) == 1:
-            return from_index(var.index - index), term.attr
-        if index.scale_of(var) == -1:
-            return from_index(index + var.index - (term.attr - 1)), term.attr
-    if term.op == "eq":
-        for side, other in (term.args, term.args[::-1]):
-            if as_index(side) is var.index and var not in other.vars:
-                return other, 1
-    return None, 0

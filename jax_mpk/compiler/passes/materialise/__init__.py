@@ -9,13 +9,14 @@ from collections.abc import Callable
 from functools import partial
 
 from jax_mpk.compiler.ir.dataflow import Note
-from jax_mpk.compiler.ir.graph import Node, nodes_read
+from jax_mpk.compiler.ir.graph import Node, Sorted, nodes_read
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.tasks import Stage, Tasks
 from jax_mpk.compiler.limits import require_stages
 from jax_mpk.compiler.passes.materialise.builder import DoesNotFit, TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Homes
 from jax_mpk.compiler.passes.materialise.light import node_stage, write_stage
+from jax_mpk.compiler.passes.materialise.sorts import sorted_stage
 from jax_mpk.compiler.passes.tile import Grid, Tiled
 from jax_mpk.compiler.target import Target
 
@@ -56,6 +57,8 @@ def materialise(tiled: Tiled, target: Target) -> Tasks:
         node = flow.order[-heapq.heappop(pending)]
         if grid := tiled.grids.get(node):
             add(partial(_heavy_stage, homes, target, grid, flow.level[grid.anchor.operation]))
+        elif isinstance(node, Sorted):
+            add(partial(sorted_stage, homes, target, node, flow.level[node]))
         else:
             level = flow.level[node] + (node.pin is None or node.pin.when == "aside")
             add(partial(node_stage, tiled, homes, target, node, level))

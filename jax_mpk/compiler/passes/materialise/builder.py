@@ -1,5 +1,6 @@
 """Builds one task's phases: inlines light work, and tabulates in shared memory what cannot be inlined."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from jax_mpk.compiler.ir.editor import levels_of
 from jax_mpk.compiler.ir.expr import TRUE, Expr, load, round_to
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, body_at
 from jax_mpk.compiler.ir.index import Clamp, Index, Var, indices_of, sizes_of, variables
+from jax_mpk.compiler.ir.keyed import keyed
 from jax_mpk.compiler.ir.relabel import digits, merge
 from jax_mpk.compiler.ir.rewrite import (
     Bindings,
@@ -27,6 +29,7 @@ from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Stage, team
 from jax_mpk.compiler.ir.traversal import Memo
 from jax_mpk.compiler.ops.base import Anchor, Call
 from jax_mpk.compiler.passes.materialise.homes import Homes
+from jax_mpk.compiler.passes.materialise.keyed import Pass, one_pass, parts_of
 from jax_mpk.compiler.target import WARP, Target
 
 _MAX_INLINED = 600  # loads opened for one stage; this bounds its code
@@ -34,6 +37,7 @@ _MAX_LOCALS = 64
 _MAX_LOADER_OPS = 32
 _MIN_SHARING_ROWS = 8
 _MAX_UNSHARED_OPS = 4
+_LARGE_TABLE = 4096
 
 
 class DoesNotFit(Exception):
@@ -119,6 +123,12 @@ class TaskBuilder:
             self._steps[buffer] = step
         self._prologue.append(Phase(tuple(vars), buffer, tuple(indices), value, source, step, guard))
 
+    def sort(self, keys: Local, ordered: Local, count: int) -> None:
+        """Adds a phase that leaves the `count` smallest keys at the start of `ordered`, and spoils `keys`."""
+        rank, over, step = Var("j0", count), Var("r", keys.size), self._steps[keys] + 1
+        self._steps[ordered], key = step, load(keys, [over.index])
+        self._prologue.append(Phase((rank,), ordered, (rank.index,), key, self._source, step, over=over))
+
     def add_epilogue(
         self, anchor: Anchor, vars: tuple[Var, ...], bindings: Bindings, read_sums: LoadRule, owned: Expr
     ) -> None:
@@ -141,9 +151,24 @@ class TaskBuilder:
         def rule(part: Expr) -> Expr | None:
             if not part.reads:
                 return part
-            return self.tabulate(part) if part not in late and self._too_long.isdisjoint(part.vars) else None
+            if part not in late and self._too_long.isdisjoint(part.vars):
+                return self.tabulate(part)
+            table = self._searched_table(part)
+            return table and load(table.attr, [transform.index(index) for index in table.indices])
 
-        return Transform(rule)(expr)
+        transform = Transform(rule)
+        return transform(expr)
+
+    def _searched_table(self, access: Expr) -> Expr | None:
+        """Receives a short sorted list whole, or each step of a search in it would be a trip to L2."""
+        if not isinstance(access.attr, Mailbox) or not self._homes.is_sorted(access.attr):
+            return None
+        *row, place = access.indices
+        rank = Var("rank", access.attr.shape[-1])
+        if not all(self._too_long.isdisjoint(index.vars) and not index.reads for index in row):
+            return None
+        table = self.tabulate(load(access.attr, [*row, rank.index]))
+        return table and substitute(table, {rank: place})
 
     def tabulate(self, expr: Expr) -> Expr | None:
         """A load of a local that holds every value of `expr` in this task, if there is room for one."""
@@ -184,7 +209,12 @@ class TaskBuilder:
             for atom, _ in index.terms
             for var in sorted(atom.vars, key=lambda v: v.name)
         )
-        cut = digits(indices, [var for var in order if var is not self.number and var in expr.vars])
+        own = [var for var in order if var is not self.number and var in expr.vars]
+        if expr.op != "load" and math.prod(sizes_of(own)) >= _LARGE_TABLE:
+            # A test, as of a concatenation, may have named the innermost axis first.
+            along = frozenset().union(*(access.indices[-1].vars for access in loads(expr) if access.indices))
+            own.sort(key=along.__contains__)
+        cut = digits(indices, own)
         expr = substitute(expr, cut.join)
         used = [var for var in cut.vars if var in expr.vars]
         canonical = variables("j", sizes_of(used))
@@ -223,11 +253,14 @@ class TaskBuilder:
         if table.expr not in self._tables:
             over, parts = merge(node.over, "r")
             tasks, dtype = self.number.size, compute_type(node.dtype)
+            if keyed_pass := one_pass(node, table.vars, table.expr.indices, over, parts, target):
+                return self._reduce_by_keys(node, table, keyed_pass, tasks * table.size > 2 * node.size)
             is_wasteful = tasks * table.size > 2 * node.size or (
                 2 * tasks < target.workers and table.size > 1
             )
             is_too_big = table.size * dtype.itemsize > target.local_bytes // 4
-            is_too_slow = is_wasteful and table.size * over.size > target.tuning.repeated_terms
+            is_long = table.size * over.size > target.tuning.repeated_terms
+            is_too_slow = is_long and (is_wasteful or keyed(node) is not None)
             if node is not self._own and (is_too_big or is_too_slow):
                 raise DoesNotFit(node)
             bindings = dict(zip(axes(node.shape), table.expr.indices, strict=True)) | parts
@@ -244,6 +277,20 @@ class TaskBuilder:
             phase = Phase(table.vars, local, indices_of(table.vars), body, node.source, step, over=over)
             self._prologue.append(phase)
         return load(self._tables[table.expr], table.indices)
+
+    def _reduce_by_keys(self, node: Reduce, table: _Table, own: Pass, is_repeated: bool) -> Expr:
+        is_long = math.prod(sizes_of(own.vars)) > self.target.tuning.repeated_terms
+        if is_repeated and is_long and node is not self._own:
+            raise DoesNotFit(node)
+        inline, dtype = Rewriter({}, self._on_load), compute_type(node.dtype)
+        value, guard, indices = inline(own.value), inline(own.guard), tuple(map(inline.index, own.indices))
+        name, parts = f"{node.op}{len(self._tables)}", parts_of(node.op, dtype, self.target)
+        local = self.local(name, sizes_of(table.vars), dtype, parts, node.op)
+        phase = Phase(own.vars, local, indices, value, node.source, 0, guard, is_keyed=True)
+        step = self._step_after(*phase.exprs)
+        self._steps[local], self._tables[table.expr], self._reductions[local] = step, local, node
+        self._prologue.append(dataclasses.replace(phase, step=step))
+        return load(local, table.indices)
 
     def _share_among_rows(self, body: Expr, rows: Sequence[Var], over: Var) -> Expr:
         """Computes once the work that is the same for every row of a reduction, as for a histogram's bins."""

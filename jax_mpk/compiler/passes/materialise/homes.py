@@ -6,7 +6,7 @@ from enum import Enum
 from jax_mpk.compiler.ir.dataflow import Dataflow, ResultBuffer, Write, is_heavy
 from jax_mpk.compiler.ir.dtypes import DType, compute_type
 from jax_mpk.compiler.ir.expr import Expr, round_to
-from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce
+from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, Sorted
 from jax_mpk.compiler.ir.index import Index, flatten, unflatten
 from jax_mpk.compiler.ir.rewrite import walk
 from jax_mpk.compiler.ir.tasks import DeviceBuffer, Mailbox
@@ -58,6 +58,9 @@ class Homes:
             self._mailboxes[node] = Mailbox(str(node), *fields)
             self._owners[self._mailboxes[node]] = node
         return self._mailboxes[node]
+
+    def is_sorted(self, buffer: DeviceBuffer) -> bool:
+        return isinstance(self._owners.get(buffer), Sorted)
 
     def require(self, buffer: DeviceBuffer) -> Node | None:
         """Notes that a finished stage loads `buffer`. Gives the node that must be stored in it, if any."""
@@ -141,9 +144,15 @@ def _choose_homes(flow: Dataflow, grids: Mapping[Node, Grid], tuning: Tuning) ->
                 node in prologues or node.size <= tuning.aside_light_elements or not flow.level[node]
             )
             is_aside = own == 2 and is_read_later and is_repeated and node.size <= largest_aside
+            is_aside &= not _is_a_search(node)
             homes[node], cost[node] = (Home.ASIDE, 1) if is_aside else (Home.READERS, own)
             barriers[node] = 0 if is_aside or is_heavy(node) else in_turn + isinstance(node, Reduce)
     return homes
+
+
+def _is_a_search(node: Node) -> bool:
+    """Of a short list, which is there to spare a table of every answer."""
+    return any(isinstance(operand, Sorted) and 2 * operand.size <= node.size for operand in node.operands)
 
 
 def _cost_to_recompute(node: Node, cost: Mapping[Node, int]) -> int:

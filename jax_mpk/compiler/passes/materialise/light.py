@@ -14,6 +14,7 @@ from jax_mpk.compiler.ir.rewrite import Rewriter, loads
 from jax_mpk.compiler.ir.tasks import Stage
 from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Home, Homes
+from jax_mpk.compiler.passes.materialise.keyed import is_worth_keys, keyed_extents
 from jax_mpk.compiler.passes.tile import Tiled
 from jax_mpk.compiler.target import Target
 
@@ -31,6 +32,7 @@ class _Boxes(NamedTuple):
 class _Terms(NamedTuple):
     each: int  # roughly, for one element: its longest own reduction, or its number of loads
     reduces: bool
+    keyed: tuple[Reduce, ...]  # those of its own reductions that one pass over the terms can serve
 
 
 def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: int) -> Stage:
@@ -58,6 +60,7 @@ def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level:
 
 def _terms(tiled: Tiled, homes: Homes, nodes: Sequence[Node], own: Node | None, size: int) -> _Terms:
     longest, parts, pending, seen = 1, 1, list(nodes), set(nodes)
+    by_keys: list[Reduce] = []
     while pending and len(seen) < _MAX_SURVEYED_NODES:
         node = pending.pop()
         if node.size < size or (node is not own and homes[node] is Home.STAGE):
@@ -68,7 +71,8 @@ def _terms(tiled: Tiled, homes: Homes, nodes: Sequence[Node], own: Node | None, 
             seen.update(node.operands)
         elif isinstance(node, Reduce):
             longest = max(longest, node.length)
-    return _Terms(max(longest, parts), longest > 1)
+            by_keys += [node] * (node.size == size and is_worth_keys(node))
+    return _Terms(max(longest, parts), longest > 1, tuple(by_keys))
 
 
 def _reduces_its_rows(homes: Homes, node: Node) -> bool:
@@ -87,8 +91,9 @@ def _reduces_its_rows(homes: Homes, node: Node) -> bool:
     return False
 
 
-def _boxes(vars: Sequence[Var], work: _Terms, target: Target, by_rows: bool = False) -> _Boxes:
-    """Tasks that cover `vars`."""
+def _extents(vars: Sequence[Var], work: _Terms, target: Target, by_rows: bool) -> list[int]:
+    if work.keyed and not by_rows:
+        return keyed_extents(vars, work.keyed, target)
     least, terms = target.tuning.task_terms, work.each
     fewest = 1 if terms >= least // 2 else ceil_div(least, terms)  # a piece of a long reduction fills a task
     remaining = max(ceil_div(math.prod(sizes_of(vars)), target.workers), fewest)
@@ -101,6 +106,12 @@ def _boxes(vars: Sequence[Var], work: _Terms, target: Target, by_rows: bool = Fa
         extent = min(var.size, remaining if extents or remaining < _VECTOR else round_up(remaining, _VECTOR))
         extents.insert(0, extent)
         remaining = ceil_div(remaining, extent)
+    return extents
+
+
+def _boxes(vars: Sequence[Var], work: _Terms, target: Target, by_rows: bool = False) -> _Boxes:
+    """Tasks that cover `vars`."""
+    extents = _extents(vars, work, target, by_rows)
     counts = [ceil_div(var.size, extent) for var, extent in zip(vars, extents, strict=True)]
     task = Var("task", math.prod(counts))
     inside = [Var(f"b{d}", extent) for d, extent in enumerate(extents)]

@@ -12,7 +12,7 @@ import numpy as np
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.plan import PROGRESS_AT, PROGRESS_BYTES, Memory, Schedule
-from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Mailbox, Stage
+from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Local, Mailbox, Stage
 from jax_mpk.compiler.passes.verify.regions import hulls, meeting, region, waits_for_all_writers
 from jax_mpk.compiler.passes.verify.workspace import workspace_faults
 from jax_mpk.compiler.target import Target
@@ -26,6 +26,7 @@ def verify(schedule: Schedule, memory: Memory, target: Target) -> None:
     for stage in schedule.stages:
         _check_bounds(stage)
         _check_locals(stage, memory)
+        _check_keyed_phases(stage, target)
         _check_progress(stage, schedule, position, target)
         _check_ring(stage, memory, target)
     writers = _find_writers(schedule)
@@ -62,6 +63,20 @@ def _check_locals(stage: Stage, memory: Memory) -> None:
         _require(memory.offsets[local] % _VECTOR_BYTES == 0, stage, "has {} misaligned", local)
         end = memory.offsets[local] + local.nbytes
     _require(end <= memory.shared.local_bytes, stage, "overruns its shared memory")
+
+
+def _check_keyed_phases(stage: Stage, target: Target) -> None:
+    """Values that meet in one element give the same bits in every run, and a sort has room to merge."""
+    for phase in stage.phases:
+        table = phase.buffer
+        if phase.is_keyed:
+            is_exact = table.dtype.kind in "iu"
+            is_ordered = isinstance(table, Local) and (is_exact or table.parts == target.tuning.warps)
+            _require(is_ordered, stage, "joins values in {} in no fixed order", table)
+        elif phase.over and phase.sorts:
+            keys = phase.value.attr
+            fits = isinstance(keys, Local) and phase.over.size == keys.size == table.size
+            _require(fits and keys is not table, stage, "has no room to sort into {}", table)
 
 
 def _check_progress(stage: Stage, schedule: Schedule, position: Mapping[Stage, int], target: Target) -> None:
