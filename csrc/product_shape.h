@@ -7,6 +7,8 @@ namespace mpk {
 
 // Scales apply to the sum over each run, or first, to each weight, which may then be rounded to bfloat16.
 enum class Scaling { kAfter, kFirst, kRounded };
+// When a run's zero point is taken from its weights, if it has one.
+enum class Zeros { kNone, kBeforeScale, kAfterScale };
 
 // Each round multiplies x[kRows, kDepth] by kWidth columns of each of kBranches weights, into
 // sums[kRows, kBranches, kPaddedWidth]. Sizes count weights; addresses count stored elements.
@@ -19,6 +21,9 @@ struct StreamedShape {
   static constexpr bool kIsLossless = P::kIsLossless;  // its addresses are then those of blocks
   // How many neighbours along k, and along n, share a stored element.
   static constexpr int kPackedK = P::kPackedK, kPackedN = WeightCode::kParts / kPackedK;
+  // A word's fields hold its parts in any order: a hexadecimal digit for each, from the lowest up.
+  static constexpr u32 kOrder = P::kOrder;
+  static constexpr NibbleTable kTable = P::kTable;
   static constexpr int kRows = P::kRows, kDepth = P::kDepth, kXPitch = P::kXPitch;
   static constexpr int kBranches = P::kBranches, kWidth = P::kWidth, kPaddedWidth = P::kPaddedWidth;
   // Along k, a tile of the ring holds kTileDepth, and a warp takes kBlock at a time.
@@ -27,18 +32,40 @@ struct StreamedShape {
   // With a span, scales[round, kBranches, kPaddedWidth, kScalePitch] has a factor for each such run along k.
   static constexpr int kScaleSpan = P::kScaleSpan, kScalePitch = P::kScalePitch;
   static constexpr Scaling kScaling = P::kScaling;
+  static constexpr Zeros kZeros = P::kZeros;  // they lie in the second half of each row of the scales
+  static constexpr bool kHasZeros = kZeros != Zeros::kNone;
 
-  static MPK_INLINE float scaled(float weight, float scale) {
-    return kScaling == Scaling::kRounded ? round_to<bf16>(weight * scale) : weight * scale;
+  struct Scale {
+    float factor, zero;
+
+    // Of one weight or a vector of them.
+    template <class Weights>
+    MPK_INLINE Weights operator()(Weights weights) const {
+      if constexpr (kZeros == Zeros::kBeforeScale) return (weights - zero) * factor;
+      if constexpr (kZeros == Zeros::kAfterScale) return weights * factor - zero;
+      return weights * factor;
+    }
+
+    // Of a run's sum of x times its weights, given its sum of x alone.
+    MPK_INLINE float of_sum(float sum, float total) const {
+      if constexpr (kZeros == Zeros::kBeforeScale) return (sum - zero * total) * factor;
+      if constexpr (kZeros == Zeros::kAfterScale) return sum * factor - zero * total;
+      return sum * factor;
+    }
+  };
+
+  static MPK_INLINE float scaled(float weight, Scale scale) {
+    return kScaling == Scaling::kRounded ? round_to<bf16>(scale(weight)) : scale(weight);
   }
 
   template <class T>
-  static MPK_INLINE float scale(Local<T> scales, int round, int column, int k) {
+  static MPK_INLINE Scale scale(Local<T> scales, int round, int column, int k) {
     if constexpr (kScaleSpan == 0) {
-      return 1;
+      return {1, 0};
     } else {
       const int run = quotient<kScaleSpan>(kDepth % kBlock == 0 ? k : op_min(k, kDepth - 1));
-      return widen(scales.data[(round * kColumns + column) * kScalePitch + run]);
+      const T* own = scales.data + ((round * kColumns + column) * kScalePitch + run);
+      return {widen(own[0]), kHasZeros ? widen(own[kScalePitch / 2]) : 0};
     }
   }
 };

@@ -37,7 +37,7 @@ struct LosslessProduct {
           float weights[kSide][kSide];
           for (int r = 0; r < kSide; ++r) {
             for (int c = 0; c < kSide; ++c) {
-              const float scale = S::scale(scales, round, first + (S::kIsKMajor ? r : c), k * kSide);
+              const auto scale = S::scale(scales, round, first + (S::kIsKMajor ? r : c), k * kSide);
               weights[r][c] = S::scaled(Routine::decode(widen(bf16{bits[r][c]}), 0), scale);
             }
           }

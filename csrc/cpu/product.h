@@ -57,7 +57,7 @@ struct Product {
         return chunk;
       };
       const auto scale = [&](int n, int k) __attribute__((always_inline)) {
-        return S::kScaling == Scaling::kAfter ? stored_scale(n, k) : 1.f;
+        return S::kScaling == Scaling::kAfter ? stored_scale(n, k) : typename S::Scale{1, 0};
       };
       if constexpr (S::kIsKMajor) {
         along_k(x, weights, scale, sums.data + branch * S::kPaddedWidth);
@@ -79,7 +79,7 @@ struct Product {
 #pragma GCC unroll 16
         for (int both = 0; both < kTogether * S::kPackedK; ++both) {
           const int at = both / S::kPackedK, part = both % S::kPackedK;
-          const Floats chunk = weights(column(at), k, part) * scale(column(at), k);
+          const Floats chunk = scale(column(at), k)(weights(column(at), k, part));
 #pragma GCC unroll 16
           for (int row = 0; row < S::kRows; ++row) totals[at][row] += chunk * Vectors::of(x[row][part] + k);
         }
@@ -101,7 +101,7 @@ struct Product {
       float planes[S::kRows][S::kPackedN][kWidth] = {};
       for (int first = run; first < run + kApart; ++first) {
         for (int n = 0; n < kWidth; n += kChunk) {
-#pragma GCC unroll 2
+#pragma GCC unroll 8
           for (int part = 0; part < S::WeightCode::kParts; ++part) {
             Floats chunks[kTogether];
 #pragma GCC unroll 8
@@ -119,8 +119,12 @@ struct Product {
         }
       }
       for (int row = 0; row < S::kRows; ++row) {
+        float total = 0;
+        for (int at = 0; S::kHasZeros && at < kRun * S::kPackedK; ++at)
+          total += x[row][at / kRun][run + at % kRun];
         for (int n = 0; n < S::kWidth; ++n) {
-          sums[row * S::kColumns + n] += planes[row][n % S::kPackedN][n / S::kPackedN] * scale(n, run);
+          sums[row * S::kColumns + n] +=
+              scale(n, run).of_sum(planes[row][n % S::kPackedN][n / S::kPackedN], total);
         }
       }
     }

@@ -32,6 +32,12 @@ struct Pairs {
   }
 };
 
+// The byte at place `at` of each half of a word, with its sign repeated above it.
+MPK_INLINE u32 extend_signs(u32 word, int at) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(at == 0 ? 0xA280 : 0xB391));
+  return word;
+}
+
 // The number at place `at` of each half of a word, counted in the order that the code gives them.
 template <class C, class X>
 MPK_INLINE u32 decode_pair(u32 word, int at) {
@@ -48,7 +54,24 @@ MPK_INLINE u32 decode_pair(u32 word, int at) {
     // The format's NaN reads as 480 so far, and its largest number as 448. Only the first overflows here.
     constexpr u32 kProbe = P::of(9, P::kBias - 11);
     return ptx::fma_pairs<X>(ptx::fma_pairs<X>(value, kProbe, kNegativeZero), 0, value);
-  } else if constexpr (C::kParts == 1 && kSame<X, bf16>) {
+  } else if constexpr (C::kCoding == Coding::kE4M3AsHalf) {
+    constexpr int kShift = P::kMantissa - 3;
+    constexpr u32 kRebias = P::of(1, P::kBias - 15);
+    const u32 moved = extend_signs(word, at) << kShift & P::both(0x8000 | 0x7F << kShift);
+    return kSame<X, f16> ? moved : ptx::fma_pairs<X>(moved, kRebias, kNegativeZero);
+  } else if constexpr (C::kCoding == Coding::kE2M1) {
+    const int place = at ^ C::kIsSwapped;
+    u32 moved;
+    if constexpr (kSame<X, bf16>) {  // one product puts a copy under the sign, and one under the exponent
+      const u32 nibbles = word >> place / 2 * 8 & P::both(0xF << place % 2 * 4);
+      moved = nibbles * (0x1040 >> place % 2 * 4) & P::both(0x81C0);
+    } else {
+      const u32 high = word << (12 - 4 * place);
+      moved = ptx::mask_and_flip(high, kNegativeZero, high >> 3 & P::both(0x0E00));
+    }
+    constexpr u32 kRebias = P::of(1, P::kBias - 1);
+    return ptx::fma_pairs<X>(moved, kRebias, kNegativeZero);
+  } else if constexpr (C::kBits == 8 && kSame<X, bf16>) {
     // A byte is a bit too wide for the mantissa. Its top bit instead doubles the base that is taken away.
     const u32 byte = word >> 8 * at;
     constexpr u32 kMinusBase = (kBase | kNegativeZero) ^ P::both(C::kFlip ^ 0x80);
@@ -57,20 +80,61 @@ MPK_INLINE u32 decode_pair(u32 word, int at) {
     const u32 centred = ptx::fma_pairs<X>(low, kOne, ptx::mask_and_flip(byte, P::both(0x80), kMinusBase));
     return P::template plus<C::kOffset + 128>(centred);
   } else {
-    constexpr int kBits = 8 / C::kParts;
+    constexpr int kBits = C::kBits;
     const u32 field = word >> kBits * (at ^ C::kIsSwapped);
     const u32 raised = ptx::mask_and_flip(field, P::both((1 << kBits) - 1), kBase | P::both(C::kFlip));
     return P::template plus<C::kOffset - P::kBase>(raised);
   }
 }
 
-// The other operand's elements to match: `from` has the kPerHalf of a word's low half, then its high half's.
-template <int kPerHalf, class X>
+// The same for integer nibbles, each plus kRaised<C>. That saves an addition for one who can take it from a
+// sum. At the top of the mantissa, they cost that sum only two bits.
+template <class C>
+constexpr int kRaised = 16 - C::kOffset;
+
+template <class C, class X>
+MPK_INLINE u32 decode_raised_pair(u32 word, int at) {
+  using P = Pairs<X>;
+  constexpr int kTop = P::kMantissa - 4;
+  constexpr u32 kSixteen = P::of(16);
+  const int shift = kTop - 4 * (at ^ C::kIsSwapped);
+  const u32 moved = shift >= 0 ? word << shift : word >> -shift;
+  return ptx::mask_and_flip(moved, P::both(0xF << kTop), kSixteen | P::both(C::kFlip << kTop));
+}
+
+// The byte from bit kShift on of four entries of S's table.
+template <class S, int kFirst, int kShift, int kCount = 4>
+constexpr u32 kTableBytes =
+    (S::kTable.entries[kFirst] >> kShift & 255) | kTableBytes<S, kFirst + 1, kShift, kCount - 1> << 8;
+template <class S, int kFirst, int kShift>
+constexpr u32 kTableBytes<S, kFirst, kShift, 0> = 0;
+
+// That byte of the entries for four nibbles. A permutation chooses among eight, and a third between two such.
+template <class S, int kShift>
+MPK_INLINE u32 look_up_bytes(u32 nibbles) {
+  const u32 first = __byte_perm(kTableBytes<S, 0, kShift>, kTableBytes<S, 4, kShift>, nibbles & 0x7777);
+  const u32 second = __byte_perm(kTableBytes<S, 8, kShift>, kTableBytes<S, 12, kShift>, nibbles & 0x7777);
+  return __byte_perm(first, second, 0x3210 | (nibbles >> 1 & 0x4444));
+}
+
+// As `decode_pair`, for a table. Two places share all but the last step.
+template <class S>
+MPK_INLINE u32 look_up_pair(u32 word, int at) {
+  const int place = at ^ S::WeightCode::kIsSwapped;
+  const u32 nibbles = __byte_perm(word, 0, place < 2 ? 0x20 : 0x31);
+  return __byte_perm(look_up_bytes<S, 0>(nibbles), look_up_bytes<S, 8>(nibbles), place % 2 ? 0x7351 : 0x6240);
+}
+
+// The other operand's elements to match a word whose fields, kPerHalf to a half, hold its parts in kOrder.
+template <int kPerHalf, u32 kOrder = 0x76543210, class X>
 MPK_INLINE void load_matching(u32* to, const X* from) {
   const auto pack = load_plain<Pack<X, 2 * kPerHalf>>(reinterpret_cast<const char*>(from));
   MPK_UNROLL for (int at = 0; at < kPerHalf; ++at) {
-    const u32 low = pack.words[at / 2], high = pack.words[(kPerHalf + at) / 2];
-    to[at] = kPerHalf == 1 ? low : __byte_perm(low, high, at % 2 ? 0x7632 : 0x5410);
+    const int first = kOrder >> 4 * at & 7, second = kOrder >> 4 * (kPerHalf + at) & 7;
+    const u32 low = pack.words[first / 2], high = pack.words[second / 2];
+    to[at] = kPerHalf == 1
+                 ? low
+                 : __byte_perm(low, high, (first % 2 ? 0x32 : 0x10) | (second % 2 ? 0x7600 : 0x5400));
   }
 }
 

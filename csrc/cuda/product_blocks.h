@@ -17,13 +17,15 @@ template <class S, int kRows, int kWidth>
 struct ProductBlocks : ProductStream<S> {
   using Weight = typename S::Weight;
   using X = typename S::X;
+  using Code = typename S::WeightCode;
   static constexpr bool kUsesMma = !kSame<X, float>;
   static constexpr int kBlock = S::kBlock, kBlocks = (S::kDepth + kBlock - 1) / kBlock;
   static constexpr int kTileBlocks = S::kTileDepth / kBlock;
   // Matrices are loaded in halves of words, and a half holds this many weights along k and along n.
-  static constexpr int kPerHalf = kUsesMma ? 2 / sizeof(Weight) : 1;
-  static constexpr int kAlongK = kUsesMma ? S::kPackedK * (S::kIsKMajor ? kPerHalf : 1) : 1;
-  static constexpr int kAlongN = kUsesMma ? S::kPackedN * (S::kIsKMajor ? 1 : kPerHalf) : 1;
+  static constexpr bool kHasWords = kUsesMma && sizeof(Weight) == 4;
+  static constexpr int kPerHalf = kUsesMma ? 16 / Code::kBits : 1;
+  static constexpr int kAlongK = !kUsesMma ? 1 : S::kIsKMajor || S::kPackedK > 2 ? kPerHalf : S::kPackedK;
+  static constexpr int kAlongN = kPerHalf / kAlongK;
   // A group is eight columns, kAlongN apart.
   static constexpr int kBranchGroups = kWidth / 8, kGroups = S::kBranches * kBranchGroups;
   // Tensor cores take two groups and eight rows at a time; two chains hide their latency if that is all.
@@ -39,6 +41,8 @@ struct ProductBlocks : ProductStream<S> {
   static constexpr int kTiles = (kBlocks + kTileBlocks - 1) / kTileBlocks;
   static constexpr bool kLoadsPairs = sizeof(Weight) == 2 && kGroups % 2 == 0;
   static constexpr int kFragments = 4 * kAlongK;  // of eight along k, in a block
+  // Zero points leave a run's sum, times its sum of x. So can whatever else a quicker decoding adds.
+  static constexpr bool kIsRaised = S::kHasZeros && Code::kCoding == Coding::kInteger && Code::kBits == 4;
 
   static MPK_INLINE Branch branch_of(char* tile, int group) {
     return {tile + group / kBranchGroups * Branch::kBytes};
@@ -46,7 +50,13 @@ struct ProductBlocks : ProductStream<S> {
 
   static MPK_INLINE int column_of(int group, u32 lane) {
     const int own = group % kBranchGroups;
-    return group / kBranchGroups * S::kPaddedWidth + (own / kAlongN * 8 + lane / 4) * kAlongN + own % kAlongN;
+    const int field = (own / kAlongN * 8 + lane / 4) * kAlongN + own % kAlongN;
+    if constexpr (kHasWords && S::kPackedN > 1) {
+      const int place = field % S::kPackedN;
+      return group / kBranchGroups * S::kPaddedWidth + field - place + (S::kOrder >> 4 * place & 7);
+    } else {
+      return group / kBranchGroups * S::kPaddedWidth + field;
+    }
   }
 
   static MPK_INLINE void load_rows(u32 (&to)[kFragments], u32 lane, const X* x, int first_row) {
@@ -56,7 +66,7 @@ struct ProductBlocks : ProductStream<S> {
     } else {
       const X* row = x + min(first_row + lane / 4, kRows - 1u) * S::kXPitch + lane % 4 * 2 * kAlongK;
       MPK_UNROLL for (int at = 0; at < kFragments; at += kAlongK)
-          load_matching<kAlongK>(to + at, row + at * 8);
+          load_matching<kAlongK, S::kOrder>(to + at, row + at * 8);
     }
   }
 
@@ -65,7 +75,12 @@ struct ProductBlocks : ProductStream<S> {
     const int unit = group % kBranchGroups / kAlongN;
     constexpr int kChunk = Branch::kChunk, kUnits = kBranchGroups / kAlongN;
     u32 from;
-    if constexpr (S::kIsKMajor) {
+    if constexpr (S::kPackedK > 2 && !S::kIsKMajor) {  // a matrix load would part a word's halves
+      const Branch own = branch_of(tile, group).from_row(k / S::kPackedK);
+      MPK_UNROLL for (int at = 0; at < 4; ++at) to[at] =
+          own.template get<1>(at * 4 + lane % 4, slice * kWidth + unit * 8 + lane / 4).words[0];
+      return;
+    } else if constexpr (S::kIsKMajor) {
       const Branch own = Branch{tile}.from_row(slice * kWidth + unit * 8);
       from = own.address(lane % 8, (k / (8 * kAlongK) + lane / 8) * kChunk);
     } else if constexpr (kWidth == S::kPaddedWidth || (kUnits & (kUnits - 1)) == 0) {
@@ -198,7 +213,7 @@ struct ProductBlocks : ProductStream<S> {
   static MPK_INLINE void add_run(Sums& sums, const float (&run)[kRowBlocks][4], int pair, int k,
                                  Scale scale) {
     MPK_UNROLL for (int side = 0; S::kScaleSpan && side < 2 && 2 * pair + side < kGroups; ++side) {
-      const float factor = scale(2 * pair + side, k);
+      const float factor = scale(2 * pair + side, k).factor;
       MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
         float& sum = sums.of_pair[pair][at / 2][0][2 * side + at % 2];
         sum = fmaf(run[at / 2][2 * side + at % 2], factor, sum);
@@ -206,7 +221,31 @@ struct ProductBlocks : ProductStream<S> {
     }
   }
 
-  static MPK_INLINE void add_two(float& sum, float2 weights, float factor, float2 x) {
+  // With zero points. `totals` has the run's sums of x, for this lane's rows.
+  template <class Scale>
+  static MPK_INLINE void add_run(Sums& sums, const float (&run)[kRowBlocks][4], int pair, int k, Scale scale,
+                                 const float (&totals)[kRowBlocks][4]) {
+    MPK_UNROLL for (int side = 0; side < 2 && 2 * pair + side < kGroups; ++side) {
+      auto own = scale(2 * pair + side, k);
+      if constexpr (kIsRaised) own.zero += kRaised<Code> * (S::kZeros == Zeros::kAfterScale ? own.factor : 1);
+      MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
+        const int held = 2 * side + at % 2;
+        sums.of_pair[pair][at / 2][0][held] += own.of_sum(run[at / 2][held], totals[at / 2][at % 2]);
+      }
+    }
+  }
+
+  static MPK_INLINE u32 decode(u32 word, int place) {
+    if constexpr (Code::kCoding == Coding::kTable) {
+      return look_up_pair<S>(word, place);
+    } else if constexpr (kIsRaised) {
+      return decode_raised_pair<Code, X>(word, place);
+    } else {
+      return decode_pair<Code, X>(word, place);
+    }
+  }
+
+  static MPK_INLINE void add_two(float& sum, float2 weights, typename S::Scale factor, float2 x) {
     sum = fmaf(S::scaled(weights.y, factor), x.y, fmaf(S::scaled(weights.x, factor), x.x, sum));
   }
 
@@ -217,6 +256,12 @@ struct ProductBlocks : ProductStream<S> {
     constexpr int kRun = S::kScaleSpan % kBlock == 0 ? kFragments : S::kScaleSpan % 64 == 0 ? 8 : 4;
     u32 rows[kRowBlocks][kFragments], words[kGroups / kAlongN][4];
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
+    float totals[kFragments / kRun][kRowBlocks][4] = {};
+    MPK_UNROLL for (int at = 0; S::kHasZeros && at < kFragments; at += 2) {
+      constexpr u32 kOnes = Pairs<X>::of(1);
+      MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) ptx::mma<X>(
+          totals[at / kRun][block], kOnes, kOnes, kOnes, kOnes, rows[block][at], rows[block][at + 1]);
+    }
     MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
       MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
         if (!kLoadsPairs && group % kAlongN == 0)
@@ -224,9 +269,7 @@ struct ProductBlocks : ProductStream<S> {
       }
       const auto weights = [&](int side, int at) {
         const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
-        return group < kGroups
-                   ? decode_pair<typename S::WeightCode, X>(words[group / kAlongN][at / kAlongK], place)
-                   : 0;
+        return group < kGroups ? decode(words[group / kAlongN][at / kAlongK], place) : 0;
       };
       MPK_UNROLL for (int first = 0; first < kFragments; first += kRun) {
         float run[kRowBlocks][4] = {};
@@ -240,7 +283,11 @@ struct ProductBlocks : ProductStream<S> {
           }
           multiply_pair(sums, run, pair, at, a, rows);
         }
-        add_run(sums, run, pair, first * 8, scale);
+        if constexpr (S::kHasZeros) {
+          add_run(sums, run, pair, first * 8, scale, totals[first / kRun]);
+        } else {
+          add_run(sums, run, pair, first * 8, scale);
+        }
       }
     }
   }
@@ -250,7 +297,12 @@ struct ProductBlocks : ProductStream<S> {
   static MPK_INLINE float2 decode_two(u32 lane, char* tile, int group, u32 k, u32 step) {
     const u32 first_n = group % kBranchGroups * 8, n = lane / 4, at = lane % 4 * 2;
     const Branch part = branch_of(tile, group).from_row(S::kIsKMajor ? first_n : k / S::kPackedK);
-    if constexpr (S::kPackedK == 2) {
+    if constexpr (S::kPackedK > 2) {
+      const u32 word = (step + at) / S::kPackedK, first = (step + at) % S::kPackedK;
+      const auto stored = S::kIsKMajor ? part.template get<1>(n, k / S::kPackedK + word)
+                                       : part.template get<1>(word, first_n + n);
+      return {Routine::decode(stored[0], first), Routine::decode(stored[0], first + 1)};
+    } else if constexpr (S::kPackedK == 2) {
       const auto both = (S::kIsKMajor ? part.template get<1>(n, (k + at) / 2, step / 2)
                                       : part.template get<1>((step + at) / 2, n, first_n))[0];
       return {Routine::decode(both, 0), Routine::decode(both, 1)};
@@ -294,7 +346,7 @@ struct ProductBlocks : ProductStream<S> {
           } else {
             two = decode_two<Routine>(lane, tile, group, k, step);
           }
-          const float factor = scale(group, step / 32 * 32);
+          const auto factor = scale(group, step / 32 * 32);
           MPK_UNROLL for (int row = 0; row < kRows; ++row)
               add_two(sums.of_group[group][row], two, factor, pairs[row]);
         }

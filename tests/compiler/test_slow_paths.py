@@ -13,9 +13,8 @@ import jax_mpk
 BF16 = jnp.bfloat16
 
 
-@pytest.mark.parametrize("weights", ["nibbles_halves", "nibbles_words"])
-def test_a_packing_that_cannot_stream_is_noted(weights):
-    assert "plain loads" in str(report_of(f"weights={weights}", "llama-3.2-1b"))
+def test_a_packing_that_cannot_stream_is_noted():
+    assert "plain loads" in str(report_of("weights=nibbles_halves", "llama-3.2-1b"))
 
 
 def test_a_batch_that_does_not_pay_gets_a_warning():
@@ -29,8 +28,8 @@ def test_a_batch_that_does_not_pay_gets_a_warning():
 
 
 def test_a_computed_weight_is_not_mistaken_for_a_large_batch():
-    def project(x, values, zero_points):
-        return x @ (values.astype(x.dtype) - zero_points)
+    def project(x, values, floors):
+        return x @ jnp.maximum(values.astype(x.dtype), floors)
 
     arrays = jnp.zeros((2, 2048), "bfloat16"), jnp.zeros((2048, 2048), "int8"), jnp.zeros(2048, "bfloat16")
     report = str(jax_mpk.explain(project, *arrays, target="h100"))

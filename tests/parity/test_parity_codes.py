@@ -1,4 +1,4 @@
-"""Each way of storing a weight in a byte, against sums that are exact in float32."""
+"""Each way of storing a weight in a byte or a word, against sums that are exact in float32."""
 
 import itertools
 
@@ -22,6 +22,31 @@ def as_int4(raw):
     return lax.bitcast_convert_type(raw, jnp.int4).astype("int8")
 
 
+def fields(raw, axis, order, bits=4):
+    """The parts of each word, from its fields in this order."""
+    shifts = jnp.expand_dims(jnp.array(order, raw.dtype) * bits, [at for at in range(3) if at != axis + 1])
+    parts = jnp.expand_dims(raw, axis + 1) >> shifts & 2**bits - 1
+    return parts.reshape(*raw.shape[:axis], -1, *raw.shape[axis + 1 :])
+
+
+def bitcast(raw, axis, dtype):
+    parts = jnp.moveaxis(lax.bitcast_convert_type(raw, dtype), -1, axis + 1)
+    return parts.reshape(*raw.shape[:axis], -1, *raw.shape[axis + 1 :])
+
+
+def low_first(raw, axis):
+    return nibbles(raw & 15, raw >> 4, axis)
+
+
+def as_half(raw, axis):
+    wide = raw.astype("uint16")
+    return lax.bitcast_convert_type(wide >> 7 << 15 | (wide & 127) << 7, "float16")
+
+
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).astype("float32").ravel()
+UNEVEN = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113], "int8")
+AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+
 # The stored type, the decoding along an axis, and the code that the compiler should recognise.
 FORMATS = {
     "int8": ("int8", lambda raw, axis: raw, "Integer"),
@@ -40,7 +65,25 @@ FORMATS = {
         lambda raw, axis: nibbles(*jnp.unstack(as_int4(raw), axis=-1), axis),
         "Integer",
     ),
-    "squared nibbles": ("uint8", lambda raw, axis: nibbles(raw & 15, raw >> 4, axis) ** 2, "Other"),
+    "squared nibbles": ("uint8", lambda raw, axis: low_first(raw, axis) ** 2, "Table"),
+    "unlike nibbles": ("uint8", lambda raw, axis: nibbles(raw & 15, raw >> 5, axis), "Other"),
+    "nibbles in a table": (
+        "uint8",
+        lambda raw, axis: jnp.take(UNEVEN, nibbles(raw >> 4, raw & 15, axis)),
+        "Table",
+    ),
+    "e2m1 nibbles in a table": ("uint8", lambda raw, axis: jnp.asarray(E2M1)[low_first(raw, axis)], "E2M1"),
+    "bitcast e2m1 nibbles": ("uint8", lambda raw, axis: bitcast(raw, axis, jnp.float4_e2m1fn), "E2M1"),
+    "e4m3 as half": ("uint8", as_half, "E4M3AsHalf"),
+    "words of nibbles": ("uint32", lambda raw, axis: fields(raw, axis, range(8)), "Integer"),
+    "words of shuffled nibbles": ("int32", lambda raw, axis: fields(raw, axis, AWQ_ORDER) - 8, "Integer"),
+    "words of nibbles in a table": (
+        "int32",
+        lambda raw, axis: jnp.asarray(UNEVEN)[fields(raw, axis, range(8))],
+        "Table",
+    ),
+    "words of bytes": ("int32", lambda raw, axis: fields(raw, axis, [2, 0, 3, 1], 8) - 128, "Integer"),
+    "bitcast words": ("uint32", lambda raw, axis: bitcast(raw, axis, "int8"), "Integer"),
 }
 # Whether memory runs along k, the stored axis that nibbles pair along, and how many inputs share a scale.
 LAYOUTS = [
@@ -55,12 +98,29 @@ LAYOUTS = [
 DEPTH, WIDTH = 576, 160
 
 
-def product(name, dtype, k_major, axis, span):
-    def multiply(x, raw, scales):
-        weight = FORMATS[name][1](raw, axis).astype(dtype)
-        weight = weight if k_major else weight.T
-        if span:
-            weight = (weight.reshape(WIDTH, -1, span) * scales[..., None]).reshape(WIDTH, DEPTH)
+# From the levels [out, groups, span], each group's scale and its zero point.
+CENTRINGS = {
+    "none": lambda levels, scales, zeros: levels * scales,
+    "before": lambda levels, scales, zeros: (levels - zeros.astype(levels.dtype)) * scales,
+    "after": lambda levels, scales, zeros: levels * scales + zeros.astype(levels.dtype) / 4,
+}
+
+
+def weight_of(name, dtype, centring, layout, raw, scales, zeros):
+    k_major, axis, span = layout
+    weight = FORMATS[name][1](raw, axis).astype(dtype)
+    weight = weight if k_major else weight.T
+    if not span and centring == "none":
+        return weight
+    groups = weight.reshape(WIDTH, -1, span or DEPTH)
+    return CENTRINGS[centring](groups, scales.astype(dtype)[..., None], zeros[..., None]).reshape(
+        WIDTH, DEPTH
+    )
+
+
+def product(name, dtype, centring, layout):
+    def multiply(x, *stored):
+        weight = weight_of(name, dtype, centring, layout, *stored)
         return jnp.einsum("mk,nk->mn", x, weight, preferred_element_type="float32")
 
     return multiply
@@ -68,20 +128,23 @@ def product(name, dtype, k_major, axis, span):
 
 def operands(name, dtype, rows, k_major, axis, span):
     generator, shape = np.random.default_rng(span), [WIDTH, DEPTH] if k_major else [DEPTH, WIDTH]
-    shape[axis] //= 2 if "nibble" in name else 1
-    raw = generator.integers(0, 256, shape, np.uint8)
-    if name == "e4m3":  # exponents near one another, so that no sum rounds
+    stored = np.dtype(FORMATS[name][0])
+    shape[axis] //= stored.itemsize * (2 if "nibble" in name else 1)
+    raw = generator.integers(0, 256, (shape[0], shape[1] * stored.itemsize), np.uint8)
+    if name.startswith("e4m3"):  # exponents near one another, so that no sum rounds
         raw = raw & 0x9F | 0x20
     scales = 2.0 ** generator.integers(-1, 2, (WIDTH, DEPTH // (span or DEPTH)))
     return (
         generator.integers(-2, 3, (rows, DEPTH)).astype(dtype),
         raw.view(FORMATS[name][0]),
         scales.astype(dtype),
+        generator.integers(0, 16, scales.shape, np.uint8),
     )
 
 
 QUICK = [("uint8 less 127", "bfloat16", 1), ("e4m3", "float16", 3), ("high nibble first", "bfloat16", 11)]
-QUICK += [("squared nibbles", "float32", 2)]
+QUICK += [("unlike nibbles", "float32", 2), ("e2m1 nibbles in a table", "bfloat16", 1)]
+QUICK += [("words of shuffled nibbles", "float16", 2)]
 SLOW = [
     pytest.param(name, dtype, rows, marks=pytest.mark.slow)
     for (name, dtype), rows in zip(
@@ -104,6 +167,8 @@ def test_every_layout_streams_and_is_exact(name, dtype, rows):
         slow("uint8 less 127", "float16", 50),
         slow("signed nibbles", "float16", 64),
         slow("bitcast nibbles", "bfloat16", 12),
+        slow("bitcast e2m1 nibbles", "bfloat16", 32),
+        slow("words of nibbles in a table", "float16", 20),
     ],
 )
 def test_every_layout_is_read_once_for_many_rows(name, dtype, rows):
@@ -111,24 +176,45 @@ def test_every_layout_is_read_once_for_many_rows(name, dtype, rows):
     assert all(call.copied and call.row_tiles == 1 for call in calls)
 
 
-def check_layouts(name, dtype, rows, target=None):
+@pytest.mark.parametrize(
+    ("name", "dtype", "centring", "rows"),
+    [
+        ("words of nibbles", "bfloat16", "before", 2),
+        ("signed nibbles", "float16", "after", 40),
+        slow("words of shuffled nibbles", "bfloat16", "before", 64),
+        slow("low nibble first", "float32", "before", 3),
+        slow("words of bytes", "float32", "after", 1),
+        slow("uint8", "bfloat16", "before", 16),
+        slow("nibbles in a table", "bfloat16", "after", 1),
+    ],
+)
+def test_zero_points(name, dtype, centring, rows):
+    calls = check_layouts(name, dtype, rows, always_wide() if rows > 16 else None, centring)
+    assert {call.whole.format.zeros for call in calls} == {f"{centring}_scale"}
+
+
+def calls_of(function, *arrays, target=None):
+    stages = plan_of(function, *arrays, target=target or runtime.resolve_target("h100")).schedule.stages
+    return [stage.call for stage in stages if stage.call]
+
+
+def check_layouts(name, dtype, rows, target=None, centring="none"):
     def products(*arrays):
-        return [product(name, dtype, *layout)(*own) for layout, own in zip(LAYOUTS, arrays, strict=True)]
+        return [
+            product(name, dtype, centring, layout)(*own) for layout, own in zip(LAYOUTS, arrays, strict=True)
+        ]
 
     arrays = [operands(name, jnp.dtype(dtype), rows, *layout) for layout in LAYOUTS]
-    stages = plan_of(products, *arrays, target=target or runtime.resolve_target("h100")).schedule.stages
-    calls = [stage.call for stage in stages if stage.call]
+    calls = calls_of(products, *arrays, target=target)
     assert [call.weights[0].code.kind for call in calls] == [FORMATS[name][2]] * len(LAYOUTS)
     assert all(
         call.whole.format.uses_mma == (dtype != "float32" and FORMATS[name][2] != "Other") for call in calls
     )
 
-    for ours, (k_major, axis, span), (x, raw, scales) in zip(
-        compiled(products, target=target)(*arrays), LAYOUTS, arrays, strict=True
-    ):
-        weight = np.asarray(FORMATS[name][1](raw, axis)).astype(np.float64)
-        weight = (weight if k_major else weight.T) * (
-            scales.astype(np.float64).repeat(span, 1) if span else 1
+    results = compiled(products, target=target)(*arrays)
+    for ours, layout, (x, *stored) in zip(results, LAYOUTS, arrays, strict=True):
+        weight = np.asarray(
+            weight_of(name, "float32", centring, layout, *map(jnp.asarray, stored)), np.float64
         )
         np.testing.assert_array_equal(ours, x.astype(np.float64) @ weight.T)
     return calls
@@ -145,3 +231,64 @@ def test_every_float8_pattern_decodes_to_itself(dtype):
 
     ours = compiled(multiply)(jnp.ones(64, dtype), weight.view(jnp.float8_e4m3fn))
     np.testing.assert_array_equal(ours, patterns.view(jnp.float8_e4m3fn).astype(np.float32))
+
+
+def test_narrow_float_types_decode_to_themselves():
+    patterns = np.arange(256, dtype=np.uint8)
+    fours, powers = (patterns % 16).view(jnp.float4_e2m1fn), patterns.view(jnp.float8_e8m0fnu)
+
+    def widen(fours, powers, raw):
+        cast = lax.bitcast_convert_type(raw, jnp.float8_e8m0fnu)
+        return [each.astype("float32") for each in (fours.reshape(16, 16).T, powers, cast)]
+
+    expected = [each.astype(np.float32) for each in (fours.reshape(16, 16).T, powers, powers)]
+    for ours, theirs in zip(compiled(widen)(fours, powers, patterns), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_arguments_of_float4_with_powers_of_two_for_scales_stream():
+    generator = np.random.default_rng(0)
+    values = generator.integers(0, 16, (WIDTH, DEPTH // 32, 32), np.uint8).view(jnp.float4_e2m1fn)
+    scales = generator.integers(126, 129, (WIDTH, DEPTH // 32, 1), np.uint8).view(jnp.float8_e8m0fnu)
+    x = generator.integers(-2, 3, DEPTH).astype(jnp.bfloat16)
+
+    def multiply(x, values, scales):
+        weight = (values.astype(x.dtype) * scales.astype(x.dtype)).reshape(WIDTH, DEPTH)
+        return jnp.dot(weight, x, preferred_element_type="float32")
+
+    (call,) = calls_of(multiply, x, values, scales)
+    assert call.weights[0].code.kind == "E2M1" and call.whole.format.uses_mma
+    weight = (values.astype(float) * scales.astype(float)).reshape(WIDTH, DEPTH)
+    np.testing.assert_array_equal(compiled(multiply)(x, values, scales), weight @ x.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("levels", "is_fast"),
+    [
+        (lambda raw, zeros: fields(raw, 1, range(8)) - (zeros.astype("int32") & 15) - 1, True),
+        (lambda raw, zeros: fields(raw, 1, range(8)).astype("int8") - (zeros & 15).astype("int8"), True),
+        (lambda raw, zeros: fields(raw, 1, range(8)).astype("uint8") - zeros, False),  # it wraps
+        (lambda raw, zeros: fields(raw, 1, range(8)) - zeros.astype("int32") * 77, False),  # it rounds
+    ],
+)
+def test_integer_zero_points_use_tensor_cores_only_if_the_difference_is_exact(levels, is_fast):
+    generator = np.random.default_rng(0)
+    raw = generator.integers(-(2**31), 2**31, (WIDTH, 16), np.int32)
+    zeros = generator.integers(0, 256, (WIDTH, 1), np.uint8)
+    x = generator.integers(-2, 3, 128).astype(jnp.bfloat16)
+
+    def multiply(x, raw, zeros):
+        return jnp.dot(levels(raw, zeros).astype(x.dtype), x, preferred_element_type="float32")
+
+    assert any(call.whole.format.uses_mma for call in calls_of(multiply, x, raw, zeros)) == is_fast
+    weight = np.asarray(levels(jnp.asarray(raw), zeros).astype(x.dtype), float)
+    np.testing.assert_array_equal(compiled(multiply)(x, raw, zeros), weight @ x.astype(float))
+
+
+def test_a_part_that_reads_two_fields_of_a_word_is_not_taken_for_an_integer():
+    def multiply(x, raw):
+        levels = fields(raw, 1, range(8)) + jnp.repeat(raw >> 31, 8, 1)
+        return levels.astype(x.dtype) @ x
+
+    (call,) = calls_of(multiply, jnp.ones(DEPTH, "bfloat16"), jnp.ones((WIDTH, DEPTH // 8), "uint32"))
+    assert call.weights[0].code.kind == "Other"

@@ -30,7 +30,7 @@ def test_each_spelling_alone(variant, dtype, batch):
 
 @pytest.mark.parametrize(
     "variant",
-    sorted({*each("weights"), *INT8_CACHES} - {"weights=nibbles_halves", "weights=nibbles_words"}),
+    sorted({*each("weights"), *INT8_CACHES} - {"weights=nibbles_halves"}),
 )
 def test_values_are_unpacked_as_they_stream(variant):
     assert_fast(report_of(variant, "qwen3-8b"))

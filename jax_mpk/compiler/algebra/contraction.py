@@ -3,17 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jax_mpk.compiler.algebra.conditions import Precision, is_tame
+from jax_mpk.compiler.algebra.decodings import Decodings
+from jax_mpk.compiler.algebra.ranges import holds, integer_range, unwrapped_range
 from jax_mpk.compiler.formats.lossless import LosslessStream, is_packed_element
-from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream, element
+from jax_mpk.compiler.formats.streams import Stream, element, is_large
+from jax_mpk.compiler.formats.tables import Table
 from jax_mpk.compiler.formats.weights import Scaling
-from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
+from jax_mpk.compiler.ir.dtypes import BF16, F32, DType
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import (
     FALSE,
     Expr,
     apply,
+    cast,
     clamp,
     const,
     from_index,
@@ -26,11 +31,10 @@ from jax_mpk.compiler.ir.expr import (
 from jax_mpk.compiler.ir.graph import Input, Node, Reduce, axes
 from jax_mpk.compiler.ir.index import Clamp, Index, Var
 from jax_mpk.compiler.ir.relabel import digits, merge, position
-from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, atoms
+from jax_mpk.compiler.ir.rewrite import Rewriter, atoms
 from jax_mpk.compiler.ir.traversal import Memo, post_order
 
 _MAX_SCALES = 16  # of one operand; with more it counts as computed
-_MAX_DECODING_NODES = 32
 _MAX_PATCH_DEPTH = 160  # it grows by one with each update that may touch a slot
 ONE = const(1, F32)
 
@@ -47,15 +51,17 @@ def reciprocal(expr: Expr) -> Expr:
     return apply("div", ONE, expr)
 
 
+def declared_type(value: Expr) -> DType:
+    """The type that the jaxpr gives a float."""
+    return value.attr.dtype if value.op == "load" else value.attr if value.op == "round" else F32
+
+
 def multiplier_dtype(stream: Stream, factors: Sequence[Expr]) -> DType:
     """The type to hold the other operand in: a narrow float, if that loses no precision."""
     if len(factors) != 1:
         return F32
-    factor = factors[0]
-    declared = factor.attr.dtype if factor.op == "load" else factor.attr if factor.op == "round" else F32
-    kind = stream.code.kind
-    is_exact = kind in ("Integer", "E4M3") or (kind == "Verbatim" and declared == stream.dtype)
-    return declared if is_exact and declared in (BF16, F16) else F32
+    declared = declared_type(factors[0])
+    return declared if stream.decodes_to(declared) else F32
 
 
 def gathered_vars(stream: Stream) -> frozenset[Var]:
@@ -64,15 +70,23 @@ def gathered_vars(stream: Stream) -> frozenset[Var]:
     return stream.stack_vars.union(*found)
 
 
+class Zero(NamedTuple):
+    """What is taken from a quantised number: before any of its scales, or after them all."""
+
+    value: Expr
+    is_scaled: bool
+
+
 @dataclass(frozen=True)
 class Factored:
     stream: Stream
     scales: tuple[Expr, ...] = ()  # what the streamed operand was multiplied by before the contraction
     others: tuple[Expr, ...] = ()
     roundings: tuple[tuple[int, Expr], ...] = ()  # of the scaled operand, each after so many of its scales
+    zero: Zero | None = None
 
-    def scaled_by(self, scale: Expr) -> "Factored":
-        return replace(self, scales=(*self.scales, scale))
+    def scaled_by(self, scale: Expr) -> "Factored | None":
+        return None if self.zero and self.zero.is_scaled else replace(self, scales=(*self.scales, scale))
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,7 @@ class Contraction:
     scaling: Scaling
     others: tuple[Expr, ...]  # over g, m, k
     indices: tuple[Index, Index, Index]  # g, m and n, from the reduction's own axes
+    zero: Zero | None = None  # over g, n, k
 
 
 class Factorizer:
@@ -96,17 +111,21 @@ class Factorizer:
         self._editor, self.precision = editor, precision
         self._streams = Memo[tuple[Expr, Sequence[Var]], Factored | None](lambda key: self._find_stream(*key))
         self._carries_stream = Memo(self._may_carry_stream)
-        self._byte_sources = Memo(self._find_byte_sources)
+        self._carries_code = Memo(self._may_carry_code)
+        self._decodings = Decodings(editor)
 
-    def factor(self, body: Expr, over: Sequence[Var]) -> Factored | None:
-        """Splits a summand around the largest streamed operand that varies with `over`."""
+    def factor(self, body: Expr, over: Sequence[Var], with_zero: bool = False) -> Factored | None:
+        """Splits a summand around the largest streamed operand that varies with `over`.
+
+        One that has zero points counts only for a caller that can apply them.
+        """
         while body.op == "load" and self._carries_stream(body) and (opened := self._editor.open(body)):
             body = opened
         if body.op != "mul" or body.dtype != F32:
             return None
         options = []
         for large, other in (body.args, body.args[::-1]):
-            if found := self._stream(large, over):
+            if (found := self._stream(large, over)) and (with_zero or not found.zero):
                 options.append(replace(found, others=(other,)))
         return max(options, key=lambda option: _span(option.stream), default=None)
 
@@ -117,9 +136,11 @@ class Factorizer:
             for _, rounding in factored.roundings
         )
 
-    def contraction(self, node: Reduce, gathers_are_groups: bool = False) -> Contraction | None:
+    def contraction(
+        self, node: Reduce, gathers_are_groups: bool = False, with_zero: bool = False
+    ) -> Contraction | None:
         """A scale follows the sum only if the operand is bounded or the scale tame, and no rounding shows."""
-        factored = self.factor(node.body, node.over) if node.op == "add" else None
+        factored = self.factor(node.body, node.over, with_zero) if node.op == "add" else None
         if factored is None:
             return None
         outer = axes(node.shape)
@@ -136,6 +157,12 @@ class Factorizer:
             if any(count < len(own) for count, _ in factored.roundings) or any(f.vars - large for f in own):
                 return None
             scaling, group_scales, own = "rounded", own, []
+        if zero := factored.zero:
+            zero = zero._replace(value=join(zero.value))
+            if zero.is_scaled:
+                group_scales, own = group_scales + own, []
+            if any(factor.vars - large for factor in (zero.value, *group_scales)):
+                return None
         for factor in own:
             may_follow = stream.is_bounded or is_tame(self._editor, factor)
             is_constant = factor.vars.isdisjoint(inner)
@@ -170,7 +197,8 @@ class Factorizer:
         scale, group_scale = move(product_of(scales)), move(product_of(group_scales))
         moved = tuple(move(factor) for factor in others)
         at = at_g, at_m, at_n
-        return Contraction(g, m, n, k, stream.at(bindings), scale, group_scale, scaling, moved, at)
+        zero = zero and zero._replace(value=move(zero.value))
+        return Contraction(g, m, n, k, stream.at(bindings), scale, group_scale, scaling, moved, at, zero)
 
     def _stream(self, expr: Expr, over: Sequence[Var]) -> Factored | None:
         if not self._carries_stream(expr) or expr.vars.isdisjoint(over):
@@ -179,7 +207,7 @@ class Factorizer:
         return found if found and len(found.scales) <= _MAX_SCALES else None
 
     def _find_stream(self, expr: Expr, over: Sequence[Var]) -> Factored | None:
-        if expr.op == "load":
+        if expr.op == "load" and not isinstance(expr.attr, Table):
             opened = self._editor.open(expr)
             if opened is not None:
                 return self._stream(opened, over)
@@ -191,20 +219,25 @@ class Factorizer:
             packed = LosslessStream.of(expr)
             return Factored(packed) if packed else None
         is_plain = expr.op in ("round", "cast") or (expr.op in ("mul", "div") and expr.dtype == F32)
-        if not is_plain and self._is_code(expr):
-            return self._coded(expr)
+        if not is_plain and self._decodings.is_code(expr):
+            coded = self._decodings.stream(expr)
+            return coded and Factored(coded)
+        if expr.op in ("add", "sub"):
+            return self._less_zero(expr, over)
         if expr.op == "select":
             return self._patched(expr, over)
         if expr.op == "mul" and expr.dtype == F32:
             sides = [(self._stream(a, over), b) for a, b in (expr.args, expr.args[::-1])]
-            found = [side.scaled_by(scale) for side, scale in sides if side]
+            found = [scaled for side, scale in sides if side and (scaled := side.scaled_by(scale))]
             return max(found, key=lambda side: _span(side.stream), default=None)
         inner = self._stream(expr.args[0], over)
         if inner is None or (expr.op in ("mul", "div") and expr.dtype != F32):
             return None
         if expr.op == "div":
             return inner.scaled_by(reciprocal(expr.args[1]))
-        if inner.scales:
+        if inner.zero and not inner.scales and self._keeps_its_value(expr):
+            return inner
+        if inner.scales or inner.zero:
             if expr.op != "round" or expr.attr != BF16:
                 return None
             return replace(inner, roundings=(*inner.roundings, (len(inner.scales), expr)))
@@ -213,41 +246,25 @@ class Factorizer:
             return inner
         return Factored(replace(stream, decode=rebuild(expr, [stream.decode], [])))
 
-    def _coded(self, expr: Expr) -> Factored | None:
-        """Any function of one stored byte and of the position, such as the unpacking of nibbles."""
-        raws: set[Expr] = set()
-        opened_nodes: set[Node] = set()
-
-        def rule(part: Expr) -> Expr | None:
-            if part.op != "load":
-                return None
-            if len(opened_nodes) < _MAX_DECODING_NODES and (opened := self._editor.open(part)):
-                opened_nodes.add(part.attr)
-                return to_decoding(opened)
-            raws.add(part)
-            return element(part.attr.dtype)
-
-        to_decoding = Transform(rule)
-        decode = to_decoding(expr)
-        if len(raws) != 1 or len(opened_nodes) == _MAX_DECODING_NODES:
+    def _less_zero(self, expr: Expr, over: Sequence[Var]) -> Factored | None:
+        """A sum or a difference of quantised numbers and their zero points, if it cannot wrap."""
+        is_roomy = expr.dtype.kind == "i" and expr.dtype.itemsize >= 4
+        if not (expr.dtype == F32 or is_roomy or holds(expr.dtype, unwrapped_range(self._editor, expr))):
             return None
-        (raw,) = raws
-        return Factored(Stream(raw, FALSE, undefined(raw.dtype), decode)) if _is_large(raw.attr) else None
+        options = []
+        for levels, other in (expr.args, expr.args[::-1])[: 1 + (expr.op == "add")]:
+            inner = self._stream(levels, over)
+            if inner is None or not inner.stream.is_quantised or inner.stream.changed is not FALSE:
+                continue
+            value = cast(other, F32) if expr.op == "sub" else apply("neg", cast(other, F32))
+            if not inner.roundings and not (inner.zero and inner.scales):
+                value = apply("add", inner.zero.value, value) if inner.zero else value
+                options.append(replace(inner, zero=Zero(value, is_scaled=bool(inner.scales))))
+        return max(options, key=lambda option: _span(option.stream), default=None)
 
-    def _is_code(self, expr: Expr) -> bool:
-        sources = self._byte_sources(expr)
-        return len(sources) == 1 and None not in sources
-
-    def _find_byte_sources(self, expr: Expr) -> frozenset[Node | None]:
-        """The large array of bytes that a value is computed from, if any; None for several, or other data."""
-        if expr.op == "load":
-            if body := self._editor.body(node := expr.attr):
-                return self._byte_sources(body)
-            return frozenset([node if _is_large(node) and node.dtype.itemsize == 1 else None])
-        if any(index.reads for index in expr.indices):
-            return frozenset([None])
-        sources = frozenset().union(*[self._byte_sources(arg) for arg in expr.args if arg.reads])
-        return sources if len(sources) < 2 else frozenset([None])
+    def _keeps_its_value(self, conversion: Expr) -> bool:
+        dtype = conversion.attr if conversion.op == "round" else conversion.dtype
+        return dtype == F32 or holds(dtype, integer_range(self._editor, conversion.args[0]))
 
     def _patched(self, expr: Expr, over: Sequence[Var]) -> Factored | None:
         condition, yes, no = expr.args
@@ -255,14 +272,14 @@ class Factorizer:
             return self._stream(yes, over)
         if no.op == "const" and no.dtype == F32 and math.isnan(no.value):
             inner = self._stream(yes, over)
-            if inner:
+            if inner and not (inner.zero and inner.zero.is_scaled):
                 # It commutes with a rounding, so it goes first.
                 later = tuple((count + 1, rounding) for count, rounding in inner.roundings)
                 return replace(inner, scales=(select(condition, ONE, no), *inner.scales), roundings=later)
         options = []
         for changed, fresh, old in ((condition, yes, no), (apply("not", condition), no, yes)):
             inner = self._stream(old, over)
-            if inner and not inner.scales and (stream := inner.stream).is_verbatim:
+            if inner and not inner.scales and not inner.zero and (stream := inner.stream).is_verbatim:
                 if stream.changed.depth > _MAX_PATCH_DEPTH or not _is_exact(fresh, stream.dtype):
                     continue
                 fresh = fresh if stream.changed is FALSE else _either(changed, fresh, stream.fresh)
@@ -273,29 +290,43 @@ class Factorizer:
         """A quick test that spares `_stream` from opening activations."""
         if expr.op == "load":
             body = self._editor.body(expr.attr)
-            return self._carries_stream(body) if body else _is_large(expr.attr)
+            is_stored = self._carries_stream(body) if body else is_large(expr.attr)
+            return is_stored or self._decodings.is_code(expr)
+        if expr.op in ("add", "sub"):
+            return self._decodings.is_code(expr) or any(map(self._carries_code, expr.args))
         through = {"select": expr.args[1:], "mul": expr.args}.get(expr.op, ())
         if expr.op in ("round", "cast", "div"):
             through = expr.args[:1]
-        return any(map(self._carries_stream, through)) or is_packed_element(expr) or self._is_code(expr)
+        return (
+            any(map(self._carries_stream, through))
+            or is_packed_element(expr)
+            or self._decodings.is_code(expr)
+        )
 
-
-def _is_large(node: Node) -> bool:
-    return isinstance(node, Input) and node.size >= MIN_STREAMED_ELEMENTS
+    def _may_carry_code(self, expr: Expr) -> bool:
+        """The same for quantised numbers, which may have been scaled and shifted, but not summed."""
+        if self._decodings.is_code(expr):
+            return True
+        if expr.op == "load":
+            body = self._editor.body(expr.attr)
+            return body is not None and self._carries_code(body)
+        return expr.op in ("round", "cast", "mul", "div", "add", "sub") and any(
+            map(self._carries_code, expr.args)
+        )
 
 
 def _is_exact(expr: Expr, dtype: DType) -> bool:
     """Whether the jaxpr itself holds this value in `dtype`, so that a patch may round it."""
 
-    def holds(arm: Expr) -> bool:
+    def is_held(arm: Expr) -> bool:
         if arm.op in ("undefined", "select"):
             return True
         if arm.op == "const":
             return const(arm.value, dtype) is arm
-        return (arm.attr.dtype if arm.op == "load" else arm.attr if arm.op == "round" else F32) == dtype
+        return declared_type(arm) == dtype
 
     arms = post_order([expr], lambda part: part.args[1:] if part.op == "select" else ())
-    return expr.dtype == dtype or all(map(holds, arms))
+    return expr.dtype == dtype or all(map(is_held, arms))
 
 
 def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:

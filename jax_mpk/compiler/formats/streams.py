@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from jax_mpk.compiler.formats.codes import PART, Code, recognise
-from jax_mpk.compiler.ir.dtypes import BF16, F32, DType
+import numpy as np
+
+from jax_mpk.compiler.formats.codes import Code, Decoding, is_word, part_of, recognise
+from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.expr import Expr, load, select, symbol, within
-from jax_mpk.compiler.ir.graph import Change
+from jax_mpk.compiler.ir.graph import Change, Input, Node
 from jax_mpk.compiler.ir.index import Index, Var, flatten
 from jax_mpk.compiler.ir.rewrite import Bindings, Rewriter
 
@@ -19,6 +21,10 @@ def element(dtype: DType) -> Expr:
     return symbol("element", dtype, [ELEMENT.index])
 
 
+def is_large(node: Node) -> bool:
+    return isinstance(node, Input) and node.size >= MIN_STREAMED_ELEMENTS
+
+
 @dataclass(frozen=True)
 class Stream:
     """A large operand: an array in memory, but for the elements that this step replaces."""
@@ -26,11 +32,29 @@ class Stream:
     raw: Expr  # a load of an input
     changed: Expr  # where `fresh` stands in for `raw`
     fresh: Expr
-    decode: Expr  # the operand's value, from the symbol `element`, and `PART` if a byte holds two
+    decode: Expr  # the operand's value, from the symbol `element`, and `part_of` if it holds several
+
+    @property
+    def decoding(self) -> Decoding:
+        return recognise(self.decode, self.dtype)
 
     @property
     def code(self) -> Code:
-        return recognise(self.decode, self.dtype)
+        return self.decoding.code
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.dtype.itemsize == 1 or is_word(self.dtype)
+
+    def decodes_to(self, dtype: DType) -> bool:
+        """Whether tensor cores can take its numbers in this type, exactly."""
+        code, _, table = self.decoding
+        if dtype not in (BF16, F16) or code.kind == "Other":
+            return False
+        if code.kind == "Verbatim":
+            return dtype == self.dtype
+        with np.errstate(over="ignore"):
+            return np.array_equal(np.array(table).astype(dtype), table)
 
     @property
     def is_elementwise(self) -> bool:
@@ -79,14 +103,23 @@ class Stream:
     def mapped(self, change: Change) -> "Stream":
         return Stream(change(self.raw), change(self.changed), change(self.fresh), self.decode)
 
-    def unpacked(self, var: Var) -> "Stream | None":
-        """The same with `PART` in its decoding, if each byte holds two neighbours along `var`."""
-        if self.dtype.itemsize > 1 or var.size % 2:
+    def unpacked(self, var: Var, parts: int) -> "Stream | None":
+        """The same with a part in its decoding, if each element holds so many neighbours along `var`."""
+        if var.size % parts:
             return None
-        first, second = (self.at({var: Var("pair", var.size // 2).index * 2 + part}) for part in range(2))
-        if first.address is not second.address or not (first.is_elementwise and second.is_elementwise):
+        start = Var("whole", var.size // parts).index * parts
+        each = [self.at({var: start + part}) for part in range(parts)]
+        if not all(own.address is each[0].address and own.is_elementwise for own in each):
             return None
-        return replace(self, decode=select(within(PART.index, 1), first.decode, second.decode))
+        decode = each[-1].decode
+        for part in reversed(range(parts - 1)):
+            decode = select(within(part_of(parts).index, part + 1), each[part].decode, decode)
+        return replace(self, decode=decode)
+
+    @property
+    def packings(self) -> tuple[int, ...]:
+        """How many numbers an element might hold: nibbles, or a word's bytes."""
+        return (2,) if self.dtype.itemsize == 1 else (8, 4) if is_word(self.dtype) else ()
 
     def is_chunked_along(self, var: Var, parts: int = 1) -> bool:
         """Whether `var` runs through whole, aligned chunks of memory, `parts` steps to an element."""

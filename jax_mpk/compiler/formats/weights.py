@@ -9,11 +9,15 @@ from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.packing import BLOCK
 
 K_BLOCK = 32  # the least that one warp multiplies along k at a time
+SCALE_PADDING = 4  # after each column's scales, so that columns fall in different banks
 _LOSSLESS_BLOCK_BYTES = BLOCK**2 * 3 // 2 + 4
 
 # When a product's group scales apply: to the sum over each group, or as the program has it to each weight,
 # which may then be rounded to bfloat16. As in csrc/product_shape.h.
 Scaling = Literal["after", "first", "rounded"]
+
+# When each group's zero point is taken from its weights, if it has one. As in csrc/product_shape.h.
+Zeros = Literal["none", "before_scale", "after_scale"]
 
 
 class Format(NamedTuple):
@@ -27,6 +31,8 @@ class Format(NamedTuple):
     scale_span: int  # how many neighbours along k share a scale; 0 if they all do
     scaling: Scaling
     is_lossless: bool = False  # packed in blocks, each with its escapes, which decode to bfloat16
+    zeros: Zeros = "none"
+    zero_dtype: DType = F32  # in which a task holds the zero points, and the scales beside them
 
     @property
     def uses_mma(self) -> bool:
@@ -37,6 +43,23 @@ class Format(NamedTuple):
         if self.is_lossless:
             return _LOSSLESS_BLOCK_BYTES / BLOCK**2
         return self.itemsize / (self.packed_k * self.packed_n)
+
+    @property
+    def along_k(self) -> int:
+        """How many neighbours along k a lane gives a tensor core from half a word."""
+        if self.itemsize == 4:
+            return max(self.packed_k // 2, 1)
+        return self.packed_k * (2 // self.itemsize if self.k_major else 1)
+
+    @property
+    def planes(self) -> int:
+        """Of a task's scales: a second has the zero points."""
+        return 1 + (self.zeros != "none")
+
+    def scale_slots(self, depth: int) -> int:
+        """The room that a column's scales and zero points may take in shared memory, in floats."""
+        runs = depth // self.scale_span + SCALE_PADDING if self.scale_span else 0
+        return runs * self.planes * self.zero_dtype.itemsize // F32.itemsize
 
     @property
     def stored_unit(self) -> tuple[int, int]:
@@ -57,10 +80,13 @@ class Format(NamedTuple):
 
     @property
     def block(self) -> int:
-        """How far along k one warp multiplies at a time. Tensor cores take four chunks, or 32 rows."""
+        """How far along k one warp multiplies at a time. Tensor cores take four chunks, or their like."""
         if self.is_lossless:
             return K_BLOCK
-        return max(K_BLOCK * self.packed_k, self.chunk_depth * (4 if self.uses_mma else 1))
+        return max(
+            K_BLOCK * self.packed_k // (2 if self.packed_k > 2 else 1),
+            self.chunk_depth * (4 if self.uses_mma else 1),
+        )
 
     @property
     def grain(self) -> int:

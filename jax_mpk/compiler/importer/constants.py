@@ -3,13 +3,24 @@
 import math
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from jax_mpk.compiler.importer.values import ArrayType, Value, axis_indices, axis_vars, index_value, nibble_of
-from jax_mpk.compiler.ir.dtypes import BOOL, is_integer
+from jax_mpk.compiler.formats.tables import LONGEST_TABLE, Table
+from jax_mpk.compiler.importer.values import (
+    U8,
+    ArrayType,
+    Value,
+    axis_indices,
+    axis_vars,
+    index_value,
+    nibble_of,
+    power_of_two,
+)
+from jax_mpk.compiler.ir.dtypes import BOOL, is_float, is_integer
 from jax_mpk.compiler.ir.expr import Expr, const, load
 from jax_mpk.compiler.ir.graph import GraphBuilder, Input
 from jax_mpk.compiler.ir.index import ZERO, constant, flatten, unflatten
@@ -45,12 +56,17 @@ def is_readable(array: Any) -> bool:
 def input_value(graph: GraphBuilder, node: Input, kind: ArrayType) -> Value:
     indices = axis_indices(kind.shape)
     if kind.is_packed:
-        position = flatten(indices, kind.shape)
-        byte = load(node, unflatten(position // 2, node.shape))
-        nibble = graph.map(
-            axis_vars(kind.shape), nibble_of(byte, position % 2, kind.dtype), kind.dtype, node.source
+        node, position = (
+            replace(node, dtype=U8) if is_float(kind.dtype) else node,
+            flatten(indices, kind.shape),
         )
-        return Value(kind.shape, kind.dtype, nibble)
+        if kind.has_nibbles:
+            number = nibble_of(load(node, unflatten(position // 2, node.shape)), position % 2, kind.dtype)
+        else:
+            number = power_of_two(load(node, indices))
+        return Value(
+            kind.shape, kind.dtype, graph.map(axis_vars(kind.shape), number, kind.dtype, node.source)
+        )
     if not kind.is_pair:
         return Value(kind.shape, kind.dtype, load(node, indices))
     return Value(kind.shape, kind.dtype, load(node, (*indices, ZERO)), load(node, (*indices, constant(1))))
@@ -102,6 +118,12 @@ class Constants:
                 value = Value(kind.shape, kind.dtype, expr)
             else:
                 node = self._graph.constant(array, kind.stored_shape, kind.dtype)
+                if (
+                    is_small(array, kind)
+                    and 1 < node.size <= LONGEST_TABLE
+                    and not (kind.is_pair or kind.is_packed)
+                ):
+                    node = Table.of(node, array)
                 value = input_value(self._graph, node, kind)
             self._values[identity, kind] = value
         return self._values[identity, kind]

@@ -10,29 +10,40 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_mpk.compiler.ir.dtypes import C_NAMES, F32, F64, I32, U32, DType
-from jax_mpk.compiler.ir.expr import Expr, apply, cast, const, from_index, round_to
+from jax_mpk.compiler.ir.bits import from_bits
+from jax_mpk.compiler.ir.dtypes import BF16, C_NAMES, F8_E4M3, F16, F32, F64, I32, U16, U32, DType, is_float
+from jax_mpk.compiler.ir.expr import Expr, apply, cast, const, from_index, round_to, select
 from jax_mpk.compiler.ir.graph import GraphBuilder, Input, Map, axes
 from jax_mpk.compiler.ir.index import Index, Var, indices_of
 from jax_mpk.compiler.ir.rewrite import substitute
 
 Shape = tuple[int, ...]
-I64 = np.dtype(np.int64)
+I64, U8 = np.dtype(np.int64), np.dtype(np.uint8)
 
 # Elements that are a pair of scalars, and the type of each half.
 _PAIRS: dict[str, DType] = {"complex64": F32, "complex128": F64, "key<fry>": U32}
-_PACKED: dict[str, DType] = {"int4": np.dtype(np.int8), "uint4": np.dtype(np.uint8)}
+# Elements that the kernel only decodes, and a type that holds each of their values.
+_PACKED: dict[str, DType] = {
+    "int4": np.dtype(np.int8),
+    "uint4": U8,
+    "float4_e2m1fn": F8_E4M3,
+    "float8_e8m0fnu": BF16,
+}
 
 
 class ArrayType(NamedTuple):
     shape: Shape
     dtype: DType  # of each half, if the elements are pairs
     is_pair: bool = False
-    is_packed: bool = False  # 4-bit integers: held as bytes, but stored two to a byte, the first one low
+    is_packed: bool = False  # stored in half the bits of `dtype`; of two nibbles in a byte, the first is low
+
+    @property
+    def has_nibbles(self) -> bool:
+        return self.is_packed and self.dtype.itemsize == 1
 
     @property
     def stored_shape(self) -> Shape:
-        if self.is_packed:
+        if self.has_nibbles:
             is_even = self.shape and self.shape[-1] % 2 == 0
             return (*self.shape[:-1], self.shape[-1] // 2) if is_even else ((math.prod(self.shape) + 1) // 2,)
         return (*self.shape, 2) if self.is_pair else self.shape
@@ -147,10 +158,23 @@ def index_value(index: Index, dtype: DType) -> Expr:
 
 
 def nibble_of(bits: Expr, position: Index, dtype: DType) -> Expr:
-    """One 4-bit integer of `bits`, counted from the lowest, as a signed or unsigned byte."""
+    """One nibble of `bits`, counted from the lowest, as a signed or unsigned byte, or as a float4_e2m1fn."""
+    if is_float(dtype):
+        nibble = cast(nibble_of(bits, position, U8), U16)
+        half = apply("shift_left", apply("and", nibble, const(7, U16)), const(9, U16))
+        size = apply("mul", from_bits(half, F16), const(2**14, F32))
+        return select(apply("lt", nibble, const(8, U16)), size, apply("neg", size))
     low = cast(apply("shift_right_logical", bits, index_value(position * 4, bits.dtype)), dtype)
     extend = "shift_right_arithmetic" if dtype.kind == "i" else "shift_right_logical"
     return apply(extend, apply("shift_left", low, const(4, dtype)), const(4, dtype))
+
+
+def power_of_two(byte: Expr) -> Expr:
+    """A float8_e8m0fnu, from its bits."""
+    bits = apply("shift_left", cast(byte, U16), const(7, U16))
+    is_end = apply("or", *(apply("eq", byte, const(end, byte.dtype)) for end in (0, 255)))
+    # The mantissa's top bit makes 2^-127 of the first pattern, and NaN of the last.
+    return from_bits(select(is_end, apply("or", bits, const(64, U16)), bits), BF16)
 
 
 def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_mpk.compiler.importer.steps import Step
 from jax_mpk.compiler.importer.table import rule
-from jax_mpk.compiler.importer.values import Site, Value, index_value, nibble_of
+from jax_mpk.compiler.importer.values import U8, Site, Value, index_value, nibble_of, power_of_two
 from jax_mpk.compiler.ir.bits import exact_bits, from_bits, to_bits, unsigned
 from jax_mpk.compiler.ir.dtypes import BOOL, NARROW_FLOATS, U32, U64
 from jax_mpk.compiler.ir.expr import Expr, apply, cast, const, select
@@ -29,7 +29,13 @@ def high_word(x: Expr) -> Expr:
 @rule("bitcast_convert_type")
 def _bitcast(site: Site, x: Value) -> Value:
     if site.results[0].is_packed:
-        return site.map(nibble_of(exact_bits(site.graph, x.expr, x.dtype), site.indices[-1], site.dtype))
+        stored = exact_bits(site.graph, x.expr, x.dtype)
+        if site.results[0].has_nibbles:
+            return site.map(nibble_of(stored, site.indices[-1], site.dtype))
+        if x.dtype.itemsize > 1:
+            shift = index_value(site.indices[-1] * 8, stored.dtype)
+            stored = cast(apply("shift_right_logical", stored, shift), U8)
+        return site.map(power_of_two(stored))
     if x.dtype == site.dtype or site.dtype == BOOL:
         return x
     old, new, target = 8 * x.dtype.itemsize, 8 * site.dtype.itemsize, unsigned(site.dtype)

@@ -7,10 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
+
+from jax_mpk.compiler.formats.codes import Decoding
 from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Note
+from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
@@ -129,6 +133,8 @@ class ProductCall(Call):
                 "ScaleSpan": format.scale_span,
                 "ScalePitch": self.scales.shape[-1] if self.scales else 0,
                 "Scaling": f"Scaling::k{format.scaling.capitalize()}",
+                "Zeros": "Zeros::k" + format.zeros.title().replace("_", ""),
+                **_word_and_table(self.weights[0].decoding, format.x_dtype),
                 **own,
             },
         )
@@ -152,6 +158,13 @@ class ProductCall(Call):
             arrays = ", ".join([*operand, scales, sums])
             out.add(f"Primitive::multiply<Self>(w, addresses, task, round, {arrays});")
             routine.epilogue(out)
+
+
+def _word_and_table(decoding: Decoding, dtype: DType) -> dict[str, str]:
+    """`kOrder` and `kTable` of csrc/product_shape.h."""
+    order = "".join(map(str, reversed(decoding.order or range(8))))
+    entries = [] if dtype == F32 else np.array(decoding.table).astype(dtype).view(np.uint16).tolist()
+    return {"Order": f"0x{order}u", "Table": "NibbleTable{" + ", ".join(map(hex, entries)) + "}"}
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,6 @@ from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.target import Target
 
 MMA_COLUMNS = 8
-SCALE_PADDING = 4  # after each column's scales, so that columns fall in different banks
 _MAX_SPLITS = 32
 _MAX_FORCED_SPLITS = 256  # for a depth that fits in no fewer parts
 
@@ -138,7 +137,7 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
     rows, groups = ceil_div(shape.rows, row_tiles), shape.groups * row_tiles
     # Sums for all of a tile's columns stay in registers, and then in what the operand leaves.
     room = target.local_bytes - rows * row_bytes - tuning.spare_bytes
-    runs = shape.depth // format.scale_span + SCALE_PADDING if format.scale_span else 0
+    runs = format.scale_slots(shape.depth)
     most_scales = min(tuning.held_scales, room // 2 // F32.itemsize) if runs else 0
     widest = (room - most_scales * F32.itemsize) // (tuning.warps * rows * F32.itemsize)
     if target.has_ring:
@@ -188,7 +187,8 @@ def _widest_in_registers(format: Format, rows: int) -> int:
     """The most columns, of all branches, that a warp can sum without spilling."""
     if not format.uses_mma:
         return MMA_COLUMNS * min(24 // rows, 16)
-    return 64 if format.k_major or format.is_lossless else 96 if rows > MMA_COLUMNS else 128
+    is_narrow = format.k_major or format.is_lossless or format.packed_k > 2 or format.zeros != "none"
+    return 64 if is_narrow else 96 if rows > MMA_COLUMNS else 128
 
 
 def waste(format: Format, width: int, depth: int, target: Target) -> float:
@@ -214,7 +214,7 @@ def cycles(tiling: ProductTiling, shape: Shape, teams: int, target: Target) -> i
     More teams wait for fewer tiles each, but take longer over the last one.
     """
     format, (a_tile, a_block, a_wide_fragment, a_fragment) = shape.format, target.tuning.team_cycles
-    along_k = format.packed_k * (2 // format.itemsize if format.k_major else 1) if format.uses_mma else 1
+    along_k = format.along_k if format.uses_mma else 1
     fragments = shape.branches * (tiling.padded_width // MMA_COLUMNS) * along_k
     block = a_block + fragments * (a_wide_fragment if format.weight_bytes == 2 else a_fragment)
     blocks = tiling.tile_depth // format.block

@@ -96,7 +96,7 @@ def grouped(editor: Editor, product: Product, target: Target) -> GroupedProduct 
     g, weight, tuning = product.g, product.weight, target.tuning
     if product.m.size > 1 or not (matrix := choice_of(editor, weight.exprs, g)):
         return None
-    choice = choice_of(editor, [*weight.exprs, weight.decode, product.group_scale], g)
+    choice = choice_of(editor, [*weight.exprs, weight.decode, product.group_scale, product.zero], g)
     matrices, is_free = matrix.hi + 1, product.format.uses_mma and target.has_ring
     if choice is None or not min(tuning.grouped_from_rows, matrices) <= g.size <= tuning.most_grouped_rows:
         return None

@@ -1,5 +1,6 @@
 """Turns contractions with a large operand into products."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -9,17 +10,19 @@ from jax_mpk.compiler.algebra.contraction import (
     ONE,
     Contraction,
     Factorizer,
+    declared_type,
     gathered_vars,
     multiplier_dtype,
     product_of,
 )
 from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.algebra.ranges import holds, integer_range
 from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream
 from jax_mpk.compiler.formats.weights import K_BLOCK, Format
-from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
+from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, load
+from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load
 from jax_mpk.compiler.ir.graph import Reduce, axes
 from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
@@ -46,11 +49,18 @@ def normalise(matching: Matching) -> None:
 def match(matching: Matching) -> None:
     operands = Operands(matching.editor)
     for node in matching.reductions():
-        found = matching.contraction(node)
+        found = _contraction(matching, node)
         reason = _match(matching, node, found, operands) if found else _unless_small(node, _COMPUTED)
         if reason:
             matching.editor.note(node.source, reason)
     _note_dense_experts(matching.editor, [node for node in matching.nodes() if isinstance(node, Product)])
+
+
+def _contraction(matching: Matching, node: Reduce) -> Contraction | None:
+    factored = matching.factorizer.factor(node.body, node.over, with_zero=True) if node.op == "add" else None
+    if factored and factored.zero:
+        return matching.factorizer.contraction(node, with_zero=True)
+    return matching.contraction(node)
 
 
 def _unless_small(node: Reduce, reason: str) -> str | None:
@@ -78,24 +88,25 @@ def _match(matching: Matching, node: Reduce, found: Contraction, operands: Opera
     if found.k in gathered_vars(found.stream) and (inner := _sum_each_gathered(editor, factorizer, node)):
         node, found = inner
     if found.n in gathered_vars(found.stream):
-        regrouped = factorizer.contraction(node, gathers_are_groups=True)
+        regrouped = factorizer.contraction(node, gathers_are_groups=True, with_zero=True)
         found = regrouped if regrouped and regrouped.n.size > 1 else found
-    streamed = _streamed(found)
+    streamed = _streamed(editor, found)
     if isinstance(streamed, str):
         return f"{streamed} uses plain loads"
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
     shape = Shape(g.size, m.size, n.size, k.size, 1, 1, format)
     head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
+    scales = found.scale, found.group_scale, found.zero.value if found.zero else const(0, F32)
     if should_be_wide(shape, target):
         x = operands.stored(product_of(found.others), g, m, k, format.x_dtype, node.source)
-        wide = WideProduct(*head, g, m, n, k, x, stream, format, found.scale, found.group_scale)
+        wide = WideProduct(*head, g, m, n, k, x, stream, format, *scales)
         editor.redefine(node, load(wide, found.indices))
         return None
     depths = feasible_depths(shape, target)
     if not depths:
         return "a contraction too long for 256 tasks to hold uses plain loads"
     x, deferred = product_of(found.others), ONE
-    whole = Product(*head, g, m, n, k, x, stream, format, found.scale, found.group_scale)
+    whole = Product(*head, g, m, n, k, x, stream, format, *scales)
     if len(depths) == 1 and (shared := grouped(editor, whole, target)):
         editor.redefine(node, load(shared, found.indices))
         _note_padding(editor, shared)
@@ -113,7 +124,7 @@ def _match(matching: Matching, node: Reduce, found: Contraction, operands: Opera
 def _without_tensor_cores(format: Format, rows: int) -> str | None:
     if format.scaling != "after":
         return "weights that are scaled or rounded one by one use no tensor cores"
-    if not format.uses_mma and (rows > 1 or format.itemsize == 1):
+    if not format.uses_mma and (rows > 1 or format.weight_bytes < 2):
         return "a product whose operands do not both fit bfloat16 or float16 uses no tensor cores"
     return None
 
@@ -121,7 +132,7 @@ def _without_tensor_cores(format: Format, rows: int) -> str | None:
 def _join_scaled_groups(editor: Editor, factorizer: Factorizer, node: Reduce) -> None:
     """Redefines a sum over groups, of a contraction times each group's scale, as one contraction.
 
-    Conditions: the weights are bytes, nothing else reads the groups' sums, and no rounding of them can show.
+    Conditions: the weights are quantised, nothing else reads those sums, and no rounding of them can show.
     """
     precision, consumers = factorizer.precision, factorizer.precision.consumers
 
@@ -148,11 +159,11 @@ def _join_scaled_groups(editor: Editor, factorizer: Factorizer, node: Reduce) ->
         within = variables("w", sizes_of(inner.over))
         bindings = zip((*axes(inner.shape), *inner.over), (*sums.indices, *indices_of(within)), strict=True)
         body = substitute(inner.body, dict(bindings))
-        factored = factorizer.factor(body, within)
+        factored = factorizer.factor(body, within, with_zero=True)
         if (
             factored is None
             or factored.roundings
-            or factored.stream.dtype.itemsize > 1
+            or not factored.stream.is_quantised
             or gathered_vars(factored.stream) & set(node.over)
         ):
             continue
@@ -160,12 +171,12 @@ def _join_scaled_groups(editor: Editor, factorizer: Factorizer, node: Reduce) ->
         weight = next(arg for arg in opened(body).args if arg is not x)
         joined = apply("mul", apply("mul", weight, scale), x)
         total = editor.reduce("add", axes(node.shape), [*node.over, *within], joined, F32, inner.source)
-        found = factorizer.contraction(total.attr)
+        found = factorizer.contraction(total.attr, with_zero=True)
         if (
             found
             and found.stream.changed is FALSE
             and found.group_scale is not ONE
-            and not isinstance(_streamed(found), str)
+            and not isinstance(_streamed(editor, found), str)
         ):
             editor.redefine(node, total)
             return
@@ -175,7 +186,7 @@ def _sum_each_gathered(
     editor: Editor, factorizer: Factorizer, node: Reduce
 ) -> tuple[Reduce, Contraction] | None:
     """Redefines a sum over several gathered matrices at once as the sum of a contraction with each."""
-    factored = factorizer.factor(node.body, node.over)
+    factored = factorizer.factor(node.body, node.over, with_zero=True)
     assert factored is not None
     cut = digits([factored.stream.address], node.over)
     gathered = gathered_vars(factored.stream.at(cut.join))
@@ -185,23 +196,24 @@ def _sum_each_gathered(
     outer = axes(node.shape)
     each = editor.reduce("add", [*outer, *which], rest, substitute(node.body, cut.join), F32, node.source)
     factorizer.precision.inherit(each.attr, node)
-    found = factorizer.contraction(each.attr)
+    found = factorizer.contraction(each.attr, with_zero=True)
     if found is None:
         return None
     editor.redefine(node, editor.reduce("add", outer, which, each, F32, node.source))
     return each.attr, found
 
 
-def _streamed(found: Contraction) -> tuple[Stream, Format] | str:
+def _streamed(editor: Editor, found: Contraction) -> tuple[Stream, Format] | str:
     """The weight as the primitives take it, or what keeps them from it."""
     stream, n, k = found.stream, found.n, found.k
     packed_k = packed_n = 1
     if not stream.is_elementwise:
-        along_k = stream.unpacked(k)
-        unpacked = along_k or stream.unpacked(n)
-        if unpacked is None:
-            return "a matrix that is packed otherwise than two numbers to a byte"
-        stream, packed_k, packed_n = unpacked, 2 if along_k else 1, 1 if along_k else 2
+        for parts, var in itertools.product(stream.packings, (k, n)):
+            if unpacked := stream.unpacked(var, parts):
+                stream, packed_k, packed_n = unpacked, parts if var is k else 1, parts if var is n else 1
+                break
+        else:
+            return "a matrix that is packed otherwise than as neighbours in a byte or a word"
     if isinstance(stream, LosslessStream):
         k_major = stream.runs_along(n, k)
         if not k_major and not stream.runs_along(k, n):
@@ -211,13 +223,29 @@ def _streamed(found: Contraction) -> tuple[Stream, Format] | str:
         if not k_major and not stream.is_chunked_along(n, packed_n):
             return "a matrix whose rows are not 16-byte aligned"
     is_exact = found.scaling != "after"
-    longest = min(k.size, _LONGEST_EXACT_SPAN) if is_exact else k.size
-    span = 0 if found.group_scale is ONE else _scale_span(found.group_scale, k, longest)
+    zero = found.zero
+    longest = min(k.size, _LONGEST_EXACT_SPAN) if is_exact or zero else k.size
+    by_group = product_of([found.group_scale, zero.value if zero else ONE])
+    span = 0 if by_group is ONE and not zero else _scale_span(by_group, k, longest)
     if span is None:
         return f"a matrix whose scales do not each cover a multiple of {K_BLOCK} rows"
     x_dtype = F32 if is_exact else multiplier_dtype(stream, found.others)
     layout = stream.dtype.itemsize, k_major, packed_k, packed_n
-    return stream, Format(*layout, x_dtype, span, found.scaling, isinstance(stream, LosslessStream))
+    format = Format(*layout, x_dtype, span, found.scaling, isinstance(stream, LosslessStream))
+    if zero:
+        dtype = _type_for_both(editor, found.group_scale, zero.value)
+        format = format._replace(zeros="after_scale" if zero.is_scaled else "before_scale", zero_dtype=dtype)
+    return stream, format
+
+
+def _type_for_both(editor: Editor, scale: Expr, zero: Expr) -> DType:
+    """The narrowest that holds scales and zero points as the jaxpr has them."""
+
+    def fits(value: Expr, dtype: DType) -> bool:
+        value = value.args[0] if value.op == "neg" else value
+        return declared_type(value) == dtype or holds(dtype, integer_range(editor, value))
+
+    return next((dtype for dtype in (BF16, F16) if fits(scale, dtype) and fits(zero, dtype)), F32)
 
 
 def _scale_span(scale: Expr, k: Var, longest: int) -> int | None:

@@ -34,6 +34,7 @@ class Product(Operation):
     """Its element (g, m, n) is `scale(g, m, n) * sum over k of x(g, m, k) * weight(g, n, k)`.
 
     Each weight is first multiplied by `group_scale(g, n, k)`, which changes every `scale_span` along k.
+    So does `zero(g, n, k)`, which is taken from it before or after that, as the format says.
     """
 
     kind = "product"
@@ -45,18 +46,21 @@ class Product(Operation):
     format: Format
     scale: Expr
     group_scale: Expr
+    zero: Expr
     parts: int = 1  # of a split along k, which count among its groups
 
     @property
     def bodies(self) -> tuple[Expr, ...]:
-        return self.x, *self.weight.loads, self.scale, self.group_scale
+        return self.x, *self.weight.loads, self.scale, self.group_scale, self.zero
 
     def changed(self, change: Change) -> Self:
-        x, scale, group_scale = map(change, (self.x, self.scale, self.group_scale))
-        return replace(self, x=x, weight=self.weight.mapped(change), scale=scale, group_scale=group_scale)
+        x, scale, group_scale, zero = map(change, (self.x, self.scale, self.group_scale, self.zero))
+        weight = self.weight.mapped(change)
+        return replace(self, x=x, weight=weight, scale=scale, group_scale=group_scale, zero=zero)
 
     def fields(self) -> Mapping[str, Expr]:
-        return {"x": self.x, "weight": self.weight.raw, "scale": self.scale, "group_scale": self.group_scale}
+        own = {"x": self.x, "weight": self.weight.raw, "scale": self.scale, "group_scale": self.group_scale}
+        return own if self.format.zeros == "none" else own | {"zero": self.zero}
 
     @property
     def takes_epilogue(self) -> bool:

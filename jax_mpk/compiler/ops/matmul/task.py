@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
+from jax_mpk.compiler.formats.weights import SCALE_PADDING
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr, apply, load
@@ -15,7 +16,7 @@ from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.ops.matmul.call import NarrowCall, ProductCall, WideCall
-from jax_mpk.compiler.ops.matmul.cost import SCALE_PADDING, ProductTiling
+from jax_mpk.compiler.ops.matmul.cost import ProductTiling
 from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling
 
 if TYPE_CHECKING:
@@ -50,8 +51,10 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
         sums = task.local("sums", (m.size, len(branches), tiling.padded_width), F32, task.target.tuning.warps)
     scales = None
     if format.scale_span:
-        shape = round.size, len(branches), tiling.padded_width, k.size // format.scale_span + SCALE_PADDING
-        scales = task.local("scales", shape, _common_type([branch.group_scale for branch in branches]))
+        plane = k.size // format.scale_span + SCALE_PADDING
+        shape = round.size, len(branches), tiling.padded_width, plane * format.planes
+        dtype = _common_type([branch.group_scale for branch in branches])
+        scales = task.local("scales", shape, dtype if format.zeros == "none" else format.zero_dtype)
     operand = task.inline(substitute(product.x, bindings))
     if x:
         task.assign((m, k), x, (m.index, k.index), operand)
@@ -67,9 +70,10 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
         if scales:
             run = Var("run", k.size // format.scale_span)
             at = {branch.g: group, branch.n: start + column.index, k: run.index * format.scale_span}
-            value = task.inline(substitute(branch.group_scale, at))
             order = (round, column, run) if format.k_major else (round, run, column)
-            task.assign(order, scales, (round.index, ZERO + number, column.index, run.index), value)
+            for first, value in ((0, branch.group_scale), (plane, branch.zero))[: format.planes]:
+                into = round.index, ZERO + number, column.index, run.index + first
+                task.assign(order, scales, into, task.inline(substitute(value, at)))
 
     def read_sums(access: Expr) -> Expr:
         for number, (branch, start) in enumerate(zip(branches, starts, strict=True)):

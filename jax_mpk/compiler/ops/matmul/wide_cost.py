@@ -10,11 +10,10 @@ from itertools import product
 from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
-from jax_mpk.compiler.formats.weights import Format
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.ops.matmul import cost
-from jax_mpk.compiler.ops.matmul.cost import MMA_COLUMNS, SCALE_PADDING, ProductTiling, Shape, waste
+from jax_mpk.compiler.ops.matmul.cost import MMA_COLUMNS, ProductTiling, Shape, waste
 from jax_mpk.compiler.target import WARP, Target
 
 _X_BYTES = 2
@@ -142,8 +141,8 @@ def _tilings_on(
     rounds = ceil_div(tiles, max(1, workers // groups))
 
     # The padding puts neighbouring rows in different banks.
-    pitch, sum_pitch = slab_depth + _X_CHUNK * _along_k(format), round_up(width * shape.branches, 16) + 8
-    runs = shape.depth // format.scale_span + SCALE_PADDING if format.scale_span else 0
+    pitch, sum_pitch = slab_depth + _X_CHUNK * format.along_k, round_up(width * shape.branches, 16) + 8
+    runs = format.scale_slots(shape.depth)
     round_scales = runs * width * shape.branches * F32.itemsize
     room = target.local_bytes - tuning.spare_bytes // 4 - round_scales
     slab_bytes, row_bytes = held_rows * pitch * _X_BYTES, sum_pitch * F32.itemsize
@@ -175,11 +174,6 @@ def _tilings_on(
     sums_shape = sum_rows, sum_pitch
     head = groups * strips, rows, columns, strips, width, depth, time
     yield WideTiling(*head, warps, slabs, sums_shape, busy + tuning.wide_round_time)
-
-
-def _along_k(format: Format) -> int:
-    """How many neighbours along k a lane takes from half a word."""
-    return format.packed_k * (2 // format.itemsize if format.k_major else 1)
 
 
 def _busy_time(warps: Warps, shape: Shape, tile_depth: int, slabs: Slabs, target: Target) -> float:
