@@ -12,14 +12,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from . import weights
-from .decoder import Decoder
+from .coded_tensors import CodedTensor
+from .decoder import Config, Decoder
 from .errors import CheckpointError
 from .families import read_architecture
 from .files import Files
 from .memory import shortage, size_in_bytes
-from .prequantised import refuse_quantisation_files
+from .prequantised import PUBLISHED, published_scheme, read_scheme
 from .quantisation import require_format
 from .sampling_defaults import SamplingDefaults
+from .schemes import Scheme
 from .settings import Settings
 from .tensors import list_tensors
 from .tokenizer import Tokenizer
@@ -42,6 +44,7 @@ def load(
         dtype: float32, bfloat16 or float16. By default, the checkpoint's own.
         quantize: "int8", "fp8" or "int4", to hold the matrices in that format. They compute in dtype.
             "lossless" packs bfloat16 matrices in about 12 bits, and changes no weight.
+            Matrices that the checkpoint holds quantised stay as they are.
         revision: a branch, tag or commit on the hub.
         on_progress: called after each tensor with the bytes loaded and the bytes in all.
 
@@ -49,31 +52,39 @@ def load(
         CheckpointError: with one sentence that names the cause.
     """
     chosen = None if dtype is None else float_dtype(dtype)
+    if quantize in PUBLISHED:
+        raise ValueError(
+            f"{quantize} is a format of checkpoints: load one that has it, and leave quantize out."
+        )
     require_format(quantize)
     files = Files(name_or_folder, revision)
     settings = files.settings("config.json", required=True)
     family, config = read_architecture(settings)
-    refuse_quantisation_files(files)
+    scheme = read_scheme(settings, files)
     chosen = _declared_dtype(settings) if chosen is None else chosen
 
     # Whatever can be refused is refused before the weights are downloaded.
-    model = family.abstract(config, jnp.bfloat16 if chosen is None else chosen, quantize)
+    model = build_abstract(family, config, jnp.bfloat16 if chosen is None else chosen, quantize, scheme)
     _require_room(files.name, model)
     tokenizer = Tokenizer.read(files)
     generation = files.settings("generation_config.json")
     stop_tokens = _stop_tokens(generation, settings, tokenizer, config.vocabulary)
 
-    named = weights.strip_prefix(model, family.arrange(list_tensors(files), config))
+    stored = list_tensors(files)
+    named = weights.strip_prefix(model, family.arrange(scheme.gather(stored) if scheme else stored, config))
     files.warn_of_hub_failure()
     if chosen is None:
-        largest = max(named.values(), key=lambda tensor: math.prod(tensor.shape), default=None)
+        floats = (tensor for tensor in named.values() if not isinstance(tensor, CodedTensor))
+        largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
         chosen = largest.dtype if largest else model.dtype
     if config.tied and weights.has_own_head(model, named):
         message = f"{files.name} says that its head is tied, but stores a different one, which is used."
         warnings.warn(message, stacklevel=2)
         config = replace(config, tied=False)
-    if (config, chosen) != (model.config, model.dtype):
+    if scheme or (config, chosen) != (model.config, model.dtype):
         model = family.abstract(config, chosen, quantize)
+        if scheme:
+            weights.quantise_as_stored(model, scheme, named)
         _require_room(files.name, model)
 
     weights.fill(model, named, on_progress or (lambda done, total: None))
@@ -89,10 +100,24 @@ def load_abstract(
     files = Files(name_or_folder)
     settings = files.settings("config.json", required=True)
     family, config = read_architecture(settings)
-    refuse_quantisation_files(files)
+    scheme = read_scheme(settings, files)
     files.warn_of_hub_failure()
     chosen = _declared_dtype(settings) if dtype is None else dtype
-    return family.abstract(config, float_dtype("bfloat16" if chosen is None else chosen), quantize)
+    return build_abstract(
+        family, config, float_dtype("bfloat16" if chosen is None else chosen), quantize, scheme
+    )
+
+
+def build_abstract(
+    family: type[Decoder], config: Config, dtype: DTypeLike, quantize: str | None, scheme: Scheme | None
+) -> Decoder:
+    """`quantize` applies to the matrices that the scheme leaves alone, unless it names a scheme itself."""
+    if quantize in PUBLISHED:
+        quantize, scheme = None, published_scheme(quantize, has_experts=config.routing is not None)
+    model = family.abstract(config, dtype, quantize)
+    if scheme:
+        weights.quantise_as_declared(model, scheme)
+    return model
 
 
 def float_dtype(dtype: DTypeLike) -> jnp.dtype:
@@ -114,7 +139,11 @@ def _declared_dtype(settings: Settings) -> jnp.dtype | None:
 
 def _require_room(name: str, model: Decoder) -> None:
     if problem := shortage(size_in_bytes(model)):
-        cure = "a smaller model" if model.quantize == "int4" else "quantised weights or a smaller model"
+        cure = (
+            "a smaller model"
+            if model.quantize not in (None, "lossless", "int8", "fp8")
+            else "quantised weights or a smaller model"
+        )
         if model.dtype.itemsize > 2 and not model.quantize:
             cure = f"bfloat16, {cure}"
         raise CheckpointError(f"{name} in {model.quantize or model.dtype.name} {problem}: use {cure}.")

@@ -12,12 +12,15 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from .coded import FP8_SHRINKAGE, CodedMatrix
 from .decoder import Cache, Decoder
 from .layers import Bare
 from .matrix import Matrix
 from .quantisation import LARGEST
 
 _UNIFORM = 3**-0.5  # the standard deviation of a uniform draw from -1 to 1
+# And of the numbers that are drawn in each code, before their scales.
+_SPREADS = {"int4": 8 * _UNIFORM, "int8": 128 * _UNIFORM, "fp8": 448 * _UNIFORM / FP8_SHRINKAGE, "mxfp4": 2.9}
 
 
 def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
@@ -36,6 +39,9 @@ def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
             deviation = module.shape[-1] ** -0.5
             module.hold(_draw(_key(seed, index), 0.0, deviation, module.shape, module.dtype, is_normal=True))
             continue
+        if isinstance(module, CodedMatrix) and role != "bias":
+            parameter.set_value(_draw_plane(module, role, _key(seed, index)))
+            continue
         shape = tuple(parameter.shape)
         parameter.set_value(_draw(_key(seed, index), *_moments(module, role, shape), shape, parameter.dtype))
     return model
@@ -46,9 +52,9 @@ def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0, int8:
     shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity, int8))
     spread, drawn = 127 * _UNIFORM, []
     for index, leaf in enumerate(shapes):
-        moments = (
-            (0.0, spread) if leaf.dtype == jnp.int8 else (1 / spread, 0.1 / spread) if int8 else (0.0, 1.0)
-        )
+        moments = (0.0, spread if leaf.dtype == jnp.int8 else 1.0)
+        if index and shapes[index - 1].dtype == jnp.int8:  # an Int8's scales follow its values
+            moments = 1 / spread, 0.1 / spread
         drawn.append(_draw(_key(seed, 2**31 + index), *moments, leaf.shape, leaf.dtype))
     return jax.tree.unflatten(structure, drawn)
 
@@ -66,6 +72,24 @@ def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[flo
     if module.quantize == "int4":  # any byte is a pair of levels, and a scale has either sign
         return (128.0, 127.9 * _UNIFORM) if role == "weight" else (0.0, scale)
     return (0.0, spread) if role == "weight" else (scale, 0.1 * scale)
+
+
+def _draw_plane(matrix: CodedMatrix, role: str, key: np.ndarray) -> jax.Array:
+    parameter, code = getattr(matrix, role), matrix.format.code
+    shape, dtype = tuple(parameter.shape), parameter.dtype
+    if role == "order":
+        return jnp.argsort(_draw(key, 0.0, 1.0, shape, jnp.float32)).astype(dtype)
+    if role == "zeros":
+        return _draw(key, 8.0 * (code == "int4"), 1.0, shape, dtype)
+    if role == "weight" and code == "fp8":
+        return _draw(key, 0.0, _SPREADS[code] * FP8_SHRINKAGE, shape, jnp.float8_e4m3fn).view(dtype)
+    if role == "weight":  # any byte will do
+        return _draw(key, 128.0 * (dtype == jnp.uint8), 127.9 * _UNIFORM, shape, dtype)
+    scale = matrix.shape[-1] ** -0.5 / _SPREADS[code]
+    if code == "mxfp4":
+        return _draw(key, 127.5 + math.log2(scale), 0.5, shape, dtype)
+    # With scales of one sign, the mean of the levels of int4 would pile up.
+    return _draw(key, *((0.0, scale) if code == "int4" else (scale, 0.1 * scale)), shape, dtype)
 
 
 def _key(seed: int, index: int) -> np.ndarray:

@@ -56,31 +56,43 @@ class Matrix(nnx.Module):
 
         The weight's last axis is summed, and its others keep their order in the result.
         """
-        values = _take(self.weight, chosen)
+        values = take(self.weight, chosen)
         if self.quantize is None:
             return jnp.einsum(equation, x, values)
-        scales = _take(self.scales, chosen)
+        scales = take(self.scales, chosen)
         if self.quantize == "int4":
             return jnp.einsum(equation, x, dequantise(values, scales, self.quantize))
-        # Until they are scaled, the sums would overflow float16.
-        sums = jnp.einsum(equation, x, values.astype(x.dtype), preferred_element_type=jnp.float32)
-        inputs, output = equation.split("->")
-        weight = inputs.split(",")[1][:-1]
-        spread = [at for at, axis in enumerate(output.lstrip(".")) if axis not in weight]
-        return (sums * jnp.expand_dims(scales, spread)).astype(x.dtype)
+        return multiply_then_scale(equation, x, values.astype(x.dtype), scales)
 
     def rows(self, chosen: jax.Array) -> jax.Array:
-        values = _take(self.weight, chosen)
+        values = take(self.weight, chosen)
         if self.quantize is None:
             return values
-        return dequantise(values, _take(self.scales, chosen), self.quantize)
+        return dequantise(values, take(self.scales, chosen), self.quantize)
+
+    def keep_outputs(self, kept: jax.Array) -> None:
+        """Makes the other outputs' weights zero."""
+        if self.quantize is None:
+            self.hold(unpack(self.weight.get_value()) * kept[:, None])
+        else:
+            self.scales.set_value(self.scales[...] * (kept[:, None] if self.quantize == "int4" else kept))
 
 
-def _take(parameter: nnx.Param, chosen: jax.Array | None) -> jax.Array:
-    def take(array: jax.Array) -> jax.Array:
+def multiply_then_scale(equation: str, x: jax.Array, levels: jax.Array, scales: jax.Array) -> jax.Array:
+    """For a scale for each output."""
+    # Until they are scaled, the sums would overflow float16.
+    sums = jnp.einsum(equation, x, levels, preferred_element_type=jnp.float32)
+    inputs, output = equation.split("->")
+    weight = inputs.split(",")[1][:-1]
+    spread = [at for at, axis in enumerate(output.lstrip(".")) if axis not in weight]
+    return (sums * jnp.expand_dims(scales, spread)).astype(x.dtype)
+
+
+def take(parameter: nnx.Param, chosen: jax.Array | None) -> jax.Array:
+    def pick(array: jax.Array) -> jax.Array:
         return array if chosen is None else jnp.take(array, chosen, axis=0, mode="clip")
 
     held = parameter.get_value()
     # Of a stack, XLA should unpack only the chosen matrices.
     is_stack = isinstance(held, Packed) and held.shape != held.matrix_shape
-    return unpack(jax.tree.map(take, held)) if is_stack else take(unpack(held))
+    return unpack(jax.tree.map(pick, held)) if is_stack else pick(unpack(held))

@@ -1,48 +1,272 @@
-"""Refuses checkpoints that were saved quantised, wherever they say so."""
+"""Reads how a checkpoint says that it was quantised, wherever it says so, and refuses other schemes."""
 
 from __future__ import annotations
 
-from typing import NoReturn
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, NoReturn
 
+from .coded import MXFP4_GROUP, Format
 from .errors import CheckpointError
 from .files import Files
+from .layouts import Awq, Bytes, FirstGptq, Gptq, Layout, Mxfp4, PackedIntegers, PackedMxfp4
+from .schemes import HEAD, Rule, Scheme, Storage, matching, named
 from .settings import Settings
+
+# What `quantize` takes for random weights in a checkpoint's format, as each is usually published.
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+PUBLISHED: dict[str, dict[str, Any]] = {
+    "awq": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "gptq": _GPTQ,
+    "gptq-ordered": _GPTQ | {"desc_act": True},
+    "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "mxfp4": {"quant_method": "mxfp4"},
+}
 
 # The second is MLX's spelling, and the third is that of early compressed-tensors.
 _CONFIG_KEYS = ("quantization_config", "quantization", "compression_config")
+_UNNAMED = "an unnamed method"
 
-# Each file, and the method to name if the file names none.
+# Each file, and the method if the file names none.
 _FILES = {
     "hf_quant_config.json": "ModelOpt",
     "quantize_config.json": "GPTQ",
     "quant_config.json": "AWQ",
-    "quantization_config.json": "an unnamed method",
+    "quantization_config.json": _UNNAMED,
     "quantization_map.json": "Quanto",
     "quanto_qmap.json": "Quanto",
     "quant_model_description.json": "ModelSlim",
 }
 
+_ALL, _EXPERTS = re.compile(""), re.compile(r".*\.experts\.")
+_PLAIN_HEAD = Rule(named(HEAD), None)
 
-def refuse_quantised_config(config: Settings) -> None:
+
+def read_scheme(config: Settings, files: Files | None = None) -> Scheme | None:
+    """None for a checkpoint that is not quantised."""
     for settings in (config, config.section("text_config")):
         for key in _CONFIG_KEYS:
             if settings.values.get(key):
-                _refuse(settings.section(key), "an unnamed method")
-
-
-def refuse_quantisation_files(files: Files) -> None:
-    for file, usual_method in _FILES.items():
+                declared = settings.section(key)
+                return _read(declared, "ModelOpt" if "quant_algo" in declared else _UNNAMED)
+    for file, usual_method in _FILES.items() if files else ():
         declared = files.settings(file)
         if file == "hf_quant_config.json" and "quantization" in declared:
             declared = declared.section("quantization")
         # ModelOpt writes its file with nulls for a model that it left as it was.
         if any(declared.values.values()):
-            _refuse(declared, usual_method)
+            return _read(declared, usual_method)
+    return None
 
 
-def _refuse(declared: Settings, usual_method: str) -> NoReturn:
-    named = (declared.values.get(key) for key in ("quant_algo", "quant_method"))
+def published_scheme(name: str, has_experts: bool) -> Scheme:
+    rules = _read(Settings(PUBLISHED[name]), name).rules
+    if name == "mxfp4" and has_experts:  # as in gpt-oss
+        rules = (Rule(_EXPERTS, rules[-1].storage),)
+    return Scheme(name, "quantize", rules)
+
+
+def _read(declared: Settings, usual_method: str) -> Scheme:
+    method = str(declared.values.get("quant_method") or usual_method)
+    name = method.lower().replace("_", "-")
+    if name not in _METHODS:
+        _refuse(declared, declared.values.get("quant_algo") or method)
+    return Scheme(name, declared.source, tuple(_METHODS[name](declared)))
+
+
+def _refuse(declared: Settings, scheme: object) -> NoReturn:
     raise CheckpointError(
-        f"The checkpoint is quantised with {next(filter(None, named), usual_method)} "
-        f"(see {declared.source}), which is not supported: use its float32, float16 or bfloat16 original."
+        f"The checkpoint is quantised with {scheme!s:.80} (see {declared.source}), which is not supported: "
+        "use its original, or a copy in AWQ, GPTQ, FP8, MXFP4 or compressed-tensors' 4 or 8 bits."
     )
+
+
+def _first(declared: Settings, *keys: str) -> str:
+    """Of the names that a setting has had, the one that is used here."""
+    return next((key for key in keys if key in declared), keys[0])
+
+
+def _word(declared: Settings, default: str, *keys: str) -> str:
+    key = _first(declared, *keys)
+    return str(declared.values[key]).lower() if key in declared else default
+
+
+def _names(declared: Settings, *keys: str) -> list[str]:
+    key = _first(declared, *keys)
+    names = declared.values.get(key) or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        declared.refuse(key, "a list of names")
+    return names
+
+
+def _left_out(declared: Settings) -> list[Rule]:
+    keys = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
+    return [Rule(named(name), None) for name in _names(declared, *keys)]
+
+
+def _group(declared: Settings, default: int | None = 128) -> int:
+    key = _first(declared, "group_size", "q_group_size")
+    return 0 if declared.values.get(key) == -1 else declared.integer(key, default)
+
+
+def _integers(declared: Settings, method: str, bits: int, group: int, has_zeros: bool) -> Format:
+    if bits not in (4, 8):
+        _refuse(declared, f"{bits}-bit {method}")
+    return Format("int4" if bits == 4 else "int8", group, has_zeros=has_zeros)
+
+
+def _blocks(declared: Settings, key: str) -> Format:
+    sizes = declared.integers(key)
+    if len(sizes) != 2 or not all(0 < size < 2**31 for size in sizes):
+        declared.refuse(key, "two positive whole numbers")
+    return Format("fp8", group=sizes[1], rows=sizes[0])
+
+
+def _awq_storage(declared: Settings) -> Storage:
+    if (bits := declared.integer(_first(declared, "bits", "w_bit"), 4)) != 4:
+        _refuse(declared, f"{bits}-bit AWQ")
+    return Storage(Awq, Format("int4", _group(declared), has_zeros=True))
+
+
+def _awq(declared: Settings) -> Iterable[Rule]:
+    version = _word(declared, "gemm", "version", "checkpoint_format", "format")
+    if version != "gemm" or _word(declared, "", "backend") == "llm-awq":
+        _refuse(declared, f"AWQ in the {'llm-awq' if version == 'gemm' else version} layout")
+    if not declared.flag("zero_point", True):
+        _refuse(declared, "AWQ without zero points")
+    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, _awq_storage(declared))]
+
+
+def _gptq_storage(declared: Settings, layout: type[Layout]) -> Storage:
+    group, has_zeros = _group(declared), not declared.flag("sym", True)
+    format = _integers(declared, "GPTQ", declared.integer("bits"), group, has_zeros)
+    is_ordered = declared.flag("desc_act") and not declared.flag("static_groups") and group > 0
+    return Storage(layout, replace(format, is_ordered=is_ordered))
+
+
+def _gptq(declared: Settings) -> Iterable[Rule]:
+    layouts = {"gptq": FirstGptq, "gptq_v2": Gptq}
+    version = _word(declared, "gptq", "checkpoint_format", "format")
+    if declared.flag("is_marlin_format") or version not in layouts:
+        _refuse(declared, f"GPTQ in the {'marlin' if version in layouts else version} layout")
+    if (words := _word(declared, "int32", "pack_dtype")) != "int32":
+        _refuse(declared, f"GPTQ in words of {words}")
+    if not declared.flag("lm_head"):
+        yield _PLAIN_HEAD
+    exceptions = declared.section("dynamic")
+    for key in exceptions.values:
+        modules = matching(key.removeprefix("-:").removeprefix("+:"), exceptions.source)
+        is_left = key.startswith("-:")
+        own = declared if is_left else exceptions.section(key).over(**declared.values)
+        yield Rule(modules, None if is_left else _gptq_storage(own, layouts[version]))
+    yield from _left_out(declared)
+    yield Rule(_ALL, _gptq_storage(declared, layouts[version]))
+
+
+def _auto_round(declared: Settings) -> Iterable[Rule]:
+    """It stores its matrices as GPTQ or AWQ does."""
+    layouts = {"auto_round:auto_gptq": FirstGptq, "auto_round:gptqmodel": Gptq, "auto_round:auto_awq": Awq}
+    packing, numbers = (
+        _word(declared, "no named packing", "packing_format"),
+        _word(declared, "int", "data_type"),
+    )
+    if packing not in layouts or numbers != "int":
+        _refuse(declared, f"auto-round's {numbers} in {packing}")
+
+    def storage(own: Settings) -> Storage | None:
+        if own.integer("bits") >= 16:
+            return None
+        return _awq_storage(own) if layouts[packing] is Awq else _gptq_storage(own, layouts[packing])
+
+    exceptions = declared.section("extra_config")
+    for key in exceptions.values:
+        yield Rule(named(key), storage(exceptions.section(key).over(**declared.values)))
+    yield from (_PLAIN_HEAD, Rule(_ALL, storage(declared)))
+
+
+def _fp8(declared: Settings) -> Iterable[Rule]:
+    if (numbers := _word(declared, "e4m3", "fmt")) not in ("e4m3", "float8_e4m3fn"):
+        _refuse(declared, f"FP8 in {numbers}")
+    format = _blocks(declared, "weight_block_size") if "weight_block_size" in declared else Format("fp8")
+    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, format))]
+
+
+def _modelopt(declared: Settings) -> Iterable[Rule]:
+    whole, blocks = Format("fp8"), Format("fp8", group=128, rows=128)
+    formats = {"FP8": whole, "FP8_PER_CHANNEL_PER_TOKEN": whole, "FP8_PB_WO": blocks}
+    if "quantization" in declared:
+        declared = declared.section("quantization")
+    if "quant_algo" not in declared:  # only its cache was to be quantised
+        return []
+    if (algorithm := _word(declared, "", "quant_algo").upper()) not in formats:
+        _refuse(declared, algorithm)
+    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, formats[algorithm]))]
+
+
+def _mxfp4(declared: Settings) -> Iterable[Rule]:
+    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Mxfp4, Format("mxfp4", MXFP4_GROUP)))]
+
+
+def _compressed_tensors(declared: Settings) -> Iterable[Rule]:
+    if declared.section("transform_config").values:
+        _refuse(declared, "compressed-tensors' transforms")
+    if (sparsity := _word(declared.section("sparsity_config"), "dense", "format")) != "dense":
+        _refuse(declared, f"compressed-tensors' {sparsity}")
+
+    def modules(name: str) -> re.Pattern[str]:
+        if name.startswith("re:"):
+            return matching(name.removeprefix("re:"), declared.source)
+        return _ALL if name == "Linear" else re.compile(re.escape(name) + "$")
+
+    groups, rules = declared.section("config_groups"), []
+    if not groups.values and "kv_cache_scheme" not in declared and "sparsity_config" not in declared:
+        declared.refuse("config_groups", "a JSON object that describes the weights")
+    for group in map(groups.section, groups.values):
+        if "weights" in group:
+            storage = _compressed(
+                group.section("weights"), _word(group, _word(declared, "", "format"), "format")
+            )
+            rules += [Rule(modules(name), storage) for name in _names(group, "targets")]
+    rules.sort(key=lambda rule: rule.modules is _ALL)  # a name goes before a class
+    return [*(Rule(modules(name), None) for name in _names(declared, "ignore")), *rules]
+
+
+def _compressed(weights: Settings, packing: str) -> Storage:
+    bits, numbers = weights.integer("num_bits", 8), _word(weights, "int", "type")
+    strategy = _word(weights, "group" if _group(weights.over(group_size=-1), 1) > 1 else "tensor", "strategy")
+    group, has_zeros = (
+        _group(weights, None) if strategy == "group" else 0,
+        not weights.flag("symmetric", True),
+    )
+    is_plain = strategy in ("tensor", "channel", "group")
+    if numbers == "int" and is_plain and packing in ("pack-quantized", "int-quantized", "naive-quantized"):
+        format = _integers(weights, "compressed-tensors", bits, group, has_zeros)
+        if packing != "pack-quantized":  # each number has a byte, however few bits it uses
+            return Storage(Bytes, replace(format, code="int8"))
+        is_ordered = _word(weights, "", "actorder") in ("group", "dynamic", "true")
+        return Storage(PackedIntegers, replace(format, is_ordered=is_ordered))
+    if numbers == "float" and not has_zeros:
+        if (
+            bits == 8
+            and packing in ("float-quantized", "naive-quantized")
+            and (is_plain or strategy == "block")
+        ):
+            return Storage(Bytes, Format("fp8", group) if is_plain else _blocks(weights, "block_structure"))
+        if (bits, group, packing) == (4, MXFP4_GROUP, "mxfp4-pack-quantized"):
+            return Storage(PackedMxfp4, Format("mxfp4", group))
+    _refuse(
+        weights, f"compressed-tensors' {packing or 'unnamed format'}, of {bits}-bit {numbers} by {strategy}"
+    )
+
+
+_METHODS: dict[str, Callable[[Settings], Iterable[Rule]]] = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "auto-round": _auto_round,
+    "fp8": _fp8,
+    "fbgemm-fp8": _fp8,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+    "compressed-tensors": _compressed_tensors,
+}

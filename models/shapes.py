@@ -6,9 +6,10 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from .checkpoint import float_dtype
+from .checkpoint import build_abstract, float_dtype
 from .decoder import Decoder
 from .families import read_architecture
+from .prequantised import read_scheme
 from .settings import Settings
 
 _COLUMNS = (
@@ -150,7 +151,5 @@ def abstract_model(
     """
     if isinstance(shape, str) and shape not in SHAPES:
         raise ValueError(f"There is no shape named {shape!r}, only {', '.join(SHAPES)}.")
-    family, config = read_architecture(
-        Settings((SHAPES[shape] if isinstance(shape, str) else shape) | changes)
-    )
-    return family.abstract(config, float_dtype(dtype), quantize)
+    settings = Settings((SHAPES[shape] if isinstance(shape, str) else shape) | changes)
+    return build_abstract(*read_architecture(settings), float_dtype(dtype), quantize, read_scheme(settings))

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .coded_tensors import CodedTensor, stack_coded
 from .errors import CheckpointError
-from .tensors import StoredTensor, Tensor
+from .tensors import Tensor
 
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 
@@ -19,7 +20,7 @@ class _Stack:
     """Experts that are stored one by one."""
 
     key: str
-    parts: list[StoredTensor]
+    parts: list[Tensor]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,7 +42,7 @@ class _Half:
     """The gates (0) or the ups (1) of a stack that holds both."""
 
     key: str
-    both: StoredTensor
+    both: Tensor
     which: int
 
     @property
@@ -57,17 +58,24 @@ class _Half:
         return np.ascontiguousarray(np.split(self.both.read(dtype), 2, axis=1)[self.which])
 
 
-def stack_experts(stored: dict[str, StoredTensor]) -> dict[str, Tensor]:
+def _half(key: str, both: Tensor, which: int) -> Tensor:
+    if not isinstance(both, CodedTensor):
+        return _Half(key, both, which)
+    outputs = both.shape[1] // 2
+    return both.outputs(slice(which * outputs, (which + 1) * outputs))
+
+
+def stack_experts(stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Names each stack as in "mlp.experts.up_proj.weight". Other tensors pass through."""
     tensors: dict[str, Tensor] = {}
-    singles: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
+    singles: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for key, tensor in stored.items():
         name = key.replace(".block_sparse_moe.", ".mlp.")
         if found := re.fullmatch(r"(.*\.experts)\.(\d{1,9})\.(\w+)\.weight", name):
             singles[f"{found[1]}.{_MIXTRAL_NAMES.get(found[3], found[3])}.weight"][int(found[2])] = tensor
         elif name.endswith(".experts.gate_up_proj") and len(tensor.shape) == 3 and tensor.shape[1] % 2 == 0:
             for which, half in enumerate(("gate", "up")):
-                tensors[name.replace("gate_up_proj", f"{half}_proj.weight")] = _Half(key, tensor, which)
+                tensors[name.replace("gate_up_proj", f"{half}_proj.weight")] = _half(key, tensor, which)
         else:
             tensors[
                 name + ".weight" if name.endswith((".experts.up_proj", ".experts.down_proj")) else name
@@ -79,5 +87,7 @@ def stack_experts(stored: dict[str, StoredTensor]) -> dict[str, Tensor]:
                 raise CheckpointError(
                     f"Expert {index} of {name} is missing, or differs in shape from expert 0."
                 )
-        tensors[name] = _Stack(name, [parts[index] for index in range(len(parts))])
+        in_order = [parts[index] for index in range(len(parts))]
+        is_coded = any(isinstance(part, CodedTensor) for part in in_order)
+        tensors[name] = stack_coded(name, in_order) if is_coded else _Stack(name, in_order)
     return tensors

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -15,7 +16,10 @@ from safetensors import SafetensorError, safe_open
 from .errors import CheckpointError, first_line
 from .files import Files
 
+FLOAT_FORMATS = ("F32", "F16", "BF16")
 _DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
+_DTYPES |= {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
+_DTYPES |= {"U8": jnp.uint8, "I8": jnp.int8, "I32": jnp.int32, "I64": jnp.int64}
 _BLOCK_VALUES = 4 << 20
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -41,24 +45,39 @@ class StoredTensor:
     key: str
     shape: tuple[int, ...]
     format: str
+    offset: int  # of its first byte in the file
+    is_optional: bool = False  # whether a model that has no place for it may pass it over
 
     @property
     def dtype(self) -> np.dtype:
-        if self.format not in _DTYPES:
+        if self.format not in FLOAT_FORMATS:
             raise CheckpointError(
-                f"{self.key} is stored as {self.format}, and quantised checkpoints are not supported: "
-                "use a float32, float16 or bfloat16 checkpoint."
+                f"{self.key} is stored as {self.format}, but config.json declares no quantisation that "
+                "explains it: restore its quantization_config, or use the unquantised original."
             )
         return np.dtype(_DTYPES[self.format])
 
     def blocks(self) -> Iterator[tuple[slice, np.ndarray]]:
-        step = max(1, _BLOCK_VALUES // math.prod(self.shape[1:]))
+        each = math.prod(self.shape[1:])
+        step = max(1, _BLOCK_VALUES // each)
         for start in range(0, self.shape[0], step):
             rows = slice(start, min(start + step, self.shape[0]))
-            # Reopened for each block: the pages of an open mapping count as this process's memory.
-            with safe_open(self.path, "numpy") as file:
-                block = file.get_slice(self.key)[rows]
-            yield rows, block
+            yield rows, self._read(start * each, (rows.stop - start, *self.shape[1:]))
+
+    def read_as_stored(self) -> np.ndarray:
+        return self._read(0, self.shape)
+
+    def as_optional(self) -> StoredTensor:
+        return replace(self, is_optional=True)
+
+    def _read(self, first: int, shape: tuple[int, ...]) -> np.ndarray:
+        # safetensors has no float8 for NumPy, and the pages that it maps count as this process's memory.
+        dtype = np.dtype(_DTYPES[self.format])
+        try:
+            at, size = self.offset + first * dtype.itemsize, math.prod(shape) * dtype.itemsize
+            return np.fromfile(self.path, np.uint8, size, offset=at).view(dtype).reshape(shape)
+        except (OSError, ValueError) as error:
+            raise _damaged(self.path, error) from None
 
     def read(self, dtype: np.dtype) -> np.ndarray:
         values = np.empty(self.shape, dtype)
@@ -82,16 +101,31 @@ def list_tensors(files: Files) -> dict[str, StoredTensor]:
     for path in _shards(files):
         try:
             with safe_open(path, "numpy") as file:
-                for key in file.offset_keys():
+                # The format allows no gaps, so each tensor ends where the next begins, or the file ends.
+                offset, own = path.stat().st_size, {}
+                for key in reversed(file.offset_keys()):
                     if key in tensors:
                         raise CheckpointError(f"{key} is stored twice, in {tensors[key].path} and {path}.")
                     view = file.get_slice(key)
-                    tensors[key] = StoredTensor(path, key, tuple(view.get_shape()), view.get_dtype())
+                    shape, format = tuple(view.get_shape()), view.get_dtype()
+                    offset -= math.prod(shape) * _bits(format) // 8
+                    own[key] = StoredTensor(path, key, shape, format, offset)
+                tensors |= reversed(own.items())
         except (SafetensorError, OSError) as error:
-            raise CheckpointError(
-                f"{path} is truncated or damaged ({first_line(error)}): delete it and download it again."
-            ) from None
+            raise _damaged(path, error) from None
     return tensors
+
+
+def _bits(format: str) -> int:
+    """The first number in its name, as in F8_E4M3. BOOL has none."""
+    number = re.search(r"\d+", format)
+    return int(number[0]) if number else 8
+
+
+def _damaged(path: Path, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"{path} is truncated or damaged ({first_line(error)}): delete it and download it again."
+    )
 
 
 def _shards(files: Files) -> list[Path]:

@@ -8,20 +8,26 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from .coded import CodedMatrix, Format
+from .coded_tensors import CodedTensor
 from .decoder import Decoder
 from .errors import CheckpointError
+from .experts import Router
 from .layers import Bare
 from .matrix import Matrix
 from .memory import size_in_bytes
 from .quantisation import quantise
+from .schemes import Scheme
 from .stacking import stack_experts
 from .tensors import StoredTensor, Tensor
+from .views import View
 
 _HEAD = "lm_head.weight"
 _BLOCK_VALUES = 4 << 20
@@ -32,6 +38,7 @@ class _Wanted:
     module: nnx.Module
     parameter: nnx.Param
     transposed: bool
+    path: tuple[Any, ...]  # of the module
 
     @property
     def matrix(self) -> Matrix | None:
@@ -50,6 +57,8 @@ class _Wanted:
 
     @property
     def size(self) -> int:
+        if isinstance(self.matrix, CodedMatrix):
+            return size_in_bytes(self.matrix.planes)
         return size_in_bytes((self.parameter, self.quantised and self.quantised.scales))
 
 
@@ -57,17 +66,20 @@ def _wanted(model: Decoder) -> dict[str, _Wanted]:
     """The model's parameters under their names in a checkpoint, less its prefix."""
     wanted, nodes = {}, dict(nnx.iter_graph(model))
     for path, node in nodes.items():
-        if not isinstance(node, nnx.Param) or path[-1] == "scales":
+        if not isinstance(node, nnx.Param):
             continue
         (top, *inner, leaf), module = path, nodes[path[:-1]]
+        if isinstance(module, Matrix) and leaf in ("scales", "zeros", "order"):
+            continue
         parts = [
             model.stored_layers if top == "layers" else top,
             *inner,
             leaf if leaf == "bias" or isinstance(node, Bare) else "weight",
         ]
         stored_out_in = model.stores_out_in or top == "lm_head" or module is model.token_table
+        stored_out_in |= isinstance(module, CodedMatrix)
         transposed = stored_out_in if leaf == "kernel" else leaf == "weight" and not stored_out_in
-        wanted[".".join(map(str, parts))] = _Wanted(module, node, transposed)
+        wanted[".".join(map(str, parts))] = _Wanted(module, node, transposed, path[:-1])
     return wanted
 
 
@@ -75,9 +87,39 @@ def _embedding_name(model: Decoder, wanted: dict[str, _Wanted]) -> str:
     return next(name for name, want in wanted.items() if want.module is model.token_table)
 
 
-def strip_prefix(model: Decoder, stored: dict[str, StoredTensor]) -> dict[str, Tensor]:
+def quantise_as_declared(model: Decoder, scheme: Scheme) -> None:
+    """Gives an abstract model's matrices the formats that a checkpoint is expected to have them in."""
+    _recode(model, scheme, lambda name, shape: scheme.expected(name.removesuffix(".weight"), shape[-1]))
+
+
+def quantise_as_stored(model: Decoder, scheme: Scheme, named: dict[str, Tensor]) -> None:
+    formats = {name: tensor.format for name, tensor in named.items() if isinstance(tensor, CodedTensor)}
+    _recode(model, scheme, lambda name, shape: formats.get(name))
+
+
+def _recode(
+    model: Decoder, scheme: Scheme, format_of: Callable[[str, tuple[int, ...]], Format | None]
+) -> None:
+    nodes, is_any = dict(nnx.iter_graph(model)), False
+    for name, want in _wanted(model).items():
+        module = want.module
+        if not name.endswith(".weight") or module is model.token_table or isinstance(module, Router):
+            continue
+        if isinstance(module, nnx.Linear | Matrix):
+            shape = module.shape if isinstance(module, Matrix) else tuple(module.kernel.shape[::-1])
+            if format := format_of(name, shape):
+                is_any, coded = True, CodedMatrix(shape, model.dtype, format, module.bias is not None)
+                setattr(nodes[want.path[:-1]], str(want.path[-1]), coded)
+    if is_any:
+        model.quantize = f"{scheme.name} and {model.quantize}" if model.quantize else scheme.name
+
+
+def strip_prefix(model: Decoder, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Names the tensors as the model does, without what wrappers add ("model.", "_orig_mod.model.", ...)."""
     used = {key: tensor for key, tensor in stored.items() if not re.search(model.unused_tensors, key)}
+    for key, tensor in used.items():
+        if isinstance(tensor, View) and isinstance(tensor.stored, CodedTensor):
+            used[key] = tensor.stored.transposed(tensor.select)
     tensors, wanted = stack_experts(used), _wanted(model)
     votes = Counter(key.removesuffix(name) for key in tensors for name in wanted if key.endswith(name))
     prefix = max(votes, key=votes.__getitem__, default="")
@@ -93,9 +135,9 @@ def strip_prefix(model: Decoder, stored: dict[str, StoredTensor]) -> dict[str, T
 def has_own_head(model: Decoder, named: dict[str, Tensor]) -> bool:
     """Whether a head is stored that is not a copy of the embedding."""
     embedding, head = named.get(_embedding_name(model, _wanted(model))), named.get(_HEAD)
-    return (
-        isinstance(embedding, StoredTensor) and isinstance(head, StoredTensor) and not head.equals(embedding)
-    )
+    if isinstance(embedding, StoredTensor) and isinstance(head, StoredTensor):
+        return not head.equals(embedding)
+    return embedding is not None and isinstance(head, CodedTensor)
 
 
 def fill(model: Decoder, named: dict[str, Tensor], on_progress: Callable[[int, int], None]) -> None:
@@ -105,16 +147,18 @@ def fill(model: Decoder, named: dict[str, Tensor], on_progress: Callable[[int, i
         named.setdefault(_embedding_name(model, wanted), named.pop(_HEAD))
     _require_match(wanted, named)
 
-    dtype = model.dtype
     sizes = {name: want.size for name, want in wanted.items()}
     done, total = 0, sum(sizes.values())
     # Largest first: a transpose holds a tensor twice, and the device has most room at the start.
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         want = wanted[name]
-        if want.quantised:
+        if isinstance(want.matrix, CodedMatrix):
+            _fill_coded(want.matrix, cast(CodedTensor, named[name]))
+        elif want.quantised:
             _fill_quantised(want.quantised, named[name], want.transposed)
         else:
             hold = want.matrix.hold if want.matrix else want.parameter.set_value
+            dtype = want.matrix.dtype if want.matrix else np.dtype(want.parameter.dtype)
             hold(_to_device(named[name], dtype, want.transposed))
         done += sizes[name]
         on_progress(done, total)
@@ -126,7 +170,9 @@ def _require_match(wanted: dict[str, _Wanted], named: dict[str, Tensor]) -> None
         _ = named[name].dtype  # a quantised checkpoint is better named as such than by its odd shapes
     faults = {
         "missing": [name for name in wanted if name not in named],
-        "unexpected": [tensor.key for name, tensor in named.items() if name not in wanted],
+        "unexpected": [
+            tensor.key for name, tensor in named.items() if name not in wanted and not _is_optional(tensor)
+        ],
         "wrong shape": [
             f"{named[name].key} is {list(named[name].shape)} instead of {list(wanted[name].stored_shape)}"
             for name in shared
@@ -136,6 +182,16 @@ def _require_match(wanted: dict[str, _Wanted], named: dict[str, Tensor]) -> None
     if any(faults.values()):
         listed = "; ".join(f"{fault}: {', '.join(keys)}" for fault, keys in faults.items() if keys)
         raise CheckpointError(f"The weights do not match config.json ({listed}).")
+
+
+def _is_optional(tensor: Tensor) -> bool:
+    return isinstance(tensor, StoredTensor) and tensor.is_optional
+
+
+def _fill_coded(matrix: CodedMatrix, tensor: CodedTensor) -> None:
+    for parameter, plane in zip(matrix.planes, tensor.planes(matrix.dtype), strict=True):
+        if parameter is not None:
+            parameter.set_value(jax.device_put(plane).block_until_ready())
 
 
 def _fill_quantised(matrix: Matrix, tensor: Tensor, transposed: bool) -> None:

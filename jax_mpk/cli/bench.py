@@ -22,6 +22,7 @@ EXAMPLES = (
     "bench llama-3.2-1b --batch 8 --position 4096 --json",
     "bench llama-3.2-1b --temperature 0.8 --top-p 0.9 --no-xla",
     "bench qwen3-8b --quantize int4 --compare",
+    "bench gpt-oss-20b --quantize mxfp4",
     "bench llama-3.2-1b --batch 8 --position 1024 --page-size 16 --compare",
     "bench --list",
 )
@@ -37,7 +38,7 @@ def bench(
     position: options.Position = 128,
     capacity: options.Capacity = None,
     dtype: options.DType = None,
-    quantize: options.Quantize = None,
+    quantize: options.QuantizeShape = None,
     tokens: options.Tokens = 1,
     page_size: options.PageSize = None,
     int8_cache: options.Int8Cache = False,

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .options import DTypeName, FormatName, MethodName
+from .options import DTypeName, FormatName, MethodName, ShapeFormatName
 from .terminal import activity
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def _load(name_or_folder: str, dtype: DTypeName | None, quantize: FormatName | N
 
 
 def find_shape(
-    name: str, dtype: DTypeName | None, quantize: FormatName | None, may_be_checkpoint: bool
+    name: str, dtype: DTypeName | None, quantize: ShapeFormatName | FormatName | None, may_be_checkpoint: bool
 ) -> Decoder:
     """A model without weights, from the table of shapes or from a checkpoint's config.json."""
     from jax_mpk.models import SHAPES, abstract_model, load_abstract

@@ -29,6 +29,20 @@ class FormatName(StrEnum):
     int4 = "int4"
 
 
+class ShapeFormatName(StrEnum):
+    """Random weights can also take the formats that checkpoints come in."""
+
+    lossless = "lossless"
+    int8 = "int8"
+    fp8 = "fp8"
+    int4 = "int4"
+    awq = "awq"
+    gptq = "gptq"
+    gptq_ordered = "gptq-ordered"
+    fp8_block = "fp8-block"
+    mxfp4 = "mxfp4"
+
+
 class MethodName(StrEnum):
     lookup = "lookup"
 
@@ -49,6 +63,10 @@ DType = Annotated[
     DTypeName | None, Option(help="By default, the checkpoint's own; bfloat16 for a named shape.")
 ]
 Quantize = Annotated[FormatName | None, Option(help="Hold the weight matrices in this format.")]
+QuantizeShape = Annotated[
+    ShapeFormatName | None,
+    Option(metavar="FORMAT", help=f"Hold the weight matrices as {', '.join(ShapeFormatName)}."),
+]
 Engine = Annotated[EngineName, Option(help="mpk runs a step as one kernel; xla leaves it to XLA.")]
 MaxTokens = Annotated[int, Option("--max-tokens", "-n", min=1, help="The most new tokens.")]
 Temperature = Annotated[

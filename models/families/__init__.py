@@ -8,7 +8,6 @@ import pkgutil
 
 from ..decoder import Config, Decoder
 from ..errors import CheckpointError
-from ..prequantised import refuse_quantised_config
 from ..settings import Settings
 
 
@@ -31,6 +30,5 @@ def read_architecture(settings: Settings) -> tuple[type[Decoder], Config]:
         raise CheckpointError(
             f"The architecture {model_type!r} is not supported, only {', '.join(families())}."
         )
-    refuse_quantised_config(settings)
     family = families()[model_type]
     return family, family.read_config(settings)

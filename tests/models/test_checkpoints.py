@@ -172,12 +172,11 @@ def test_undeclared_quantisation(tmp_path):
     [
         (
             "hf_quant_config.json",
-            {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}},
-            "FP8",
+            {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "W4A8_AWQ"}},
+            "W4A8_AWQ",
         ),
-        ("hf_quant_config.json", {"quantization": {"kv_cache_quant_algo": "FP8"}}, "ModelOpt"),
-        ("quantize_config.json", {"bits": 4, "group_size": 128}, "GPTQ"),
-        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, "AWQ"),
+        ("quantize_config.json", {"bits": 3, "group_size": 128}, "3-bit GPTQ"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "AWQ in the gemv layout"),
         ("quantization_config.json", {"quant_method": "exl3"}, "exl3"),
         ("quanto_qmap.json", {"lm_head": {"weights": "qint8"}}, "Quanto"),
     ],
