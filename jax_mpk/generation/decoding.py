@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from .sampling import MAX_LOGPROBS, Controls, choose, counted
 from .step import Layout, Weights, logits_of
 
-# The columns of a chunk's table, before each row's pages.
-SEAT, FRESH_TOKEN, POSITION, LAST_POSITION, PAGES = range(5)
+# The columns of a chunk's table, before each row's pages. Those of its windowed layers may follow.
+SEAT, FRESH_TOKEN, POSITION, LAST_POSITION, STATE_ROW, PAGES = range(6)
 NOT_FRESH = -1
+NO_STATE = 1 << 30  # and up: the rows of state for those that have no request, which keep nothing
 
 
 class Seated(NamedTuple):
@@ -23,12 +24,14 @@ class Seated(NamedTuple):
     counts: Any  # [seats, V], as `counted` keeps them; None where nothing is penalised
 
 
-def row_step(structure: Any) -> Callable[..., tuple[Any, ...]]:
+def row_step(structure: Any, width: int) -> Callable[..., tuple[Any, ...]]:
     def decode_step(
         weights: Weights, state: tuple[Any, ...], counts: Any, table: jax.Array, controls: Controls
     ) -> tuple[tuple[Any, ...], jax.Array]:
         pool, tokens, positions = state
-        logits, pool = logits_of(structure, weights, pool, tokens, positions, Layout(pages=table[:, PAGES:]))
+        window_pages = table[:, PAGES + width :] if table.shape[1] > PAGES + width else None
+        layout = Layout(None, table[:, PAGES : PAGES + width], table[:, STATE_ROW], window_pages)
+        logits, pool = logits_of(structure, weights, pool, tokens, positions, layout)
         own = None if counts is None else counts.at[table[:, SEAT]].get(mode="clip")
         chosen = choose(logits[:, 0], controls, positions, own)
         # A row that has ended stays on its last slot, which no token needs.

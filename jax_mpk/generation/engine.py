@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import deque
@@ -18,20 +19,20 @@ from jax_mpk.models.memory import free_bytes
 
 from .checks import positive
 from .pages import Pages
-from .prefill import chunk_size, chunk_sizes
-from .programs import ModelShape, Variant, programs_for
+from .prefill import chunk_overhead, chunk_size, chunk_sizes
+from .programs import Footprint, ModelShape, Variant, programs_for
 from .request import Finish, Prompt, Request
 from .runner import Outcome, Pending, Runner
 from .sampling import NO_TOKEN, Features
-from .scheduler import Copy, Decode, Policy, Read, Row, Scheduler
+from .scheduler import MOST_IN_FLIGHT, Copy, CopyState, Decode, Policy, Read, Row, Scheduler
 from .served import Served, require_served, weights_of
-from .sizing import BATCH_SIZES, MAX_BATCH, PAGE_SIZE, PREFILL_CHUNK, chunk_lengths, fit_pool
+from .side_pools import Snapshots, Windows
+from .sizing import BATCH_SIZES, MAX_BATCH, PAGE_SIZE, PREFILL_CHUNK, checked_context, chunk_lengths, fit_pool
 from .speculation import Speculation
 from .speculative_runner import SpeculativeRunner
 from .statistics import Statistics, Totals
 from .step import require_batch, require_engine
 
-_MOST_IN_FLIGHT = 2  # the device runs one chunk while the host reads the one before
 _POLL_SECONDS = 0.005
 
 
@@ -106,22 +107,30 @@ class Engine:
 
         flattened = [weights_of(each) for each in (model, draft) if each is not None]
         self._shapes = shapes = tuple(ModelShape.of(*both) for both in flattened)
-        token_bytes, spare = sum(shape.token_bytes for shape in shapes), tree_size or 0
-        self._geometry, self.context = fit_pool(
-            token_bytes, self.max_batch, model.context, context, cache_tokens, page_size, spare
-        )
-        room = free_bytes() - self._geometry.pages * page_size * token_bytes
-        most = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
-        self._sizes = chunk_sizes(model, self.context, room, most)
         lengths = chunk_lengths(shapes[0].bytes_per_step([0]), speculation is not None)
-        steps = (lengths.guessing or lengths.plain)[-1]
+        steps, spare = (lengths.guessing or lengths.plain)[-1], tree_size or 0
+        most = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
+        footprint = shapes[0].footprint
+        if speculation:  # a draft model reads back further than any window, and shares the model's pages
+            footprint = Footprint(sum(shape.footprint.token_bytes for shape in shapes))
+        window_pages = Windows.pages_needed(
+            positive("page_size", page_size),
+            footprint.window,
+            self.max_batch,
+            MOST_IN_FLIGHT * steps,
+            chunk_sizes(model, checked_context(context, model.context), math.inf, most)[-1],
+        )
+        self._geometry, self.context = fit_pool(
+            footprint, self.max_batch, model.context, context, cache_tokens, page_size, spare, window_pages
+        )
+        programs = programs_for(shapes, self._geometry, engine, lengths, tree_size)
+        self._sizes = chunk_sizes(model, self.context, free_bytes() - programs.pool_bytes, most)
         budget = float("inf") if most is None else self._sizes[-1]
         self._policy = Policy(
             self.max_batch, steps, partial(chunk_size, self._sizes), budget, spare or 1, spare
         )
 
         self._totals = Totals()
-        programs = programs_for(shapes, self._geometry, engine, lengths, tree_size)
         self._guess_cost: float | None = None  # of the latest request
         self._runner: Runner = (
             partial(SpeculativeRunner, speculation, self._sizes) if speculation else Runner
@@ -187,7 +196,7 @@ class Engine:
     def release(self) -> None:
         """Gives the pool's memory back until the next request. Unfinished requests are read again."""
         with self._turn:
-            self._land(_MOST_IN_FLIGHT)
+            self._land(MOST_IN_FLIGHT)
             self._restart()
 
     def step(self) -> bool:
@@ -259,13 +268,15 @@ class Engine:
                 affected = [row]
                 row.pacer = row.pacer or self._runner.pacer_for(job.request)
                 self._guess_cost, affected = row.pacer.cost, []
-            work = self._scheduler.next_work() if len(self._flights) < _MOST_IN_FLIGHT else None
+            work = self._scheduler.next_work() if len(self._flights) < MOST_IN_FLIGHT else None
             if work is None:
                 has_news |= bool(self._flights)
                 self._land(1)
                 return has_news
             affected = work.rows if isinstance(work, Decode) else [work.row]
-            if isinstance(work, Copy):
+            if isinstance(work, CopyState):
+                self._runner.copy_state(work.source, work.target)
+            elif isinstance(work, Copy):
                 self._runner.copy_page(work.source, work.target)
             elif isinstance(work, Read):
                 self._read(work)
@@ -302,7 +313,7 @@ class Engine:
         self._runner.compile_prefill(work.size, work.row.stored)
         sent = time.perf_counter()
         flags = self._runner.read(work, len(job.request.prompt))
-        self._land(_MOST_IN_FLIGHT)
+        self._land(MOST_IN_FLIGHT)
         is_finite = all(map(bool, flags))
         self._totals.prefill_seconds += self._seconds_since(sent)
         self._totals.read_tokens += work.count
@@ -397,7 +408,10 @@ class Engine:
             self._scheduler.add(job.row)
 
     def _new_scheduler(self) -> Scheduler:
-        return Scheduler(Pages(self._geometry.pages, self._geometry.page_size), self._policy)
+        pages, size, _, seats, window_pages, states = self._geometry
+        windows = Windows(window_pages, size, self._shapes[0].footprint.window) if window_pages else None
+        snapshots = Snapshots(range(seats, states), chunk_overhead()) if states else None
+        return Scheduler(Pages(pages, size), self._policy, windows, snapshots)
 
     def _seconds_since(self, sent: float) -> float:
         """Work that was queued behind other work began when that ended."""

@@ -7,6 +7,7 @@ fast as a shallow one. Any other model runs whole.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,9 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mpk.models import Decoder, LayerKind, Span
-from jax_mpk.models.caches import capacity_of
+from jax_mpk.models.caches import State, capacity_of
+from jax_mpk.models.decoder import Recurrent
 from jax_mpk.models.flash import Chunk, History, history_before
+from jax_mpk.models.recurrence import BLOCK
 
+from .decoding import NO_STATE
 from .pages import BLANK
 from .step import Weights, full_precision, shapes_of
 
@@ -28,7 +32,6 @@ _GPU_OVERHEAD, _CPU_OVERHEAD = 384, 16  # of one more chunk, in tokens: it reads
 MOST_TEMPORARY_BYTES = 1e9
 _UNKNOWN_BYTES_A_TOKEN = 256 << 10  # as for 30 billion parameters
 _GPU_STRETCH = 16  # layers. A call costs the host longer than a short prompt's layer takes a GPU
-_HEADER = 3  # of a chunk: its start, its count and its prompt's length. Its pages and its tokens follow
 
 _OPTIONS = {
     # XLA's autotuner takes seconds, and copies of the operands, to save microseconds on a prompt.
@@ -41,6 +44,18 @@ _OPTIONS = {
     "xla_gpu_dot_merger_threshold_mb": 16,  # merging copies the weights in every call
 }
 quick_jit = partial(jax.jit, compiler_options=_OPTIONS)
+
+
+class Place(NamedTuple):
+    """A chunk's header. Its pages and its tokens follow."""
+
+    start: int
+    length: int
+    prompt_length: int
+    seat: int = NO_STATE
+
+
+_HEADER = len(Place._fields)
 
 
 def chunk_sizes(model: Any, context: int, room: float, most: int | None = None) -> tuple[int, ...]:
@@ -58,12 +73,19 @@ def _bytes_a_token(model: Any) -> int:
     values = 3 * config.mlp_width + 2 * config.heads * config.head_size + 3 * config.width
     if routing := config.routing:
         values += routing.chosen * (4 * config.width + 2 * routing.experts)
-    return values * model.dtype.itemsize
+    recurrent = [kind for kind in config.layers if isinstance(kind, Recurrent)]
+    # In float32: some copies of the convolution's channels, and of a memory for each block of tokens.
+    wide = (8 * kind.inputs[1] + 4 * math.prod(kind.memory or [0]) // BLOCK for kind in recurrent)
+    return values * model.dtype.itemsize + 4 * max(wide, default=0)
 
 
 def chunk_size(sizes: tuple[int, ...], tokens: int) -> int:
     """The first chunk on the cheapest way through so many tokens."""
-    return _cheapest(sizes, tokens, _CPU_OVERHEAD if jax.default_backend() == "cpu" else _GPU_OVERHEAD)[1]
+    return _cheapest(sizes, tokens, chunk_overhead())[1]
+
+
+def chunk_overhead() -> int:
+    return _CPU_OVERHEAD if jax.default_backend() == "cpu" else _GPU_OVERHEAD
 
 
 def _cheapest(sizes: tuple[int, ...], tokens: int, overhead: int) -> tuple[int, int]:
@@ -107,8 +129,11 @@ class Prefill:
     and the last one also whether all that was stored is finite.
     """
 
-    def __init__(self, structure: Any, weights: Weights, pool: Any, width: int) -> None:
+    def __init__(
+        self, structure: Any, weights: Weights, pool: Any, width: int, has_window_pages: bool = False
+    ) -> None:
         self._structure, self._weights, self._pool, self._width = structure, weights, pool, width
+        self._columns = 2 * width if has_window_pages else width
         self._page_size, self._dtype = capacity_of(pool), jax.tree.leaves(pool)[0].dtype
         self._compiled: dict[tuple[int, History], dict[int, jax.stages.Compiled]] = {}
         self._programs: list[Callable[..., Any]] = [self._run_whole]
@@ -139,7 +164,7 @@ class Prefill:
 
     def compile(self, size: int, start: int) -> None:
         history, compiled = history_before(start), dict[int, jax.stages.Compiled]()
-        carried = jax.ShapeDtypeStruct((_HEADER + self._width + size,), jnp.int32)
+        carried = jax.ShapeDtypeStruct((_HEADER + self._columns + size,), jnp.int32)
         with full_precision(self._dtype):
             for program, leaves, layers in self._calls:
                 if program not in compiled:
@@ -153,13 +178,13 @@ class Prefill:
         weights: Weights,
         pool: Any,
         text: Sequence[int],
-        place: Sequence[int],
+        place: Place,
         pages: Sequence[int],
         size: int,
     ) -> tuple[Any, jax.Array]:
         """Consumes the pool. Gives the new one, and whether all that was stored is finite."""
-        start, count, _ = place
-        chunk = np.full(_HEADER + self._width + size, BLANK, np.int32)
+        start, count = place.start, place.length
+        chunk = np.full(_HEADER + self._columns + size, BLANK, np.int32)
         chunk[: _HEADER + len(pages)] = [*place, *pages]
         # Padding repeats the last token, since another might bring a NaN that the prompt does not have.
         chunk[-size:] = text[start + count - 1]
@@ -173,10 +198,14 @@ class Prefill:
         return updated, carried
 
     def _unpack(self, chunk: jax.Array, history: History) -> tuple[jax.Array, Span]:
-        header, pages, tokens = jnp.split(chunk, [_HEADER, _HEADER + self._width])
-        span = Span.causal(header[:1], len(tokens), self._width * self._page_size, pages[None])
-        own = Chunk(header[1], history, widest_fused_head())
-        return tokens[None], span._replace(lengths=header[2:], chunk=own)
+        header, pages, tokens = jnp.split(chunk, [_HEADER, _HEADER + self._columns])
+        start, length, prompt_length, seat = header[:, None]
+        span = Span.causal(start, len(tokens), self._width * self._page_size, pages[None, : self._width])
+        window_pages = pages[None, self._width :] if self._columns > self._width else None
+        own = Chunk(length[0], history, widest_fused_head())
+        return tokens[None], span._replace(
+            lengths=prompt_length, chunk=own, seats=seat, window_pages=window_pages
+        )
 
     def _run_stretch(
         self, stretch: _Stretch, history: History, weights: Weights, caches: Any, carried: Any
@@ -194,18 +223,28 @@ class Prefill:
             # Or XLA could widen every layer's weights at the start, and hold them all.
             layer, x = jax.lax.optimization_barrier((layer, x))
             x, cache = layer(x, spans[kind], cache)
-            updated.append(tuple(cache))
-        # A NaN in any layer reaches the last, of which nothing is needed but its keys and values.
-        return updated, self._is_finite(updated[-1], span) if stretch.is_last else (chunk, x)
+            updated.append(_as_tuple(cache))
+        # A NaN in any layer reaches the last, of which nothing is needed but its cache.
+        return updated, self._is_finite(updated[-1], spans[kind]) if stretch.is_last else (chunk, x)
 
     def _run_whole(self, history: History, weights: Weights, pool: Any, chunk: jax.Array) -> tuple[Any, Any]:
         tokens, span = self._unpack(chunk, history)
-        _, updated = self._structure.unflatten(weights).forward(tokens, span, pool)
-        return [tuple(cache) for cache in updated], self._is_finite(jax.tree.leaves(updated), span)
+        model = self._structure.unflatten(weights)
+        updated = list(map(_as_tuple, model.forward(tokens, span, pool)[1]))
+        kinds = model.config.layers if isinstance(model, Decoder) else [LayerKind()] * len(pool)
+        layers = zip(updated, kinds, strict=True)
+        flags = [self._is_finite(cache, span.seen_by(kind)) for cache, kind in layers if cache]
+        return updated, jnp.stack(flags).all()
 
-    def _is_finite(self, arrays: Sequence[jax.Array], span: Span) -> jax.Array:
+    def _is_finite(self, cache: Any, span: Span) -> jax.Array:
         """A NaN that stayed in a page would reach whoever has that page next, though it is masked."""
         assert span.pages is not None
         count = -(-span.positions.shape[1] // self._page_size) + 1
         pages = jnp.take(span.pages[0], span.first_slots // self._page_size + jnp.arange(count), mode="clip")
-        return jnp.stack([jnp.isfinite(jnp.take(each, pages, 0, mode="clip")).all() for each in arrays]).all()
+        own: Any = span.seats if isinstance(cache, State) else pages
+        arrays = (jnp.take(each, own, 0, mode="clip") for each in jax.tree.leaves(cache))
+        return jnp.stack([jnp.isfinite(each).all() for each in arrays]).all()
+
+
+def _as_tuple(cache: Any) -> Any:
+    return cache if isinstance(cache, State) else tuple(cache)

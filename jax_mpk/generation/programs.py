@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mpk.models import Decoder
+from jax_mpk.models.caches import State, with_rows
 from jax_mpk.models.memory import size_in_bytes
 
 from .decoding import PAGES, Seated, chunk_function, log_probabilities, row_step
@@ -26,6 +27,22 @@ class Geometry(NamedTuple):
     page_size: int
     width: int  # of a row's table of pages
     seats: int
+    window_pages: int = 0  # in the windowed layers, if they have a pool of their own
+    states: int = 0  # rows of recurrent state: the seats, and then snapshots
+
+    @property
+    def columns(self) -> int:
+        """Of a row's pages in all pools."""
+        return self.width * (2 if self.window_pages else 1)
+
+
+class Footprint(NamedTuple):
+    """What a model's cache takes."""
+
+    token_bytes: int  # in all layers that attend
+    windowed_bytes: int = 0  # the part of that in layers with a window
+    window: int = 0  # the widest
+    state_bytes: int = 0  # for each row
 
 
 class Variant(NamedTuple):
@@ -43,7 +60,7 @@ class ModelShape:
         self.structure = structure
         self.weights: list[Any] = [jax.ShapeDtypeStruct(*kind) for kind in types]
         self.model = structure.unflatten(self.weights)
-        self.token_bytes = size_in_bytes(self.pool(1, 1))
+        self.footprint = self._measure()
         self._cache_bytes = cache_bytes(self.model) if isinstance(self.model, Decoder) else None
         self._weight_bytes = functools.cache(self._read_of_weights)
 
@@ -51,7 +68,7 @@ class ModelShape:
     def of(weights: Weights, structure: Any) -> ModelShape:
         return _model_shape(structure, tuple((weight.shape, weight.dtype) for weight in weights))
 
-    def pool(self, pages: int, page_size: int) -> Any:
+    def pool(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> Any:
         def empty(weights: Weights) -> Any:
             return self.structure.unflatten(weights).empty_cache(pages, page_size)
 
@@ -64,7 +81,12 @@ class ModelShape:
             return isinstance(cache, tuple | list) and len(cache) == 2 and all(map(is_pool, cache))
 
         if isinstance(self.model, Decoder):
-            return [cache if isinstance(cache, tuple) else tuple(cache) for cache in pool]
+            return [
+                with_rows(cache, states)
+                if isinstance(cache, State)
+                else with_rows(tuple(cache), window_pages if kind.window and window_pages else pages)
+                for kind, cache in zip(self.model.config.layers, pool, strict=True)
+            ]
         if not (isinstance(pool, tuple | list) and pool and all(map(is_pair, pool))):
             raise ValueError(
                 "empty_cache(pages, page_size) must give a list with each layer's keys and values, "
@@ -72,9 +94,18 @@ class ModelShape:
             )
         return [tuple(cache) for cache in pool]
 
+    def _measure(self) -> Footprint:
+        pool = self.pool(1, 1)
+        if not isinstance(self.model, Decoder):
+            return Footprint(size_in_bytes(pool))
+        windows = [kind.window or 0 for kind in self.model.config.layers]
+        windowed = size_in_bytes([cache for cache, window in zip(pool, windows, strict=True) if window])
+        state = size_in_bytes([cache for cache in pool if isinstance(cache, State)])
+        return Footprint(size_in_bytes(pool) - state, windowed, max(windows), state)
+
     def bytes_per_step(self, positions: list[int], tokens: int = 1) -> float:
         if self._cache_bytes is None:
-            return self._weight_bytes(1) + sum(positions) * self.token_bytes
+            return self._weight_bytes(1) + sum(positions) * self.footprint.token_bytes
         mean = sum(positions) / len(positions)
         caches = len(positions) * self._cache_bytes(mean, tokens)
         return self._weight_bytes(len(positions) * tokens) + caches
@@ -101,9 +132,13 @@ class Programs:
     ) -> None:
         self.shapes, self._geometry, self._engine = shapes, geometry, engine
         self.lengths, self._tree_size = lengths, tree_size
-        self._pools = [shape.pool(geometry.pages, geometry.page_size) for shape in shapes]
+        self._pools = [
+            shape.pool(geometry.pages, geometry.page_size, geometry.window_pages, geometry.states)
+            for shape in shapes
+        ]
+        self.pool_bytes = size_in_bytes(self._pools)
         self.prefills = [
-            Prefill(shape.structure, shape.weights, pool, geometry.width)
+            Prefill(shape.structure, shape.weights, pool, geometry.width, geometry.window_pages > 0)
             for shape, pool in zip(shapes, self._pools, strict=True)
         ]
         self.chunks: dict[Variant, dict[int, jax.stages.Compiled]] = {}  # by their number of steps
@@ -125,9 +160,9 @@ class Programs:
         arguments: tuple[Any, ...]
         if self._tree_size is None or not variant.guesses:
             build = functools.partial(
-                chunk_function, on_engine(self._engine, row_step(self.shapes[0].structure))
+                chunk_function, on_engine(self._engine, row_step(self.shapes[0].structure, width))
             )
-            table = jax.ShapeDtypeStruct((variant.batch, PAGES + width), jnp.int32)
+            table = jax.ShapeDtypeStruct((variant.batch, PAGES + self._geometry.columns), jnp.int32)
             arguments = weights[0], self._pools[0], self.seated(variant.features.penalties), table, controls
             donated: tuple[int, ...] = (1, 2)
         else:
@@ -152,9 +187,10 @@ find_logprobs = quick_jit(log_probabilities)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def with_page_copied(pools: Any, source: jax.Array, target: jax.Array) -> Any:
+def with_row_copied(arrays: Any, source: jax.Array, target: jax.Array) -> Any:
+    """The row is a page in a pool, and a seat or a snapshot in recurrent state."""
     return jax.tree.map(
-        lambda pool: jax.lax.dynamic_update_index_in_dim(pool, pool[source], target, 0), pools
+        lambda rows: jax.lax.dynamic_update_index_in_dim(rows, rows[source], target, 0), arrays
     )
 
 

@@ -15,14 +15,26 @@ import jax
 import numpy as np
 
 import jax_mpk
+from jax_mpk.models.caches import State
 from jax_mpk.models.flash import FUSED_BLOCK
 
-from .decoding import FRESH_TOKEN, LAST_POSITION, NOT_FRESH, PAGES, POSITION, SEAT, Seated
+from .decoding import (
+    FRESH_TOKEN,
+    LAST_POSITION,
+    NO_STATE,
+    NOT_FRESH,
+    PAGES,
+    POSITION,
+    SEAT,
+    STATE_ROW,
+    Seated,
+)
 from .pages import BLANK, SINK
-from .programs import Geometry, Programs, Variant, find_logprobs, with_page_copied, with_row, without_nans
+from .prefill import Place
+from .programs import Geometry, Programs, Variant, find_logprobs, with_row, with_row_copied, without_nans
 from .request import Logprob, Request
 from .sampling import Controls, Features, Sampling, controls_of, counts_of
-from .scheduler import Decode, Read
+from .scheduler import Decode, Read, Row
 from .statistics import Totals
 from .step import Weights
 
@@ -80,7 +92,13 @@ class Runner:
         return self._held_pools
 
     def copy_page(self, source: int, target: int) -> None:
-        self._held_pools = with_page_copied(self.allocate(), np.int32(source), np.int32(target))
+        self._held_pools = with_row_copied(self.allocate(), np.int32(source), np.int32(target))
+
+    def copy_state(self, source: int, target: int) -> None:
+        (pool,) = self.allocate()
+        states = {depth: cache for depth, cache in enumerate(pool) if isinstance(cache, State)}
+        for depth, state in with_row_copied(states, np.int32(source), np.int32(target)).items():
+            pool[depth] = state
 
     def scrub(self) -> None:
         self._held_pools = without_nans(self.allocate())
@@ -94,9 +112,16 @@ class Runner:
     def read(self, work: Read, prompt_length: int) -> list[jax.Array]:
         """Gives, for each model, whether all that it stored is finite."""
         row = work.row
-        return self._read(row.tokens, (row.stored, work.count, prompt_length), row.pages, work.size)
+        assert row.seat is not None
+        place = Place(row.stored, work.count, prompt_length, row.seat)
+        return self._read(row.tokens, place, self._pages_of(row), work.size)
 
-    def _read(self, text: Sequence[int], place: Sequence[int], pages: Sequence[int], size: int) -> list[Any]:
+    def _pages_of(self, row: Row) -> list[int]:
+        if row.trail is None:
+            return row.pages
+        return [*row.pages, *[BLANK] * (self._geometry.width - len(row.pages)), *row.trail.pages]
+
+    def _read(self, text: Sequence[int], place: Place, pages: Sequence[int], size: int) -> list[Any]:
         pools, flags = self.allocate(), []
         for number, (prefill, weights) in enumerate(zip(self._programs.prefills, self._weights, strict=True)):
             pools[number], is_finite = prefill.run(weights, pools[number], text, place, pages, size)
@@ -123,9 +148,10 @@ class Runner:
         for entry, row, position, is_fresh in zip(
             table, work.rows, work.positions, work.are_fresh, strict=False
         ):
-            entry[:PAGES] = row.seat, row.tokens[-1] if is_fresh else NOT_FRESH, position, row.limit - 1
+            token, pages = row.tokens[-1] if is_fresh else NOT_FRESH, self._pages_of(row)
+            entry[:PAGES] = row.seat, token, position, row.limit - 1, row.seat
             entry[PAGES:] = BLANK
-            entry[PAGES : PAGES + len(row.pages)] = row.pages
+            entry[PAGES : PAGES + len(pages)] = pages
         self._seat(variant)
         for row, request, is_fresh in zip(work.rows, requests, work.are_fresh, strict=True):
             if is_fresh and request.sampling.features.penalties:
@@ -172,10 +198,13 @@ class Runner:
                 threads.shutdown(cancel_futures=True)
         self._menu = list(menu)
         for size, start in reads:
-            self._read([0] * (start + 1), (start, 0, 1), [], size)
+            self._read([0] * (start + 1), Place(start, 0, 1), [], size)
         for kernel in kernels:
             self._rehearse(kernel)
-        self.copy_page(SINK, SINK)
+        if self._geometry.states:
+            self.copy_state(0, 0)
+        else:
+            self.copy_page(SINK, SINK)
         self.scrub()
         jax.block_until_ready(self.allocate())
         self._check()
@@ -191,9 +220,9 @@ class Runner:
         find_logprobs(logits, chosen)
 
     def _idle_table(self, batch: int) -> np.ndarray:
-        table = np.full((batch, PAGES + self._geometry.width), SINK, np.int32)
+        table = np.full((batch, PAGES + self._geometry.columns), SINK, np.int32)
         table[:, :PAGES] = 0
-        table[:, SEAT] = self._geometry.seats
+        table[:, SEAT], table[:, STATE_ROW] = self._geometry.seats, NO_STATE + np.arange(batch)
         return table
 
     def _seat(self, variant: Variant) -> None:

@@ -11,7 +11,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from .pacing import Pacer
-from .pages import Pages
+from .pages import Match, Pages
+from .side_pools import Snapshots, Starts, Trail, Windows
+
+MOST_IN_FLIGHT = 2  # the device runs one chunk while the host reads the one before
 
 
 @dataclass(eq=False)
@@ -31,6 +34,9 @@ class Row:
     reused: int | None = None  # tokens that the pool had when it was first admitted
     pacer: Pacer | None = None  # with speculation, where a row runs alone
     is_guessing: bool = False  # in the chunks that were sent last
+    starts: Starts | None = None  # where there are side pools
+    trail: Trail | None = None
+    snapshots_due: list[int] = field(default_factory=list)  # the values of `stored` at which to take one
 
     @property
     def is_reading(self) -> bool:
@@ -43,6 +49,10 @@ class Copy:
     row: Row
     source: int
     target: int
+
+
+class CopyState(Copy):
+    """Between a row's seat and a snapshot, where a Copy is between pages."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +86,11 @@ class Policy:
 class Scheduler:
     """The caller runs each piece of work in order, and reports on it with `read` or `decoded`."""
 
-    def __init__(self, pages: Pages, policy: Policy) -> None:
-        self.pages, self._policy = pages, policy
+    def __init__(
+        self, pages: Pages, policy: Policy, windows: Windows | None = None, snapshots: Snapshots | None = None
+    ) -> None:
+        self.pages, self._policy, self._windows, self._snapshots = pages, policy, windows, snapshots
+        self._snapshot: CopyState | None = None  # to be taken before anything else runs
         self.waiting: deque[Row] = deque()
         self.running: list[Row] = []  # oldest first
         self.preemptions = 0
@@ -90,6 +103,9 @@ class Scheduler:
 
     def next_work(self) -> Copy | Read | Decode | None:
         """None if nothing can start until a chunk in flight has been reported."""
+        if self._snapshot:
+            work, self._snapshot = self._snapshot, None
+            return work
         ready = [row for row in self.running if self._can_decode(row)]
         if not ready or self._read_since_decoding < self._policy.prefill_budget:
             # One prompt is read at a time, so that the next can share its pages.
@@ -99,14 +115,22 @@ class Scheduler:
                 if isinstance(admitted, Copy):
                     return admitted
             for row in reading:
-                left = len(row.tokens) - 1 - row.stored
+                left = min(row.snapshots_due, default=len(row.tokens) - 1) - row.stored
                 size = self._policy.chunk_size(left)
                 self._read_since_decoding += size
+                self._cover(row, row.stored + min(left, size))
                 return Read(row, min(left, size), size)
         return self._decode()
 
     def read(self, work: Read) -> None:
-        work.row.stored += work.count
+        row = work.row
+        row.stored += work.count
+        self._slide(row)
+        if self._snapshots and row.stored in row.snapshots_due:
+            assert row.starts is not None and row.seat is not None
+            row.snapshots_due.remove(row.stored)
+            target = self._snapshots.add(row.starts[row.stored // self.pages.size])
+            self._snapshot = CopyState(row, row.seat, target)
 
     def decoded(self, row: Row, stored: int, exact_length: int | None = None) -> None:
         """After a chunk's new tokens were added to `row.tokens`. A step may give fewer than it could."""
@@ -116,6 +140,7 @@ class Scheduler:
             most = row.in_flight * self._policy.steps * self._policy.tokens_a_step
             row.planned = min(row.planned, exact_length + most)
         self._share(row)
+        self._slide(row)
         if row.has_ended:
             self.end(row)
 
@@ -139,7 +164,8 @@ class Scheduler:
             return False
         for other in self.running:
             self._share(other)
-        found = pages.match(row.family, row.tokens[:-1])
+        known = pages.match(row.family, row.tokens[:-1])
+        found = self._resumable(row, known)
         sources = [] if found.partial is None else [found.partial]
         idle = sum(not pages.holders(page) for page in found.whole)
         # With room for every row's next page, admitting seldom leads straight to pre-emption.
@@ -157,7 +183,39 @@ class Scheduler:
         row.seat, row.planned, row.is_fresh = self._seats.pop(0), len(row.tokens), True
         row.reused = row.stored if row.reused is None else row.reused
         self.running.append(self.waiting.popleft())
-        return Copy(row, sources[0], row.pages[len(found.whole)]) if sources else True
+        if sources:
+            return Copy(row, sources[0], row.pages[len(found.whole)])
+        return self._resume(row, len(known.whole)) or True
+
+    def _resumable(self, row: Row, known: Match) -> Match:
+        """The longest part of a known start that the side pools can go on from too."""
+        sides = [side for side in (self._windows, self._snapshots) if side]
+        if not sides:
+            return known
+        row.starts = row.starts or Starts(row.family, row.tokens, self.pages.size)
+        length = max(set.intersection(*(side.resumable(row.starts, len(known.whole)) for side in sides)))
+        return Match(known.whole[:length], None, length * self.pages.size)
+
+    def _resume(self, row: Row, known_pages: int) -> CopyState | None:
+        if row.starts is None or row.seat is None:
+            return None
+        # Later texts are likely to branch off where this one left an earlier one, or near its prompt's end.
+        size = self.pages.size
+        length, branches = row.stored // size, [known_pages, (len(row.tokens) - 1) // size]
+        if self._windows:
+            row.trail = self._windows.resume(row.starts, length, branches)
+        if self._snapshots is None:
+            return None
+        row.snapshots_due = self._snapshots.worthwhile(row.stored, [pages * size for pages in branches])
+        return CopyState(row, self._snapshots.find(row.starts[length]), row.seat) if length else None
+
+    def _cover(self, row: Row, length: int) -> None:
+        if self._windows and row.trail:
+            self._windows.cover(row.trail, length)
+
+    def _slide(self, row: Row) -> None:
+        if self._windows and row.trail:
+            self._windows.advance(row.trail, row.stored)
 
     def _decode(self) -> Decode | None:
         while rows := [row for row in self.running if self._can_decode(row)]:
@@ -180,6 +238,7 @@ class Scheduler:
                 rows[0].is_guessing = guesses
                 for row, length, count in zip(rows, lengths, more, strict=True):
                     row.pages += self.pages.allocate(count)
+                    self._cover(row, length)
                     row.planned, row.in_flight, row.is_fresh = length, row.in_flight + 1, False
                 self._read_since_decoding = 0
                 return work
@@ -197,6 +256,8 @@ class Scheduler:
         assert row.seat is not None
         self.pages.remember(row.family, row.tokens, row.stored, row.pages)
         self.pages.release(row.pages)
+        if self._windows and row.trail:
+            self._windows.leave(row.trail)
         self.running.remove(row)
         self._seats.append(row.seat)
-        row.pages, row.seat, row.stored = [], None, 0
+        row.pages, row.seat, row.stored, row.trail = [], None, 0, None

@@ -15,7 +15,7 @@ from .guess_cost import Measured, estimated_cost, measured_cost, remembered_cost
 from .hindsight import Hindsight
 from .pacing import Pacer
 from .pages import BLANK, SINK
-from .prefill import chunk_size
+from .prefill import Place, chunk_size
 from .programs import Variant
 from .request import Request
 from .runner import Outcome, Pending, Runner
@@ -126,7 +126,7 @@ class SpeculativeRunner(Runner):
             if not prefill.is_compiled(padded, start):
                 with self._compiling():
                     prefill.compile(padded, start)
-            place = start, min(padded, end - start), prompt_length
+            place = Place(start, min(padded, end - start), prompt_length)
             pools[1], _ = prefill.run(self._weights[1], pools[1], row.tokens, place, row.pages, padded)
             start += padded
 

@@ -6,7 +6,8 @@ from collections import Counter, deque
 import pytest
 
 from jax_mpk.generation.pages import BLANK, RESERVED, Pages
-from jax_mpk.generation.scheduler import Copy, Decode, Policy, Read, Row, Scheduler
+from jax_mpk.generation.scheduler import MOST_IN_FLIGHT, Copy, CopyState, Decode, Policy, Read, Row, Scheduler
+from jax_mpk.generation.side_pools import Snapshots, Windows
 
 VOCABULARY = 3  # so that texts often share a start
 
@@ -23,14 +24,21 @@ def next_token(family, tokens):
 class Simulation:
     """Work runs in the order sent, but is reported late, as on a GPU."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, has_window=False, has_state=False):
         self.random = draw = random.Random(seed)
         self.size, self.count = draw.choice([1, 2, 4, 7]), RESERVED + draw.randint(4, 24)
         chunk = draw.choice([1, 4, 16])
         self.seats = draw.randint(1, 5)
         policy = Policy(self.seats, draw.choice([1, 2, 5]), lambda left: chunk, draw.choice([chunk, 1e9]))
         self.pages = Pages(self.count, self.size)
-        self.scheduler = Scheduler(self.pages, policy)
+        self.window = draw.choice([1, 3, 4, 9]) if has_window else 0
+        needed = Windows.pages_needed(
+            self.size, self.window, self.seats, MOST_IN_FLIGHT * policy.steps, chunk
+        )
+        self.windows = Windows(RESERVED + needed, self.size, self.window) if has_window else None
+        self.window_slots, self.window_pages, self.states = {}, needed, {} if has_state else None
+        snapshots = Snapshots(range(self.seats, self.seats + draw.choice([2, 9])), 3) if has_state else None
+        self.scheduler = Scheduler(self.pages, policy, self.windows, snapshots)
         self.slots, self.seated, self.flights = {}, {}, deque()
         self.arrived, self.admitted, self.cancelled, self.reused = [], [], set(), 0
 
@@ -49,9 +57,11 @@ class Simulation:
             self.scheduler.end(row)
 
     def turn(self):
-        work = self.scheduler.next_work() if len(self.flights) < 2 else None
+        work = self.scheduler.next_work() if len(self.flights) < MOST_IN_FLIGHT else None
         self.admitted += [row for row in self.scheduler.running if row not in self.admitted]
-        if isinstance(work, Copy):
+        if isinstance(work, CopyState):
+            self.states[work.target] = self.states[work.source]
+        elif isinstance(work, Copy):
             self.require_sole_writer(work.row, work.target)
             for offset in range(self.size):
                 self.slots[work.target, offset] = self.slots.get((work.source, offset))
@@ -78,17 +88,27 @@ class Simulation:
         text = self.seated[row.seat] = list(row.tokens) if is_fresh else self.seated[row.seat]
         assert position == len(text) - 1
         for _ in range(steps):
-            self.feed(row, text[: row.limit])
+            self.feed(row, text[: row.limit], is_past_the_end=len(text) > row.limit)
             text.append(next_token(row.family, text))
         return text[-steps:]
 
-    def feed(self, row, text):
+    def feed(self, row, text, is_past_the_end=False):
         *before, (page, offset) = [(row.pages[at // self.size], at % self.size) for at in range(len(text))]
         assert [self.slots[slot] for slot in before] == [
             contents(row.family, text[: at + 1]) for at in range(len(before))
         ]
         self.require_sole_writer(row, page)
         self.slots[page, offset] = contents(row.family, text)
+        if self.windows:
+            for at in range(max(0, len(text) - self.window), len(text)):
+                slot, expected = (row.trail.pages[at // self.size], at % self.size), text[: at + 1]
+                if at == len(text) - 1:
+                    assert slot[0] >= RESERVED and slot[0] not in self.windows.places.labelled.values()
+                    self.window_slots[slot] = contents(row.family, text)
+                assert self.window_slots[slot] == contents(row.family, expected)
+        if self.states is not None:
+            assert len(text) == 1 or is_past_the_end or self.states[row.seat] == (row.family, text[:-1])
+            self.states[row.seat] = None if is_past_the_end else (row.family, list(text))
 
     def require_sole_writer(self, row, page):
         assert page >= RESERVED and not self.pages.is_known(page)
@@ -115,8 +135,8 @@ class Simulation:
         return not (self.flights or self.scheduler.running or self.scheduler.waiting)
 
 
-def simulate(seed):
-    run = Simulation(seed)
+def simulate(seed, **layers):
+    run = Simulation(seed, **layers)
     oldest, turns_as_oldest = None, 0
     for turn in range(10**9):
         if turn < 300 and run.random.random() < 0.1:
@@ -135,6 +155,7 @@ def simulate(seed):
     assert run.admitted == [row for row in run.arrived if row in run.admitted]
     assert set(run.arrived) - set(run.admitted) <= run.cancelled
     assert sorted(run.pages.allocate(run.pages.available)) == list(range(RESERVED, run.count))
+    assert run.windows is None or run.windows.places.available == run.window_pages
     return run
 
 
@@ -143,6 +164,14 @@ def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seeds):
     runs = [simulate(seed) for seed in seeds]
     assert sum(run.scheduler.preemptions for run in runs) > len(runs)
     assert sum(bool(row.reused) for run in runs for row in run.arrived) > len(runs)
+
+
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("has_window", "has_state"), [(True, False), (False, True), (True, True)])
+def test_each_token_finds_its_window_and_its_state(seeds, has_window, has_state):
+    runs = [simulate(seed, has_window=has_window, has_state=has_state) for seed in seeds]
+    assert sum(run.scheduler.preemptions for run in runs) > len(runs) / 2
+    assert sum(bool(row.reused) for run in runs for row in run.arrived) > len(runs) / 2
 
 
 def test_the_longest_known_start_is_found_within_a_page():

@@ -17,6 +17,18 @@ def small_model(family, dtype="float32", **changes):
     return with_random_weights(abstract_model(family, dtype, **sizes | changes))
 
 
+QWEN_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
+QWEN_HEADS |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "shared_expert_intermediate_size": 48}
+MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 32}
+MAMBA |= {"n_routed_experts": 16, "moe_shared_expert_intermediate_size": 48}
+HYBRIDS = {
+    "qwen3.5-27b": QWEN_HEADS,
+    "qwen3.5-35b-a3b": QWEN_HEADS,
+    "nemotron-3-nano": MAMBA | {"hybrid_override_pattern": "*ME", "num_hidden_layers": 3},
+    "lfm2-1.2b": {"full_attn_idxs": [0]},
+}
+
+
 @jax.jit
 def all_logits(model, tokens):
     with jax.default_matmul_precision("highest"):
