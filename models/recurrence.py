@@ -128,7 +128,7 @@ def _own_rows(state: jax.Array, span: Span) -> jax.Array:
 
 def _with_rows(state: jax.Array, own: jax.Array, span: Span) -> jax.Array:
     """A row whose seat is out of range keeps nothing."""
-    return own if span.seats is None else state.at[span.seats].set(own, mode="drop", unique_indices=True)
+    return own if span.seats is None else state.at[span.seats].set(own, mode="drop")
 
 
 def _unless_first(kept: jax.Array, span: Span) -> jax.Array:

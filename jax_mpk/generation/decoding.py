@@ -12,9 +12,8 @@ from .sampling import MAX_LOGPROBS, Controls, choose, counted
 from .step import Layout, Weights, logits_of
 
 # The columns of a chunk's table, before each row's pages. Those of its windowed layers may follow.
-SEAT, FRESH_TOKEN, POSITION, LAST_POSITION, STATE_ROW, PAGES = range(6)
+SEAT, FRESH_TOKEN, POSITION, LAST_POSITION, PAGES = range(5)
 NOT_FRESH = -1
-NO_STATE = 1 << 30  # and up: the rows of state for those that have no request, which keep nothing
 
 
 class Seated(NamedTuple):
@@ -30,7 +29,7 @@ def row_step(structure: Any, width: int) -> Callable[..., tuple[Any, ...]]:
     ) -> tuple[tuple[Any, ...], jax.Array]:
         pool, tokens, positions = state
         window_pages = table[:, PAGES + width :] if table.shape[1] > PAGES + width else None
-        layout = Layout(None, table[:, PAGES : PAGES + width], table[:, STATE_ROW], window_pages)
+        layout = Layout(None, table[:, PAGES : PAGES + width], window_pages)
         logits, pool = logits_of(structure, weights, pool, tokens, positions, layout)
         own = None if counts is None else counts.at[table[:, SEAT]].get(mode="clip")
         chosen = choose(logits[:, 0], controls, positions, own)

@@ -22,7 +22,7 @@ from jax_mpk.models.decoder import Recurrent
 from jax_mpk.models.flash import Chunk, History, history_before
 from jax_mpk.models.recurrence import BLOCK
 
-from .decoding import NO_STATE
+from .lanes import NO_SEAT
 from .pages import BLANK
 from .step import Weights, full_precision, shapes_of
 
@@ -52,7 +52,7 @@ class Place(NamedTuple):
     start: int
     length: int
     prompt_length: int
-    seat: int = NO_STATE
+    seat: int = NO_SEAT
 
 
 _HEADER = len(Place._fields)

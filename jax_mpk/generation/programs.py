@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_mpk.models import Decoder
-from jax_mpk.models.caches import State, with_rows
+from jax_mpk.models.caches import State, with_rows, with_state_rows
 from jax_mpk.models.memory import size_in_bytes
 
 from .decoding import PAGES, Seated, chunk_function, log_probabilities, row_step
@@ -28,7 +28,7 @@ class Geometry(NamedTuple):
     width: int  # of a row's table of pages
     seats: int
     window_pages: int = 0  # in the windowed layers, if they have a pool of their own
-    states: int = 0  # rows of recurrent state: the seats, and then snapshots
+    states: int = 0  # rows of recurrent state: the seats, then snapshots. A batch's lanes come on top
 
     @property
     def columns(self) -> int:
@@ -136,7 +136,7 @@ class Programs:
             shape.pool(geometry.pages, geometry.page_size, geometry.window_pages, geometry.states)
             for shape in shapes
         ]
-        self.pool_bytes = size_in_bytes(self._pools)
+        self.pool_bytes = size_in_bytes(self._pools) + geometry.seats * shapes[0].footprint.state_bytes
         self.prefills = [
             Prefill(shape.structure, shape.weights, pool, geometry.width, geometry.window_pages > 0)
             for shape, pool in zip(shapes, self._pools, strict=True)
@@ -163,7 +163,8 @@ class Programs:
                 chunk_function, on_engine(self._engine, row_step(self.shapes[0].structure, width))
             )
             table = jax.ShapeDtypeStruct((variant.batch, PAGES + self._geometry.columns), jnp.int32)
-            arguments = weights[0], self._pools[0], self.seated(variant.features.penalties), table, controls
+            pool = with_state_rows(self._pools[0], variant.batch)
+            arguments = weights[0], pool, self.seated(variant.features.penalties), table, controls
             donated: tuple[int, ...] = (1, 2)
         else:
             structures = [shape.structure for shape in self.shapes]

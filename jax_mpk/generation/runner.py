@@ -9,26 +9,17 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import jax_mpk
-from jax_mpk.models.caches import State
 from jax_mpk.models.flash import FUSED_BLOCK
 
-from .decoding import (
-    FRESH_TOKEN,
-    LAST_POSITION,
-    NO_STATE,
-    NOT_FRESH,
-    PAGES,
-    POSITION,
-    SEAT,
-    STATE_ROW,
-    Seated,
-)
+from .decoding import FRESH_TOKEN, LAST_POSITION, NOT_FRESH, PAGES, POSITION, SEAT, Seated
+from .lanes import Lanes, states_of, with_states
 from .pages import BLANK, SINK
 from .prefill import Place
 from .programs import Geometry, Programs, Variant, find_logprobs, with_row, with_row_copied, without_nans
@@ -82,7 +73,7 @@ class Runner:
     def forget(self) -> None:
         """Drops all that is on the device. The pools come back empty when they are next needed."""
         self._held_pools: list[Any] | None = None
-        self._seated = Seated(None, None)
+        self._seated, self._lanes = Seated(None, None), Lanes()
         self._controls: tuple[Any, Controls] | None = None
 
     def allocate(self) -> list[Any]:
@@ -95,10 +86,9 @@ class Runner:
         self._held_pools = with_row_copied(self.allocate(), np.int32(source), np.int32(target))
 
     def copy_state(self, source: int, target: int) -> None:
-        (pool,) = self.allocate()
-        states = {depth: cache for depth, cache in enumerate(pool) if isinstance(cache, State)}
-        for depth, state in with_row_copied(states, np.int32(source), np.int32(target)).items():
-            pool[depth] = state
+        pools = self.allocate()
+        states = with_row_copied(states_of(pools[0]), np.int32(source), np.int32(target))
+        pools[0] = with_states(pools[0], states)
 
     def scrub(self) -> None:
         self._held_pools = without_nans(self.allocate())
@@ -144,12 +134,13 @@ class Runner:
         return [variant]
 
     def decode(self, work: Decode, requests: Sequence[Request], variant: Variant) -> Pending:
-        table = self._idle_table(variant.batch)
-        for entry, row, position, is_fresh in zip(
-            table, work.rows, work.positions, work.are_fresh, strict=False
+        table, lanes = self._idle_table(variant.batch), self._lanes_for(work, variant.batch)
+        for lane, row, position, is_fresh in zip(
+            lanes, work.rows, work.positions, work.are_fresh, strict=True
         ):
+            entry = table[lane]
             token, pages = row.tokens[-1] if is_fresh else NOT_FRESH, self._pages_of(row)
-            entry[:PAGES] = row.seat, token, position, row.limit - 1, row.seat
+            entry[:PAGES] = row.seat, token, position, row.limit - 1
             entry[PAGES:] = BLANK
             entry[PAGES : PAGES + len(pages)] = pages
         self._seat(variant)
@@ -157,7 +148,7 @@ class Runner:
             if is_fresh and request.sampling.features.penalties:
                 self._count(row.seat, request.prompt, request.tokens)
 
-        controls = self._controls_for(requests, variant)
+        controls = self._controls_for(requests, variant, lanes)
         if all(request.logprobs is None for request in requests):
             chunks = [(self._chunk(variant, work.steps, table, controls)[0], None)]
         else:  # only a single step keeps its logits
@@ -168,14 +159,25 @@ class Runner:
                 table = table.copy()  # the last one may still be on its way
                 table[:, FRESH_TOKEN] = NOT_FRESH
                 table[:, POSITION] = np.minimum(table[:, POSITION] + 1, table[:, LAST_POSITION])
-        return partial(self._outcomes, work, requests, chunks)
+        return partial(self._outcomes, work, requests, lanes, chunks)
 
-    def _outcomes(self, work: Decode, requests: Sequence[Request], chunks: list[Any]) -> list[Outcome]:
+    def _lanes_for(self, work: Decode, batch: int) -> Sequence[int]:
+        """Each row's place in the batch."""
+        if not self._geometry.states:
+            return range(len(work.rows))
+        pools, seats = self.allocate(), [row.seat or 0 for row in work.rows]
+        seated, lanes = self._lanes.arrange(states_of(pools[0]), seats, work.are_fresh, batch)
+        pools[0] = with_states(pools[0], seated)
+        return lanes
+
+    def _outcomes(
+        self, work: Decode, requests: Sequence[Request], lanes: Sequence[int], chunks: list[Any]
+    ) -> list[Outcome]:
         tokens = np.concatenate([np.asarray(chosen) for chosen, _ in chunks]).T.tolist()
         self._check()
         rated = [[np.asarray(array).tolist() for array in both] for _, both in chunks if both]
         outcomes = []
-        for at, (request, position) in enumerate(zip(requests, work.positions, strict=True)):
+        for at, request, position in zip(lanes, requests, work.positions, strict=True):
             logprobs = []
             for ids, values in rated if request.logprobs is not None else ():
                 pairs = list(zip(ids[at], values[at], strict=True))
@@ -199,8 +201,13 @@ class Runner:
         self._menu = list(menu)
         for size, start in reads:
             self._read([0] * (start + 1), Place(start, 0, 1), [], size)
-        for kernel in kernels:
-            self._rehearse(kernel)
+        running = self._lanes
+        try:
+            for kernel in kernels:
+                self._lanes = Lanes()
+                self._rehearse(kernel)
+        finally:
+            self._lanes = running
         if self._geometry.states:
             self.copy_state(0, 0)
         else:
@@ -211,6 +218,9 @@ class Runner:
 
     def _rehearse(self, variant: Variant) -> None:
         self._seat(variant)
+        if self._geometry.states:
+            pools = self.allocate()
+            pools[0] = with_states(pools[0], self._lanes.rehearse(states_of(pools[0]), variant.batch))
         if variant.features.penalties:
             self._count(self._geometry.seats, [0], [])
         for steps in sorted(self._programs.chunks[variant], reverse=True):
@@ -222,7 +232,7 @@ class Runner:
     def _idle_table(self, batch: int) -> np.ndarray:
         table = np.full((batch, PAGES + self._geometry.columns), SINK, np.int32)
         table[:, :PAGES] = 0
-        table[:, SEAT], table[:, STATE_ROW] = self._geometry.seats, NO_STATE + np.arange(batch)
+        table[:, SEAT] = self._geometry.seats
         return table
 
     def _seat(self, variant: Variant) -> None:
@@ -242,16 +252,23 @@ class Runner:
         pools, held = self.allocate(), self._seated
         given = held if variant.features.penalties else held._replace(counts=None)
         run = self._programs.chunks[variant][steps]
-        pools[0], seated, chosen, logits = run(self._weights[0], pools[0], given, table, controls)
+        pool = with_states(pools[0], self._lanes.states)
+        pool, seated, chosen, logits = run(self._weights[0], pool, given, table, controls)
+        pools[0], self._lanes.states = with_states(pool, states_of(pools[0])), states_of(pool)
         self._seated = seated if variant.features.penalties else seated._replace(counts=held.counts)
         chosen.copy_to_host_async()
         return chosen, logits
 
-    def _controls_for(self, requests: Sequence[Request], variant: Variant) -> Controls:
+    def _controls_for(
+        self, requests: Sequence[Request], variant: Variant, lanes: Sequence[int] | None = None
+    ) -> Controls:
         """They stay on the device for as long as the batch is the same."""
-        samplings = [request.sampling for request in requests]
+        samplings = {
+            lane: request.sampling for lane, request in zip(lanes or count(), requests, strict=False)
+        }
         if self._controls is None or self._controls[0] != (variant, samplings):
-            padded = samplings + [Sampling()] * (variant.batch - len(samplings))
+            idle = Sampling()
+            padded = [samplings.get(lane, idle) for lane in range(variant.batch)]
             self._controls = (variant, samplings), jax.device_put(controls_of(padded, variant.features))
         return self._controls[1]
 

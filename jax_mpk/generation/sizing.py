@@ -56,7 +56,7 @@ def fit_pool(
 
     if cache_tokens is None:
         states = _states(footprint.state_bytes, seats, 0)
-        budget = _affordable_bytes(bytes_of(width), states * footprint.state_bytes)
+        budget = _affordable_bytes(bytes_of(width), (states + seats) * footprint.state_bytes)
         affordable = bisect.bisect(range(1, 2 * seats * width + 2), budget, key=bytes_of)
         # Rounded, since the kernel is compiled for the pool's size, and free memory varies from run to run.
         coarse = max(0, affordable.bit_length() - 3)
@@ -67,7 +67,9 @@ def fit_pool(
     longest = min(context or model_context, usable * page_size - spare)
     if longest < (context or 2):
         raise ValueError(f"A cache of {usable * page_size:,} tokens cannot hold a text of {context or 2:,}.")
-    if problem := shortage(bytes_of(usable) + RESERVED * page_bytes + states * footprint.state_bytes):
+    if problem := shortage(
+        bytes_of(usable) + RESERVED * page_bytes + (states + seats) * footprint.state_bytes
+    ):
         rows = f" and the recurrent state of {seats} rows" if states else ""
         raise MemoryError(
             f"A cache of {usable * page_size:,} tokens{rows} {problem}: ask for fewer tokens or rows."
@@ -83,10 +85,10 @@ def checked_context(context: int | None, model_context: int) -> int:
 
 
 def _states(state_bytes: int, seats: int, taken: int) -> int:
-    """A row for each seat, and up to two snapshots for each."""
+    """A row for each seat, and up to two snapshots for each. Each seat also needs a lane."""
     if not state_bytes:
         return 0
-    affordable = int(_SNAPSHOT_SHARE * _affordable_bytes(0, taken + seats * state_bytes)) // state_bytes
+    affordable = int(_SNAPSHOT_SHARE * _affordable_bytes(0, taken + 2 * seats * state_bytes)) // state_bytes
     return seats + min(2 * seats, 1 << max(affordable, 2).bit_length() - 1)
 
 

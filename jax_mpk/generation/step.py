@@ -35,13 +35,11 @@ class Layout(NamedTuple):
 
     ancestors: Any = None  # [B, T], as in a Tree. The tokens fed and the tokens chosen are then [B, T] too
     pages: Any = None  # [B, N]: each row's pages, if the cache is a pool
-    seats: Any = None  # these two are as in a Span
-    window_pages: Any = None
+    window_pages: Any = None  # as in a Span
 
     def span(self, positions: jax.Array, capacity: int) -> Span:
         if self.ancestors is None:
-            span = Span.causal(positions, 1, capacity, self.pages)
-            return span._replace(seats=self.seats, window_pages=self.window_pages)
+            return Span.causal(positions, 1, capacity, self.pages)._replace(window_pages=self.window_pages)
         return tree_span(positions, self.ancestors, capacity, self.pages)
 
 

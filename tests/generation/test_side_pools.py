@@ -90,13 +90,19 @@ def test_a_row_of_nans_leaves_no_trace_in_its_seat():
 
 @slow
 @pytest.mark.parametrize("family", ["qwen3.5-27b", "gemma-3-1b"])
-def test_a_warm_engine_compiles_nothing(family):
+def test_each_row_samples_in_its_own_way_and_a_warm_engine_compiles_nothing(family):
     engine = Engine(model_of(family), engine="xla", cache_tokens=400, **SIZES)
     engine.warm_up()
+    settings = [
+        {"max_tokens": count, "temperature": seed, "seed": seed, "presence_penalty": seed % 2}
+        for seed, count in enumerate([5, 40, 9, 30, 20])
+    ]
     with compilations() as compiled:
-        completions = [engine.submit(TEXT[:70], max_tokens=9).result() for _ in range(2)]
-    assert not compiled and completions[1].statistics.reused_tokens == 64
-    assert_greedy(engine.model, TEXT[:70], completions[1].tokens)
+        alone = [engine.submit(TEXT[:70], **options).result() for options in settings]
+        together = [engine.submit(TEXT[:70], **options) for options in settings]
+        assert [request.result() for request in together] == alone
+    assert not compiled and alone[1].statistics.reused_tokens == 64
+    assert_greedy(engine.model, TEXT[:70], alone[0].tokens)
 
 
 def test_a_chat_goes_on_from_its_last_prompt(tmp_path):

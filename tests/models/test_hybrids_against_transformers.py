@@ -104,6 +104,12 @@ def test_qwen_loads_without_its_vision_tower_and_its_predictor(model_type, text,
     assert_same_logits(theirs, tmp_path, [9])
 
 
+def test_what_sets_the_decay_stays_in_float32(tmp_path):
+    theirs = saved("nemotron", tmp_path).model.layers[0].mixer
+    ours = load(tmp_path, "bfloat16").layers[0].mixer
+    np.testing.assert_array_equal(ours.A_log[...], theirs.A_log.detach().numpy(), strict=True)
+
+
 def test_nemotron_reads_its_config_as_it_was_first_published(tmp_path):
     saved("nemotron", tmp_path)
     first = NEMOTRON | {"model_type": "nemotron_h"} | json.loads('{"time_step_limit": [0.0, Infinity]}')
