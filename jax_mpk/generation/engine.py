@@ -10,12 +10,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jax_mpk.models import Decoder
 from jax_mpk.models.memory import free_bytes
+from jax_mpk.models.rotary import LongScaling
 
 from .checks import positive
 from .pages import Pages
@@ -291,8 +292,7 @@ class Engine:
     def _take_arrivals(self) -> bool:
         while self._arrivals:
             request = self._arrivals[0]
-            limit = min(len(request.prompt) + request.max_tokens, self.context)
-            row = Row(list(request.prompt), limit, self._family(request.prompt))
+            row = self._row(request.prompt, min(len(request.prompt) + request.max_tokens, self.context))
             self._jobs[row] = _Job(request, row, self._totals.copy())
             self._scheduler.add(row)
             self._arrivals.popleft()
@@ -302,17 +302,23 @@ class Engine:
             job.request.announce()
         return bool(dropped)
 
-    def _family(self, prompt: Sequence[int]) -> int:
-        """Under dynamic rope, the keys of a long prompt depend on its length."""
-        kinds = set(self.model.config.layers) if isinstance(self.model, Decoder) else set()
-        scalings = [kind.rotary.dynamic for kind in kinds if kind.rotary and kind.rotary.dynamic]
-        return len(prompt) if any(len(prompt) > scaling.trained for scaling in scalings) else 0
+    def _row(self, prompt: Sequence[int], limit: int) -> Row:
+        """Under some rope scalings, a long text's keys depend on its length, which is then its family."""
+        kinds = self.model.config.layers if isinstance(self.model, Decoder) else ()
+        scaling = next((kind.rotary.dynamic for kind in kinds if kind.rotary and kind.rotary.dynamic), None)
+        if not isinstance(scaling, LongScaling):
+            return Row(list(prompt), limit, len(prompt) if scaling and len(prompt) > scaling.trained else 0)
+        # All its keys take other angles at once, so a text that outgrows the trained length is read again.
+        long = scaling.trained + 1
+        if len(prompt) < long < limit:
+            return Row(list(prompt), long, 0, sequel=(limit, long))
+        return Row(list(prompt), limit, long if len(prompt) >= long else 0)
 
     def _read(self, work: Read) -> None:
         job = self._jobs[work.row]
         self._runner.compile_prefill(work.size, work.row.stored)
         sent = time.perf_counter()
-        flags = self._runner.read(work, len(job.request.prompt))
+        flags = self._runner.read(work, cast(int, work.row.family) or len(job.request.prompt))
         self._land(MOST_IN_FLIGHT)
         is_finite = all(map(bool, flags))
         self._totals.prefill_seconds += self._seconds_since(sent)
@@ -354,7 +360,7 @@ class Engine:
     def _deliver(self, job: _Job, outcome: Outcome) -> None:
         request, row, was_running = job.request, job.row, not job.row.has_ended
         for at, token in enumerate(outcome.tokens):
-            if row.has_ended:
+            if row.has_ended or len(row.tokens) >= row.limit:
                 break
             if token == NO_TOKEN:
                 self._end(job, self._not_finite(len(row.tokens) - 1))

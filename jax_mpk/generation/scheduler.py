@@ -37,6 +37,9 @@ class Row:
     starts: Starts | None = None  # where there are side pools
     trail: Trail | None = None
     snapshots_due: list[int] = field(default_factory=list)  # the values of `stored` at which to take one
+    sequel: tuple[int, Hashable] | None = (
+        None  # a further limit, and the family in which it is read again for it
+    )
 
     @property
     def is_reading(self) -> bool:
@@ -143,6 +146,10 @@ class Scheduler:
         self._slide(row)
         if row.has_ended:
             self.end(row)
+        elif row.sequel and len(row.tokens) >= row.limit and not row.in_flight:
+            self._vacate(row)
+            (row.limit, row.family), row.sequel, row.starts = row.sequel, None, None
+            self.waiting.appendleft(row)
 
     def end(self, row: Row) -> None:
         """Its pages stay its own until the chunks that write them have been reported."""

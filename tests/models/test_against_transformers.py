@@ -212,6 +212,29 @@ def test_a_scaling_generates_beyond_the_trained_length(scaling, engine, tmp_path
         assert ours.tokens == tokens[0, len(prompt) :].tolist()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"engine": "xla"},
+        slow({"engine": "mpk"}),
+        slow({"engine": "xla", "speculate": "lookup", "guess_cost": 1}),
+    ],
+    ids=str,
+)
+def test_longrope_reads_a_text_again_once_it_outgrows_the_trained_length(options, tmp_path):
+    config = transformers.AutoConfig.for_model("phi3", **copy.deepcopy(PHI4_MINI))
+    theirs = randomised(transformers.AutoModelForCausalLM, config)
+    theirs.save_pretrained(tmp_path)
+    model, text = load(tmp_path), np.random.default_rng(0).integers(3, 90, 40).tolist()
+    for length in (20, 32, 33, 40):
+        ours = generate(model, text[:length], max_tokens=24, stop_tokens=(), **options)
+        expected = text[:length]
+        with torch.no_grad():
+            for _ in range(24):
+                expected.append(theirs(torch.tensor([expected])).logits[0, -1].argmax().item())
+        assert ours.tokens == expected[length:], length
+
+
 def test_dynamic_scaling_gives_the_logits_of_a_long_call(tmp_path):
     sizes = SIZES | {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
     theirs = randomised(
