@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from .sampling import MAX_LOGPROBS, Controls, choose, counted
-from .step import Layout, Weights, logits_of
+from .step import Layout, Weights, logits_of, split_pages
 
 # The columns of a chunk's table, before each row's pages. Those of its windowed layers may follow.
 SEAT, FRESH_TOKEN, POSITION, LAST_POSITION, PAGES = range(5)
@@ -28,8 +28,7 @@ def row_step(structure: Any, width: int) -> Callable[..., tuple[Any, ...]]:
         weights: Weights, state: tuple[Any, ...], counts: Any, table: jax.Array, controls: Controls
     ) -> tuple[tuple[Any, ...], jax.Array]:
         pool, tokens, positions = state
-        window_pages = table[:, PAGES + width :] if table.shape[1] > PAGES + width else None
-        layout = Layout(None, table[:, PAGES : PAGES + width], window_pages)
+        layout = Layout(None, *split_pages(table[:, PAGES:], width))
         logits, pool = logits_of(structure, weights, pool, tokens, positions, layout)
         own = None if counts is None else counts.at[table[:, SEAT]].get(mode="clip")
         chosen = choose(logits[:, 0], controls, positions, own)

@@ -21,7 +21,7 @@ from jax_mpk.models.rotary import LongScaling
 from .checks import positive
 from .pages import Pages
 from .prefill import chunk_overhead, chunk_size, chunk_sizes
-from .programs import Footprint, ModelShape, Variant, programs_for
+from .programs import ModelShape, Variant, programs_for
 from .request import Finish, Prompt, Request
 from .runner import Outcome, Pending, Runner
 from .sampling import NO_TOKEN, Features
@@ -111,14 +111,14 @@ class Engine:
         lengths = chunk_lengths(shapes[0].bytes_per_step([0]), speculation is not None)
         steps, spare = (lengths.guessing or lengths.plain)[-1], tree_size or 0
         most = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
-        footprint = shapes[0].footprint
-        if speculation:  # a draft model reads back further than any window, and shares the model's pages
-            footprint = Footprint(sum(shape.footprint.token_bytes for shape in shapes))
+        # A draft model may have to read back further than any window, so all its layers take the main pages.
+        footprint = shapes[0].footprint._replace(token_bytes=sum(one.footprint.token_bytes for one in shapes))
         window_pages = Windows.pages_needed(
             positive("page_size", page_size),
             footprint.window,
             self.max_batch,
-            MOST_IN_FLIGHT * steps,
+            # A tree may follow tokens that the last one left in the wrong slots.
+            MOST_IN_FLIGHT * max(lengths.plain[-1], steps * spare) + 2 * spare,
             chunk_sizes(model, checked_context(context, model.context), math.inf, most)[-1],
         )
         self._geometry, self.context = fit_pool(

@@ -24,7 +24,7 @@ from jax_mpk.models.recurrence import BLOCK
 
 from .lanes import NO_SEAT
 from .pages import BLANK
-from .step import Weights, full_precision, shapes_of
+from .step import Weights, full_precision, shapes_of, split_pages
 
 _GPU_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 _CPU_SIZES = (32, 128, 512)
@@ -183,7 +183,7 @@ class Prefill:
         size: int,
     ) -> tuple[Any, jax.Array]:
         """Consumes the pool. Gives the new one, and whether all that was stored is finite."""
-        start, count = place.start, place.length
+        start, count, pages = place.start, place.length, pages[: self._columns]
         chunk = np.full(_HEADER + self._columns + size, BLANK, np.int32)
         chunk[: _HEADER + len(pages)] = [*place, *pages]
         # Padding repeats the last token, since another might bring a NaN that the prompt does not have.
@@ -200,8 +200,8 @@ class Prefill:
     def _unpack(self, chunk: jax.Array, history: History) -> tuple[jax.Array, Span]:
         header, pages, tokens = jnp.split(chunk, [_HEADER, _HEADER + self._columns])
         start, length, prompt_length, seat = header[:, None]
-        span = Span.causal(start, len(tokens), self._width * self._page_size, pages[None, : self._width])
-        window_pages = pages[None, self._width :] if self._columns > self._width else None
+        pages, window_pages = split_pages(pages[None], self._width)
+        span = Span.causal(start, len(tokens), self._width * self._page_size, pages)
         own = Chunk(length[0], history, widest_fused_head())
         return tokens[None], span._replace(
             lengths=prompt_length, chunk=own, seats=seat, window_pages=window_pages

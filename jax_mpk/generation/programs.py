@@ -132,15 +132,15 @@ class Programs:
     ) -> None:
         self.shapes, self._geometry, self._engine = shapes, geometry, engine
         self.lengths, self._tree_size = lengths, tree_size
-        self._pools = [
-            shape.pool(geometry.pages, geometry.page_size, geometry.window_pages, geometry.states)
-            for shape in shapes
-        ]
+        self._pools, self.prefills = [], []
+        for shape, window_pages in zip(shapes, (geometry.window_pages, 0), strict=False):
+            self._pools.append(
+                pool := shape.pool(geometry.pages, geometry.page_size, window_pages, geometry.states)
+            )
+            self.prefills.append(
+                Prefill(shape.structure, shape.weights, pool, geometry.width, window_pages > 0)
+            )
         self.pool_bytes = size_in_bytes(self._pools) + geometry.seats * shapes[0].footprint.state_bytes
-        self.prefills = [
-            Prefill(shape.structure, shape.weights, pool, geometry.width, geometry.window_pages > 0)
-            for shape, pool in zip(shapes, self._pools, strict=True)
-        ]
         self.chunks: dict[Variant, dict[int, jax.stages.Compiled]] = {}  # by their number of steps
         self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
         self.guess_costs: dict[Variant, float] = {}
@@ -168,10 +168,10 @@ class Programs:
             donated: tuple[int, ...] = (1, 2)
         else:
             structures = [shape.structure for shape in self.shapes]
-            build, donated = speculation_function(structures, self._engine, self._tree_size), (1,)
+            build, donated = speculation_function(structures, self._engine, self._tree_size, width), (1,)
             text, table, scalar = (
                 jax.ShapeDtypeStruct(shape, jnp.int32)
-                for shape in [(width * self._geometry.page_size,), (1, width), ()]
+                for shape in [(width * self._geometry.page_size,), (1, self._geometry.columns), ()]
             )
             arguments = weights, self._pools, Progress(text, scalar, scalar, scalar), table, controls
         lowered = {

@@ -245,7 +245,7 @@ class Scheduler:
                 rows[0].is_guessing = guesses
                 for row, length, count in zip(rows, lengths, more, strict=True):
                     row.pages += self.pages.allocate(count)
-                    self._cover(row, length)
+                    self._cover(row, length + self._policy.spare_slots)
                     row.planned, row.in_flight, row.is_fresh = length, row.in_flight + 1, False
                 self._read_since_decoding = 0
                 return work

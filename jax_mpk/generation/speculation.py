@@ -24,7 +24,7 @@ from jax_mpk.models import Cache, Decoder
 from .checks import is_number
 from .drafting import ask, draft_function, look_up
 from .sampling import Controls
-from .step import Layout, Weights, on_engine, require_tree, step_function
+from .step import Layout, Weights, on_engine, require_tree, split_pages, step_function
 from .trees import MAX_TREE_SIZE, Tree, confirmed_path, depths_of, graft
 
 DEFAULT_TREE_SIZE = 8
@@ -96,7 +96,7 @@ class Progress(NamedTuple):
 
 
 def speculation_function(
-    structures: list[Any], engine: str, size: int
+    structures: list[Any], engine: str, size: int, width: int
 ) -> Callable[[int], Callable[..., Any]]:
     """For a number of steps, a chunk that takes a list of weights and a list of pools, one for each model.
 
@@ -110,9 +110,11 @@ def speculation_function(
         weights: list[Weights],
         pools: list[Cache],
         progress: Progress,
-        pages: Any,
+        table: jax.Array,
         controls: Controls,
     ) -> Any:
+        pages, window_pages = split_pages(table, width)
+
         def draft_step(pool: Cache, pair: jax.Array, position: jax.Array) -> Any:
             return draft(weights[1], pool, pair, position, controls, pages)
 
@@ -122,7 +124,7 @@ def speculation_function(
                 guesses, drafts[0] = ask(draft_step, drafts[0], progress.text, progress.length, size)
             else:
                 guesses = look_up(progress.text, progress.length, size)
-            pool, progress, new = verify(weights[0], pool, progress, controls, guesses, pages)
+            pool, progress, new = verify(weights[0], pool, progress, controls, guesses, pages, window_pages)
             return ([pool, *drafts], progress), new
 
         return jax.lax.scan(advance, (pools, progress), length=steps)
@@ -145,11 +147,12 @@ def verify_function(structure: Any) -> Callable[..., tuple[Cache, Progress, jax.
         controls: Controls,
         guesses: Tree,
         pages: Any = None,
+        window_pages: Any = None,
     ) -> tuple[Cache, Progress, jax.Array]:
         text, length, cached, _ = progress
         root = length - 1 - cached
         tree = graft(jax.lax.dynamic_slice_in_dim(text, cached, len(guesses.tokens)), root, guesses)
-        layout = Layout(tree.ancestors[None], pages)
+        layout = Layout(tree.ancestors[None], pages, window_pages)
         cache, (chosen,), _ = step(weights, cache, tree.tokens[None], cached[None], controls, layout)
         return cache, *_accept(progress, chosen, tree.ancestors, confirmed_path(tree, chosen, root))
 

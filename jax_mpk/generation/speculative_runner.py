@@ -131,8 +131,8 @@ class SpeculativeRunner(Runner):
             start += padded
 
     def _table_of(self, row: Row) -> np.ndarray:
-        table = np.full((1, self._geometry.width), BLANK, np.int32)
-        table[0, : len(row.pages)] = row.pages
+        table, pages = np.full((1, self._geometry.columns), BLANK, np.int32), self._pages_of(row)
+        table[0, : len(pages)] = pages
         return table
 
     def _progress_of(self, tokens: Sequence[int], limit: int) -> Progress:
@@ -159,7 +159,7 @@ class SpeculativeRunner(Runner):
     def _rehearse(self, variant: Variant) -> None:
         if not variant.guesses:
             return super()._rehearse(variant)
-        table = np.full((1, self._geometry.width), SINK, np.int32)
+        table = np.full((1, self._geometry.columns), SINK, np.int32)
         for steps in self._programs.chunks[variant]:
             self._guess(variant, steps, self._progress_of([0], 1), table, self._controls_for([], variant))
 

@@ -39,8 +39,15 @@ class Layout(NamedTuple):
 
     def span(self, positions: jax.Array, capacity: int) -> Span:
         if self.ancestors is None:
-            return Span.causal(positions, 1, capacity, self.pages)._replace(window_pages=self.window_pages)
-        return tree_span(positions, self.ancestors, capacity, self.pages)
+            span = Span.causal(positions, 1, capacity, self.pages)
+        else:
+            span = tree_span(positions, self.ancestors, capacity, self.pages)
+        return span._replace(window_pages=self.window_pages)
+
+
+def split_pages(table: jax.Array, width: int) -> tuple[jax.Array, jax.Array | None]:
+    """Each row's pages in the main pool, and those of its windowed layers if they follow."""
+    return table[:, :width], table[:, width:] if table.shape[1] > width else None
 
 
 Step = Callable[[Weights, Cache, jax.Array, jax.Array, Controls, Layout], State]

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from texts import HYBRIDS, small_model
 from tiny_checkpoints import CONFIG
 
 from jax_mpk.bench import ParityError, Workload, measure
@@ -44,6 +45,28 @@ def test_the_parity_check_tells_right_from_wrong(dtype, features):
             reference.judge(wrong, chosen)
     with pytest.raises(ParityError, match="Token 200 was chosen"):
         reference.judge(written, chosen.at[1].set(200))
+
+
+def test_the_parity_check_sees_each_part_of_a_recurrent_state():
+    model = small_model("nemotron-3-nano", "bfloat16", **HYBRIDS["nemotron-3-nano"])
+    workload = Workload("tiny", model, batch=2, position=30, page_size=16)
+    weights, cache, *inputs = arguments = workload.random_arguments()
+    assert shapes_of(arguments) == workload.abstract_arguments()
+    reference = Reference(jax.tree.structure(model).unflatten(weights), cache, *inputs)
+    (pair, state, nothing), chosen, _ = jax.jit(workload.step())(weights, cache, *inputs)
+
+    reference.judge([pair, state, nothing], chosen)
+    for part, name in (("inputs", "inputs of convolutions"), ("memory", "recurrent memories")):
+        with pytest.raises(ParityError, match=name):
+            reference.judge([pair, state._replace(**{part: getattr(cache[1], part)}), nothing], chosen)
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen3.5-35b-a3b", "lfm2-1.2b"])
+def test_a_recurrent_model_is_measured(family):
+    workload = Workload("tiny", small_model(family, "bfloat16", **HYBRIDS[family]), batch=2, steps=3)
+    for timing in measure(workload, bandwidth=1e9, repeats=1).timings.values():
+        assert timing.parity_error <= timing.parity_allowed < 0.05
 
 
 @pytest.mark.parametrize("engine", ["xla", pytest.param("mpk", marks=slow)])

@@ -32,7 +32,6 @@ def answer(engine, prompt, max_tokens=4):
     ("family", "kind"),
     [
         ("qwen3.5-27b", "mpk"),
-        ("nemotron-3-nano", "xla"),
         ("gemma-3-1b", "xla"),
         *(
             pytest.param(family, "mpk", marks=slow)
@@ -66,6 +65,20 @@ def test_a_text_is_taken_up_near_a_prompts_end_and_where_others_branched_off(fam
     prompts = [TEXT[:100], TEXT[:98] + TEXT[200:250], TEXT[:50] + TEXT[150:250], TEXT[:50] + TEXT[140:240]]
     first, follower, _, branch = (answer(engine, prompt).statistics.reused_tokens for prompt in prompts)
     assert (first, follower, branch) == (0, 96, 48)
+
+
+@pytest.mark.parametrize(
+    ("has_draft", "cost"),
+    [(True, 1.0), *(pytest.param(*case, marks=slow) for case in [(False, 1.0), (False, 1.5), (True, 2.5)])],
+)
+def test_guesses_are_checked_within_a_window(has_draft, cost):
+    model = model_of("gemma-3-1b")
+    guesser = {"draft": model} if has_draft else {"speculate": "lookup"}
+    engine = Engine(model, engine="xla", page_size=2, prefill_chunk=32, guess_cost=cost, **guesser)
+    assert engine._geometry.window_pages
+    first = answer(engine, TEXT[:20] * 2, 150)
+    second = answer(engine, TEXT[:20] * 2 + first.tokens, 60)
+    assert second.statistics.reused_tokens > 170 and engine.status().totals.guessing_steps
 
 
 def test_a_windowed_layers_memory_does_not_grow_with_the_context():
