@@ -25,6 +25,7 @@ from jax_mpk.compiler.passes.materialise import materialise
 from jax_mpk.compiler.passes.schedule import schedule
 from jax_mpk.compiler.passes.split import split
 from jax_mpk.compiler.passes.tile import Tiled, tile
+from jax_mpk.compiler.passes.trim import trim
 from jax_mpk.compiler.passes.verify import verify
 from jax_mpk.compiler.program import Output, Program
 from jax_mpk.compiler.slow_paths import find_slow_paths
@@ -83,7 +84,7 @@ def plan_jaxpr(jaxpr: Any, target: Target, platform: str | None = None, *, profi
         return declared[argument.position] == (result.declared.shape, result.declared.dtype)
 
     with compiling():
-        graph = import_jaxpr(jaxpr, platform or target.platform)
+        graph = trim(import_jaxpr(jaxpr, platform or target.platform))
         require_buffers(sum(isinstance(node, Input) for node in graph.order) + len(graph.computed) + profile)
         matched = match(graph, target, may_alias)
         tiled = tile(split(matched, target), target)

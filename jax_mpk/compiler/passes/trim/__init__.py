@@ -1,0 +1,101 @@
+"""Trim: drops the work on padding. A sum loses its known zeros, and a node the ranges that nothing reads.
+
+Libraries pad one token to a chunk, or ten rows to a tile, and slice the result. What is left of that is the
+work of the token or the rows alone.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from jax_mpk.compiler.ir.expr import Expr
+from jax_mpk.compiler.ir.graph import Graph, GraphBuilder, Map, Node, Reduce, Result, axes
+from jax_mpk.compiler.ir.index import Index, Var, sizes_of
+from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, substitute
+from jax_mpk.compiler.ir.updates import Box, box_of
+from jax_mpk.compiler.passes.trim.demand import Cutter, holds, whole
+from jax_mpk.compiler.passes.trim.support import Supports, is_identity
+
+
+class _Piece(NamedTuple):
+    """A box of a node, as an array of its own."""
+
+    box: Box
+    vars: tuple[Var, ...]
+    over: tuple[Var, ...]
+    body: Expr
+
+
+def trim(graph: Graph) -> Graph:
+    pieces = _cut(graph)
+    builder, rebuilt = GraphBuilder(graph.order), dict[Node, list[tuple[_Piece, Expr]]]()
+
+    def from_its_piece(access: Expr) -> Expr:
+        if access.attr not in rebuilt:
+            return access
+        piece, value = next(each for each in rebuilt[access.attr] if holds(each[0].box, box_of(access.indices)))
+        along = zip(piece.vars, access.indices, piece.box, strict=True)
+        return substitute(value, {var: index - lo for var, index, (lo, _) in along})
+
+    relink = Rewriter({}, from_its_piece)
+    for node, own in reversed(pieces.items()):
+        is_whole = own[0].box == whole(node.shape) and own[0].body is node.body
+        if not is_whole or not rebuilt.keys().isdisjoint(node.operands):
+            op, head = node.op if isinstance(node, Reduce) else "add", (node.dtype, node.source)
+            rebuilt[node] = [(p, builder.reduce(op, p.vars, p.over, relink(p.body), *head)) for p in own]
+    if not rebuilt:
+        return graph
+    results = (replace(r, value=relink(r.value)) if isinstance(r, Result) else r for r in graph.results)
+    return Graph(graph.constants, tuple(results))
+
+
+def _cut(graph: Graph) -> dict[Map | Reduce, list[_Piece]]:
+    """The pieces of each node that is still read, from the results back."""
+    supports, cutter = Supports(graph.order), Cutter()
+    wanted: defaultdict[Node, dict[Box, None]] = defaultdict(dict)
+
+    def want(expr: Expr) -> None:
+        for access in loads(expr):
+            wanted[access.attr][box_of(access.indices)] = None
+
+    for result in graph.computed:
+        want(result.value)
+    pieces = {}
+    for node in reversed(graph.order):
+        if isinstance(node, Map | Reduce) and node in wanted:
+            pieces[node] = [_piece(node, box, supports, cutter) for box in cutter.pieces(node, wanted[node])]
+            for piece in pieces[node]:
+                want(piece.body)
+    return pieces
+
+
+def _piece(node: Map | Reduce, box: Box, supports: Supports, cutter: Cutter) -> _Piece:
+    vars, body = axes(node.shape), node.body
+    over = node.over if isinstance(node, Reduce) else ()
+    if box != whole(node.shape):
+        vars, bindings = _narrowed(vars, box)
+        body = substitute(body, bindings)
+    if not supports.may_have(node) or (not over and body is node.body):
+        return _Piece(box, vars, over, body)
+    known = supports.within(body)
+    if isinstance(node, Reduce) and (found := known.get(body)) and is_identity(found.fill, node):
+        if found.ranges is None:
+            return _Piece(box, vars, (), found.fill)
+        terms = tuple(found.ranges.get(var, (0, var.hi)) for var in over)
+        kept, bindings = _narrowed(over, cutter.aligned(body, over, terms))
+        if 2 * math.prod(sizes_of(kept)) <= node.length:
+            over, body = kept, substitute(body, bindings)
+            known = supports.within(body)
+
+    def filled(part: Expr) -> Expr | None:
+        return known[part].fill if part.op == "load" and part in known and known[part].ranges is None else None
+
+    return _Piece(box, vars, over, Transform(filled)(body))
+
+
+def _narrowed(vars: Sequence[Var], box: Box) -> tuple[tuple[Var, ...], dict[Var, Index]]:
+    """Variables that run over a box, and the old ones in their terms."""
+    new = tuple(Var(var.name, hi - lo + 1) for var, (lo, hi) in zip(vars, box, strict=True))
+    return new, {var: own.index + lo for var, own, (lo, _) in zip(vars, new, box, strict=True)}
