@@ -82,6 +82,9 @@ class Tuning:
     attention_tile_slots: int = 128
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
+    # Recurrences.
+    state_rate: int = 25  # through a task's sums, and back to memory
+
     # Light work.
     task_terms: int = 2048  # the least for one task: a vector for each thread
     repeated_terms: int = 1 << 16  # that a task may reduce though others do too, or stand idle

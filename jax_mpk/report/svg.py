@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 COLOURS = {
     "product": "#4c78a8",
     "attention": "#e45756",
+    "recurrence": "#eeca3b",
     "light": "#54a24b",
     "write": "#f58518",
     "fence": "#b279a2",

@@ -1,21 +1,42 @@
 """What a matcher works with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jax_mpk.compiler.algebra.conditions import Precision
 from jax_mpk.compiler.algebra.contraction import Contraction, Factorizer
+from jax_mpk.compiler.algebra.states import States
+from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.graph import Node, Reduce
+from jax_mpk.compiler.ir.graph import Input, Node, Reduce, Result, nodes_read
 from jax_mpk.compiler.target import Target
 
 
 class Matching:
-    def __init__(self, editor: Editor, roots: Sequence[Node], target: Target) -> None:
-        self.editor, self.roots, self.target = editor, roots, target
-        self.factorizer = Factorizer(editor, Precision(editor, roots))
+    def __init__(
+        self,
+        editor: Editor,
+        results: Sequence[Result],
+        may_alias: Callable[[Input, Result], bool],
+        target: Target,
+    ) -> None:
+        self.editor, self.results, self.target = editor, results, target
+        self.states = States(editor, may_alias)
+        # The results that operations store themselves, by position, and those operations.
+        self.updated: dict[int, ResultBuffer] = {}
+        self.updaters: list[Node] = []
+        self.factorizer = Factorizer(editor, Precision(editor, self.roots))
         # Why a larger pattern that a reduction seemed to be part of did not take it.
         self.declined: dict[Node, str] = {}
         self._contractions: dict[Reduce, Contraction | None] = {}
+
+    @property
+    def roots(self) -> list[Node]:
+        written = (result.value for at, result in enumerate(self.results) if at not in self.updated)
+        return [*nodes_read(*written), *self.updaters]
+
+    def update_in_place(self, operation: Node, result: ResultBuffer) -> None:
+        self.updated[result.position] = result
+        self.updaters.append(operation)
 
     def nodes(self) -> list[Node]:
         return self.editor.order(self.roots)

@@ -77,6 +77,7 @@ class Dataflow:
 
     results: tuple[ResultBuffer, ...]
     writes: tuple[Write, ...]
+    updaters: tuple[Node, ...]  # the operations that store a result themselves
     notes: tuple[Note, ...]
 
     @cached_property
@@ -86,7 +87,7 @@ class Dataflow:
 
     @cached_property
     def order(self) -> tuple[Node, ...]:
-        return tuple(topological(self.roots))
+        return tuple(topological([*self.roots, *self.updaters]))
 
     @cached_property
     def position(self) -> Mapping[Node, int]:

@@ -75,10 +75,12 @@ class Editor(GraphBuilder):
                 found[operand].append(node)
         return found
 
-    def finish(self, results: Iterable[ResultBuffer], writes: Sequence[Write]) -> Dataflow:
+    def finish(
+        self, results: Iterable[ResultBuffer], writes: Sequence[Write], updaters: Sequence[Node]
+    ) -> Dataflow:
         new: dict[Node, Node] = {}
         relink = Rewriter({}, lambda old: load(new[old.attr], old.indices) if old.attr in new else old)
-        for old in self.order(roots_of(writes)):
+        for old in self.order([*roots_of(writes), *updaters]):
             node = self._redefined.get(old, old)
             if any(operand in new for operand in node.operands):
                 node = node.changed(relink)
@@ -86,7 +88,10 @@ class Editor(GraphBuilder):
                 node = replace(node, **self._fields[old])
             if node is not old:
                 new[old] = node
-        return Dataflow(tuple(results), tuple(write.rewritten(relink) for write in writes), tuple(self.notes))
+        relinked = tuple(write.rewritten(relink) for write in writes)
+        return Dataflow(
+            tuple(results), relinked, tuple(new.get(old, old) for old in updaters), tuple(self.notes)
+        )
 
 
 def levels_of(body: Expr | None) -> int:

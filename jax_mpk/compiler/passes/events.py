@@ -60,7 +60,7 @@ def hazards(stages: Sequence[Stage]) -> tuple[set[Stage], set[Stage]]:
     for stage in stages:
         for read in stage.reads:
             reads[read.buffer].append((stage, read))
-        for write in stage.writes:
+        for write in () if stage.call else stage.writes:  # an operation alone reads what it overwrites
             if isinstance(write.buffer, ResultBuffer) and write.buffer.alias:
                 writes[write.buffer.alias].append((stage, write))
     readers, writers = set(), set()

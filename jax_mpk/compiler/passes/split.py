@@ -12,7 +12,7 @@ def split(flow: Dataflow, target: Target) -> Dataflow:
     editor = Editor(flow.order, flow.notes)
     for anchor, workers in share_workers(flow, find_anchors(flow), target):
         anchor.operation.split(anchor, workers, target, flow, editor)
-    return _with_turns(editor.finish(flow.results, flow.writes))
+    return _with_turns(editor.finish(flow.results, flow.writes, flow.updaters))
 
 
 def _with_turns(flow: Dataflow) -> Dataflow:
@@ -24,4 +24,4 @@ def _with_turns(flow: Dataflow) -> Dataflow:
     for node, pin in hopeful.items():
         if node not in outputs:
             editor.pin(node, replace(pin, when="in turn"))
-    return editor.finish(flow.results, flow.writes)
+    return editor.finish(flow.results, flow.writes, flow.updaters)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from jax_mpk.compiler import ops
 from jax_mpk.compiler.algebra.matching import Matching
-from jax_mpk.compiler.ir.dataflow import Dataflow, Write, is_heavy, roots_of
+from jax_mpk.compiler.ir.dataflow import Dataflow, is_heavy, roots_of
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.graph import Graph, Input, Result, nodes_read
+from jax_mpk.compiler.ir.graph import Graph, Input, Node, Result
 from jax_mpk.compiler.passes.match.reductions import split_long_reduction, unroll_short_reduction
 from jax_mpk.compiler.passes.match.scatters import search_patched_rows
 from jax_mpk.compiler.passes.match.writes import WritePlanner
@@ -16,7 +16,7 @@ from jax_mpk.compiler.target import Target
 
 def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], bool]) -> Dataflow:
     editor = Editor(graph.order)
-    matching = Matching(editor, nodes_read(*(result.value for result in graph.computed)), target)
+    matching = Matching(editor, graph.computed, may_alias, target)
     for matcher in ops.matchers():
         matcher.normalise(matching)
     for matcher in ops.matchers():
@@ -25,17 +25,17 @@ def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], boo
         split_long_reduction(editor, node, target)
     for node in matching.reductions():
         unroll_short_reduction(editor, node)
-    results, writes = WritePlanner(editor, may_alias).plan(graph.computed)
+    results, writes = WritePlanner(editor, matching.states).plan(graph.computed, matching.updated)
     for node in filter(is_heavy, matching.nodes()):
         search_patched_rows(editor, node)
-    _round_shared_nodes(editor, writes)
-    return editor.finish(results, writes)
+    _round_shared_nodes(editor, [*roots_of(writes), *matching.updaters])
+    return editor.finish(results, writes, matching.updaters)
 
 
-def _round_shared_nodes(editor: Editor, writes: list[Write]) -> None:
+def _round_shared_nodes(editor: Editor, roots: list[Node]) -> None:
     """Two readers may each recompute a narrow node, or load it, and must get the same value."""
-    roots = dict.fromkeys(roots_of(writes))
+    is_root = dict.fromkeys(roots)
     for node, readers in editor.consumers(editor.order(roots)).items():
-        is_shared = len(readers) + (node in roots) > 1 and not isinstance(node, Input)
+        is_shared = len(readers) + (node in is_root) > 1 and not isinstance(node, Input)
         if is_shared and editor.field(node, "dtype") in NARROW_FLOATS:
             editor.update(node, is_rounded=True)

@@ -1,9 +1,10 @@
 """Turns the step's results into writes, in place where a result is an argument with parts replaced."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jax_mpk.compiler.algebra.states import MIN_ALIASED_ELEMENTS, Course, States
 from jax_mpk.compiler.ir.bits import is_stored_bits, moved_bits
 from jax_mpk.compiler.ir.dataflow import ResultBuffer, Write, is_heavy
 from jax_mpk.compiler.ir.dtypes import BOOL, is_integer
@@ -17,8 +18,7 @@ from jax_mpk.compiler.ir.traversal import Memo
 from jax_mpk.compiler.ir.updates import Box, are_apart, box_of
 from jax_mpk.compiler.passes.match.scatters import by_rows
 
-MIN_ALIASED_ELEMENTS = 1024  # smaller state is simply written anew
-_NOTED_COPY_BYTES = 1 << 20
+_NOTED_COPY_BYTES = 1 << 20  # a smaller state may pass through the arena whole, to spare XLA's loop a copy
 _MAX_BRANCHES = 4096
 _MAX_OVERLAPPING_UPDATES = 64  # each write tests all the later ones that may cover it
 
@@ -31,37 +31,48 @@ class _Update(NamedTuple):
 
 
 class WritePlanner:
-    def __init__(self, editor: Editor, may_alias: Callable[[Input, Result], bool]) -> None:
-        self._editor, self._may_alias = editor, may_alias
+    def __init__(self, editor: Editor, states: States) -> None:
+        self._editor, self._states = editor, states
         self._bases_of = Memo(self._find_bases)
         self._inputs_under = Memo(self._find_inputs)
         self._candidates: set[Input] = set()  # for being updated in place
 
-    def plan(self, results: list[Result]) -> tuple[list[ResultBuffer], list[Write]]:
-        outputs: list[ResultBuffer] = []
+    def plan(
+        self, results: Sequence[Result], updated: Mapping[int, ResultBuffer]
+    ) -> tuple[list[ResultBuffer], list[Write]]:
+        """Operations store the results in `updated` themselves."""
+        outputs = dict(updated)
         writes: list[Write] = []
-        aliased: set[Node] = set()
-        self._candidates = {base for result in results for base in self._bases_of(result.value)}
-        for position, result in enumerate(results):
+        aliased: set[Node] = {output.alias for output in updated.values() if output.alias}
+        bases = {
+            at: self._bases(result, len(results)) for at, result in enumerate(results) if at not in updated
+        }
+        self._candidates = {base for own in bases.values() for base in own}
+        for position, result in ((at, results[at]) for at in bases):
             vars = axes(result.shape)
             output = ResultBuffer(position, result.shape, result.dtype, None)
             whole = Write(output, vars, indices_of(vars), result.value, TRUE, result.source)
             pieces = [whole] if whole.size else []
-            for base in self._bases_of(result.value):
-                if base in aliased or not self._may_alias(base, result):
-                    continue
+            for base in (base for base in bases[position] if base not in aliased):
                 shared = replace(output, alias=base)
                 changes = self._changes(replace(whole, result=shared), base)
                 if changes is not None:
                     output, pieces = shared, changes
                     aliased.add(base)
                     break
-                if base.size * base.dtype.itemsize >= _NOTED_COPY_BYTES:
+                if not _is_small(base):
                     self._editor.note(result.source, f"an update of {base.source} copies all of it")
-            outputs.append(output)
+            outputs[position] = output
             writes += pieces
         writes = list(map(self._bit_for_bit, writes))
-        return outputs, [self._detached(write, aliased) if write.result.alias else write for write in writes]
+        writes = [self._detached(write, aliased) if write.result.alias else write for write in writes]
+        return [outputs[position] for position in range(len(results))], writes
+
+    def _bases(self, result: Result, results: int) -> list[Input]:
+        """The arguments whose memory it might take. A step's state is never its only result."""
+        moved = [base for base in self._bases_of(result.value) if self._states.may_alias(base, result)]
+        courses = self._states.replaced_by(result).items() if results > 1 and not moved else ()
+        return moved or [base for base, course in courses if course is Course.DECAYED and _is_small(base)]
 
     def _bit_for_bit(self, write: Write) -> Write:
         bits = moved_bits(self._editor, write.value, write.result.dtype)
@@ -87,7 +98,10 @@ class WritePlanner:
         for _ in range(_MAX_BRANCHES):
             if not pending:
                 rereads = sum(write.size for write in changes if base in self._inputs_of(*write.exprs))
-                return changes if keeps_any and 2 * rereads <= base.size else None
+                if keeps_any and 2 * rereads <= base.size:
+                    return changes
+                is_state = not keeps_any and any(base not in self._bases_of(write.value) for write in changes)
+                return [whole] if is_state and _is_small(base) else None
             write, later = pending.pop()
             value, is_change = write.value, base not in self._bases_of(write.value)
             if write.guard is FALSE or value.op == "undefined" or (later and later[-1].condition is TRUE):
@@ -141,6 +155,10 @@ class WritePlanner:
             return copy
 
         return write.rewritten(Transform(through_the_arena))
+
+
+def _is_small(base: Input) -> bool:
+    return base.size * base.dtype.itemsize < _NOTED_COPY_BYTES
 
 
 def _is_same_element(a: Sequence[Index], b: Sequence[Index], shape: Sequence[int]) -> bool:

@@ -53,6 +53,9 @@ def materialise(tiled: Tiled, target: Target) -> Tasks:
         if not copied:
             level = 1 + max((flow.level[node] for node in nodes_read(*write.exprs)), default=0)
             add(partial(write_stage, tiled, homes, target, write, level))
+    updaters = set(flow.updaters)
+    for output, updating in tiled.grids.items():
+        request(output if updating.anchor.operation in updaters else None)
     while pending:
         node = flow.order[-heapq.heappop(pending)]
         if grid := tiled.grids.get(node):

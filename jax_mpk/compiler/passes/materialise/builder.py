@@ -130,7 +130,12 @@ class TaskBuilder:
         self._prologue.append(Phase((rank,), ordered, (rank.index,), key, self._source, step, over=over))
 
     def add_epilogue(
-        self, anchor: Anchor, vars: tuple[Var, ...], bindings: Bindings, read_sums: LoadRule, owned: Expr
+        self,
+        anchor: Anchor,
+        vars: tuple[Var, ...],
+        bindings: Bindings,
+        read_sums: LoadRule,
+        owned: Expr = TRUE,
     ) -> None:
         """`read_sums` turns each load of the operation into one of the locals that its primitive fills."""
         move = Rewriter(bindings, read_sums)
@@ -141,8 +146,15 @@ class TaskBuilder:
         for buffer, at, stored in self._homes.destinations(anchor.output, indices, value):
             self._epilogue.append(Phase(vars, buffer, at, stored, anchor.output.source, 0, owned))
 
-    def prefetch(self, expr: Expr) -> Expr:
-        """Moves the loads from memory to the task's start, where they all wait at the same time."""
+    def assign_last(self, vars: Sequence[Var], buffer: Buffer, indices: Sequence[Index], value: Expr) -> None:
+        """Adds a phase to the end of the epilogue, where it delays no hand-off."""
+        self._epilogue.append(Phase(tuple(vars), buffer, tuple(indices), value, self._source))
+
+    def prefetch(self, expr: Expr, fewer_than: float = math.inf) -> Expr:
+        """Moves the loads from memory to the task's start, where they all wait at the same time.
+
+        A part with `fewer_than` values or more, such as an outer product, is made from smaller tables.
+        """
         late: set[Expr] = set()
         for part in walk(expr):
             if isinstance(part.attr, Local) or part.op == "symbol" or not late.isdisjoint(part.operands):
@@ -152,7 +164,8 @@ class TaskBuilder:
             if not part.reads:
                 return part
             if part not in late and self._too_long.isdisjoint(part.vars):
-                return self.tabulate(part)
+                is_spread = part.args and fewer_than < math.inf and self._table(part).size >= fewer_than
+                return None if is_spread else self.tabulate(part)
             table = self._searched_table(part)
             return table and load(table.attr, [transform.index(index) for index in table.indices])
 
@@ -267,15 +280,9 @@ class TaskBuilder:
             body = Rewriter(bindings, self._on_load)(node.body)
             if table.size >= _MIN_SHARING_ROWS:
                 body = self._share_among_rows(body, table.vars, over)
-            step, warps = (
-                self._step_after(body),
-                max(1, team_size(table.size, over.size, target.threads) // WARP),
+            self._tables[table.expr] = self.reduction(
+                node.op, dtype, table.vars, over, body, node.source, node
             )
-            local = self.local(f"{node.op}{len(self._tables)}", sizes_of(table.vars), dtype, warps, node.op)
-            self._steps[local], self._tables[table.expr], self._reductions[local] = step, local, node
-            body = self.prefetch(body) if step else body
-            phase = Phase(table.vars, local, indices_of(table.vars), body, node.source, step, over=over)
-            self._prologue.append(phase)
         return load(self._tables[table.expr], table.indices)
 
     def _reduce_by_keys(self, node: Reduce, table: _Table, own: Pass, is_repeated: bool) -> Expr:
@@ -284,13 +291,34 @@ class TaskBuilder:
             raise DoesNotFit(node)
         inline, dtype = Rewriter({}, self._on_load), compute_type(node.dtype)
         value, guard, indices = inline(own.value), inline(own.guard), tuple(map(inline.index, own.indices))
-        name, parts = f"{node.op}{len(self._tables)}", parts_of(node.op, dtype, self.target)
+        name, parts = self._numbered(node.op), parts_of(node.op, dtype, self.target)
         local = self.local(name, sizes_of(table.vars), dtype, parts, node.op)
         phase = Phase(own.vars, local, indices, value, node.source, 0, guard, is_keyed=True)
         step = self._step_after(*phase.exprs)
         self._steps[local], self._tables[table.expr], self._reductions[local] = step, local, node
         self._prologue.append(dataclasses.replace(phase, step=step))
         return load(local, table.indices)
+
+    def reduction(
+        self,
+        op: str,
+        dtype: DType,
+        vars: tuple[Var, ...],
+        over: Var,
+        body: Expr,
+        source: str,
+        node: Node | None = None,
+    ) -> Local:
+        """Adds a phase to the prologue that combines an inlined `body`. Only a `node` can be evicted."""
+        step, rows = self._step_after(body), math.prod(sizes_of(vars))
+        warps = max(1, team_size(rows, over.size, self.target.threads) // WARP)
+        local = self.local(self._numbered(op), sizes_of(vars), dtype, warps, op)
+        self._steps[local] = step
+        if node:
+            self._reductions[local] = node
+            body = self.prefetch(body) if step else body
+        self._prologue.append(Phase(vars, local, indices_of(vars), body, source, step, over=over))
+        return local
 
     def _share_among_rows(self, body: Expr, rows: Sequence[Var], over: Var) -> Expr:
         """Computes once the work that is the same for every row of a reduction, as for a histogram's bins."""
@@ -303,6 +331,9 @@ class TaskBuilder:
             return None
 
         return Transform(rule)(body)
+
+    def _numbered(self, name: str) -> str:
+        return f"{name}{sum(local.name.startswith(name) for local in self._steps)}"
 
     def _step_after(self, *exprs: Expr) -> int:
         return max((self._steps[a.attr] + 1 for a in loads(*exprs) if isinstance(a.attr, Local)), default=0)

@@ -35,7 +35,9 @@ def trim(graph: Graph) -> Graph:
     def from_its_piece(access: Expr) -> Expr:
         if access.attr not in rebuilt:
             return access
-        piece, value = next(each for each in rebuilt[access.attr] if holds(each[0].box, box_of(access.indices)))
+        piece, value = next(
+            each for each in rebuilt[access.attr] if holds(each[0].box, box_of(access.indices))
+        )
         along = zip(piece.vars, access.indices, piece.box, strict=True)
         return substitute(value, {var: index - lo for var, index, (lo, _) in along})
 
@@ -90,7 +92,9 @@ def _piece(node: Map | Reduce, box: Box, supports: Supports, cutter: Cutter) -> 
             known = supports.within(body)
 
     def filled(part: Expr) -> Expr | None:
-        return known[part].fill if part.op == "load" and part in known and known[part].ranges is None else None
+        return (
+            known[part].fill if part.op == "load" and part in known and known[part].ranges is None else None
+        )
 
     return _Piece(box, vars, over, Transform(filled)(body))
 

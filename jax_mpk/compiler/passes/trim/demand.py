@@ -47,7 +47,9 @@ class Cutter:
     def aligned(self, body: Expr, vars: Sequence[Var], box: Box) -> Box:
         along = self._along_memory(body)
         return tuple(
-            (lo - lo % _ALIGNMENT, min(round_up(hi + 1, _ALIGNMENT) - 1, var.hi)) if var in along else (lo, hi)
+            (lo - lo % _ALIGNMENT, min(round_up(hi + 1, _ALIGNMENT) - 1, var.hi))
+            if var in along
+            else (lo, hi)
             for var, (lo, hi) in zip(vars, box, strict=True)
         )
 
@@ -59,7 +61,10 @@ class Cutter:
             if isinstance(node, Input) and node.size >= MIN_STREAMED_ELEMENTS:
                 found.update(_with_short_strides([i for i in access.indices if i.terms][-1:]))
             elif isinstance(node, Map) and node.size >= MIN_STREAMED_ELEMENTS:
-                inner, along = self._along_memory(node.body), zip(axes(node.shape), access.indices, strict=True)
+                inner, along = (
+                    self._along_memory(node.body),
+                    zip(axes(node.shape), access.indices, strict=True),
+                )
                 found.update(_with_short_strides([index for var, index in along if var in inner]))
         return frozenset(found)
 

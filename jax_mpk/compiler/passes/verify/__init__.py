@@ -146,7 +146,7 @@ def _check_reads(schedule: Schedule, writers: Mapping[Mailbox, tuple[Stage, Acce
 
 
 def _check_overwrites(schedule: Schedule, position: Mapping[Stage, int], target: Target) -> None:
-    """Polling orders nothing but the polled word, so only a fence can protect an old value."""
+    """Polling orders nothing but the polled word, so only a fence guards an old value from other tasks."""
     reads: defaultdict[DeviceBuffer, list[tuple[Stage, Access]]] = defaultdict(list)
     for stage in schedule.stages:
         for read in stage.reads:
@@ -162,6 +162,19 @@ def _check_overwrites(schedule: Schedule, position: Mapping[Stage, int], target:
             if isinstance(write.buffer, ResultBuffer) and (old := write.buffer.alias) and old in reads:
                 if old not in boxes:
                     boxes[old] = hulls([read for _, read in reads[old]])
-                for reader, _ in (reads[old][at] for at in meeting(write, boxes[old])[-1:]):
+                met = [reads[old][at] for at in meeting(write, boxes[old])]
+                others = [reader for reader, read in met if not _owns(writer, write, reader, read)]
+                for reader in others[-1:]:
                     fault = "may overwrite what the {} has yet to read"
                     _require(position[reader] < fenced_at, writer, fault, reader.label)
+
+
+def _owns(writer: Stage, write: Access, reader: Stage, read: Access) -> bool:
+    """Whether each task's primitive reads only what that task itself overwrites, in its one epilogue."""
+    if reader is not writer or not writer.call or writer.call.epilogue_runs > 1:
+        return False
+    is_streamed = any((raw.attr, raw.indices) == (read.buffer, read.indices) for raw in writer.call.exprs)
+    is_last = all(phase.buffer is not write.buffer for phase in writer.prologue)
+    itself = (np.arange(writer.tasks)[:, None] + (0, 1)).astype(np.uint32).tobytes()
+    regions = region(writer.task, read), region(writer.task, write)
+    return is_streamed and is_last and waits_for_all_writers(*regions, itself)
