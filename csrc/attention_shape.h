@@ -39,6 +39,21 @@ struct AttentionShape {
   }
 };
 
+constexpr int kSliceSize = 64;
+
+// Its keys may go on in a second array, whose query starts at a whole slice. A task visits every kParts-th
+// tile.
+template <class P>
+struct SlicedAttentionShape : AttentionShape<P> {
+  static constexpr int kRestSize = P::kRestSize, kRestAt = ceil_div(P::kKeySize, kSliceSize) * kSliceSize;
+  static constexpr bool kKeysAreValues = P::kKeysAreValues;
+
+  static MPK_INLINE TileRange tiles_of(int, int first, int end) {
+    constexpr int kTiles = AttentionShape<P>::kTiles;
+    return {clamp<0, kTiles>(first), P::kParts, clamp<0, kTiles>(end), false};
+  }
+};
+
 // The slots of a cache that this step replaces, and their new contents.
 template <class IsNew, class New>
 struct Patch {

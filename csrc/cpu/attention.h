@@ -14,41 +14,13 @@ struct Attention : S {
 
   template <class Routine, class Score, class WeightOf, class ShareOf, class KeyPatch, class ValuePatch>
   static void attend(Worker& w, Addresses addresses, int task, int member, TileRange mine,
-                     Local<typename S::Query> narrow_query, Score score, WeightOf weight_of, ShareOf share_of,
+                     Local<typename S::Query> query, Score score, WeightOf weight_of, ShareOf share_of,
                      KeyPatch key_patch, ValuePatch value_patch, Local<float> sums, Local<float>) {
-    const auto key_address = Routine::keys(w, addresses, task);
-    const auto value_address = Routine::values(w, addresses, task);
-    narrow_query.data += member * S::kRows * S::kQueryPitch, sums.data += member * kPartSize;
-    float query[S::kRows][S::kKeySize];
-    memset(sums.data, 0, kPartSize * sizeof(float));
-    for (int m = 0; m < S::kRows; ++m) {
-      for (int k = 0; k < S::kKeySize; ++k) query[m][k] = widen(narrow_query.data[m * S::kQueryPitch + k]);
-      sums.data[m * S::kPitch + S::kTop] = minus_infinity();
-    }
-    for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
-      const int end = op_min((tile + 1) * S::kTileSlots, S::kSlots);
-      for (int slot = tile * S::kTileSlots; slot < end; ++slot) {
-        typename Keys::Floats key[S::kKeySize / Keys::kLanes];
-        typename Values::Floats value[S::kValueSize / Values::kLanes];
-        read<typename S::Key>(w, key, member, slot, key_address, key_patch,
-                              [](auto raw) { return Routine::decode_key(raw, 0); });
-        read<typename S::Value>(w, value, member, slot, value_address, value_patch,
-                                [](auto raw) { return Routine::decode_value(raw, 0); });
-        for (int m = 0; m < S::kRows; ++m) {
-          typename Keys::Floats products = {};
-          for (int k = 0; k < S::kKeySize; k += Keys::kLanes)
-            products += key[k / Keys::kLanes] * Keys::of(query[m] + k);
-          float* row = sums.data + m * S::kPitch;
-          const float power = raise_top(row, score(m, slot, Keys::sum(products)));
-          const float weight = power * weight_of(m, slot);
-          row[S::kSum] += power * share_of(m, slot);
-          for (int v = 0; v < S::kValueSize; v += Values::kLanes) {
-            const auto total = Values::of(row + v) + value[v / Values::kLanes] * weight;
-            memcpy(row + v, &total, sizeof total);
-          }
-        }
-      }
-    }
+    query.data += member * S::kRows * S::kQueryPitch, sums.data += member * kPartSize;
+    const auto keys = Routine::keys(w, addresses, task);
+    const auto add_logits = logit_adder<Routine, S::kKeySize>(w, member, query.data, keys, key_patch);
+    sum_values<Routine>(w, addresses, task, member, mine, add_logits, score, weight_of, share_of, value_patch,
+                        sums);
   }
 
   // Helpers post their sums and leave; the leader adds them to its own. Says whether the task goes on.
@@ -74,6 +46,59 @@ struct Attention : S {
       }
     }
     return true;
+  }
+
+ protected:
+  // A function that adds one slot's products with kSize features of the query to each row's logit.
+  template <class Routine, int kSize, class Address, class PatchT>
+  static auto logit_adder(Worker& w, int member, const typename S::Query* narrow, Address address,
+                          PatchT patch) {
+    struct {
+      float rows[S::kRows][kSize];
+    } query;
+    for (int m = 0; m < S::kRows; ++m) {
+      for (int k = 0; k < kSize; ++k) query.rows[m][k] = widen(narrow[m * S::kQueryPitch + k]);
+    }
+    return [=, &w](int slot, float* logits) {
+      typename Keys::Floats key[kSize / Keys::kLanes];
+      read<typename S::Key>(w, key, member, slot, address, patch,
+                            [](auto raw) { return Routine::decode_key(raw, 0); });
+      for (int m = 0; m < S::kRows; ++m) {
+        typename Keys::Floats products = {};
+        for (int k = 0; k < kSize; k += Keys::kLanes)
+          products += key[k / Keys::kLanes] * Keys::of(query.rows[m] + k);
+        logits[m] += Keys::sum(products);
+      }
+    };
+  }
+
+  template <class Routine, class AddLogits, class Score, class WeightOf, class ShareOf, class ValuePatch>
+  static MPK_INLINE void sum_values(Worker& w, Addresses addresses, int task, int member, TileRange mine,
+                                    const AddLogits& add_logits, Score score, WeightOf weight_of,
+                                    ShareOf share_of, ValuePatch value_patch, Local<float> sums) {
+    const auto value_address = Routine::values(w, addresses, task);
+    memset(sums.data, 0, kPartSize * sizeof(float));
+    for (int m = 0; m < S::kRows; ++m) sums.data[m * S::kPitch + S::kTop] = minus_infinity();
+    for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
+      const int end = op_min((tile + 1) * S::kTileSlots, S::kSlots);
+      for (int slot = tile * S::kTileSlots; slot < end; ++slot) {
+        float logits[S::kRows] = {};
+        add_logits(slot, logits);
+        typename Values::Floats value[S::kValueSize / Values::kLanes];
+        read<typename S::Value>(w, value, member, slot, value_address, value_patch,
+                                [](auto raw) { return Routine::decode_value(raw, 0); });
+        for (int m = 0; m < S::kRows; ++m) {
+          float* row = sums.data + m * S::kPitch;
+          const float power = raise_top(row, score(m, slot, logits[m]));
+          const float weight = power * weight_of(m, slot);
+          row[S::kSum] += power * share_of(m, slot);
+          for (int v = 0; v < S::kValueSize; v += Values::kLanes) {
+            const auto total = Values::of(row + v) + value[v / Values::kLanes] * weight;
+            memcpy(row + v, &total, sizeof total);
+          }
+        }
+      }
+    }
   }
 
  private:
@@ -102,6 +127,33 @@ struct Attention : S {
     }
     for (int chunk = 0; chunk < kChunks; ++chunk)
       to[chunk] = Simd<T>::decoded(address(w, member, slot, chunk * kLanes), decode);
+  }
+};
+
+// One thread needs no slices.
+template <class S>
+struct SlicedAttention : Attention<S> {
+  using Whole = Attention<S>;
+
+  template <class Routine, class Score, class WeightOf, class ShareOf, class KeyPatch, class ValuePatch,
+            class RestPatch>
+  static void attend(Worker& w, Addresses addresses, int task, int, TileRange mine,
+                     Local<typename S::Query> query, Score score, WeightOf weight_of, ShareOf share_of,
+                     KeyPatch key_patch, ValuePatch value_patch, Local<float> sums, RestPatch rest_patch) {
+    const auto sum_by = [&](const auto& add_logits) {
+      Whole::template sum_values<Routine>(w, addresses, task, 0, mine, add_logits, score, weight_of, share_of,
+                                          value_patch, sums);
+    };
+    const auto keys = Routine::keys(w, addresses, task);
+    const auto first = Whole::template logit_adder<Routine, S::kKeySize>(w, 0, query.data, keys, key_patch);
+    if constexpr (S::kRestSize == 0) {
+      sum_by(first);
+    } else {
+      const auto rests = Routine::rests(w, addresses, task);
+      const auto rest = Whole::template logit_adder<Routine, S::kRestSize>(w, 0, query.data + S::kRestAt,
+                                                                           rests, rest_patch);
+      sum_by([&](int slot, float* logits) { first(slot, logits), rest(slot, logits); });
+    }
   }
 };
 

@@ -10,7 +10,8 @@ struct Recurrence : S {
   template <class Routine>
   static void hold(Worker& w, Addresses addresses, int task, Local<typename S::State> held) {
     const auto state = Routine::state(w, addresses, task);
-    for (int chunk = 0; chunk < S::kChunks; ++chunk) memcpy(S::place(held, chunk), state(w, chunk), kChunkBytes);
+    for (int chunk = 0; chunk < S::kChunks; ++chunk)
+      memcpy(S::place(held, chunk), state(w, chunk), kChunkBytes);
   }
 };
 

@@ -80,6 +80,10 @@ class Tuning:
     attention_members: int = 4  # groups of one task, at most
     attention_splits: int = 16  # the leader holds every other split's sums in registers
     attention_tile_slots: int = 128
+    sliced_rows: int = 16  # of one task, for heads that the warps share by slices
+    sliced_tile_time: int = 400  # for one of its tiles
+    sliced_solo_tiles: int = 12  # that one task takes sooner than a stage merges their parts
+    sliced_parts: int = 64  # at most; the merge then reads all of its terms at once
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
     # Recurrences.
@@ -134,7 +138,9 @@ class Target:
         if self.platform == "cpu":
             tuning = replace(tuning, warps=1, held_registers=0)
         elif self.arch < 90:  # ptxas needs more registers for the same code
-            tuning = replace(tuning, fetch_registers=36, held_registers=0, product_columns=96, warp_sums=36)
+            tuning = replace(
+                tuning, fetch_registers=36, held_registers=0, product_columns=96, warp_sums=36, sliced_rows=8
+            )
         elif self.arch >= 100:  # and more for each poll
             tuning = replace(tuning, fetch_registers=48)
         # With little shared memory, smaller tiles keep the ring deep.

@@ -4,6 +4,7 @@ import pytest
 from support.plans import plan_of, shared_program
 from support.tiers import slow, slow_but_for
 
+from benchmarks.architectures import ARCHITECTURES
 from jax_mpk import runtime
 from jax_mpk.bench import Workload
 from jax_mpk.compiler.pipeline import program_of
@@ -99,3 +100,14 @@ def test_a_sampled_step_builds():
 @pytest.mark.slow
 def test_a_profiled_step_builds():
     assert_builds_and_fits(shared_program(runtime.resolve_target("h100"), profile=True), "h100")
+
+
+@pytest.mark.parametrize("card", slow_but_for(ARCHES, ["h100"]))
+@pytest.mark.parametrize(
+    ("name", "layers", "batch"),
+    [("mamba2", 1, 1), ("deepseek-absorbed", 1, 1), slow("gemma4-e2b", 5, 1), slow("qwen3-next", 1, 3)],
+)
+def test_states_and_wide_heads_build_for_every_card(card, name, layers, batch):
+    model = ARCHITECTURES[name].replace(layers=layers, batch=batch, position=4000)
+    plan = plan_of(model.step, *model.abstract_arguments(), target=runtime.resolve_target(card))
+    assert_builds_and_fits(program_of(plan), card)

@@ -34,6 +34,10 @@ class Matching:
         written = (result.value for at, result in enumerate(self.results) if at not in self.updated)
         return [*nodes_read(*written), *self.updaters]
 
+    def refresh(self) -> None:
+        """After a rewrite has changed who reads what."""
+        self.factorizer.precision = Precision(self.editor, self.roots)
+
     def update_in_place(self, operation: Node, result: ResultBuffer) -> None:
         self.updated[result.position] = result
         self.updaters.append(operation)

@@ -1,6 +1,6 @@
 """A softmax-weighted sum over the slots of a streamed cache."""
 
-from jax_mpk.compiler.ops.attention.match import match
+from jax_mpk.compiler.ops.attention.match import match, normalise
 from jax_mpk.compiler.ops.base import Matcher
 
-MATCHER = Matcher(4, match)
+MATCHER = Matcher(4, match, normalise)

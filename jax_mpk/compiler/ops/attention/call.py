@@ -14,7 +14,8 @@ from jax_mpk.compiler.ir.expr import FALSE, Expr
 from jax_mpk.compiler.ir.graph import axes
 from jax_mpk.compiler.ir.index import Var, indices_of
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
-from jax_mpk.compiler.ops.attention.cost import AttentionTiling, busy_time
+from jax_mpk.compiler.ops.attention.cost import SLICE, AttentionTiling, Slicing, busy_time
+from jax_mpk.compiler.ops.attention.keys import KeyPart
 from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.target import Target
 
@@ -28,16 +29,17 @@ _NOTED_BYTES = 4 << 20
 @dataclass(frozen=True)
 class AttentionCall(Call):
     tiling: AttentionTiling
-    groups: int
+    slicing: Slicing | None
+    groups: int  # with the parts of a sliced one
+    slot_bytes: int
     tile_slots: int
     task: Var
     member: Var
     m: Var
     s: Var
-    k: Var
     v: Var
     query: Local
-    key: Stream
+    keys: tuple[KeyPart, ...]
     score: Expr
     weight: Expr
     weight_dtype: DType
@@ -46,32 +48,42 @@ class AttentionCall(Call):
     span: tuple[Expr, ...]  # for the loaders
     local_span: tuple[Expr, ...]  # the same, read so that every warp agrees even after a fault
     sums: Local
-    tops: Local
+    tops: Local | None
     exchange: Mailbox | None  # where a group's other splits leave their sums for its last
 
     @property
     def shape(self) -> str:
-        return f"{self.s.size}x{self.k.size}"
+        return f"{self.s.size}x{sum(part.k.size for part in self.keys)}"
+
+    @property
+    def key(self) -> Stream:
+        return self.keys[0].stream
+
+    @property
+    def parts(self) -> int:
+        return self.slicing.parts if self.slicing else 1
 
     @property
     def streams(self) -> Mapping[str, Sequence[Expr]]:
-        return {"keys": [self.key.raw], "values": [self.value.raw]}
+        return {"values": [self.value.raw], "keys": [part.stream.raw for part in self.keys]}
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return *self.key.exprs, self.score, self.weight, self.share, *self.value.exprs, *self.span
-
-    @property
-    def slot_bytes(self) -> int:
-        return self.k.size * self.key.dtype.itemsize + self.v.size * self.value.dtype.itemsize
+        keys = (expr for part in self.keys for expr in part.stream.exprs)
+        return *keys, self.score, self.weight, self.share, *self.value.exprs, *self.span
 
     @property
     def streamed_bytes(self) -> int:
-        return self.groups * self.s.size * self.slot_bytes
+        return self.groups // self.parts * self.s.size * self.slot_bytes
 
     @property
     def tile_bytes(self) -> int:
-        return self.tile_slots * self.slot_bytes
+        if not self.slicing:
+            return self.tile_slots * self.slot_bytes
+        keys, values, _ = self.slicing
+        return (
+            self.tile_slots * SLICE * max(keys * self.key.dtype.itemsize, values * self.value.dtype.itemsize)
+        )
 
     @property
     def mailboxes(self) -> tuple[Mailbox, ...]:
@@ -90,7 +102,11 @@ class AttentionCall(Call):
         return tuple(Access(mailbox, indices) for mailbox in self.mailboxes)
 
     def fields(self) -> Mapping[str, object]:
-        streams = {"key": self.key.patched, "value": self.value.patched, "tiles": self.span}
+        streams = {
+            "key": tuple(part.stream.patched for part in self.keys),
+            "value": self.value.patched,
+            "tiles": self.span,
+        }
         pointwise = {"score": self.score, "weight": self.weight, "share": self.share}
         return {
             "query": self.query,
@@ -102,14 +118,19 @@ class AttentionCall(Call):
 
     def work(self, stage: Stage, target: Target) -> Work:
         row_tiles = stage.tasks * self.member.size // (self.groups * self.tiling.splits)
-        held = sum(array.size * array.dtype.itemsize for array in {self.key.raw.attr, self.value.raw.attr})
+        arrays = {raw.attr for raws in self.streams.values() for raw in raws}
+        held = sum(array.size * array.dtype.itemsize for array in arrays)
         uses_mma = F32 not in (self.query.dtype, self.weight_dtype)
-        each = busy_time(ceil_div(self.s.size, self.tiling.splits) * self.slot_bytes, uses_mma, target.tuning)
+        slots = ceil_div(self.s.size, self.tiling.splits * self.parts)
+        each = busy_time(slots * self.slot_bytes, uses_mma, target.tuning)
         busy = ceil_div(stage.tasks, stage.workers) * self.member.size * each
         needed = min(self.streamed_bytes, held)
         # Rows that take their pages from one pool can be no fuller, together, than the pool.
         streamed = needed if self.key.address.reads else self.streamed_bytes
-        is_cached = self.s.size <= self.tiling.solo_tiles * self.tile_slots  # so L2 serves the other rows
+        # L2 serves the other rows of a short cache, and those that share a few tasks in step.
+        is_cached = self.s.size <= self.tiling.solo_tiles * self.tile_slots or bool(
+            self.slicing and stage.tasks <= stage.workers
+        )
         return Work(streamed * (1 if is_cached else row_tiles), needed, busy * streamed / self.streamed_bytes)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
@@ -118,8 +139,13 @@ class AttentionCall(Call):
             yield Note(stage.source, "attention cannot tell which slots its mask hides, so it reads them all")
 
     def emit(self, routine: RoutinePrinter) -> None:
+        first, rest = self.keys[0], self.keys[-1]
+        sliced = {}
+        if self.slicing:
+            sliced = {"RestSize": rest.k.size * (rest is not first), "Parts": self.parts}
+            sliced["KeysAreValues"] = not self.slicing.value_slices
         routine.primitive(
-            "Attention",
+            "SlicedAttention" if sliced else "Attention",
             types={
                 "KeyCode": self.key,
                 "ValueCode": self.value,
@@ -130,12 +156,13 @@ class AttentionCall(Call):
                 "Members": self.member.size,
                 "Rows": self.m.size,
                 "Slots": self.s.size,
-                "KeySize": self.k.size,
+                "KeySize": first.k.size,
                 "ValueSize": self.v.size,
                 "QueryPitch": self.query.shape[1],
                 "TileSlots": self.tile_slots,
                 "Splits": self.tiling.splits,
                 "SoloTiles": self.tiling.solo_tiles,
+                **sliced,
             },
         )
         routine.decoder("decode_key", self.key)
@@ -143,10 +170,11 @@ class AttentionCall(Call):
         opening = "return [=](Worker& w, int member) {"
         with routine.function("auto own_tiles") as out, out.block(opening, "};", [self.member], sealed=True):
             out.add(f"return {_tiles(out, self.span)};")
-        routine.addresses("keys", [self.key.raw], "int member, int s, int k", [self.member, self.s, self.k])
-        routine.addresses(
-            "values", [self.value.raw], "int member, int s, int v", [self.member, self.s, self.v]
-        )
+        streams = {"keys": (first.stream, first.k), "values": (self.value, self.v)}
+        for name, (stream, along) in (streams | ({"rests": (rest.stream, rest.k)} if sliced else {})).items():
+            routine.addresses(
+                name, [stream.raw], f"int member, int s, int {along.name}", [self.member, self.s, along]
+            )
         with routine.task() as out:
             routine.prologue(out, lambda step: step == 0)
             if self.exchange:
@@ -158,7 +186,7 @@ class AttentionCall(Call):
             with out.block(header, vars=[self.member]):
                 self._attend(out)
             with routine.naming_arrays_anew(out):
-                if self.exchange:
+                if self.exchange and self.tops:
                     sums, tops = map(out.arrays.name, (self.sums, self.tops))
                     exchange = out.arrays.name(self.exchange)
                     out.add(f"if (!Primitive::merge(w, task, mine, {sums}, {tops}, {exchange})) return;")
@@ -169,17 +197,23 @@ class AttentionCall(Call):
         out.closure("score", "int m, int s, float logit", [self.m, self.s], self.score)
         out.closure("weight", "int m, int s", [self.m, self.s], self.weight)
         out.closure("share", "int m, int s", [self.m, self.s], self.share)
-        patches = []
-        for name, stream, along in (("key", self.key, self.k), ("value", self.value, self.v)):
-            patches.append("NoPatch()" if stream.changed is FALSE else f"patch(is_new_{name}, new_{name})")
-            if stream.changed is not FALSE:
-                out.closure(f"is_new_{name}", "int s", [self.s], stream.changed)
-                out.closure(f"new_{name}", f"int s, int {along.name}", [self.s, along], stream.fresh)
-        query, sums, tops = map(out.arrays.name, (self.query, self.sums, self.tops))
+        key, *rest = (
+            self._patch(out, name, p.stream, p.k) for name, p in zip(("key", "rest"), self.keys, strict=False)
+        )
+        value = self._patch(out, "value", self.value, self.v)
+        query, sums = map(out.arrays.name, (self.query, self.sums))
+        last = out.arrays.name(self.tops) if self.tops else rest[0] if rest else "NoPatch()"
         out.add(
             f"Primitive::attend<Self>(w, addresses, task, member, {tiles}, {query}, score, weight, share,"
         )
-        out.add(f"                        {', '.join(patches)}, {sums}, {tops});")
+        out.add(f"                        {key}, {value}, {sums}, {last});")
+
+    def _patch(self, out: Printer, name: str, stream: Stream, along: Var) -> str:
+        if stream.changed is FALSE:
+            return "NoPatch()"
+        out.closure(f"is_new_{name}", "int s", [self.s], stream.changed)
+        out.closure(f"new_{name}", f"int s, int {along.name}", [self.s, along], stream.fresh)
+        return f"patch(is_new_{name}, new_{name})"
 
 
 def _tiles(out: Printer, span: Sequence[Expr]) -> str:

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from jax_mpk.compiler.integers import ceil_div
+from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.target import Target, Tuning
 
 if TYPE_CHECKING:
     from jax_mpk.compiler.ops.attention.node import Attention
 
-MAX_HEAD_SIZE = 256  # a warp holds a whole output row in registers
+WHOLE_HEAD_SIZE = 256  # up to which a warp holds a whole output row in registers
+SLICE = 64  # the features that a warp takes of a wider head
+MAX_VALUE_SIZE = 8 * SLICE
+MAX_KEY_SIZE = 10 * SLICE
+MMA_ROWS = 8
 WARP_SLOTS = 16
 
 
@@ -30,6 +34,17 @@ class AttentionTiling:
     solo_tiles: int  # a span up to this long is not split
 
 
+class Slicing(NamedTuple):
+    key_slices: int
+    value_slices: int  # none if the values are the keys' first features, and so share their tile
+    parts: int
+
+    def exchanged_bytes(self, rows: int, tile_slots: int, target: Target) -> int:
+        """Of each warp's logits, for two tiles."""
+        warps = min(self.key_slices, target.tuning.warps)
+        return 2 * warps * round_up(rows, MMA_ROWS) * tile_slots * F32.itemsize
+
+
 def slots_per_tile(slots: int, slot_bytes: int, tuning: Tuning) -> int:
     count = WARP_SLOTS
     while count < min(tuning.attention_tile_slots, slots) and 2 * count * slot_bytes <= tuning.tile_bytes:
@@ -39,7 +54,7 @@ def slots_per_tile(slots: int, slot_bytes: int, tuning: Tuning) -> int:
 
 def best_tiling(attention: Attention, workers: int, target: Target) -> AttentionTiling:
     tuning, groups, rows, slots = target.tuning, attention.g.size, attention.m.size, attention.tile_slots
-    most_rows = tuning.product_rows // (1 if attention.k.size + attention.v.size <= 128 else 2)
+    most_rows = tuning.product_rows // (1 if attention.keys[0].k.size + attention.v.size <= 128 else 2)
     row_bytes = (attention.v.size + 2) * F32.itemsize * tuning.warps
     row_tiles = ceil_div(rows, min(most_rows, target.local_bytes // 2 // row_bytes))
     # What the ring holds before the query arrives costs one SM less to finish than a hop to share it.

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
+from jax_mpk.compiler.algebra.absorption import absorb_projections
 from jax_mpk.compiler.algebra.conditions import is_tame
 from jax_mpk.compiler.algebra.contraction import (
     ONE,
@@ -31,14 +32,24 @@ from jax_mpk.compiler.algebra.contraction import (
 from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream
+from jax_mpk.compiler.integers import round_up
 from jax_mpk.compiler.ir.dtypes import BOOL, F16, F32, NARROW_FLOATS, DType
-from jax_mpk.compiler.ir.expr import Expr, all_of, apply, load, select, symbol
+from jax_mpk.compiler.ir.expr import FALSE, Expr, all_of, apply, load, select, symbol
 from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, Sorted, axes, nodes_read
 from jax_mpk.compiler.ir.index import Index, Var, constant, flatten
 from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, replace, substitute, walk
-from jax_mpk.compiler.ops.attention.cost import MAX_HEAD_SIZE, slots_per_tile
+from jax_mpk.compiler.ops.attention.cost import (
+    MAX_KEY_SIZE,
+    MAX_VALUE_SIZE,
+    SLICE,
+    WHOLE_HEAD_SIZE,
+    slots_per_tile,
+)
+from jax_mpk.compiler.ops.attention.keys import KeyPart
+from jax_mpk.compiler.ops.attention.logits import Logits, candidates, cut_concatenated_keys, pair_products
 from jax_mpk.compiler.ops.attention.node import Attention
+from jax_mpk.compiler.ops.attention.sliced import SlicedAttention, slots_per_sliced_tile
 from jax_mpk.compiler.ops.attention.softmax import (
     MINUS_INFINITY,
     ZERO,
@@ -96,20 +107,26 @@ class _Declined(Exception):
     """Completes "this softmax is not attention, because"."""
 
 
+def normalise(matching: Matching) -> None:
+    cut_concatenated_keys(matching)
+    absorb_projections(matching)
+    pair_products(matching)
+
+
 def match(matching: Matching) -> None:
-    contractions = {node: matching.contraction(node) for node in matching.reductions()}
-    matcher = _Matcher(matching)
-    for node, found in contractions.items():
-        if found and found.n.size > 1 and matching.editor.body(node) is None:
+    matcher, taken = _Matcher(matching), set[Node]()
+    for logits in candidates(matching):
+        if logits.node not in taken and (logits.terms or matching.editor.body(logits.node) is None):
             try:
-                matcher.match(node, found)
+                matcher.match(logits)
             except _Declined as reason:
-                matcher.explain(node, found, str(reason))
+                matcher.explain(logits, str(reason))
+            taken.update(logits.terms)
 
 
-def _require_streamable(stream: Stream, along: Var, name: str) -> None:
-    if along.size > MAX_HEAD_SIZE:
-        raise _Declined(f"its {name} have {along.size} features a head, and the limit is {MAX_HEAD_SIZE}")
+def _require_streamable(stream: Stream, along: Var, name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise _Declined(f"its {name} have {size} features a head, and the limit is {limit}")
     if along in stream.changed.vars:
         raise _Declined(f"the step replaces only some features of its {name}")
     if not stream.is_elementwise or isinstance(stream, LosslessStream):
@@ -122,16 +139,23 @@ class _Matcher:
     def __init__(self, matching: Matching):
         self._matching, self._editor, self._factorizer = matching, matching.editor, matching.factorizer
         self._precision, self._consumers = self._factorizer.precision, self._factorizer.precision.consumers
+        self._position = {node: at for at, node in enumerate(self._consumers)}
+        # Reductions that were made pointwise before any attention was matched.
+        self._rewritten = {n for n in self._consumers if isinstance(n, Reduce) and self._editor.body(n)}
 
-    def explain(self, logits: Reduce, found: Contraction, reason: str) -> None:
-        """Notes the reason, if `logits` go through a softmax into a weighted sum, as attention's do."""
+    def explain(self, candidate: Logits, reason: str) -> None:
+        """Notes the reason, if the logits go through a softmax into a weighted sum, as attention's do."""
+        logits, found = candidate.node, candidate.found
+        if found.k.size > MAX_KEY_SIZE and found.stream.changed is FALSE:
+            return  # as for an encoder's output, which two products read at full speed
         pending: list[tuple[Node, bool]] = [(logits, False)]
         seen, sums = set[Node](), list[Reduce]()
         while pending and len(seen) < _MAX_POINTWISE_NODES:
             node, is_past_exp = pending.pop()
             for reader in self._consumers.get(node, ()):
-                if isinstance(reader, Reduce):
-                    sums += [reader] * (is_past_exp and reader.op == "add" and reader.length >= found.n.size)
+                if isinstance(reader, Reduce) and reader not in self._rewritten:
+                    is_left = reader.op == "add" and self._editor.body(reader) is None
+                    sums += [reader] * (is_past_exp and is_left and reader.length >= found.n.size)
                 elif (
                     reader not in seen and reader.size >= logits.size and (body := self._editor.body(reader))
                 ):
@@ -140,17 +164,21 @@ class _Matcher:
         if len(sums) > 1 and any(node.body.op == "mul" for node in sums):
             text = f"this softmax is not attention, because {reason}: all of its cache is read"
             self._editor.note(logits.source, text)
-            self._matching.declined |= dict.fromkeys([logits, *sums], reason)
+            self._matching.declined |= dict.fromkeys([logits, *candidate.terms, *sums], reason)
 
-    def match(self, logits: Reduce, found: Contraction) -> None:
-        """Redefines the softmax reductions over `logits`, if it is the first half of attention."""
-        _require_streamable(found.stream, found.k, "keys")
+    def match(self, candidate: Logits) -> None:
+        """Redefines the softmax reductions over the logits, if they are the first half of attention."""
+        logits, found = candidate.node, candidate.found
+        keys = _key_parts(candidate)
+        for part in keys:
+            features = sum(round_up(each.k.size, SLICE) for each in keys) if candidate.rest else part.k.size
+            _require_streamable(part.stream, part.k, "keys", features, MAX_KEY_SIZE)
         if found.n in found.group_scale.vars or found.scaling == "rounded":
             raise _Declined("its keys are scaled or rounded one by one")
         derived, reductions = self._downstream(logits)
         if not any((body := self._editor.body(node)) and body.op == "exp" for node in derived):
             return
-        cut = {node: total for node in reductions if (total := self._cut_at_joins(node, derived))}
+        cut = {node: total for node in reductions if (total := self._cut_at_joins(node, derived - {logits}))}
         whole = {part: node for node, total in cut.items() for part in _pieces(node, total)}
         uses = []
         for node in (*(node for node in reductions if node not in cut), *whole):
@@ -161,7 +189,7 @@ class _Matcher:
                     raise
         softmaxes = self._share_out(uses, cut)
         for softmax in softmaxes:
-            attention = self._build(found, softmax)
+            attention = self._build(found, keys, softmax)
             for use in (softmax.weighted, *softmax.others):
                 self._redefine(use, attention)
         for node in cut:
@@ -170,7 +198,7 @@ class _Matcher:
             if use.term is None:
                 self._keep_wide(whole.get(use.node, use.node))
 
-    def _best_use(self, node: Reduce, derived: set[Node], logits: Reduce, found: Contraction) -> _Use:
+    def _best_use(self, node: Reduce, derived: set[Node], logits: Node, found: Contraction) -> _Use:
         """A large factor is the values if it can be, and otherwise a weight, such as a mask."""
         values = self._values_in(node, derived)
         try:
@@ -213,7 +241,7 @@ class _Matcher:
             for node in self._consumers.get(pending.pop(), ()):
                 if isinstance(node, Sorted):
                     raise _Declined("its scores are read by more than sums and maxima")
-                if not isinstance(node, Reduce):
+                if not isinstance(node, Reduce) or node in self._rewritten:
                     pending += [node] * (node not in derived)
                     derived.add(node)
                 elif self._editor.body(node) is None:
@@ -258,11 +286,13 @@ class _Matcher:
         factored = self._factorizer.factor(node.body, node.over) if node.op == "add" else None
         return factored if factored and derived.isdisjoint(nodes_read(*factored.stream.exprs)) else None
 
-    def _use(self, node: Reduce, factored: Factored | None, logits: Reduce, found: Contraction) -> _Use:
+    def _use(self, node: Reduce, factored: Factored | None, logits: Node, found: Contraction) -> _Use:
         over = set(node.over)
 
         def opened(expr: Expr) -> Expr:
-            return self._editor.inline(expr, lambda access: not access.vars.isdisjoint(over))
+            return self._editor.inline(
+                expr, lambda access: access.attr is not logits and not access.vars.isdisjoint(over)
+            )
 
         term = None
         if node.op == "max":
@@ -305,7 +335,7 @@ class _Matcher:
             value, scales = factored.stream.at(inverse.bindings), list(map(opened, factored.scales))
             if any(m in expr.vars for expr in value.exprs):
                 raise _Declined("rows that share their keys do not share their values")
-            _require_streamable(value, v, "values")
+            _require_streamable(value, v, "values", v.size, MAX_VALUE_SIZE)
             for scale in scales:
                 if scale.vars.isdisjoint(over) and (value.is_bounded or is_tame(self._editor, scale)):
                     after_the_sum.append(scale)
@@ -327,13 +357,14 @@ class _Matcher:
     def _is_independent(self, exprs: Iterable[Expr], logits: Node) -> bool:
         """Whether nothing that the expressions load is computed from `logits`, which would be a cycle."""
         pending, seen = list(nodes_read(*exprs)), set()
+        earliest = self._position[logits]
         while pending:
             node = pending.pop()
             if node is logits:
                 return False
-            if node not in seen and node.number > logits.number:
+            if node not in seen and self._position.get(node, earliest + 1) > earliest:
                 seen.add(node)
-                pending += node.operands
+                pending += self._editor.operands(node)
         return True
 
     def _share_out(self, uses: list[_Use], cut: dict[Reduce, Expr]) -> list[_Softmax]:
@@ -399,18 +430,22 @@ class _Matcher:
                     pending.append(place(body))
         return False
 
-    def _build(self, found: Contraction, softmax: _Softmax) -> Attention:
-        use, score = softmax.weighted, softmax.score
+    def _build(self, found: Contraction, keys: Sequence[KeyPart], softmax: _Softmax) -> Attention:
+        use, score, target = softmax.weighted, softmax.score, self._matching.target
         assert use.value is not None
-        g, m, k, s = found.g, found.m, found.k, Var("s", found.n.size)
-        key, query = found.stream.at({found.n: s.index}), [*found.others, found.group_scale]
-        query = [factor for factor in query if factor is not ONE]
-        slot_bytes = k.size * key.dtype.itemsize + use.v.size * use.value.dtype.itemsize
-        tuning = self._matching.target.tuning
-        tile_slots = slots_per_tile(s.size, slot_bytes, tuning)
+        g, m, s, tuning = found.g, found.m, Var("s", found.n.size), target.tuning
+        is_sliced = len(keys) > 1 or max(keys[0].k.size, use.v.size) > WHOLE_HEAD_SIZE
+        if is_sliced:
+            streams = [(keys[0].stream, [part.k for part in keys]), (use.value, [use.v])]
+            widths = (sum(round_up(k.size, SLICE) for k in ks) * each.dtype.itemsize for each, ks in streams)
+            tile_slots = slots_per_sliced_tile(s.size, max(widths), target)
+        else:
+            tile_slots = slots_per_tile(
+                s.size, keys[0].slot_bytes + use.v.size * use.value.dtype.itemsize, tuning
+            )
         weight = use.weight(score)
         fits = _fills_matrices(use.value, use.v) and (use.weight_dtype != F16 or _is_a_mask(weight))
-        return Attention(
+        return (SlicedAttention if is_sliced else Attention)(
             number=self._editor.next_number(),
             shape=(g.size, m.size, use.v.size + 2),
             dtype=F32,
@@ -418,11 +453,8 @@ class _Matcher:
             g=g,
             m=m,
             s=s,
-            k=k,
             v=use.v,
-            query=product_of(query),
-            query_dtype=multiplier_dtype(key, query) if _fills_matrices(key, k) else F32,
-            key=key,
+            keys=tuple(part._replace(stream=part.stream.at({found.n: s.index})) for part in keys),
             score=score,
             weight=weight,
             weight_dtype=use.weight_dtype if fits else F32,
@@ -446,6 +478,16 @@ class _Matcher:
         found = self._editor.reduce("or", axes(node.shape), node.over, condition, BOOL, node.source)
         self._editor.pin(found.attr, Pin("aside"))
         return found
+
+
+def _key_parts(logits: Logits) -> list[KeyPart]:
+    found = logits.found
+    query = [factor for factor in (*found.others, found.group_scale) if factor is not ONE]
+    first = KeyPart(found.k, product_of(query), multiplier_dtype(found.stream, query), found.stream)
+    parts = [first, logits.rest] if logits.rest else [first]
+    return [
+        part if _fills_matrices(part.stream, part.k) else part._replace(query_dtype=F32) for part in parts
+    ]
 
 
 def _is_a_mask(weight: Expr) -> bool:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Self, cast
 
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.integers import ceil_div
-from jax_mpk.compiler.ir.dtypes import DType
+from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Change
 from jax_mpk.compiler.ir.index import Var
-from jax_mpk.compiler.ops.attention.cost import AttentionTiling, best_tiling
+from jax_mpk.compiler.ops.attention.cost import AttentionTiling, Slicing, best_tiling
+from jax_mpk.compiler.ops.attention.keys import KeyPart
 from jax_mpk.compiler.ops.attention.task import build_task
 from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
 from jax_mpk.compiler.target import Target
@@ -32,11 +33,8 @@ class Attention(Operation):
     kind = "attention"
 
     s: Var
-    k: Var
     v: Var
-    query: Expr  # over g, m, k
-    query_dtype: DType  # float32 where tensor cores may not multiply
-    key: Stream  # over g, s, k
+    keys: tuple[KeyPart, ...]  # one, or two whose products add up
     score: Expr  # over g, m, s and the symbol `logit`, the product of query and key
     weight: Expr  # over g, m, s
     weight_dtype: DType  # likewise
@@ -48,13 +46,13 @@ class Attention(Operation):
     @property
     def bodies(self) -> tuple[Expr, ...]:
         pointwise = self.score, self.weight, self.share
-        return self.query, *self.key.exprs, *pointwise, *self.value.exprs, *self.span
+        keys = (expr for part in self.keys for expr in (part.query, *part.stream.exprs))
+        return *keys, *pointwise, *self.value.exprs, *self.span
 
     def changed(self, change: Change) -> Self:
         return replace(
             self,
-            query=change(self.query),
-            key=self.key.mapped(change),
+            keys=tuple(part.changed(change) for part in self.keys),
             score=change(self.score),
             weight=change(self.weight),
             share=change(self.share),
@@ -63,9 +61,21 @@ class Attention(Operation):
         )
 
     def fields(self) -> Mapping[str, Expr]:
-        pointwise = {"query": self.query, "score": self.score, "weight": self.weight, "share": self.share}
+        keys = {}
+        for prefix, part in zip(("", "rest of "), self.keys, strict=False):
+            keys |= {f"{prefix}query": part.query, f"{prefix}key": part.stream.patched}
+        pointwise = {"score": self.score, "weight": self.weight, "share": self.share}
         ends = {"first_tile": self.span[0], "end_tile": self.span[1]}
-        return pointwise | {"key": self.key.patched, "value": self.value.patched} | ends
+        return keys | pointwise | {"value": self.value.patched} | ends
+
+    @property
+    def query_dtype(self) -> DType:
+        declared = {part.query_dtype for part in self.keys}
+        return declared.pop() if len(declared) == 1 else F32
+
+    @property
+    def slicing(self) -> Slicing | None:
+        return None
 
     @property
     def tiles(self) -> int:
@@ -73,7 +83,7 @@ class Attention(Operation):
 
     @property
     def slot_bytes(self) -> int:
-        return self.k.size * self.key.dtype.itemsize + self.v.size * self.value.dtype.itemsize
+        return self.keys[0].slot_bytes + self.v.size * self.value.dtype.itemsize
 
     def streamed_bytes(self, anchor: Anchor) -> int:
         return self.g.size * self.s.size * self.slot_bytes

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream
-from jax_mpk.compiler.integers import ceil_div
+from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import BOOL, F32
-from jax_mpk.compiler.ir.expr import FALSE, Expr, load
+from jax_mpk.compiler.ir.expr import FALSE, Expr, const, load, select, within
 from jax_mpk.compiler.ir.index import ZERO, Index, Var, unflatten
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import Transform, substitute
 from jax_mpk.compiler.ir.tasks import Mailbox
 from jax_mpk.compiler.ops.attention.call import AttentionCall
-from jax_mpk.compiler.ops.attention.cost import AttentionTiling
+from jax_mpk.compiler.ops.attention.cost import SLICE, AttentionTiling
 from jax_mpk.compiler.ops.base import Anchor
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def build_task(
     member, apart = Var("member", tiling.members), attention.g.size // tiling.members
     first_group, row_tile, _ = unflatten(task.number.index, (apart, row_tiles, tiling.splits))
     group = member.index * apart + first_group  # neighbours are often one sequence's heads, and equally long
-    m, s, k, v = Var("m", tiling.rows), attention.s, attention.k, attention.v
+    m, s, v, slicing = Var("m", tiling.rows), attention.s, attention.v, attention.slicing
     first_row, owns_row = tile_start(row_tile, m, attention.m.size)
     bindings = {attention.g: group, attention.m: first_row + m.index}
     task.never_tabulate(s)
@@ -37,19 +37,29 @@ def build_task(
     def prepared(expr: Expr) -> Expr:
         return task.prefetch(task.inline(substitute(expr, bindings)))
 
-    pitch = k.size + CHUNK_BYTES // attention.query_dtype.itemsize
+    sizes = [round_up(part.k.size, SLICE if slicing else 1) for part in attention.keys]
+    pitch = sum(sizes) + CHUNK_BYTES // attention.query_dtype.itemsize
     row, rows = member.index * m.size + m.index, member.size * m.size
     query = task.local("query", (rows, pitch), attention.query_dtype)
-    sums = task.local("sums", (rows, v.size + 2), F32, warps)
-    tops = task.local("tops", (rows,), F32, warps)
+    if slicing:
+        exchanged = slicing.exchanged_bytes(rows, attention.tile_slots, task.target) // F32.itemsize
+        sums, tops = task.local("sums", (max(rows, ceil_div(exchanged, v.size + 2)), v.size + 2), F32), None
+    else:
+        sums = task.local("sums", (rows, v.size + 2), F32, warps)
+        tops = task.local("tops", (rows,), F32, warps)
     span = local_span = tuple(task.for_loaders(substitute(end, bindings)) for end in attention.span)
     if span[1].reads:
         held = task.local("span", (2, member.size), span[1].dtype)
         for side, end in enumerate(span):
             task.assign((member,), held, (ZERO + side, member.index), end)
         local_span = tuple(load(held, (ZERO + side, member.index)) for side in range(2))
-    task.assign((member, m, k), query, (row, k.index), task.inline(substitute(attention.query, bindings)))
-    key, value = (_patched(task, stream.at(bindings), s) for stream in (attention.key, attention.value))
+    for part, start, size in zip(attention.keys, (0, sizes[0]), sizes, strict=False):
+        k = Var("k", size)
+        own = task.inline(substitute(part.query, bindings | {part.k: k.index % part.k.size}))
+        padded = select(within(k.index, part.k.size), own, const(0, F32))
+        task.assign((member, m, k), query, (row, k.index + start), padded)
+    keys = tuple(part._replace(stream=_patched(task, part.stream.at(bindings), s)) for part in attention.keys)
+    value = _patched(task, attention.value.at(bindings), s)
     score, weight, share = map(prepared, (attention.score, attention.weight, attention.share))
 
     def read_sums(access: Expr) -> Expr:
@@ -59,16 +69,17 @@ def build_task(
     exchange = Mailbox(f"{attention}.splits", (tiling.tasks, *sums.shape), F32, F32, attention.source)
     return AttentionCall(
         tiling=tiling,
+        slicing=slicing,
         groups=attention.g.size,
+        slot_bytes=attention.slot_bytes,
         tile_slots=attention.tile_slots,
         task=task.number,
         member=member,
         m=m,
         s=s,
-        k=k,
         v=v,
         query=query,
-        key=key,
+        keys=keys,
         score=score,
         weight=weight,
         weight_dtype=attention.weight_dtype,

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
-from jax_mpk.compiler.algebra.conditions import Precision
 from jax_mpk.compiler.algebra.contraction import (
     ONE,
     Contraction,
@@ -43,7 +42,7 @@ _COMPUTED = "a matrix that is computed, not just converted and scaled, uses plai
 def normalise(matching: Matching) -> None:
     for node in matching.reductions():
         _join_scaled_groups(matching.editor, matching.factorizer, node)
-    matching.factorizer.precision = Precision(matching.editor, matching.roots)
+    matching.refresh()
 
 
 def match(matching: Matching) -> None:

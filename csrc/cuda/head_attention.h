@@ -1,0 +1,349 @@
+// Attention in which a warp has whole heads, with a running softmax.
+//
+// A warp takes 32 slots at a time. Scores are held transposed, slots by query rows, so that eight rows
+// fill a tensor-core tile: a lane has every eighth slot from `lane / 4`, for rows `lane % 4 * 2` and the
+// next.
+#pragma once
+
+#include "attention_shape.h"
+#include "cuda/codes.h"
+#include "cuda/ring.h"
+
+namespace mpk {
+
+// Before Hopper, the assembler needs more registers for the same code.
+constexpr int kRowRegisters = ptx::kIsHopperOrLater ? 64 : 32;
+
+template <class S>
+struct Attention : S {
+  using Keys = Tile<typename S::Key, S::kTileSlots, S::kKeySize>;
+  using Values = Tile<typename S::Value, S::kTileSlots, S::kValueSize>;
+  using Query = typename S::Query;
+  using Weight = typename S::Weight;
+  static constexpr int kSteps = S::kTileSlots > 16 ? 2 : 1, kWarpSlots = 16 * kSteps;
+  static constexpr int kTileWarps = S::kTileSlots / kWarpSlots, kTurns = kWarps / kTileWarps;
+  // How many of a cache's elements share half a word on their way into tensor cores.
+  static constexpr int kKeysPerHalf = kSame<Query, float> ? 1 : 2 / sizeof(typename S::Key);
+  static constexpr int kValuesPerHalf = kSame<Weight, float> ? 1 : 2 / sizeof(typename S::Value);
+  static constexpr int kRowBlocks = (S::kRows + 7) / 8;
+  static constexpr int kKeyBlocks = (S::kKeySize + 15) / 16, kValueBlocks = (S::kValueSize + 15) / 16;
+  static constexpr int kPartSize = S::kRows * S::kPitch, kAllRows = S::kMembers * S::kRows;
+  // Wide rows leave few registers beside their sums: they read the query for each tile, and unroll less.
+  static constexpr bool kIsWide = kRowBlocks * (2 * kKeyBlocks + 4 * kValueBlocks) > kRowRegisters;
+  static constexpr bool kHoldsQuery = !kIsWide && !kSame<Query, float>;
+
+  // One block of eight query rows, as one warp has seen the cache so far.
+  struct Rows {
+    u32 query[2 * kKeyBlocks];
+    float top[2], sum[2], out[kValueBlocks][4];
+  };
+
+  template <class Routine>
+  static MPK_INLINE void stream(Worker& w, Addresses addresses, int task) {
+    const u32 loader = thread_id() - kThreads;
+    const auto key = Routine::keys(w, addresses, task);
+    const auto value = Routine::values(w, addresses, task);
+    const auto tiles_of = Routine::own_tiles(w, addresses, task);
+    MPK_ROLLED for (int member = 0; member < S::kMembers; ++member) {
+      const TileRange mine = tiles_of(w, member);
+      if (mine.is_idle) return;
+      MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
+        const int first = tile * S::kTileSlots;
+        const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
+        ring::produce(w, [&](char* data) {
+          Keys{data}.fill(loader, count, S::kKeySize,
+                          [&](int s, int k) { return key(w, member, first + s, k); });
+          Values{data + Keys::kBytes}.fill(loader, count, S::kValueSize,
+                                           [&](int s, int v) { return value(w, member, first + s, v); });
+        });
+      }
+    }
+  }
+
+  template <class Routine, class Score, class WeightOf, class ShareOf, class KeyPatch, class ValuePatch>
+  static MPK_INLINE void attend(Worker& w, Addresses, int, int member, TileRange mine, Local<Query> query,
+                                Score score, WeightOf weight_of, ShareOf share_of, KeyPatch key_patch,
+                                ValuePatch value_patch, Local<float> parts, Local<float> tops) {
+    query.data += member * S::kRows * S::kQueryPitch;
+    parts.data += member * kPartSize, tops.data += member * S::kRows;
+    const u32 thread = thread_id();
+    const int lane = thread % 32, warp = thread / 32;
+    Rows blocks[kRowBlocks] = {};
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) begin(lane, blocks[block], block, query);
+    const int row = warp % kTileWarps * kWarpSlots;
+    const int tiles =
+        mine.stride == 1 ? max(mine.end - mine.first, 0) : ceil_div(mine.end - mine.first, mine.stride);
+    ring::consume_in_turns<kTurns>(w, tiles, warp / kTileWarps, [&](int turn, char* data) {
+      const int lane = lane_id();  // anew, or a register would hold each address for the whole loop
+      const Keys keys{data};
+      const Values values{data + Keys::kBytes};
+      const int slot = (mine.first + turn * mine.stride) * S::kTileSlots + row;
+      apply<typename S::Key, S::kKeySize>(lane, key_patch, keys, row, slot);
+      apply<typename S::Value, S::kValueSize>(lane, value_patch, values, row, slot);
+      __syncwarp();
+      MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+        float held[kSteps][4] = {};
+        MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
+          find_logits<Routine>(lane, held[step], blocks[block], block, query, keys, row + step * 16);
+        }
+        weigh(lane, held, blocks[block], block, slot, score, weight_of, share_of);
+        MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
+          add_values<Routine>(lane, blocks[block], held[step], values, row + step * 16);
+        }
+      }
+    });
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+      MPK_UNROLL for (int side = 0; side < 2; ++side) {
+        const int m = row_of(lane, block, side);
+        if (lane < 4 && m < S::kRows) tops.data[warp * kAllRows + m] = blocks[block].top[side];
+      }
+    }
+    w.sync();
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
+        store_part(lane, warp, blocks[block], block, parts, tops);
+    if (member + 1 == S::kMembers) w.sync();
+  }
+
+  // Helpers post their sums and leave; the leader adds them to its own. Says whether the task goes on.
+  // A task that is split has one member.
+  static MPK_INLINE bool merge(Worker& w, int task, TileRange mine, Local<float> parts, Local<float> tops,
+                               Mailbox<float> exchange) {
+    if (S::rank(task) > 0) {
+      for (int at = thread_id(); at < kPartSize; at += kThreads) {
+        auto posted = pack_for<1>(exchange);
+        posted.set(0, total<kWarps, kPartSize, Add>(parts, at));
+        store(exchange, task * kPartSize + at, posted);
+      }
+      return false;
+    }
+    if (mine.stride == 1) return true;
+    constexpr int kLanes = S::kRows * S::kValueSize > kThreads ? 2 : 1;
+    MPK_ROLLED for (int at = thread_id() * kLanes; at < S::kRows * S::kValueSize; at += kThreads * kLanes) {
+      merge_columns<kLanes>(w, task, mine.stride - 1, at / S::kValueSize, at % S::kValueSize, parts, tops,
+                            exchange);
+    }
+    w.sync();
+    return true;
+  }
+
+ protected:
+  static MPK_INLINE int row_of(int lane, int block, int side) { return block * 8 + lane % 4 * 2 + side; }
+  static MPK_INLINE int column_of(int lane, int v) {
+    return (v / kValuesPerHalf * 8 + lane / 4) * kValuesPerHalf + v % kValuesPerHalf;
+  }
+  static MPK_INLINE int real_row(int m) { return min(m, S::kRows - 1); }
+
+  static MPK_INLINE void begin(int lane, Rows& rows, int block, Local<Query> query) {
+    rows.top[0] = rows.top[1] = minus_infinity();
+    if constexpr (kHoldsQuery) load_query<2 * kKeyBlocks>(lane, rows.query, block, query, 0);
+  }
+
+  // kCount fragments of eight columns, from the `first`.
+  template <int kCount>
+  static MPK_INLINE void load_query(int lane, u32* to, int block, Local<Query> query, int first) {
+    const Query* own = query.data + real_row(block * 8 + lane / 4) * S::kQueryPitch + first * 8;
+    MPK_UNROLL for (int at = 0; at < kCount; at += kKeysPerHalf) {
+      load_matching<kKeysPerHalf>(to + at, own + at * 8 + lane % 4 * 2 * kKeysPerHalf);
+    }
+  }
+
+  // The loaded copy of a new slot is replaced, never multiplied by zero: it may hold anything.
+  template <class T, int kSize, class PatchT, class TileT>
+  static MPK_INLINE void apply(int lane, PatchT patch, TileT tile, int row, int first_slot) {
+    if constexpr (!kSame<PatchT, NoPatch>) {
+      const int slot = first_slot + lane % kWarpSlots;
+      u32 pending = __ballot_sync(~0u, slot < S::kSlots && patch.is_new(slot)) & ~0u >> (32 - kWarpSlots);
+      MPK_ROLLED for (; pending; pending &= pending - 1) {
+        const int at = __ffs(pending) - 1;
+        // All are read before any is stored, or each load would wait for the store before it.
+        T fresh[ceil_div(kSize, 32)];
+        MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
+          fresh[first / 32] = narrow<T>(patch.value(first_slot + at, min(first + lane, kSize - 1)));
+        }
+        MPK_UNROLL for (int first = 0; first < kSize; first += 32) {
+          if (kSize % 32 == 0 || first + lane < kSize)
+            *ptx::shared_pointer<T>(tile.address(row + at, lane, first)) = fresh[first / 32];
+        }
+      }
+    }
+  }
+
+  template <class Routine>
+  static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block,
+                                     Local<Query> query, Keys keys, int row) {
+    if constexpr (kSame<Query, float>) {
+      constexpr int kChunk = Keys::kChunk;
+#pragma unroll(kIsWide ? 2 : 4)
+      for (int k = 0; k < S::kKeySize; k += kChunk) {
+        MPK_UNROLL for (int at = 0; at < 4; ++at) {
+          const auto key = keys.template get<kChunk>(row + lane / 4 + at / 2 * 8, k);
+          const int first = real_row(row_of(lane, block, at % 2)) * S::kQueryPitch + k;
+          const auto own = load_plain<Pack<float, kChunk>>(query.address(first));
+          MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] =
+              fmaf(Routine::decode_key(key[i], 0), own[i], logits[at]);
+        }
+      }
+    } else {
+      float odd[4] = {};
+      u32 words[4], loaded[2];
+#pragma unroll(kHoldsQuery ? kKeyBlocks : 2 * kKeysPerHalf)
+      for (int k = 0; k < kKeyBlocks; ++k) {
+        if constexpr (!kHoldsQuery) load_query<2>(lane, loaded, block, query, 2 * k);
+        const u32* own = kHoldsQuery ? rows.query + 2 * k : loaded;
+        if (k % kKeysPerHalf == 0) {
+          const u32 column = lane / 16 * Keys::kChunk;
+          ptx::load_matrices<false>(words, keys.from_row(row).address(lane % 16, column, 16 * k));
+        }
+        const auto key = [&](int half, int at) {
+          return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half],
+                                                         at % kKeysPerHalf);
+        };
+        ptx::mma<Query>(k % 2 ? odd : logits, key(0, 2 * k), key(1, 2 * k), key(0, 2 * k + 1),
+                        key(1, 2 * k + 1), own[0], own[1]);
+      }
+      MPK_UNROLL for (int at = 0; at < 4; ++at) logits[at] += odd[at];
+    }
+  }
+
+  // Turns logits into weights, and moves what the rows hold to their new top scores.
+  template <class Score, class WeightOf, class ShareOf>
+  static MPK_INLINE void weigh(int lane, float (&held)[kSteps][4], Rows& rows, int block, int first_slot,
+                               Score score, WeightOf weight_of, ShareOf share_of) {
+    MPK_UNROLL for (int side = 0; side < 2; ++side) {
+      const int m = real_row(row_of(lane, block, side));
+      float scores[2 * kSteps], weights[2 * kSteps], shares[2 * kSteps], top = rows.top[side];
+      MPK_UNROLL for (int at = 0; at < 2 * kSteps; ++at) {
+        const int slot = first_slot + at * 8 + lane / 4;
+        const bool is_real = S::kSlots % S::kTileSlots == 0 || slot < S::kSlots;
+        scores[at] = is_real ? score(m, slot, held[at / 2][at % 2 * 2 + side]) : minus_infinity();
+        weights[at] = is_real ? weight_of(m, slot) : 0.f;
+        shares[at] = is_real ? share_of(m, slot) : 1.f;
+        top = op_max(top, scores[at]);
+      }
+      MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) top =
+          op_max(top, ptx::shuffle_xor(top, distance));
+      const float factor = rescale(rows.top[side], top);
+      rows.top[side] = top;
+      rows.sum[side] *= factor;
+      MPK_UNROLL for (int at = 0; at < 2 * kValueBlocks; ++at) rows.out[at / 2][at % 2 * 2 + side] *= factor;
+      MPK_UNROLL for (int at = 0; at < 2 * kSteps; ++at) {
+        const float power = rescale(scores[at], top);
+        rows.sum[side] += power * shares[at];
+        held[at / 2][at % 2 * 2 + side] = power * weights[at];
+      }
+    }
+  }
+
+  template <class Routine>
+  static MPK_INLINE void add_values(int lane, Rows& rows, const float (&weights)[4], Values values, int row) {
+    if constexpr (kSame<Weight, float>) {
+      MPK_UNROLL for (int half = 0; half < 2; ++half) {
+#pragma unroll(kIsWide ? 1 : 2)
+        for (int slot = 0; slot < 8; ++slot) {
+          const float even = __shfl_sync(~0u, weights[2 * half], slot * 4 + lane % 4);
+          const float odd = __shfl_sync(~0u, weights[2 * half + 1], slot * 4 + lane % 4);
+          MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
+            const int column = min(lane / 4, S::kValueSize - 1 - v * 8);
+            const float value =
+                Routine::decode_value(values.template get<1>(row + half * 8 + slot, column, v * 8)[0], 0);
+            float* out = rows.out[v / 2] + v % 2 * 2;
+            out[0] = fmaf(even, value, out[0]), out[1] = fmaf(odd, value, out[1]);
+          }
+        }
+      }
+    } else {
+      Pack<Weight, 4> narrowed;
+      MPK_UNROLL for (int at = 0; at < 4; ++at) narrowed.set(at, weights[at]);
+      const u32 low = ptx::transpose_matrix(narrowed.words[0]),
+                high = ptx::transpose_matrix(narrowed.words[1]);
+      u32 words[4];
+      MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
+        if (v % kValuesPerHalf == 0) {
+          const u32 slot = lane % 8 + lane / 16 * 8, column = lane / 8 % 2 * Values::kChunk;
+          ptx::load_matrices<true>(words, values.from_row(row).address(slot, column, 16 * v));
+        }
+        const auto value = [&](int half, int at) {
+          return decode_pair<typename S::ValueCode, Weight>(words[half * 2 + at / kValuesPerHalf % 2],
+                                                            at % kValuesPerHalf);
+        };
+        ptx::mma<Weight>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v),
+                         value(1, 2 * v + 1), low, high);
+      }
+    }
+  }
+
+  static MPK_INLINE void total_shares(Rows& rows) {
+    MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) {
+      MPK_UNROLL for (float& sum : rows.sum) sum += ptx::shuffle_xor(sum, distance);
+    }
+  }
+
+  // Writes this warp's part, scaled to the block's top score, so that the parts simply add up.
+  static MPK_INLINE void store_part(int lane, int warp, Rows& rows, int block, Local<float> parts,
+                                    Local<float> tops) {
+    // Both sides first, so that their latencies overlap.
+    float highest[2], factors[2];
+    MPK_UNROLL for (int side = 0; side < 2; ++side) {
+      highest[side] = total<kWarps, kAllRows, Max>(tops, real_row(row_of(lane, block, side)));
+      factors[side] = rescale(rows.top[side], highest[side]);
+    }
+    total_shares(rows);
+    MPK_UNROLL for (int side = 0; side < 2; ++side) {
+      const int m = row_of(lane, block, side);
+      const float top = highest[side], factor = factors[side], sum = rows.sum[side];
+      if (m >= S::kRows) continue;
+      float* part = parts.data + (warp * kAllRows + m) * S::kPitch;
+      MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
+        const int column = column_of(lane, v);
+        if (S::kValueSize % 8 == 0 || column < S::kValueSize)
+          part[column] = rows.out[v / 2][v % 2 * 2 + side] * factor;
+      }
+      if (lane < 4) part[S::kTop] = warp == 0 ? top : 0.f, part[S::kSum] = sum * factor;
+    }
+  }
+
+  template <int kLanes>
+  static MPK_INLINE void merge_columns(Worker& w, int task, int helpers, int m, int column,
+                                       Local<float> parts, Local<float> tops, Mailbox<float> exchange) {
+    constexpr int kHelpers = S::kSplits - 1;
+    Pack<float, kLanes, true> values[kHelpers];
+    Pack<float, 2, true> totals[kHelpers];
+    const int own = task * kPartSize + m * S::kPitch;
+    const char *own_values = exchange.address(own + column), *own_totals = exchange.address(own + S::kTop);
+    w.wait_while([&] {
+      MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+        if (helper >= helpers) continue;
+        const int back = (helper + 1) * kPartSize * Pack<float, 1, true>::kCellBytes;
+        ptx::load_relaxed<4 * kLanes>(values[helper].words, own_values - back);
+        ptx::load_relaxed<8>(totals[helper].words, own_totals - back);
+      }
+      bool missing = false;
+      MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+        missing |= values[helper].has_unwritten() | totals[helper].has_unwritten();
+      }
+      return missing;
+    });
+    const float own_top = total<kWarps, S::kRows, Max>(tops, m);
+    float top = own_top;
+    MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+      if (helper < helpers) top = op_max(top, totals[helper][0]);
+    }
+    const auto add_up = [&](int at, auto of_helper) {
+      float sum = total<kWarps, kPartSize, Add>(parts, at) * rescale(own_top, top);
+      MPK_UNROLL for (int helper = 0; helper < kHelpers; ++helper) {
+        if (helper < helpers) sum = fmaf(of_helper(helper), rescale(totals[helper][0], top), sum);
+      }
+      MPK_UNROLL for (int warp = 0; warp < kWarps; ++warp) parts.data[warp * kPartSize + at] =
+          warp == 0 ? sum : 0.f;
+    };
+    MPK_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+      add_up(m * S::kPitch + column + lane, [&](int helper) { return values[helper][lane]; });
+    }
+    if (column == 0) {
+      add_up(m * S::kPitch + S::kSum, [&](int helper) { return totals[helper][1]; });
+      parts.data[m * S::kPitch + S::kTop] = top;
+    }
+  }
+};
+
+}  // namespace mpk
