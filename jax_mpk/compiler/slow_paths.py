@@ -87,7 +87,8 @@ def _long_chains(schedule: Schedule) -> Iterator[Note]:
         producers = (wait.producer for wait in schedule.waits[stage] if wait.producer in length)
         # A residual stream is a chain too, but one that keeps pace with the heavy stages beside it.
         last = before[stage] = max(producers, key=length.__getitem__, default=None)
-        heavy = (wait.producer.level for wait in schedule.waits[stage] if wait.producer.call)
+        others = (wait.producer for wait in schedule.waits[stage] if wait.producer is not last)
+        heavy = (other.level for other in others if other.call or length.get(other) == 1)
         is_paced = last is not None and max(heavy, default=-1) >= last.level
         length[stage] = length[last] + 1 if last and not is_paced else 1
     longest: dict[str, int] = {}

@@ -30,7 +30,7 @@ class Tuning:
     # Hand-offs. Profiles of small models show 1 to 2 us for a stage whose weights have all arrived.
     hop: int = 1500  # from one SM's store to the first result of another that polls it
     poll_rate: int = 40  # from L2, with every SM reading
-    summed_bytes: int = 40 * KB  # of partial sums that each reader adds up: 1.1 us, against 0.3 unsplit
+    summed_bytes: int = 88 * KB  # of partial sums that each reader adds up: 40 KB take 1.1 us, and a stage 2
     gathered_bytes: int = 120 * KB  # of other terms that each reader adds up: 512 KB took 14 us
     summing_stage: int = 500  # what a stage for the others takes, beyond its hop and its traffic
     polled_parts: int = 16  # a reader of more spills registers
@@ -42,6 +42,9 @@ class Tuning:
     product_rows: int = 16  # the side of a tensor core's tile; float arithmetic has registers for half
     product_columns: int = 128  # of one tile, at most
     ring_rate: int = 110  # from the ring into products
+    overlapped_bytes: int = (
+        2048 * KB
+    )  # of a task's weights, beyond which that rate stops counting for a split
     catch_up: float = 1.4  # how far beyond its fair share of bandwidth one SM can pull
     round_time: int = 120  # the barriers and the epilogue between two tiles of columns
     tile_time: int = 20  # the wait for one tile of the ring

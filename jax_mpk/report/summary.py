@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, asdict, dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 from jax_mpk.api import trace
@@ -28,6 +29,7 @@ class StageSummary:
     after: tuple[int, ...]  # the stages that it waits for
     merges: bool  # whether some of its tasks wait for others, which is one more hand-off
     hops: int  # hand-offs on the longest chain that ends in it
+    is_partial: bool = False  # whether it leaves parts for its readers to add up
 
     @property
     def title(self) -> str:
@@ -94,6 +96,7 @@ class Report:
             "",
             *text.table(("stage", "source", "count", "tasks", "reads"), rows, 2),
             "",
+            *_extra_hops(self.stage_list),
             *(["Slow paths:", *_listed(self.slow_paths)] if self.slow_paths else ["No slow paths."]),
         ]
 
@@ -112,6 +115,27 @@ class Report:
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Draws the stage graph, as SVG or for Graphviz (.dot, .gv) by the file's suffix."""
         drawing.draw(self.stage_list, path)
+
+
+def _extra_hops(stages: Sequence[StageSummary]) -> list[str]:
+    """Why the longest chain has more hops than heavy stages."""
+    reasons: Counter[Note] = Counter()
+    stage = max(stages, key=attrgetter("hops"), default=None)
+    while stage:
+        before = max((stages[at] for at in stage.after), key=attrgetter("hops"), default=None)
+        if stage.merges:
+            reasons[Note(stage.source, "to merge the splits of a long cache")] += 1
+        elif stage.kind == "light" and before and before.is_partial:
+            reasons[Note(stage.source, f"to add up the parts of a split {before.kind}")] += 1
+        elif stage.kind == "light" and before:
+            reasons[Note(stage.source, "for light work that its readers do not repeat")] += 1
+        stage = before
+    counted = [Note(source, f"{text.count(n, 'hop')} {why}") for (source, why, _), n in reasons.most_common()]
+    return (
+        ["Beside a hop for each heavy stage, the longest chain has:", *_listed(counted), ""]
+        if counted
+        else []
+    )
 
 
 def _listed(notes: Sequence[Note]) -> list[str]:
@@ -140,9 +164,8 @@ def summarize(plan: Plan) -> Report:
         producers = [wait.producer for wait in schedule.waits[stage]]
         after = tuple(schedule.position[producer] for producer in producers if producer is not stage)
         figures = stage.call.shape if stage.call else "", stage.tasks, costs.stages[stage].bytes_read
-        stages.append(
-            StageSummary(stage.kind, stage.source, *figures, after, stage in producers, costs.hops[stage])
-        )
+        links = after, stage in producers, costs.hops[stage], bool(stage.call and stage.call.is_partial)
+        stages.append(StageSummary(stage.kind, stage.source, *figures, *links))
     return Report(
         target=plan.target.name,
         kernels=int(bool(plan.tasks.results)),

@@ -45,7 +45,7 @@ def test_a_scale_of_bytes_follows_the_product():
 
 def test_a_softmax_between_two_contractions_becomes_attention_over_the_patched_cache():
     text = plain(dataflow_text(Passes(attend, *attention_arguments()).matched))
-    assert text.count("= attention over m < 4, s < 4096, k < 64, v < 64") == 1 and "product" not in text
+    assert text.count("= attention over m < 4, s < 4096, v < 64") == 1 and "product" not in text
     assert "score: select(s <= argument4[], logit, -1e+30)" in text
     assert "argument3[k], argument1[s, k])" in text and "argument3[v], argument2[s, v])" in text
 

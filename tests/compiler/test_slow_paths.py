@@ -9,6 +9,7 @@ from small_programs import POSITION, array
 from support.variants import report_of
 
 import jax_mpk
+from benchmarks.architectures import ARCHITECTURES
 
 BF16 = jnp.bfloat16
 
@@ -123,3 +124,20 @@ def test_a_step_far_above_its_floor_warns_once():
         jax.jit(step).lower(*arrays)
         jax.jit(lambda *arrays: step(*arrays) + 1).lower(*arrays)
     assert len(warned) == 1
+
+
+def test_explain_says_why_a_chain_has_more_hops_than_heavy_stages():
+    def block(x, a, b):
+        return (x @ a) @ b
+
+    arrays = array(4, 32768, dtype=BF16), array(32768, 2048, dtype=BF16), array(2048, 8192, dtype=BF16)
+    assert "1 hop to add up the parts of a split product" in str(
+        jax_mpk.explain(block, *arrays, target="h100")
+    )
+
+
+@pytest.mark.parametrize(("name", "layers"), [("gemma4-31b", 5), ("mamba2", 4)])
+def test_a_dense_layer_of_an_uneven_width_takes_at_most_six_hops(name, layers):
+    model = ARCHITECTURES[name].replace(layers=layers, position=4000)
+    report = jax_mpk.explain(model.step, *model.abstract_arguments(), target="h100")
+    assert report.hops <= 6 * layers + 1 and not report.slow_paths

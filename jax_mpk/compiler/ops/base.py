@@ -131,6 +131,11 @@ class Call(ABC):
     def tile_bytes(self) -> int: ...
 
     @property
+    def is_partial(self) -> bool:
+        """Whether it leaves parts for its readers to add up."""
+        return False
+
+    @property
     def epilogue_runs(self) -> int:
         """How often a task runs its epilogue, at most."""
         return 1

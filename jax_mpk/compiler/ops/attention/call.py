@@ -64,6 +64,10 @@ class AttentionCall(Call):
         return self.slicing.parts if self.slicing else 1
 
     @property
+    def is_partial(self) -> bool:
+        return self.parts > 1
+
+    @property
     def streams(self) -> Mapping[str, Sequence[Expr]]:
         return {"values": [self.value.raw], "keys": [part.stream.raw for part in self.keys]}
 

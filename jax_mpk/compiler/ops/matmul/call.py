@@ -74,6 +74,10 @@ class ProductCall(Call):
         return whole.format.tile_bytes(whole.branches, tiling.padded_width, tiling.tile_depth)
 
     @property
+    def is_partial(self) -> bool:
+        return self.parts > 1
+
+    @property
     def epilogue_runs(self) -> int:
         return self.round.size
 

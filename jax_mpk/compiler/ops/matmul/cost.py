@@ -117,7 +117,14 @@ def _best_split(shape: Shape, workers: int, target: Target) -> tuple[int, float]
         traffic = 3 * summed / workers / target.worker_bandwidth
         return tiling.time + tuning.round_time + tuning.hop + tuning.summing_stage + traffic
 
-    best = min(feasible_splits(shape, target), key=lambda parts: (parts > tuning.polled_parts, time(parts)))
+    def rank(parts: int) -> tuple[bool, float]:
+        """A long task multiplies while memory delivers, so a few more tasks are worth less than a hop."""
+        tiling = best_tiling(shape.split(parts), workers, target)
+        assert tiling is not None
+        overlapped = max(shape.weight_bytes / min(tiling.tasks, workers) - tuning.overlapped_bytes, 0)
+        return parts > tuning.polled_parts, time(parts) - overlapped / tuning.ring_rate * target.has_ring
+
+    best = min(feasible_splits(shape, target), key=rank)
     return best, time(best)
 
 
