@@ -4,7 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
-from jax_mpk.compiler.integers import round_up
+from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.packing import BLOCK
 
@@ -32,7 +32,8 @@ class Format(NamedTuple):
     scaling: Scaling
     is_lossless: bool = False  # packed in blocks, each with its escapes, which decode to bfloat16
     zeros: Zeros = "none"
-    zero_dtype: DType = F32  # in which a task holds the zero points, and the scales beside them
+    # In which a task holds its scales and zero points, where they are too many to allow each a float.
+    scale_dtype: DType | None = None
 
     @property
     def uses_mma(self) -> bool:
@@ -56,10 +57,18 @@ class Format(NamedTuple):
         """Of a task's scales: a second has the zero points."""
         return 1 + (self.zeros != "none")
 
+    def scale_pitch(self, depth: int) -> int:
+        """Of a column's part of one plane. With no padding, a task stores its scales in whole vectors."""
+        runs = depth // self.scale_span
+        is_staggered = self.scale_span == K_BLOCK and runs % SCALE_PADDING
+        return runs if is_staggered else runs + SCALE_PADDING
+
     def scale_slots(self, depth: int) -> int:
         """The room that a column's scales and zero points may take in shared memory, in floats."""
-        runs = depth // self.scale_span + SCALE_PADDING if self.scale_span else 0
-        return runs * self.planes * self.zero_dtype.itemsize // F32.itemsize
+        if not self.scale_span:
+            return 0
+        itemsize = (F32 if self.scale_dtype is None else self.scale_dtype).itemsize
+        return ceil_div(self.scale_pitch(depth) * self.planes * itemsize, F32.itemsize)
 
     @property
     def stored_unit(self) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
-from jax_mpk.compiler.formats.weights import Format
+from jax_mpk.compiler.formats.weights import K_BLOCK, Format
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.target import Target
@@ -145,7 +145,9 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
     # Sums for all of a tile's columns stay in registers, and then in what the operand leaves.
     room = target.local_bytes - rows * row_bytes - tuning.spare_bytes
     runs = format.scale_slots(shape.depth)
-    most_scales = min(tuning.held_scales, room // 2 // F32.itemsize) if runs else 0
+    # The shortest groups would otherwise take several tasks a worker, each with its own wait for x.
+    allowed = tuning.held_scales * (2 if format.scale_span == K_BLOCK else 1)
+    most_scales = min(allowed, room // 2 // F32.itemsize) if runs else 0
     widest = (room - most_scales * F32.itemsize) // (tuning.warps * rows * F32.itemsize)
     if target.has_ring:
         in_registers = min(_widest_in_registers(format, rows), tuning.product_columns)

@@ -232,8 +232,10 @@ def _streamed(editor: Editor, found: Contraction) -> tuple[Stream, Format] | str
     layout = stream.dtype.itemsize, k_major, packed_k, packed_n
     format = Format(*layout, x_dtype, span, found.scaling, isinstance(stream, LosslessStream))
     if zero:
-        dtype = _type_for_both(editor, found.group_scale, zero.value)
-        format = format._replace(zeros="after_scale" if zero.is_scaled else "before_scale", zero_dtype=dtype)
+        format = format._replace(zeros="after_scale" if zero.is_scaled else "before_scale")
+    if zero or span == K_BLOCK:
+        dtype = _type_for_both(editor, found.group_scale, zero.value if zero else ONE)
+        format = format._replace(scale_dtype=dtype)
     return stream, format
 
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
-from jax_mpk.compiler.formats.weights import SCALE_PADDING
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr, apply, load
@@ -51,10 +50,10 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
         sums = task.local("sums", (m.size, len(branches), tiling.padded_width), F32, task.target.tuning.warps)
     scales = None
     if format.scale_span:
-        plane = k.size // format.scale_span + SCALE_PADDING
+        plane = format.scale_pitch(k.size)
         shape = round.size, len(branches), tiling.padded_width, plane * format.planes
         dtype = _common_type([branch.group_scale for branch in branches])
-        scales = task.local("scales", shape, dtype if format.zeros == "none" else format.zero_dtype)
+        scales = task.local("scales", shape, dtype if format.scale_dtype is None else format.scale_dtype)
     operand = task.inline(substitute(product.x, bindings))
     if x:
         task.assign((m, k), x, (m.index, k.index), operand)
