@@ -46,11 +46,11 @@ struct StreamedShape {
       return weights * factor;
     }
 
-    // Of a run's sum of x times its weights, given its sum of x alone.
-    MPK_INLINE float of_sum(float sum, float total) const {
-      if constexpr (kZeros == Zeros::kBeforeScale) return (sum - zero * total) * factor;
-      if constexpr (kZeros == Zeros::kAfterScale) return sum * factor - zero * total;
-      return sum * factor;
+    // Adds a run to `sum`, from its sum of x times its bare weights and its `total` of x alone.
+    MPK_INLINE float add(float sum, float run, float total) const {
+      if constexpr (kZeros == Zeros::kBeforeScale) return fmaf(fmaf(-zero, total, run), factor, sum);
+      if constexpr (kZeros == Zeros::kAfterScale) return fmaf(-zero, total, fmaf(run, factor, sum));
+      return sum + run * factor;
     }
   };
 

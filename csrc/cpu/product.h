@@ -123,8 +123,8 @@ struct Product {
         for (int at = 0; S::kHasZeros && at < kRun * S::kPackedK; ++at)
           total += x[row][at / kRun][run + at % kRun];
         for (int n = 0; n < S::kWidth; ++n) {
-          sums[row * S::kColumns + n] +=
-              scale(n, run).of_sum(planes[row][n % S::kPackedN][n / S::kPackedN], total);
+          float& sum = sums[row * S::kColumns + n];
+          sum = scale(n, run).add(sum, planes[row][n % S::kPackedN][n / S::kPackedN], total);
         }
       }
     }

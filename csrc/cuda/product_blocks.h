@@ -229,8 +229,8 @@ struct ProductBlocks : ProductStream<S> {
       auto own = scale(2 * pair + side, k);
       if constexpr (kIsRaised) own.zero += kRaised<Code> * (S::kZeros == Zeros::kAfterScale ? own.factor : 1);
       MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
-        const int held = 2 * side + at % 2;
-        sums.of_pair[pair][at / 2][0][held] += own.of_sum(run[at / 2][held], totals[at / 2][at % 2]);
+        float& sum = sums.of_pair[pair][at / 2][0][2 * side + at % 2];
+        sum = own.add(sum, run[at / 2][2 * side + at % 2], totals[at / 2][at % 2]);
       }
     }
   }

@@ -13,7 +13,6 @@ from flax import nnx
 from jax_mpk.models import Decoder
 from jax_mpk.models.experts import Router
 from jax_mpk.models.matrix import Matrix
-from jax_mpk.packing import pack, unpack
 
 _WRITERS = ("o_proj", "out_proj", "down_proj", "fc2_latent_proj", "per_layer_projection")  # into the residual
 
@@ -54,12 +53,8 @@ def settle_routing(model: Decoder) -> None:
 
 def _keep_outputs(module: nnx.Linear | Matrix, kept: jax.Array) -> None:
     if isinstance(module, nnx.Linear):
-        parameter, mask = module.kernel, kept
-    elif module.quantize is None:
-        parameter, mask = module.weight, kept[:, None]
+        module.kernel.set_value(module.kernel[...] * kept)
     else:
-        parameter, mask = module.scales, kept[:, None] if module.quantize == "int4" else kept
-    masked = unpack(parameter.get_value()) * mask
-    parameter.set_value(pack(masked) if isinstance(module, Matrix) and module.is_lossless else masked)
+        module.keep_outputs(kept)
     if module.bias is not None:
         module.bias.set_value(module.bias[...] * kept)

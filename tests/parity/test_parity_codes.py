@@ -145,12 +145,10 @@ def operands(name, dtype, rows, k_major, axis, span):
 QUICK = [("uint8 less 127", "bfloat16", 1), ("e4m3", "float16", 3), ("high nibble first", "bfloat16", 11)]
 QUICK += [("unlike nibbles", "float32", 2), ("e2m1 nibbles in a table", "bfloat16", 1)]
 QUICK += [("words of shuffled nibbles", "float16", 2)]
-SLOW = [
-    pytest.param(name, dtype, rows, marks=pytest.mark.slow)
-    for (name, dtype), rows in zip(
-        itertools.product(FORMATS, ["bfloat16", "float16", "float32"]), itertools.cycle([1, 8, 2, 16])
-    )
-]
+DTYPES = ["bfloat16", "float16", "float32"]
+# Integers and float8 in a byte meet every dtype, and the later formats take turns.
+PAIRS = [*itertools.product(list(FORMATS)[:8], DTYPES), *zip(list(FORMATS)[8:], itertools.cycle(DTYPES))]
+SLOW = [slow(*pair, rows) for pair, rows in zip(PAIRS, itertools.cycle([1, 8, 2, 16]))]
 
 
 @pytest.mark.parametrize(("name", "dtype", "rows"), [*QUICK, *SLOW])

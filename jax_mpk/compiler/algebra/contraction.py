@@ -345,5 +345,7 @@ def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:
 
 
 def _span(stream: Stream) -> int:
-    """How many elements a stream covers, at most."""
-    return min(math.prod(var.size for var in stream.raw.vars | stream.address.vars), stream.raw.attr.size)
+    """How many numbers a stream covers, at most."""
+    parts = 1 if stream.is_elementwise else max(stream.packings, default=1)
+    vars = stream.raw.vars | stream.address.vars
+    return min(math.prod(var.size for var in vars), stream.raw.attr.size * parts)
