@@ -105,8 +105,8 @@ class Workload:
         if model.config.routing:
             settle_routing(model)
         if self.page_size:
-            pages = np.random.default_rng(0).permutation(self._cache_size()[0]).astype(np.int32)
-            pages = pages.reshape(self.batch, -1)
+            dealt = np.random.default_rng(0).permutation(self._cache_size()[0]).astype(np.int32)
+            pages = dealt.reshape(self.batch, -1)
         return jax.tree.leaves(model), self.random_cache(), *jax.device_put(self._inputs(pages))
 
     def random_cache(self) -> Cache:

@@ -51,7 +51,8 @@ class Lanes:
         for seat in seats:
             if seat not in self._seats:
                 self._seats[lane := self._seats.index(NO_SEAT)] = seat
-                self.states = _with_rows_of(self.states, np.int32([lane]), seated, np.int32([seat]))
+                target, source = np.array([[lane], [seat]], np.int32)
+                self.states = _with_rows_of(self.states, target, seated, source)
         return seated, [self._seats.index(seat) for seat in seats]
 
     def rehearse(self, seated: States, batch: int) -> States:
