@@ -46,6 +46,7 @@ constexpr int kSliceSize = 64;
 template <class P>
 struct SlicedAttentionShape : AttentionShape<P> {
   static constexpr int kRestSize = P::kRestSize, kRestAt = ceil_div(P::kKeySize, kSliceSize) * kSliceSize;
+  static constexpr int kPieceSlots = P::kPieceSlots;
   static constexpr bool kKeysAreValues = P::kKeysAreValues;
 
   static MPK_INLINE TileRange tiles_of(int, int first, int end) {

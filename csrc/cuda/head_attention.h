@@ -148,11 +148,11 @@ struct Attention : S {
   }
 
   // The loaded copy of a new slot is replaced, never multiplied by zero: it may hold anything.
-  template <class T, int kSize, class PatchT, class TileT>
+  template <class T, int kSize, int kCount = kWarpSlots, class PatchT, class TileT>
   static MPK_INLINE void apply(int lane, PatchT patch, TileT tile, int row, int first_slot) {
     if constexpr (!kSame<PatchT, NoPatch>) {
-      const int slot = first_slot + lane % kWarpSlots;
-      u32 pending = __ballot_sync(~0u, slot < S::kSlots && patch.is_new(slot)) & ~0u >> (32 - kWarpSlots);
+      const int slot = first_slot + lane % kCount;
+      u32 pending = __ballot_sync(~0u, slot < S::kSlots && patch.is_new(slot)) & ~0u >> (32 - kCount);
       MPK_ROLLED for (; pending; pending &= pending - 1) {
         const int at = __ffs(pending) - 1;
         // All are read before any is stored, or each load would wait for the store before it.
@@ -168,7 +168,7 @@ struct Attention : S {
     }
   }
 
-  template <class Routine>
+  template <class Routine, bool kIsHeld = kHoldsQuery>
   static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block,
                                      Local<Query> query, Keys keys, int row) {
     if constexpr (kSame<Query, float>) {
@@ -186,10 +186,10 @@ struct Attention : S {
     } else {
       float odd[4] = {};
       u32 words[4], loaded[2];
-#pragma unroll(kHoldsQuery ? kKeyBlocks : 2 * kKeysPerHalf)
+#pragma unroll(kIsHeld ? kKeyBlocks : 2 * kKeysPerHalf)
       for (int k = 0; k < kKeyBlocks; ++k) {
-        if constexpr (!kHoldsQuery) load_query<2>(lane, loaded, block, query, 2 * k);
-        const u32* own = kHoldsQuery ? rows.query + 2 * k : loaded;
+        if constexpr (!kIsHeld) load_query<2>(lane, loaded, block, query, 2 * k);
+        const u32* own = kIsHeld ? rows.query + 2 * k : loaded;
         if (k % kKeysPerHalf == 0) {
           const u32 column = lane / 16 * Keys::kChunk;
           ptx::load_matrices<false>(words, keys.from_row(row).address(lane % 16, column, 16 * k));
@@ -206,13 +206,13 @@ struct Attention : S {
   }
 
   // Turns logits into weights, and moves what the rows hold to their new top scores.
-  template <class Score, class WeightOf, class ShareOf>
-  static MPK_INLINE void weigh(int lane, float (&held)[kSteps][4], Rows& rows, int block, int first_slot,
+  template <int kCount, class Score, class WeightOf, class ShareOf>
+  static MPK_INLINE void weigh(int lane, float (&held)[kCount][4], Rows& rows, int block, int first_slot,
                                Score score, WeightOf weight_of, ShareOf share_of) {
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
       const int m = real_row(row_of(lane, block, side));
-      float scores[2 * kSteps], weights[2 * kSteps], shares[2 * kSteps], top = rows.top[side];
-      MPK_UNROLL for (int at = 0; at < 2 * kSteps; ++at) {
+      float scores[2 * kCount], weights[2 * kCount], shares[2 * kCount], top = rows.top[side];
+      MPK_UNROLL for (int at = 0; at < 2 * kCount; ++at) {
         const int slot = first_slot + at * 8 + lane / 4;
         const bool is_real = S::kSlots % S::kTileSlots == 0 || slot < S::kSlots;
         scores[at] = is_real ? score(m, slot, held[at / 2][at % 2 * 2 + side]) : minus_infinity();
@@ -226,7 +226,7 @@ struct Attention : S {
       rows.top[side] = top;
       rows.sum[side] *= factor;
       MPK_UNROLL for (int at = 0; at < 2 * kValueBlocks; ++at) rows.out[at / 2][at % 2 * 2 + side] *= factor;
-      MPK_UNROLL for (int at = 0; at < 2 * kSteps; ++at) {
+      MPK_UNROLL for (int at = 0; at < 2 * kCount; ++at) {
         const float power = rescale(scores[at], top);
         rows.sum[side] += power * shares[at];
         held[at / 2][at % 2 * 2 + side] = power * weights[at];

@@ -1,5 +1,10 @@
-// Attention over wide heads. Each warp treats a slice of 64 features as a head of its own: the warps add up
-// their logits through shared memory, each finds the same weights, and each sums its own slice of the values.
+// Attention over wide heads. Each warp treats a slice of 64 features as a head of its own. For each tile:
+//
+//   1. Each warp posts its slices' share of the logits, a fragment for each 16 slots and 8 rows.
+//   2. Each fragment is added up and scored by one warp.
+//   3. Every warp finds the same weights, and sums its own slice of the values.
+//
+// A tile passes through the ring in pieces of kPieceSlots.
 #pragma once
 
 #include "cuda/head_attention.h"
@@ -14,16 +19,20 @@ struct OneSlice : S {
 template <class S>
 struct SlicedAttention : Attention<OneSlice<S>> {
   using Slice = Attention<OneSlice<S>>;
-  using Keys = typename Slice::Keys;
-  using Values = typename Slice::Values;
   using Query = typename S::Query;
-  static constexpr int kSteps = Slice::kSteps, kRowBlocks = Slice::kRowBlocks;
+  using KeyPiece = Tile<typename S::Key, S::kPieceSlots, kSliceSize>;
+  using ValuePiece = Tile<typename S::Value, S::kPieceSlots, kSliceSize>;
+  static constexpr int kPieces = S::kTileSlots / S::kPieceSlots, kPieceSteps = S::kPieceSlots / 16;
+  static constexpr int kSteps = S::kTileSlots / 16, kRowBlocks = Slice::kRowBlocks;
+  static constexpr int kFragments = kRowBlocks * kSteps;
   static constexpr int kFirstSlices = ceil_div(S::kKeySize, kSliceSize);
   static constexpr int kKeySlices = kFirstSlices + ceil_div(S::kRestSize, kSliceSize);
   static constexpr int kValueSlices = ceil_div(S::kValueSize, kSliceSize);
-  static constexpr int kKeyTurns = ceil_div(kKeySlices, kWarps),
-                       kKeyWarps = kKeyTurns > 1 ? kWarps : kKeySlices;
-  static_assert(kValueSlices <= kWarps && S::kTileSlots == Slice::kWarpSlots && S::kMembers == 1);
+  // Slices beyond the number of warps go to other warps for each piece.
+  static constexpr int kKeyWarps = kKeySlices < kWarps ? kKeySlices : kWarps,
+                       kExtraSlices = kKeySlices - kKeyWarps;
+  static constexpr bool kReadsOnce = S::kKeysAreValues && kPieces <= kRingTiles;
+  static_assert(kValueSlices <= kWarps && kFragments <= kWarps && kExtraSlices * kPieces <= kWarps);
 
   template <class Routine>
   static MPK_INLINE void stream(Worker& w, Addresses addresses, int task) {
@@ -32,112 +41,156 @@ struct SlicedAttention : Attention<OneSlice<S>> {
     const auto value = Routine::values(w, addresses, task);
     const TileRange mine = Routine::own_tiles(w, addresses, task)(w, 0);
     MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
-      const int first = tile * S::kTileSlots;
-      ring::produce(w, [&](char* data) {
-        fill<Keys, S::kKeySize>(w, data, first, key);
-        fill<Keys, S::kRestSize>(w, data + kFirstSlices * Keys::kBytes, first, rest);
+      produce_pieces(w, tile, [&](char* data, int first) {
+        fill<KeyPiece, S::kKeySize>(w, data, first, key);
+        fill<KeyPiece, S::kRestSize>(w, data + kFirstSlices * KeyPiece::kBytes, first, rest);
       });
-      if constexpr (!S::kKeysAreValues)
-        ring::produce(w, [&](char* data) { fill<Values, S::kValueSize>(w, data, first, value); });
+      if constexpr (!kReadsOnce)
+        produce_pieces(
+            w, tile, [&](char* data, int first) { fill<ValuePiece, S::kValueSize>(w, data, first, value); });
     }
   }
 
-  // Until the last tile, `sums` holds the warps' logits, for two tiles in turn.
+  // Until the last tile, `sums` holds the scores, and after them each warp's logits.
   template <class Routine, class Score, class WeightOf, class ShareOf, class KeyPatch, class ValuePatch,
             class RestPatch>
   static MPK_INLINE void attend(Worker& w, Addresses, int, int, TileRange mine, Local<Query> query,
                                 Score score, WeightOf weight_of, ShareOf share_of, KeyPatch key_patch,
                                 ValuePatch value_patch, Local<float> sums, RestPatch rest_patch) {
-    constexpr int kWarpVectors = kRowBlocks * kSteps * 32, kTileVectors = kKeyWarps * kWarpVectors;
+    constexpr int kExtra = kExtraSlices > 0 ? kExtraSlices : 1;
     const int warp = warp_id();
-    const auto query_of = [&](int turn) {
-      return Local<Query>{query.data + min(turn * kWarps + warp, kKeySlices - 1) * kSliceSize};
+    const auto query_of = [&](int slice) {
+      return Local<Query>{query.data + min(slice, kKeySlices - 1) * kSliceSize};
     };
-    // The first turn's have the running sums, and the others only a query.
-    typename Slice::Rows blocks[kKeyTurns][kRowBlocks] = {};
-    MPK_UNROLL for (int turn = 0; turn < kKeyTurns; ++turn) {
-      MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
-          Slice::begin(lane_id(), blocks[turn][block], block, query_of(turn));
-    }
-    int parity = 0;
-    MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride, parity ^= 1) {
-      const int lane = lane_id(), slot = tile * S::kTileSlots;
-      float4* exchanged = reinterpret_cast<float4*>(sums.data) + parity * kTileVectors + lane;
-      const auto post_logits = [&](char* data) {
-        float held[kRowBlocks][kSteps][4] = {};
-        MPK_UNROLL for (int turn = 0; turn < kKeyTurns; ++turn) {
-          const int slice = turn * kWarps + warp;
-          if (slice >= kKeySlices) break;
-          const Keys keys{data + slice * Keys::kBytes};
-          if (slice < kFirstSlices) {
-            replace<typename S::Key, S::kKeySize>(lane, key_patch, keys, slice, slot);
-          } else {
-            replace<typename S::Key, S::kRestSize>(lane, rest_patch, keys, slice - kFirstSlices, slot);
+    typename Slice::Rows blocks[kRowBlocks] = {};
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
+        Slice::begin(lane_id(), blocks[block], block, query_of(warp));
+    MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
+      const int lane = lane_id(), first_slot = tile * S::kTileSlots;
+      float4* scores = reinterpret_cast<float4*>(sums.data) + lane;
+      float4* logits = scores + kFragments * 32;
+
+      MPK_ROLLED for (int piece = 0; piece < kPieces; ++piece) {
+        const auto post = [&](char* data) {
+          if (warp >= kKeyWarps) return;
+          float held[kRowBlocks][kPieceSteps][4] = {};
+          const auto patched = [&](int slice) {
+            const typename Slice::Keys keys{data + slice * KeyPiece::kBytes};
+            const int slot = first_slot + piece * S::kPieceSlots;
+            if (S::kRestSize == 0 || slice < kFirstSlices) {
+              replace<typename S::Key, S::kKeySize>(lane, key_patch, keys, slice, slot);
+            } else {
+              replace<typename S::Key, S::kRestSize>(lane, rest_patch, keys, slice - kFirstSlices, slot);
+            }
+            return keys;
+          };
+          add_logits<Routine, Slice::kHoldsQuery>(lane, held, blocks, query_of(warp), patched(warp));
+          if (kExtraSlices > 0 && warp / kExtra == piece) {
+            const int extra = kWarps + warp % kExtra;
+            add_logits<Routine, false>(lane, held, blocks, query_of(extra), patched(extra));
           }
-          __syncwarp();
           for_each_fragment([&](int block, int step) {
-            Slice::template find_logits<Routine>(lane, held[block][step], blocks[turn][block], block,
-                                                 query_of(turn), keys, step * 16);
+            const float* own = held[block][step];
+            const int fragment = block * kSteps + piece * kPieceSteps + step;
+            logits[(fragment * kKeyWarps + warp) * 32] = {own[0], own[1], own[2], own[3]};
           });
+        };
+        if constexpr (kReadsOnce) {
+          post(ring::peek(w, piece));
+        } else {
+          ring::consume(w, post);
         }
-        if (warp >= kKeyWarps) return;
-        for_each_fragment([&](int block, int step) {
-          const float* own = held[block][step];
-          exchanged[warp * kWarpVectors + (block * kSteps + step) * 32] = {own[0], own[1], own[2], own[3]};
-        });
-      };
-      const auto add_values = [&](char* data) {
-        w.sync();
-        if (warp >= kValueSlices) return;
-        const Values values{data + warp * Values::kBytes};
-        if constexpr (!S::kKeysAreValues) {
-          replace<typename S::Value, S::kValueSize>(lane, value_patch, values, warp, slot);
-          __syncwarp();
-        }
-        float held[kRowBlocks][kSteps][4] = {};
-        for_each_fragment([&](int block, int step) {
-          float* own = held[block][step];
-          MPK_UNROLL for (int other = 0; other < kKeyWarps; ++other) {
-            const float4 part = exchanged[other * kWarpVectors + (block * kSteps + step) * 32];
-            own[0] += part.x, own[1] += part.y, own[2] += part.z, own[3] += part.w;
+      }
+      w.sync();
+      if (warp < kFragments)
+        scores[warp * 32] = scored(lane, logits + warp * kKeyWarps * 32, warp / kSteps,
+                                   first_slot + warp % kSteps * 16, score);
+      w.sync();
+
+      float weights[kRowBlocks][kSteps][4];
+      if (warp < kValueSlices) {
+        MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
+          MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
+            const float4 four = scores[(block * kSteps + step) * 32];
+            float* own = weights[block][step];
+            own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
           }
+          const auto as_it_is = [](int, int, float known) { return known; };
+          Slice::weigh(lane, weights[block], blocks[block], block, first_slot, as_it_is, weight_of, share_of);
+        }
+      }
+      MPK_UNROLL for (int piece = 0; piece < kPieces; ++piece) {
+        ring::consume(w, [&](char* data) {
+          if (warp >= kValueSlices) return;
+          const typename Slice::Values values{data + warp * ValuePiece::kBytes};
+          if constexpr (!kReadsOnce)
+            replace<typename S::Value, S::kValueSize>(lane, value_patch, values, warp,
+                                                      first_slot + piece * S::kPieceSlots);
+          for_each_fragment([&](int block, int step) {
+            Slice::template add_values<Routine>(
+                lane, blocks[block], weights[block][piece * kPieceSteps + step], values, step * 16);
+          });
         });
-        MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
-            Slice::weigh(lane, held[block], blocks[0][block], block, slot, score, weight_of, share_of);
-        for_each_fragment([&](int block, int step) {
-          Slice::template add_values<Routine>(lane, blocks[0][block], held[block][step], values, step * 16);
-        });
-      };
-      ring::consume(w, [&](char* data) {
-        post_logits(data);
-        if constexpr (S::kKeysAreValues) add_values(data);
-      });
-      if constexpr (!S::kKeysAreValues) ring::consume(w, add_values);
+      }
     }
     w.sync();
     if (warp < kValueSlices) {
-      MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) store(warp, blocks[0][block], block, sums);
+      MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) store(warp, blocks[block], block, sums);
     }
     w.sync();
   }
 
  private:
+  // Of one piece.
   template <class Use>
   static MPK_INLINE void for_each_fragment(Use use) {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
-      MPK_UNROLL for (int step = 0; step < kSteps; ++step) use(block, step);
+      MPK_UNROLL for (int step = 0; step < kPieceSteps; ++step) use(block, step);
     }
   }
 
-  // Slices lie one after another, and the last ends in zeros.
-  template <class TileT, int kSize, class Address>
+  template <class Routine, bool kIsHeld>
+  static MPK_INLINE void add_logits(int lane, float (&logits)[kRowBlocks][kPieceSteps][4],
+                                    const typename Slice::Rows* blocks, Local<Query> query,
+                                    typename Slice::Keys keys) {
+    for_each_fragment([&](int block, int step) {
+      Slice::template find_logits<Routine, kIsHeld>(lane, logits[block][step], blocks[block], block, query,
+                                                    keys, step * 16);
+    });
+  }
+
+  template <class Fill>
+  static MPK_INLINE void produce_pieces(Worker& w, int tile, Fill fill) {
+    MPK_ROLLED for (int at = 0; at < S::kTileSlots; at += S::kPieceSlots)
+        ring::produce(w, [&](char* data) { fill(data, tile * S::kTileSlots + at); });
+  }
+
+  // Slices lie one after another. Features and slots past the last are zeros.
+  template <class Piece, int kSize, class Address>
   static MPK_INLINE void fill(Worker& w, char* data, int first_slot, Address address) {
-    const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first_slot;
+    constexpr bool kIsEven = S::kSlots % S::kTileSlots == 0;
+    const u32 count = kIsEven ? S::kPieceSlots : max(S::kSlots - first_slot, 0);
+    const int start = kIsEven ? first_slot : min(first_slot, S::kSlots - 1);
     MPK_UNROLL for (int first = 0; first < kSize; first += kSliceSize) {
-      TileT{data + first / kSliceSize * TileT::kBytes}.fill(
+      Piece{data + first / kSliceSize * Piece::kBytes}.fill(
           thread_id() - kThreads, count, kSize - first,
-          [&](int s, int at) { return address(w, 0, first_slot + s, first + at); });
+          [&](int s, int at) { return address(w, 0, start + s, first + at); });
     }
+  }
+
+  // The warps' logits are added in a fixed order.
+  template <class Score>
+  static MPK_INLINE float4 scored(int lane, const float4* logits, int block, int first_slot, Score score) {
+    float4 total = logits[0];
+    MPK_UNROLL for (int warp = 1; warp < kKeyWarps; ++warp) {
+      const float4 part = logits[warp * 32];
+      total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    const auto of = [&](int half, int side, float logit) {
+      const int slot = min(first_slot + half * 8 + lane / 4, S::kSlots - 1);
+      return score(Slice::real_row(Slice::row_of(lane, block, side)), slot, logit);
+    };
+    return {of(0, 0, total.x), of(0, 1, total.y), of(1, 0, total.z), of(1, 1, total.w)};
   }
 
   template <class T, int kSize, class PatchT, class TileT>
@@ -148,7 +201,9 @@ struct SlicedAttention : Attention<OneSlice<S>> {
         const auto fresh = whole.value(s, min(feature, kSize - 1));
         return kSize % kSliceSize == 0 || feature < kSize ? fresh : decltype(fresh)();
       };
-      Slice::template apply<T, kSliceSize>(lane, patch(whole.is_new, value), tile, 0, first_slot);
+      Slice::template apply<T, kSliceSize, S::kPieceSlots>(lane, patch(whole.is_new, value), tile, 0,
+                                                           first_slot);
+      __syncwarp();
     }
   }
 

@@ -84,10 +84,8 @@ class AttentionCall(Call):
     def tile_bytes(self) -> int:
         if not self.slicing:
             return self.tile_slots * self.slot_bytes
-        keys, values, _ = self.slicing
-        return (
-            self.tile_slots * SLICE * max(keys * self.key.dtype.itemsize, values * self.value.dtype.itemsize)
-        )
+        keys, values, _, slots = self.slicing
+        return slots * SLICE * max(keys * self.key.dtype.itemsize, values * self.value.dtype.itemsize)
 
     @property
     def mailboxes(self) -> tuple[Mailbox, ...]:
@@ -147,7 +145,7 @@ class AttentionCall(Call):
         sliced = {}
         if self.slicing:
             sliced = {"RestSize": rest.k.size * (rest is not first), "Parts": self.parts}
-            sliced["KeysAreValues"] = not self.slicing.value_slices
+            sliced |= {"PieceSlots": self.slicing.piece_slots, "KeysAreValues": not self.slicing.value_slices}
         routine.primitive(
             "SlicedAttention" if sliced else "Attention",
             types={

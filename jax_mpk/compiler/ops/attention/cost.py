@@ -38,11 +38,16 @@ class Slicing(NamedTuple):
     key_slices: int
     value_slices: int  # none if the values are the keys' first features, and so share their tile
     parts: int
+    piece_slots: int  # of a tile's, that pass through the ring together
 
     def exchanged_bytes(self, rows: int, tile_slots: int, target: Target) -> int:
-        """Of each warp's logits, for two tiles."""
-        warps = min(self.key_slices, target.tuning.warps)
-        return 2 * warps * round_up(rows, MMA_ROWS) * tile_slots * F32.itemsize
+        """Of a tile's scores, and of each warp's logits."""
+        return (
+            (1 + min(self.key_slices, target.tuning.warps))
+            * round_up(rows, MMA_ROWS)
+            * tile_slots
+            * F32.itemsize
+        )
 
 
 def slots_per_tile(slots: int, slot_bytes: int, tuning: Tuning) -> int:

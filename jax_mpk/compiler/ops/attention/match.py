@@ -14,7 +14,7 @@ That holds in floats only on these conditions, and otherwise nothing is rewritte
   show in a result. The kernel rounds them before they are normalised.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -49,7 +49,7 @@ from jax_mpk.compiler.ops.attention.cost import (
 from jax_mpk.compiler.ops.attention.keys import KeyPart
 from jax_mpk.compiler.ops.attention.logits import Logits, candidates, cut_concatenated_keys, pair_products
 from jax_mpk.compiler.ops.attention.node import Attention
-from jax_mpk.compiler.ops.attention.sliced import SlicedAttention, slots_per_sliced_tile
+from jax_mpk.compiler.ops.attention.sliced import SlicedAttention, slots_per_tile_and_piece
 from jax_mpk.compiler.ops.attention.softmax import (
     MINUS_INFINITY,
     ZERO,
@@ -434,18 +434,19 @@ class _Matcher:
         use, score, target = softmax.weighted, softmax.score, self._matching.target
         assert use.value is not None
         g, m, s, tuning = found.g, found.m, Var("s", found.n.size), target.tuning
-        is_sliced = len(keys) > 1 or max(keys[0].k.size, use.v.size) > WHOLE_HEAD_SIZE
-        if is_sliced:
+        make: Callable[..., Attention] = Attention
+        if len(keys) > 1 or max(keys[0].k.size, use.v.size) > WHOLE_HEAD_SIZE:
             streams = [(keys[0].stream, [part.k for part in keys]), (use.value, [use.v])]
             widths = (sum(round_up(k.size, SLICE) for k in ks) * each.dtype.itemsize for each, ks in streams)
-            tile_slots = slots_per_sliced_tile(s.size, max(widths), target)
+            tile_slots, piece_slots = slots_per_tile_and_piece(s.size, max(widths), target)
+            make = partial(SlicedAttention, piece_slots=piece_slots)
         else:
             tile_slots = slots_per_tile(
                 s.size, keys[0].slot_bytes + use.v.size * use.value.dtype.itemsize, tuning
             )
         weight = use.weight(score)
         fits = _fills_matrices(use.value, use.v) and (use.weight_dtype != F16 or _is_a_mask(weight))
-        return (SlicedAttention if is_sliced else Attention)(
+        return make(
             number=self._editor.next_number(),
             shape=(g.size, m.size, use.v.size + 2),
             dtype=F32,

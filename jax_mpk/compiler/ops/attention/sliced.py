@@ -24,6 +24,7 @@ from jax_mpk.compiler.ops.attention.node import Attention
 from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.target import Target
 
+_MAX_TILE_SLOTS = 64  # so that each fragment of its scores has a warp
 _TABLE_BYTES = 8192  # left for the cache's new rows, and the like
 
 
@@ -31,6 +32,7 @@ _TABLE_BYTES = 8192  # left for the cache's new rows, and the like
 class SlicedAttention(Attention):
     """Each group visits every `parts`-th tile of its span."""
 
+    piece_slots: int
     parts: int = 1
 
     @property
@@ -43,7 +45,7 @@ class SlicedAttention(Attention):
         prefix = first.stream.at({first.k: self.v.index}) if self.v.size <= first.k.size else None
         key_slices = sum(ceil_div(part.k.size, SLICE) for part in self.keys)
         value_slices = 0 if prefix == self.value else ceil_div(self.v.size, SLICE)
-        return Slicing(key_slices, value_slices, self.parts)
+        return Slicing(key_slices, value_slices, self.parts, self.piece_slots)
 
     @property
     def slot_bytes(self) -> int:
@@ -73,7 +75,7 @@ class SlicedAttention(Attention):
         # Each part's sums are cleared, written and read back.
         part_ns = 3 * self.size * F32.itemsize / target.bandwidth * 1e9
         balanced = round(math.sqrt(self.tiles * tuning.sliced_tile_time / part_ns))
-        parts = min(workers // (self.g.size * row_tiles), self.tiles // 2, balanced, tuning.sliced_parts)
+        parts = min(workers // (self.g.size * row_tiles), self.tiles, balanced, tuning.sliced_parts)
         if parts < 2 or self.tiles <= tuning.sliced_solo_tiles:
             return
         editor.redefine(self, self._merged(self._in_parts(parts, editor), editor))
@@ -107,7 +109,10 @@ class SlicedAttention(Attention):
         return select(within(column.index - size, 1), top, total)
 
 
-def slots_per_sliced_tile(slots: int, widest_bytes: int, target: Target) -> int:
-    return WARP_SLOTS * (
-        2 if slots > WARP_SLOTS and 2 * WARP_SLOTS * widest_bytes <= target.tuning.tile_bytes else 1
-    )
+def slots_per_tile_and_piece(slots: int, widest_bytes: int, target: Target) -> tuple[int, int]:
+    """A tile's keys may have to wait in the ring, which must still have room to load ahead."""
+    piece = WARP_SLOTS * (2 if 2 * WARP_SLOTS * widest_bytes <= target.tuning.tile_bytes else 1)
+    tile, room = piece, (target.shared_bytes - target.local_bytes) * 3 // 5
+    while tile < min(slots, _MAX_TILE_SLOTS) and 2 * tile * widest_bytes <= room:
+        tile *= 2
+    return tile, piece
