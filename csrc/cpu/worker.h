@@ -42,6 +42,7 @@ struct Worker {
   void await_fence() const {}
   void raise(Mailbox<u32>) const {}
   void await(Mailbox<u32>, int, int) const {}
+  void await_to_stream(Mailbox<u32>, int) const {}
 
   __attribute__((cold, noinline)) void fail() const {
     u32* word = reinterpret_cast<u32*>(launch.buffers[kBuffers - 1] + kFaultAt);

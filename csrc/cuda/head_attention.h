@@ -14,6 +14,15 @@ namespace mpk {
 // Before Hopper, the assembler needs more registers for the same code.
 constexpr int kRowRegisters = ptx::kIsHopperOrLater ? 64 : 32;
 
+template <class Weight>
+struct NarrowTerm {
+  using Type = Weight;
+};
+template <>
+struct NarrowTerm<float> {
+  using Type = bf16;
+};
+
 template <class S>
 struct Attention : S {
   using Keys = Tile<typename S::Key, S::kTileSlots, S::kKeySize>;
@@ -31,6 +40,11 @@ struct Attention : S {
   // Wide rows leave few registers beside their sums: they read the query for each tile, and unroll less.
   static constexpr bool kIsWide = kRowBlocks * (2 * kKeyBlocks + 4 * kValueBlocks) > kRowRegisters;
   static constexpr bool kHoldsQuery = !kIsWide && !kSame<Query, float>;
+
+  // Three bfloat16 terms hold a float32 weight exactly, so it can meet bfloat16 values on tensor cores.
+  static constexpr bool kSplitsWeights = kSame<Weight, float> && kSame<typename S::Value, bf16> &&
+                                         S::ValueCode::kCoding == Coding::kVerbatim &&
+                                         S::kValueSize % 16 == 0;
 
   // One block of eight query rows, as one warp has seen the cache so far.
   struct Rows {
@@ -236,7 +250,7 @@ struct Attention : S {
 
   template <class Routine>
   static MPK_INLINE void add_values(int lane, Rows& rows, const float (&weights)[4], Values values, int row) {
-    if constexpr (kSame<Weight, float>) {
+    if constexpr (kSame<Weight, float> && !kSplitsWeights) {
       MPK_UNROLL for (int half = 0; half < 2; ++half) {
 #pragma unroll(kIsWide ? 1 : 2)
         for (int slot = 0; slot < 8; ++slot) {
@@ -252,10 +266,17 @@ struct Attention : S {
         }
       }
     } else {
-      Pack<Weight, 4> narrowed;
-      MPK_UNROLL for (int at = 0; at < 4; ++at) narrowed.set(at, weights[at]);
-      const u32 low = ptx::transpose_matrix(narrowed.words[0]),
-                high = ptx::transpose_matrix(narrowed.words[1]);
+      using Narrow = typename NarrowTerm<Weight>::Type;
+      constexpr int kTerms = kSplitsWeights ? 3 : 1;
+      float left[4] = {weights[0], weights[1], weights[2], weights[3]};
+      u32 low[kTerms], high[kTerms];
+      MPK_UNROLL for (int term = 0; term < kTerms; ++term) {
+        Pack<Narrow, 4> narrowed;
+        MPK_UNROLL for (int at = 0; at < 4; ++at) narrowed.set(at, left[at]);
+        MPK_UNROLL for (int at = 0; at < 4; ++at) left[at] -= narrowed[at];
+        low[term] = ptx::transpose_matrix(narrowed.words[0]);
+        high[term] = ptx::transpose_matrix(narrowed.words[1]);
+      }
       u32 words[4];
       MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
         if (v % kValuesPerHalf == 0) {
@@ -263,11 +284,13 @@ struct Attention : S {
           ptx::load_matrices<true>(words, values.from_row(row).address(slot, column, 16 * v));
         }
         const auto value = [&](int half, int at) {
-          return decode_pair<typename S::ValueCode, Weight>(words[half * 2 + at / kValuesPerHalf % 2],
+          return decode_pair<typename S::ValueCode, Narrow>(words[half * 2 + at / kValuesPerHalf % 2],
                                                             at % kValuesPerHalf);
         };
-        ptx::mma<Weight>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v),
-                         value(1, 2 * v + 1), low, high);
+        MPK_UNROLL for (int term = 0; term < kTerms; ++term) {
+          ptx::mma<Narrow>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v),
+                           value(1, 2 * v + 1), low[term], high[term]);
+        }
       }
     }
   }

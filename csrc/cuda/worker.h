@@ -141,6 +141,12 @@ struct Worker {
     __syncwarp();
   }
 
+  // For loaders, which meet at no barrier: each lane sees the counter itself.
+  MPK_INLINE void await_to_stream(Mailbox<u32> counter, u32 workers) {
+    wait_while([&] { return ptx::load_acquire(counter.address(0)) != workers - 1; });
+    __syncwarp();
+  }
+
   MPK_INLINE void record(Mark mark, u32 value) const {
     if constexpr (kProfileBuffer >= 0) {
       u32* profile = reinterpret_cast<u32*>(launch.buffers[kProfileBuffer]);

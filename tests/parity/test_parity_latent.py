@@ -9,7 +9,7 @@ import pytest
 from support.comparison import assert_correct, in_float32, under_xla
 from support.engines import compiled
 from support.plans import card, plan_of, run_program
-from support.tiers import slow
+from support.tiers import slow, slow_but_for
 
 import jax_mpk
 from jax_mpk.compiler.pipeline import program_of
@@ -132,6 +132,20 @@ def test_attention_gives_xlas_results(attend, batch, heads, slots, size, dtype, 
         check(ours, step, args, at)
 
 
+@pytest.mark.parametrize("seed", slow_but_for(range(16), [0]))
+def test_attention_of_random_sizes(seed):
+    random = np.random.default_rng(seed)
+    attend = random.choice(
+        [apart, keys_as_values, values_first_in_the_keys, absorbed, concatenated, expanded]
+    )
+    batch, heads, slots = (int(random.integers(1, most)) for most in (4, 20, 700))
+    size, dtype = 16 * int(random.integers(3, 33)), random.choice(["float32", "bfloat16"])
+    step, args = stepped(attend), arguments(batch, heads, slots, size, dtype)
+    ours = compiled(step, target=card(workers=int(random.integers(1, card().workers))))
+    for at in positions(batch, slots):
+        check(ours, step, args, at)
+
+
 @pytest.mark.gpu
 def test_slices_on_the_path_of_older_cards():
     step, args = stepped(absorbed), arguments(1, 8, 600, 512, "bfloat16")
@@ -145,21 +159,39 @@ def test_slices_on_the_path_of_older_cards():
     )
 
 
-def projected(q, encoded, wk, wv):
-    keys, values = ((encoded @ w + w[0]).reshape(len(encoded), *q.shape) for w in (wk, wv))
+def projected(q, encoded, wk, wv, finish=lambda x: x):
+    keys, values = (finish((encoded @ w + w[0]).reshape(len(encoded), *q.shape)) for w in (wk, wv))
     return jnp.einsum("hs,shd->hd", jax.nn.softmax(jnp.einsum("hd,shd->hs", q, keys) * 0.2), values)
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(96, "float32"), (768, "bfloat16")])
-def test_keys_and_values_that_are_projected_in_the_step(width, dtype):
+def normalised(q, encoded, wk, wv):
+    """Nothing can be absorbed past a norm, so the keys and values are stored."""
+    return projected(q, encoded, wk, wv, lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True)))
+
+
+def grouped_and_squashed(q, encoded, wk, wv):
+    return projected(q, encoded, wk, wv, lambda x: jnp.repeat(jnp.tanh(x[:, ::2]), 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("attend", "width", "dtype"),
+    [
+        (projected, 96, "float32"),
+        (projected, 768, "bfloat16"),
+        (normalised, 256, "bfloat16"),
+        (grouped_and_squashed, 128, "float32"),
+    ],
+)
+def test_keys_and_values_that_are_projected_in_the_step(attend, width, dtype):
     random = np.random.default_rng(0)
     scales = {(width // 16, 16): 1, (150, width): 1, (2, width, width): width**-0.5}
     q, encoded, w = (
         random.normal(0, scale, shape).astype(jnp.dtype(dtype)) for shape, scale in scales.items()
     )
     args = q, encoded, *w
-    wide = None if dtype == "float32" else under_xla(projected)(*in_float32(args))
-    assert_correct(compiled(projected, target=card())(*args), under_xla(projected)(*args), wide)
+    assert width > 640 or "attention" in [stage.kind for stage in plan_of(attend, *args).schedule.stages]
+    wide = None if dtype == "float32" else under_xla(attend)(*in_float32(args))
+    assert_correct(compiled(attend, target=card())(*args), under_xla(attend)(*args), wide)
 
 
 @pytest.mark.host

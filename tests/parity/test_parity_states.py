@@ -9,7 +9,7 @@ import pytest
 from support.comparison import assert_correct, in_float32, under_xla
 from support.engines import compiled
 from support.plans import card, plan_of
-from support.tiers import slow
+from support.tiers import slow, slow_but_for
 
 import jax_mpk
 
@@ -136,6 +136,22 @@ def test_a_state_whose_old_value_is_read_elsewhere_is_still_right():
     states, inputs = drawn("list", 3, "float32")
     assert recurrences(step, states, inputs[0]) == LAYERS - 1
     check(step, states, inputs, card())
+
+
+@pytest.mark.parametrize("seed", slow_but_for(range(16), [0]))
+def test_a_state_stored_in_any_order_and_size(seed):
+    random = np.random.default_rng(seed)
+    cell, order = random.choice([selective, delta, linear, both_ways]), random.permutation(4)
+    batch, heads, keys = (int(random.integers(1, most)) for most in (4, 9, 25))
+    shape = batch, heads, keys, 4 * int(random.integers(8, 40))
+
+    def step(stored, x):
+        y, new = cell(stored.transpose(np.argsort(order)), x, jnp.sin(x[..., :keys]) * keys**-0.5)
+        return y, new.transpose(order)
+
+    state = random.normal(size=shape).astype(np.float32).transpose(order)
+    inputs = random.normal(size=(STEPS, batch, heads, shape[-1])).astype(np.float32)
+    check(step, state, inputs, card(workers=int(random.integers(1, card().workers))))
 
 
 def convolved(states, x):

@@ -28,13 +28,15 @@ from jax_mpk.compiler.ir.expr import (
     select,
     undefined,
 )
-from jax_mpk.compiler.ir.graph import Input, Node, Reduce, axes
+from jax_mpk.compiler.ir.graph import Input, Node, Reduce, Streamed, axes
 from jax_mpk.compiler.ir.index import Clamp, Index, Var
 from jax_mpk.compiler.ir.relabel import digits, merge, position
 from jax_mpk.compiler.ir.rewrite import Rewriter, atoms
 from jax_mpk.compiler.ir.traversal import Memo, post_order
 
 _MAX_SCALES = 16  # of one operand; with more it counts as computed
+_LIKE_SIZES = 4  # times apart, at most
+_MATRIX_ROWS = 64  # more than any batch has
 _MAX_PATCH_DEPTH = 160  # it grows by one with each update that may touch a slot
 ONE = const(1, F32)
 
@@ -127,7 +129,7 @@ class Factorizer:
         for large, other in (body.args, body.args[::-1]):
             if (found := self._stream(large, over)) and (with_zero or not found.zero):
                 options.append(replace(found, others=(other,)))
-        return max(options, key=lambda option: _span(option.stream), default=None)
+        return _streamed_of(options, over)
 
     def must_round(self, node: Node, factored: Factored) -> bool:
         """Whether the rounding of the scaled operand could show in a result."""
@@ -211,7 +213,7 @@ class Factorizer:
             opened = self._editor.open(expr)
             if opened is not None:
                 return self._stream(opened, over)
-            if not isinstance(expr.attr, Input):
+            if not isinstance(expr.attr, Input | Streamed):
                 return None
             stream = Stream(expr, FALSE, undefined(expr.dtype), element(expr.attr.dtype))
             return Factored(stream) if expr.attr.dtype.itemsize <= 4 else None
@@ -290,7 +292,9 @@ class Factorizer:
         """A quick test that spares `_stream` from opening activations."""
         if expr.op == "load":
             body = self._editor.body(expr.attr)
-            is_stored = self._carries_stream(body) if body else is_large(expr.attr)
+            is_stored = (
+                self._carries_stream(body) if body else is_large(expr.attr) or isinstance(expr.attr, Streamed)
+            )
             return is_stored or self._decodings.is_code(expr)
         if expr.op in ("add", "sub"):
             return self._decodings.is_code(expr) or any(map(self._carries_code, expr.args))
@@ -342,6 +346,16 @@ def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:
         a if a is b else clamp(select(condition, from_index(a), from_index(b)), 0, n - 1) for a, b, n in along
     )
     return load(yes.attr, list(chosen))
+
+
+def _streamed_of(options: Sequence[Factored], over: Sequence[Var]) -> Factored | None:
+    """The larger operand; of two matrices of like size, the one that gives the result its columns."""
+    spans = [_span(option.stream) for option in options]
+    if len(options) == 2 and max(spans) <= _LIKE_SIZES * min(spans):
+        a, b = (option.stream.address.vars.difference(over) for option in options)
+        if min(math.prod(var.size for var in own) for own in (a - b, b - a)) > _MATRIX_ROWS:
+            return options[max(a ^ b, key=lambda var: var.name) in b]
+    return options[spans.index(max(spans))] if options else None
 
 
 def _span(stream: Stream) -> int:

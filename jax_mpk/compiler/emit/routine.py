@@ -139,12 +139,21 @@ class RoutinePrinter:
     def addresses(self, name: str, raws: Sequence[Expr], parameters: str, vars: Sequence[Var]) -> None:
         """A function that gives a lambda from a place in a tile to its address."""
         with self.function(f"auto {name}") as out:
+            self._await_streams(out, raws)
             out.expect(*raws)
             with out.block(f"return [=](Worker& w, {parameters}) {{", "};", vars):
                 for branch, raw in enumerate(raws):
                     place = out.place(raw)
                     condition = f"if (branch == {branch}) " * (branch + 1 < len(raws))
                     out.add(f"{condition}return {place.name}.data + ({out.index(place.at)});")
+
+    def _await_streams(self, out: Printer, raws: Sequence[Expr]) -> None:
+        """Loaders run ahead of their task's own waits."""
+        assert self._stage.call is not None
+        buffers = {raw.attr for own in self._stage.call.streams.values() for raw in own if raw in raws}
+        for producer in (stage for stage in self._awaited if not buffers.isdisjoint(stage.sent)):
+            counter = out.arrays.name(self.memory.counters[producer])
+            out.add(f"w.await_to_stream({counter}, {producer.workers});")
 
     def _readable(self) -> list[str]:
         named = [line for lines, out in self._parts for line in (out.renamed(lines) if out else lines)]

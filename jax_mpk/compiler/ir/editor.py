@@ -39,9 +39,9 @@ class Editor(GraphBuilder):
         self.notes[Note(source, text)] = None
 
     def body(self, node: Node) -> Expr | None:
-        """The body of a map; None for every other kind of node."""
+        """The body of a map that may be opened; None for every other kind of node."""
         node = self._redefined.get(node, node)
-        return node.body if isinstance(node, Map) else None
+        return node.body if type(node) is Map else None
 
     def operands(self, node: Node) -> tuple[Node, ...]:
         return self._redefined.get(node, node).operands

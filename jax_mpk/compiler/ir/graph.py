@@ -100,6 +100,11 @@ class Map(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Streamed(Map):
+    """A map that a stage stores for loaders to stream. To the matchers it is as good as an input."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Node):
     """Its element at `axes(shape)` combines `body` over the variables `over`."""
 

@@ -169,8 +169,11 @@ class Stage:
 
     @cached_property
     def primitive_reads(self) -> frozenset[Buffer]:
-        """The buffers in the expressions that its primitive, or its loaders, evaluate."""
-        return frozenset(load.attr for load in loads(*(self.call.exprs if self.call else ())))
+        """The buffers that its primitive, or its loaders, read by element and not as a stream."""
+        if not self.call:
+            return frozenset()
+        streams = {raw for raws in self.call.streams.values() for raw in raws}
+        return frozenset(load.attr for load in loads(*self.call.exprs) if load not in streams)
 
     @cached_property
     def sent(self) -> tuple[Mailbox, ...]:

@@ -148,7 +148,8 @@ class Call(ABC):
     @property
     def copied(self) -> tuple[Mailbox, ...]:
         """Other stages' mailboxes that the primitive copies to shared memory, without polling them."""
-        return ()
+        streamed = (raw.attr for raws in self.streams.values() for raw in raws)
+        return tuple(dict.fromkeys(buffer for buffer in streamed if isinstance(buffer, Mailbox)))
 
     @property
     def reads(self) -> tuple[Access, ...]:

@@ -11,7 +11,7 @@ from jax_mpk.compiler.target import Tuning
 def counted_stages(tasks: Tasks, tuning: Tuning) -> frozenset[Stage]:
     calls = [stage.call for stage in tasks.stages if stage.call]
     copied = {mailbox for call in calls for mailbox in call.copied}  # a copy cannot poll
-    polled = {read for stage in tasks.stages for read in stage.primitive_reads}  # loaders await no counter
+    polled = {read for stage in tasks.stages for read in stage.primitive_reads}  # and these await none
     # With few rows, the longer hand-offs cost more than clearing does.
     is_worthwhile = bool(copied) and sum(box.nbytes for box in tasks.mailboxes) > tuning.cleared_bytes
 

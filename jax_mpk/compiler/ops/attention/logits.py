@@ -48,7 +48,7 @@ def cut_concatenated_keys(matching: Matching) -> None:
         (feature,) = node.over
         for query, key in (node.body.args, node.body.args[::-1]):
             is_cache = any(var.size >= _MIN_SLOTS for var in key.vars - query.vars)
-            if is_cache and (join := _join(editor, key, feature)) and _is_exponentiated(matching, node):
+            if is_cache and (join := _join(editor, key, feature)) and exponentials_of(matching, node):
                 pieces = []
                 for start, end in ((0, join), (join, feature.size)):
                     part = Var("part", end - start)
@@ -88,9 +88,7 @@ def pair_products(matching: Matching) -> None:
 def _exponentiated_sums(matching: Matching) -> list[tuple[Node, Expr]]:
     bodies = ((node, matching.editor.body(node)) for node in matching.nodes())
     return [
-        (node, body)
-        for node, body in bodies
-        if body and body.op == "add" and _is_exponentiated(matching, node)
+        (node, body) for node, body in bodies if body and body.op == "add" and exponentials_of(matching, node)
     ]
 
 
@@ -114,17 +112,16 @@ def _moved(editor: Editor, expr: Expr, feature: Var) -> Expr:
     return expr
 
 
-def _is_exponentiated(matching: Matching, node: Node) -> bool:
+def exponentials_of(matching: Matching, scores: Node) -> list[Node]:
+    """The exponentials that are made from a node pointwise."""
     consumers = matching.factorizer.precision.consumers
-    pending, seen = [node], {node}
+    pending, seen, found = [scores], {scores}, list[Node]()
     while pending and len(seen) < _MAX_SCORE_NODES:
         for reader in consumers.get(pending.pop(), ()):
-            if reader not in seen and reader.size >= node.size and (body := matching.editor.body(reader)):
-                if body.op == "exp":
-                    return True
+            if reader not in seen and reader.size >= scores.size and (body := matching.editor.body(reader)):
                 seen.add(reader)
-                pending.append(reader)
-    return False
+                (found if body.op == "exp" else pending).append(reader)
+    return found
 
 
 def _in_two_parts(matching: Matching, node: Node, singles: Mapping[Node, Contraction]) -> Logits | None:

@@ -39,6 +39,7 @@ from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, Sorted, axes, nodes_rea
 from jax_mpk.compiler.ir.index import Index, Var, constant, flatten
 from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, replace, substitute, walk
+from jax_mpk.compiler.ops.attention.computed import store_computed_caches
 from jax_mpk.compiler.ops.attention.cost import (
     MAX_KEY_SIZE,
     MAX_VALUE_SIZE,
@@ -110,6 +111,7 @@ class _Declined(Exception):
 def normalise(matching: Matching) -> None:
     cut_concatenated_keys(matching)
     absorb_projections(matching)
+    store_computed_caches(matching)
     pair_products(matching)
 
 

@@ -254,7 +254,7 @@ class WideCall(ProductCall):
 
     @property
     def copied(self) -> tuple[Mailbox, ...]:
-        return (self.x.attr,)
+        return self.x.attr, *super().copied
 
     @property
     def reads(self) -> tuple[Access, ...]:
