@@ -126,7 +126,7 @@ def _extra_hops(stages: Sequence[StageSummary]) -> list[str]:
         if stage.merges:
             reasons[Note(stage.source, "to merge the splits of a long cache")] += 1
         elif stage.kind == "light" and before and before.is_partial:
-            reasons[Note(stage.source, f"to add up the parts of a split {before.kind}")] += 1
+            reasons[Note(stage.source, f"in which the parts of a split {before.kind} are added up")] += 1
         elif stage.kind == "light" and before:
             reasons[Note(stage.source, "for light work that its readers do not repeat")] += 1
         stage = before

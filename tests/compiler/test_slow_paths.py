@@ -131,7 +131,7 @@ def test_explain_says_why_a_chain_has_more_hops_than_heavy_stages():
         return (x @ a) @ b
 
     arrays = array(4, 32768, dtype=BF16), array(32768, 2048, dtype=BF16), array(2048, 8192, dtype=BF16)
-    assert "1 hop to add up the parts of a split product" in str(
+    assert "1 hop in which the parts of a split product are added up" in str(
         jax_mpk.explain(block, *arrays, target="h100")
     )
 

@@ -10,6 +10,7 @@ from support.plans import plan_of
 from support.tiers import slow
 
 import jax_mpk
+from benchmarks.architectures import ARCHITECTURES
 from jax_mpk.compiler.ir.graph import Input, Reduce
 
 LONG = 192
@@ -128,3 +129,10 @@ def test_a_slice_of_a_product_leaves_its_matrix_streamed():
     arrays = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(4096,), (4096, 8192)])
     report = jax_mpk.explain(lambda x, w: (x @ w)[1003:2000], *arrays, target="h100")
     assert report.bytes_read < 4096 * 1200 * 2 and not report.slow_paths
+
+
+@pytest.mark.host
+def test_padding_is_dropped_in_layers_that_feed_a_sort():
+    model = ARCHITECTURES["qwen3-next"].replace(layers=2)
+    report = jax_mpk.explain(model.step, *model.abstract_arguments(), target="h100")
+    assert report.bytes_read < 1.05 * model.needed_bytes() and not report.slow_paths

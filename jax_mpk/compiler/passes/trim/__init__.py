@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jax_mpk.compiler.ir.expr import Expr
-from jax_mpk.compiler.ir.graph import Graph, GraphBuilder, Map, Node, Reduce, Result, axes
+from jax_mpk.compiler.ir.graph import Graph, GraphBuilder, Map, Node, Reduce, Result, Sorted, axes
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, substitute
 from jax_mpk.compiler.ir.updates import Box, box_of
@@ -44,7 +44,12 @@ def trim(graph: Graph) -> Graph:
     relink = Rewriter({}, from_its_piece)
     for node, own in reversed(pieces.items()):
         is_whole = own[0].box == whole(node.shape) and own[0].body is node.body
-        if not is_whole or not rebuilt.keys().isdisjoint(node.operands):
+        if is_whole and rebuilt.keys().isdisjoint(node.operands):
+            continue
+        if isinstance(node, Sorted):
+            (*rows, rank), body = own[0].vars, relink(node.body)
+            rebuilt[node] = [(own[0], builder.sorted(rows, rank, node.over, body, node.first, node.source))]
+        else:
             op, head = node.op if isinstance(node, Reduce) else "add", (node.dtype, node.source)
             rebuilt[node] = [(p, builder.reduce(op, p.vars, p.over, relink(p.body), *head)) for p in own]
     if not rebuilt:
@@ -53,7 +58,7 @@ def trim(graph: Graph) -> Graph:
     return Graph(graph.constants, tuple(results))
 
 
-def _cut(graph: Graph) -> dict[Map | Reduce, list[_Piece]]:
+def _cut(graph: Graph) -> dict[Map | Reduce | Sorted, list[_Piece]]:
     """The pieces of each node that is still read, from the results back."""
     supports, cutter = Supports(graph.order), Cutter()
     wanted: defaultdict[Node, dict[Box, None]] = defaultdict(dict)
@@ -64,12 +69,15 @@ def _cut(graph: Graph) -> dict[Map | Reduce, list[_Piece]]:
 
     for result in graph.computed:
         want(result.value)
-    pieces = {}
+    pieces: dict[Map | Reduce | Sorted, list[_Piece]] = {}
     for node in reversed(graph.order):
         if isinstance(node, Map | Reduce) and node in wanted:
             pieces[node] = [_piece(node, box, supports, cutter) for box in cutter.pieces(node, wanted[node])]
             for piece in pieces[node]:
                 want(piece.body)
+        elif isinstance(node, Sorted) and node in wanted:
+            pieces[node] = [_Piece(whole(node.shape), axes(node.shape), node.over, node.body)]
+            want(node.body)
     return pieces
 
 
