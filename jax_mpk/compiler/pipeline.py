@@ -53,7 +53,8 @@ class Plan:
     """A verified schedule, and all that led to it."""
 
     target: Target
-    graph: Graph
+    imported: Graph
+    graph: Graph  # trimmed
     matched: Dataflow
     tiled: Tiled
     tasks: Tasks
@@ -84,7 +85,8 @@ def plan_jaxpr(jaxpr: Any, target: Target, platform: str | None = None, *, profi
         return declared[argument.position] == (result.declared.shape, result.declared.dtype)
 
     with compiling():
-        graph = trim(import_jaxpr(jaxpr, platform or target.platform))
+        imported = import_jaxpr(jaxpr, platform or target.platform)
+        graph = trim(imported)
         require_buffers(sum(isinstance(node, Input) for node in graph.order) + len(graph.computed) + profile)
         matched = match(graph, target, may_alias)
         tiled = tile(split(matched, target), target)
@@ -92,7 +94,7 @@ def plan_jaxpr(jaxpr: Any, target: Target, platform: str | None = None, *, profi
         scheduled = schedule(tasks, target)
         memory = allocate(tasks, scheduled, target, profile)
         verify(scheduled, memory, target)
-    return Plan(target, graph, matched, tiled, tasks, scheduled, memory)
+    return Plan(target, imported, graph, matched, tiled, tasks, scheduled, memory)
 
 
 def program_of(plan: Plan) -> Program:

@@ -7,7 +7,8 @@ from jax_mpk.compiler.text.tasks import memory_text, schedule_text, stages_text
 from jax_mpk.compiler.text.tensors import dataflow_text, graph_text, tiled_text
 
 _PASSES: dict[str, Callable[[Plan], str]] = {
-    "import": lambda plan: graph_text(plan.graph),
+    "import": lambda plan: graph_text(plan.imported),
+    "trim": lambda plan: graph_text(plan.graph),
     "match": lambda plan: dataflow_text(plan.matched),
     "split": lambda plan: dataflow_text(plan.tiled.flow),
     "tile": lambda plan: tiled_text(plan.tiled),
@@ -16,7 +17,10 @@ _PASSES: dict[str, Callable[[Plan], str]] = {
     "allocate": lambda plan: memory_text(plan.memory),
     "source": lambda plan: program_of(plan).source,
 }
-_GROUPS = {"ir": ("import", "match", "split", "tile"), "tasks": ("materialise", "schedule", "allocate")}
+_GROUPS = {
+    "ir": ("import", "trim", "match", "split", "tile"),
+    "tasks": ("materialise", "schedule", "allocate"),
+}
 
 
 def show(plans: Sequence[Plan], what: str) -> str:

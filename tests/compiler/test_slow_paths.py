@@ -42,14 +42,14 @@ def slow_paths(fn, *args):
 
 
 def padded_experts(x, w, sizes):
-    return jax.lax.ragged_dot(jnp.pad(x, ((0, 502), (0, 0))), w, sizes)
+    return jax.lax.ragged_dot(jnp.pad(x, ((0, 502), (0, 0)), constant_values=1), w, sizes)
 
 
 @pytest.mark.parametrize(
     ("experts", "text"),
     [(8, "which is 4 times its operands"), (512, "all 512 rows meet a matrix, padding too")],
 )
-def test_matrices_that_are_read_for_returned_padding_are_noted(experts, text):
+def test_matrices_that_are_read_for_padding_that_counts_are_noted(experts, text):
     arrays = array(10, 2048, dtype=BF16), array(experts, 2048, 512, dtype=BF16), array(experts, dtype="int32")
     assert text in slow_paths(padded_experts, *arrays)
 

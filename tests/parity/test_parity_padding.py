@@ -42,6 +42,8 @@ TRIMMED = {
     "ragged rows": through_ragged_dot,
 }
 KEPT = {
+    "rows that are picked by data": lambda x, w: (padded(x, 2) @ w)[w[0].astype(int) - 1],
+    "rows that are returned": lambda x, w: padded(x, 70, -jnp.inf).max(1) + (padded(x, 71) @ w)[:, 0],
     "a fill that counts": lambda x, w: padded(x, 3, 2).sum(0),
     "zeros under a maximum": lambda x, w: padded(-x).max(0),
     "zeros in a product of all": lambda x, w: padded(x).prod(0),
@@ -112,10 +114,11 @@ def test_random_padded_programs(first):
 
 
 @pytest.mark.host
-def test_padded_rows_read_only_their_own_experts():
+@pytest.mark.parametrize("kept", [10, 512])
+def test_padded_rows_read_only_their_own_experts(kept):
     def block(x, up, down, sizes):
         def ragged(x, w):
-            return jax.lax.ragged_dot(jnp.pad(x, ((0, 502), (0, 0))), w, sizes)[:10]
+            return jax.lax.ragged_dot(jnp.pad(x, ((0, 512 - len(x)), (0, 0))), w, sizes)[:kept]
 
         return ragged(jax.nn.silu(ragged(x, up)), down)
 

@@ -147,7 +147,7 @@ def test_only_a_gpus_plan_has_an_estimate(report):
 
 def test_a_report_shows_the_program_after_each_pass(report):
     titles = re.findall("== After (.*) ==", report.show("ir") + report.show("tasks"))
-    assert titles == ["import", "match", "split", "tile", "materialise", "schedule", "allocate"]
+    assert titles == ["import", "trim", "match", "split", "tile", "materialise", "schedule", "allocate"]
     assert (
         len(re.findall(r"^stage \d+: \w+.*, level", report.show("materialise"), re.MULTILINE))
         == report.stages

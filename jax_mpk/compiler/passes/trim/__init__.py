@@ -6,16 +6,16 @@ work of the token or the rows alone.
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jax_mpk.compiler.ir.expr import Expr
-from jax_mpk.compiler.ir.graph import Graph, GraphBuilder, Map, Node, Reduce, Result, Sorted, axes
+from jax_mpk.compiler.ir.expr import Expr, all_of, select, within
+from jax_mpk.compiler.ir.graph import Graph, GraphBuilder, Map, Node, Reduce, Result, Sorted, axes, identity
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, substitute
-from jax_mpk.compiler.ir.updates import Box, box_of
-from jax_mpk.compiler.passes.trim.demand import Cutter, holds, whole
+from jax_mpk.compiler.ir.updates import Box, are_apart, box_of
+from jax_mpk.compiler.passes.trim.demand import Cutter, holds, size_of, whole
 from jax_mpk.compiler.passes.trim.support import Supports, is_identity
 
 
@@ -26,6 +26,7 @@ class _Piece(NamedTuple):
     vars: tuple[Var, ...]
     over: tuple[Var, ...]
     body: Expr
+    is_padded: bool = False  # whether a reduction is also read outside the box, where it has no terms
 
 
 def trim(graph: Graph) -> Graph:
@@ -52,6 +53,8 @@ def trim(graph: Graph) -> Graph:
         else:
             op, head = node.op if isinstance(node, Reduce) else "add", (node.dtype, node.source)
             rebuilt[node] = [(p, builder.reduce(op, p.vars, p.over, relink(p.body), *head)) for p in own]
+            if own[0].is_padded:
+                rebuilt[node] = [_padded_again(builder, node, *rebuilt[node][0], identity(op, node.dtype))]
     if not rebuilt:
         return graph
     results = (replace(r, value=relink(r.value)) if isinstance(r, Result) else r for r in graph.results)
@@ -72,13 +75,34 @@ def _cut(graph: Graph) -> dict[Map | Reduce | Sorted, list[_Piece]]:
     pieces: dict[Map | Reduce | Sorted, list[_Piece]] = {}
     for node in reversed(graph.order):
         if isinstance(node, Map | Reduce) and node in wanted:
-            pieces[node] = [_piece(node, box, supports, cutter) for box in cutter.pieces(node, wanted[node])]
+            pieces[node] = _pieces(node, wanted[node], supports, cutter)
             for piece in pieces[node]:
                 want(piece.body)
         elif isinstance(node, Sorted) and node in wanted:
             pieces[node] = [_Piece(whole(node.shape), axes(node.shape), node.over, node.body)]
             want(node.body)
     return pieces
+
+
+def _pieces(node: Map | Reduce, wanted: Collection[Box], supports: Supports, cutter: Cutter) -> list[_Piece]:
+    real = supports.box_of(node) if isinstance(node, Reduce) else None
+    if real and not all(holds(real, box) or are_apart(real, box) for box in wanted):
+        (box,) = cutter.pieces(node, [real])
+        if size_of(box) < sum(map(size_of, cutter.pieces(node, wanted))):
+            return [_piece(node, box, supports, cutter)._replace(is_padded=True)]
+    return [_piece(node, box, supports, cutter) for box in cutter.pieces(node, wanted)]
+
+
+def _padded_again(
+    builder: GraphBuilder, node: Node, piece: _Piece, value: Expr, fill: Expr
+) -> tuple[_Piece, Expr]:
+    own = axes(node.shape)
+    offsets = {var: outer.index - lo for var, outer, (lo, _) in zip(piece.vars, own, piece.box, strict=True)}
+    is_inside = all_of(within(offset, var.size) for var, offset in offsets.items())
+    body = select(
+        is_inside, substitute(value, {var: offset % var.size for var, offset in offsets.items()}), fill
+    )
+    return _Piece(whole(node.shape), own, (), body), builder.map(own, body, node.dtype, node.source)
 
 
 def _piece(node: Map | Reduce, box: Box, supports: Supports, cutter: Cutter) -> _Piece:

@@ -40,9 +40,9 @@ class Cutter:
             while met := [piece for piece in pieces if not are_apart(piece, box)]:
                 pieces, box = [piece for piece in pieces if piece not in met], _hull([box, *met])
             pieces.append(box)
-        if 2 * sum(map(_size, pieces)) <= node.size:
+        if 2 * sum(map(size_of, pieces)) <= node.size:
             pieces = [self.aligned(node.bodies[0], own, piece) for piece in pieces]
-        return pieces if 2 * sum(map(_size, pieces)) <= node.size else [whole(node.shape)]
+        return pieces if 2 * sum(map(size_of, pieces)) <= node.size else [whole(node.shape)]
 
     def aligned(self, body: Expr, vars: Sequence[Var], box: Box) -> Box:
         along = self._along_memory(body)
@@ -78,5 +78,5 @@ def _hull(boxes: Collection[Box]) -> Box:
     return tuple((min(lo for lo, _ in side), max(hi for _, hi in side)) for side in zip(*boxes, strict=True))
 
 
-def _size(box: Box) -> int:
+def size_of(box: Box) -> int:
     return math.prod(hi - lo + 1 for lo, hi in box)

@@ -10,6 +10,7 @@ from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, const
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, body_at, identity
 from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.rewrite import walk
+from jax_mpk.compiler.ir.updates import Box
 
 # The lowest and highest value of some variables; the others may have any. None holds no point at all.
 Ranges = Mapping[Var, tuple[int, int]] | None
@@ -38,6 +39,13 @@ class Supports:
                 own = found.ranges and {v: found.ranges[v] for v in axes(node.shape) if v in found.ranges}
                 if own != {}:
                     self._nodes[node] = Support(found.fill, own)
+
+    def box_of(self, node: Node) -> Box | None:
+        """The box outside which a node is a constant, if it has one."""
+        found = self._nodes.get(node)
+        if found is None or found.ranges is None:
+            return None
+        return tuple(found.ranges.get(var, (0, var.hi)) for var in axes(node.shape))
 
     def may_have(self, node: Map | Reduce) -> bool:
         """A quick test, which spares most nodes a walk."""
