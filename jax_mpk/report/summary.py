@@ -163,9 +163,18 @@ def summarize(plan: Plan) -> Report:
     for stage in schedule.stages:
         producers = [wait.producer for wait in schedule.waits[stage]]
         after = tuple(schedule.position[producer] for producer in producers if producer is not stage)
-        figures = stage.call.shape if stage.call else "", stage.tasks, costs.stages[stage].bytes_read
-        links = after, stage in producers, costs.hops[stage], bool(stage.call and stage.call.is_partial)
-        stages.append(StageSummary(stage.kind, stage.source, *figures, *links))
+        summary = StageSummary(
+            kind=stage.kind,
+            source=stage.source,
+            shape=stage.call.shape if stage.call else "",
+            tasks=stage.tasks,
+            bytes_read=costs.stages[stage].bytes_read,
+            after=after,
+            merges=stage in producers,
+            hops=costs.hops[stage],
+            is_partial=bool(stage.call and stage.call.is_partial),
+        )
+        stages.append(summary)
     return Report(
         target=plan.target.name,
         kernels=int(bool(plan.tasks.results)),

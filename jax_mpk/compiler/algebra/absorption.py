@@ -80,7 +80,7 @@ def _projected(
 ) -> _Projected | None:
     if len(many.vars) < 2:
         return None
-    biases, is_narrow = [], False
+    biases, is_narrow = list[Expr](), False
     for _ in range(_MAX_STEPS):
         if many.op == "load":
             is_narrow |= many.attr.dtype == BF16

@@ -61,7 +61,7 @@ class Attention(Operation):
         )
 
     def fields(self) -> Mapping[str, Expr]:
-        keys = {}
+        keys: dict[str, Expr] = {}
         for prefix, part in zip(("", "rest of "), self.keys, strict=False):
             keys |= {f"{prefix}query": part.query, f"{prefix}key": part.stream.patched}
         pointwise = {"score": self.score, "weight": self.weight, "share": self.share}

@@ -75,7 +75,7 @@ class _StateMatcher:
         self._consumers = matching.factorizer.precision.consumers
         self._other_roots = set(nodes_read(*(r.value for r in matching.results if r is not result)))
         # The state, and all that is made from it element by element.
-        self._spread = set(post_order([self._base], self._pointwise_readers))
+        self._spread = set(post_order(list[Node]([self._base]), self._pointwise_readers))
 
     def recurrences(self) -> Iterator[tuple[Recurrence, dict[Reduce, Index]]]:
         """One for each part that changes, with the slice that each element of its sums belongs to."""

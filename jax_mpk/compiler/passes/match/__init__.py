@@ -26,8 +26,8 @@ def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], boo
     for node in matching.reductions():
         unroll_short_reduction(editor, node)
     results, writes = WritePlanner(editor, matching.states).plan(graph.computed, matching.updated)
-    for node in filter(is_heavy, matching.nodes()):
-        search_patched_rows(editor, node)
+    for operation in filter(is_heavy, matching.nodes()):
+        search_patched_rows(editor, operation)
     _round_shared_nodes(editor, [*roots_of(writes), *matching.updaters])
     return editor.finish(results, writes, matching.updaters)
 
