@@ -14,10 +14,11 @@ from jax_mpk.models.experts import Experts
 from jax_mpk.models.memory import size_in_bytes
 
 PAGE, HEADS, KV_HEADS, SIZE = 16, 4, 2, 64
+SINKS = np.float32([-2, 3, 6, 8])
 slow = pytest.mark.slow
 
 
-def plain_attention(queries, keys, values, window, cap):
+def plain_attention(queries, keys, values, window, cap, sinks=None):
     queries, keys, values = (np.asarray(array, np.float64) for array in (queries, keys, values))
     keys, values = (array.repeat(HEADS // KV_HEADS, 1).swapaxes(0, 1) for array in (keys, values))
     scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * SIZE**-0.5
@@ -25,13 +26,15 @@ def plain_attention(queries, keys, values, window, cap):
     scores = np.where(
         (age >= 0) & (age < (window or np.inf)), np.tanh(scores / cap) * cap if cap else scores, -np.inf
     )
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return (weights / weights.sum(-1, keepdims=True) @ values).swapaxes(0, 1).reshape(len(queries), -1)
+    totals = np.exp(scores).sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks)[:, None, None])
+    return (np.exp(scores) / totals @ values).swapaxes(0, 1).reshape(len(queries), -1)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 3e-2)])
-@pytest.mark.parametrize(("window", "cap"), [(None, None), (37, None), (300, 2.0)])
-def test_chunks_attend_as_a_whole_prompt_does(dtype, tolerance, window, cap, monkeypatch):
+@pytest.mark.parametrize(
+    ("window", "cap", "sinks"), [(None, None, None), (37, None, None), (300, 2.0, None), (None, None, SINKS)]
+)
+def test_chunks_attend_as_a_whole_prompt_does(dtype, tolerance, window, cap, sinks, monkeypatch):
     monkeypatch.setattr(flash, "FUSED_BLOCK", 256)  # so that a GPU meets every kind of history
     rng, counts, width = np.random.default_rng(0), [100, 128, 1, 128, 128, 77], 40
     arrays = [2 * rng.standard_normal((sum(counts), heads, SIZE)) for heads in (HEADS, KV_HEADS, KV_HEADS)]
@@ -44,7 +47,7 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, tolerance, window, cap, mon
         span = Span.causal(start[None], 128, width * PAGE, pages[None])
         span = span._replace(chunk=flash.Chunk(count, history, prefill.widest_fused_head()), window=window)
         with jax.default_matmul_precision("highest" if dtype == "float32" else None):
-            return attend(*chunk, span, cache, SIZE**-0.5, cap)
+            return attend(*chunk, span, cache, SIZE**-0.5, cap, sinks)
 
     read, stale = jax.jit(read, static_argnums=0), jnp.full((50, KV_HEADS, PAGE, SIZE), 9, dtype)
     cache, start, results = (stale, stale), 0, []
@@ -54,7 +57,9 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, tolerance, window, cap, mon
         results.append(np.asarray(mixed, np.float64)[0, :count])
         assert np.isfinite(np.asarray(mixed, np.float64)).all()
         start += count
-    np.testing.assert_allclose(np.concatenate(results), plain_attention(*arrays, window, cap), atol=tolerance)
+    np.testing.assert_allclose(
+        np.concatenate(results), plain_attention(*arrays, window, cap, sinks), atol=tolerance
+    )
     assert int((cache[0] != 9).sum()) == arrays[1].size, "the padding was stored"
 
 
