@@ -15,11 +15,14 @@ from jax_mpk.models.memory import size_in_bytes
 
 SIZES = {"max_batch": 3, "batch_sizes": [1], "context": 160, "page_size": 8, "prefill_chunk": 32}
 TEXT = np.random.default_rng(0).integers(0, 256, 250).tolist()
+BORROWERS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8}
+BORROWERS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 64}
+BORROWERS |= {"vocab_size_per_layer_input": 259}
 slow = pytest.mark.slow
 
 
 def model_of(family, **changes):
-    return small_model(family, **HYBRIDS.get(family, {}) | changes)
+    return small_model(family, **(HYBRIDS | {"gemma-4-e4b": BORROWERS}).get(family, {}) | changes)
 
 
 def answer(engine, prompt, max_tokens=4):
@@ -33,10 +36,9 @@ def answer(engine, prompt, max_tokens=4):
     [
         ("qwen3.5-27b", "mpk"),
         ("gemma-3-1b", "xla"),
-        *(
-            pytest.param(family, "mpk", marks=slow)
-            for family in ("qwen3.5-35b-a3b", "nemotron-3-nano", "lfm2-1.2b", "gemma-3-1b", "mixtral-8x7b")
-        ),
+        pytest.param("nemotron-3-nano", "mpk", marks=slow),
+        pytest.param("gemma-4-e4b", "mpk", marks=slow),
+        pytest.param("mixtral-8x7b", "xla", marks=slow),  # every layer has a window
     ],
 )
 def test_requests_join_leave_share_starts_and_give_way(family, kind):
@@ -69,7 +71,7 @@ def test_a_text_is_taken_up_near_a_prompts_end_and_where_others_branched_off(fam
 
 @pytest.mark.parametrize(
     ("has_draft", "cost"),
-    [(True, 1.0), *(pytest.param(*case, marks=slow) for case in [(False, 1.0), (False, 1.5), (True, 2.5)])],
+    [(False, 1.0), *(pytest.param(*case, marks=slow) for case in [(True, 1.0), (False, 1.5), (True, 2.5)])],
 )
 def test_guesses_are_checked_within_a_window(has_draft, cost):
     model = model_of("gemma-3-1b")

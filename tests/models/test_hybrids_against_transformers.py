@@ -46,6 +46,7 @@ CASES = {
     "lfm2": ("lfm2", LFM2),
     "lfm2-biases": ("lfm2", LFM2 | {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
 }
+RARE = ("nemotron-latent", "lfm2-biases")
 
 
 def with_long_memory(theirs):
@@ -80,7 +81,9 @@ def assert_same_logits(theirs, folder, counts):
             np.testing.assert_allclose(logits, expected[:, start:end], atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=pytest.mark.slow) if case in RARE else case for case in CASES]
+)
 def test_prefill_and_decode_match(case, tmp_path):
     assert_same_logits(saved(case, tmp_path), tmp_path, [70, *[1] * 20, 70, *[1] * 20])
 
