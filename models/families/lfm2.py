@@ -11,12 +11,12 @@ from flax import nnx
 
 from ..attention import Span, attend
 from ..caches import LayerCache, State
-from ..decoder import MAX_LAYERS, Decoder, Recurrent
-from ..layers import Factory, Table, look_up
+from ..decoder import MAX_LAYERS, Config, Recurrent
+from ..layers import Factory
 from ..recurrence import ShortConvolution
 from ..settings import Settings
 from .hybrid import read_hybrid_config, with_layer_types
-from .llama import LlamaConfig, extend
+from .llama import Llama, LlamaConfig, extend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +63,10 @@ class FeedForward(nnx.Module):
 
 
 class Lfm2Layer(nnx.Module):
-    def __init__(self, config: Lfm2Config, make: Factory, is_recurrent: bool) -> None:
-        self.is_recurrent = is_recurrent
+    def __init__(self, config: Lfm2Config, make: Factory, depth: int) -> None:
+        self.is_recurrent = isinstance(config.layers[depth], Recurrent)
         self.operator_norm = config.norm(config.width, make)
-        if is_recurrent:
+        if self.is_recurrent:
             self.conv = GatedConvolution(config, make)
         else:
             self.self_attn = Lfm2Attention(config, make)
@@ -81,24 +81,13 @@ class Lfm2Layer(nnx.Module):
         return x + self.feed_forward(self.ffn_norm(x)), cache
 
 
-class Lfm2(Decoder):
+class Lfm2(Llama):
     model_types = ("lfm2",)
+    layer_class = Lfm2Layer
 
-    def __init__(self, config: Lfm2Config, make: Factory) -> None:
-        super().__init__(config, make)
-        self.embed_tokens = make.embedding(config.vocabulary, config.width, config.tied)
-        self.layers = nnx.List([Lfm2Layer(config, make, isinstance(x, Recurrent)) for x in config.layers])
-        self.embedding_norm = config.norm(config.width, make)
-
-    @property
-    def token_table(self) -> Table:
-        return self.embed_tokens
-
-    def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-        return look_up(self.embed_tokens, tokens)
-
-    def final_norm(self, x: jax.Array) -> jax.Array:
-        return self.embedding_norm(x)
+    @classmethod
+    def arrange(cls, stored: dict[str, Any], config: Config) -> dict[str, Any]:
+        return {key.replace("embedding_norm.", "norm."): tensor for key, tensor in stored.items()}
 
     @classmethod
     def read_config(cls, settings: Settings) -> Lfm2Config:

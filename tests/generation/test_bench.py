@@ -4,6 +4,7 @@ import pytest
 from texts import HYBRIDS, small_model
 from tiny_checkpoints import CONFIG
 
+from jax_mpk import explain
 from jax_mpk.bench import ParityError, Workload, measure
 from jax_mpk.bench.parity import Reference
 from jax_mpk.generation import Sampling
@@ -45,6 +46,15 @@ def test_the_parity_check_tells_right_from_wrong(dtype, features):
             reference.judge(wrong, chosen)
     with pytest.raises(ParityError, match="Token 200 was chosen"):
         reference.judge(written, chosen.at[1].set(200))
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_recurrent_layers_of_the_published_size_take_no_slow_path(name):
+    workload = Workload(
+        name, abstract_model(name, num_hidden_layers=6 if "nano" in name else 4), page_size=64
+    )
+    report = explain(workload.step(), *workload.abstract_arguments(), target="h100")
+    assert (report.kernels, report.slow_paths) == (1, ())
 
 
 def test_the_parity_check_sees_each_part_of_a_recurrent_state():
