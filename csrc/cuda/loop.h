@@ -79,7 +79,7 @@ MPK_INLINE void clear(Local<T> table, T identity) {
 
 // Combines a value with the element that it lands on, within a loop of one row and kSteps steps.
 // A table of one part holds integers, whose order cannot show. In any other, each warp has a part of its own,
-// and its lanes that land on one element take turns.
+// and its lanes that land on one element combine their values in a tree.
 template <class Combiner, int kParts, int kSize, int kSteps, class T>
 MPK_INLINE void join(Local<T> table, int step, bool lands, int at, T value) {
   if constexpr (kParts == 1) {
@@ -97,16 +97,17 @@ MPK_INLINE void join(Local<T> table, int step, bool lands, int at, T value) {
     const u32 present = kSteps % 32 == 0 || lanes >= 32 ? ~0u : (1u << lanes) - 1;
     if (!__any_sync(present, lands)) return;
     const u32 peers = __match_any_sync(present, lands ? at : -1);
-    int turn = lands ? __popc(peers & ((1u << lane) - 1)) : -1;
-    if constexpr (kSame<T, float>) {
-      if (peers == ~0u)
-        value = across_lanes<32, Combiner>(value), turn = lane == 0 ? 0 : -1;  // as padding does
+    // Each lane takes in what the next of its peers holds, and then points where that one did.
+    int next = lands ? __ffs(peers & ~1u << lane) - 1 : -1;
+    MPK_ROLLED while (__any_sync(present, next >= 0)) {
+      const int from = next >= 0 ? next : lane;
+      const T theirs = T(__shfl_sync(present, value, from));
+      value = next >= 0 ? Combiner::apply(value, theirs) : value;
+      next = __shfl_sync(present, next, from);
     }
     T* element = table.data + warp_id() * kSize + at;
-    MPK_ROLLED for (; __any_sync(present, turn >= 0); --turn) {
-      if (turn == 0) *element = Combiner::apply(*element, value);
-      __syncwarp(present);
-    }
+    if (lands && lane == __ffs(peers) - 1) *element = Combiner::apply(*element, value);
+    __syncwarp(present);
   }
 }
 

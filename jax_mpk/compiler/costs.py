@@ -110,7 +110,7 @@ def _operations(phase: Phase) -> int:
 
 
 def _latency(phase: Phase, target: Target) -> float:
-    """Of work that a thread can only do in turn: a sort's rounds, and a search's polls."""
+    """Of work that a thread can only do in turn: a sort's rounds, a warp's joins, and a search's polls."""
     tuning = target.tuning
     if phase.over and phase.sorts:
         each, (fixed, per_key) = ceil_div(phase.over.size, target.threads), tuning.merge_round
@@ -119,7 +119,9 @@ def _latency(phase: Phase, target: Target) -> float:
     polls: dict[Expr, int] = {}
     for part in walk(*phase.exprs):
         polls[part] = max(map(polls.__getitem__, part.operands), default=0) + isinstance(part.attr, Mailbox)
-    return max(max(polls.values()) - 1, 0) * tuning.poll_latency
+    is_ordered = phase.is_keyed and isinstance(phase.buffer, Local) and phase.buffer.parts > 1
+    joins = ceil_div(phase.terms, target.threads) * tuning.ordered_join * is_ordered
+    return joins + max(max(polls.values()) - 1, 0) * tuning.poll_latency
 
 
 def _is_routed(raw: Expr) -> bool:

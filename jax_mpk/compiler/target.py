@@ -110,6 +110,7 @@ class Tuning:
     reread_misses: float = 0.32  # of L2; fitted to 32 and 64 rows
     operation_rate: float = 110  # of generated code; fitted to a scatter of 4,096 ids into 128,256
     merge_round: tuple[int, int] = (180, 30)  # of a sort: its search, and each of a thread's keys
+    ordered_join: int = 80  # of a warp's 32 floats with a table
     poll_latency: int = 400  # of a load whose address another has just brought
     cycles_per_ns: float = 1.7
     attention_rate: float = 60  # through a cache, on tensor cores

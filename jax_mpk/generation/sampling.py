@@ -1,7 +1,7 @@
-"""Chooses the next token with nothing but pointwise work and reductions, so that it fits in the kernel.
+"""Chooses the next token with pointwise work, reductions and histograms, all within the kernel.
 
-Top-k and top-p each keep the logits at or above some threshold. Sorting a vocabulary to find it would
-cost more than a small model's layers, so it is found digit by digit in the logits' own bits.
+Top-k and top-p each keep the logits at or above some threshold. It is found byte by byte in the logits' own
+bits, which takes a batch a fraction of the time that sorting them would.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import math
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ NO_TOKEN = -1  # chosen when the logits have no finite maximum
 _TINY = 1e-30  # stays clear of the subnormal numbers that XLA flushes to zero
 MAX_LOGPROBS = 20
 _MOST_PENALTY = 1e12  # a repetition penalty beyond this, or its inverse, could overflow a logit
+_BINS = 256  # the values of a byte
+_PIECE = 4096
 _ROW_STRIDE = 0x9E3779B97F4A7C15  # between the seeds of a batch's rows
 
 
@@ -210,9 +213,9 @@ def _kept(logits: jax.Array, scaled: jax.Array, controls: Controls) -> jax.Array
     ranks, bits = _sortable(logits), 8 * logits.dtype.itemsize
     kept = jnp.ones(logits.shape, bool)
     if controls.top_k is not None:
-        kept = ranks >= _threshold(ranks, bits, jnp.float32(1), controls.top_k, relative=False)
+        kept = ranks >= _threshold(ranks, bits, jnp.int32(1), controls.top_k, relative=False)
     if controls.top_p is not None:
-        mass = jnp.where(kept, jnp.exp(scaled), 0)[:, None]
+        mass = jnp.where(kept, jnp.exp(scaled), 0)
         kept &= ranks >= _threshold(ranks, bits, mass, controls.top_p, relative=True)
     return kept if controls.log_min_p is None else kept & (scaled >= controls.log_min_p)
 
@@ -227,20 +230,38 @@ def _sortable(logits: jax.Array) -> jax.Array:
 
 def _threshold(ranks: jax.Array, bits: int, weights: jax.Array, goal: ArrayLike, relative: bool) -> jax.Array:
     """The highest rank [B, 1] at or above which the weights reach goal, or that share of their total."""
-    found = jnp.zeros((len(ranks), 1), jnp.uint32)
-    for digit in reversed(np.array_split(np.arange(bits), math.ceil(bits / _digit_bits(len(ranks))))):
-        values = np.arange(1 << len(digit), dtype=np.uint32)
-        if len(ranks) > 1:
-            # In Gray code they are an operand, not a formula, so a batch's many rounds share their code.
-            values = (values ^ values >> 1)[0 if relative else 1 :].astype(np.uint32)
-        trials = found + (values << int(digit[0]))
-        reached = jnp.where(ranks[:, None] >= trials[:, :, None], weights, 0).sum(-1)
-        if relative:  # a trial of 0 admits every token, so it gives the total
-            goal, relative = goal * reached[:, :1], False
-        found = jnp.where(reached >= goal, trials, found).max(-1, keepdims=True)
+    found, above = jnp.zeros((len(ranks), 1), jnp.uint32), jnp.zeros((), weights.dtype)
+    nibbles = jnp.arange(16, dtype=jnp.uint32)
+
+    def highest(totals: jax.Array, above: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Of 16 bins, the highest from which on the goal is reached, and the weight above that one."""
+        reached = above + jnp.where(nibbles >= nibbles[:, None], totals[:, None], 0).sum(-1)
+        nibble = jnp.where(reached >= goal, nibbles, 0).max(-1, keepdims=True)
+        return nibble, above + jnp.where(nibbles > nibble, totals, 0).sum(-1, keepdims=True)
+
+    for shift in reversed(range(0, bits, 8)):
+        # A rank whose higher bytes are not those found falls outside the bins.
+        totals = _histogram(jnp.minimum((ranks >> shift) - (found >> shift), _BINS), weights).reshape(
+            -1, 16, 16
+        )
+        coarse = totals.sum(2)
+        if relative:
+            goal, relative = goal * coarse.sum(-1, keepdims=True), False
+        high, above = highest(coarse, above)
+        low, above = highest(jnp.where((nibbles == high)[..., None], totals, 0).sum(1), above)
+        found += (high * 16 + low) << shift
     return found
 
 
-def _digit_bits(rows: int) -> int:
-    """Each round costs a few hops, and each trial in it a pass over all the rows' logits."""
-    return 6 if rows == 1 else 4 if rows < 4 else 2
+def _histogram(digits: jax.Array, weights: jax.Array) -> jax.Array:
+    """The weights [B, V] summed by digit. A row is summed in pieces, so that fewer terms meet at once."""
+    rows, size = digits.shape
+    piece = min(size, _PIECE)
+
+    def in_pieces(x: jax.Array) -> jax.Array:
+        return jnp.pad(x, ((0, 0), (0, -size % piece))).reshape(rows, -1, piece)
+
+    by_digit = jax.vmap(jax.vmap(partial(jax.ops.segment_sum, num_segments=_BINS)))
+    return by_digit(
+        in_pieces(jnp.broadcast_to(weights, digits.shape)), in_pieces(digits.astype(jnp.int32))
+    ).sum(1)

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
+from support.plans import card
+from support.tiers import slow
 
 import jax_mpk
 from jax_mpk.generation.sampling import NO_TOKEN, Sampling, candidates, choose
@@ -31,7 +33,7 @@ def chooser(request):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("rows", [1, 3, 5])  # which take digits of different sizes
+@pytest.mark.parametrize("rows", [1, 5])
 def test_thresholds_are_exact(dtype, rows):
     rng, kept_by = np.random.default_rng(0), jax.jit(candidates)
     for _ in range(25):
@@ -89,12 +91,12 @@ def test_top_k_beyond_the_vocabulary_keeps_everything():
 
 
 @pytest.mark.parametrize(
-    ("options", "sums"),
-    [({}, 0), ({"temperature": 1, "top_p": 1}, 0), ({"top_k": 5}, 3), ({"top_k": 5, "top_p": 0.5}, 6)],
+    ("options", "rounds"),
+    [({}, 0), ({"temperature": 1, "top_p": 1}, 0), ({"top_k": 5}, 2), ({"top_k": 5, "top_p": 0.5}, 4)],
 )
-def test_only_the_rounds_that_the_options_need_are_traced(options, sums):
+def test_only_the_rounds_that_the_options_need_are_traced(options, rounds):
     text = str(jax.make_jaxpr(choose)(jnp.zeros((1, 999), jnp.bfloat16), Sampling(**options).controls(), 0))
-    assert text.count("reduce_sum") == sums
+    assert text.count("scatter-add[") == rounds
     assert not any(f" {name}[" in text for name in ("sort", "top_k", "cumsum", "while"))
 
 
@@ -121,9 +123,18 @@ def test_bad_options_are_refused(options):
         Sampling(**options)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("rows", [1, 16])
-def test_the_kernel_keeps_the_same_tokens_of_a_real_vocabulary(rows):
-    logits = (3 * np.random.default_rng(rows).standard_normal((rows, 128_256))).astype(jnp.bfloat16)
-    kept = jax.jit(jax_mpk.megakernel(candidates))(logits, Sampling(0.7, 40, 0.9).controls(rows))
-    np.testing.assert_array_equal(kept, [probabilities(row, 0.7, 40, 0.9) > 0 for row in logits])
+@pytest.mark.parametrize(
+    ("rows", "size", "dtype"),
+    [
+        (3, 9001, "bfloat16"),
+        slow(1, 128_256, "bfloat16"),
+        slow(16, 128_256, "bfloat16"),
+        slow(2, 50_257, "float32"),
+    ],
+)
+def test_the_kernel_keeps_the_same_tokens_of_a_long_vocabulary(rows, size, dtype):
+    logits = (3 * np.random.default_rng(rows).standard_normal((rows, size))).astype(jnp.dtype(dtype))
+    kept_by = jax.jit(jax_mpk.megakernel(candidates, target=card()))
+    for options in [(0.7, 40, 0.9), (1.5, 3000, 0.5)]:
+        kept = kept_by(logits, Sampling(*options).controls(rows))
+        np.testing.assert_array_equal(kept, [probabilities(row, *options) > 0 for row in logits])

@@ -18,6 +18,8 @@ from jax_mpk.compiler.target import Target
 _PIECE_MULTIPLE = 256
 _VECTOR = 4  # parts that a reader loads at once; spare ones are empty
 _MAX_UNROLLED_LENGTH = 16
+_MIN_BINS = 8
+_TASK_BINS = 1024
 _MIN_UNROLLED_OUTPUTS = 512
 
 
@@ -34,9 +36,15 @@ def unroll_short_reduction(editor: Editor, node: Reduce) -> None:
 
 def split_long_reduction(editor: Editor, node: Reduce, target: Target) -> None:
     length, workers = node.length, target.workers
-    if length <= target.tuning.whole_reduction or node.size >= 4 * workers:
+    # One pass serves many bins of a histogram, so it is passes that must fill the workers.
+    passes, tuning = _passes_of_histogram(node, target), target.tuning
+    if length <= tuning.whole_reduction or (2 * passes > workers if passes else node.size >= 4 * workers):
+        if (
+            passes * length > tuning.repeated_terms
+        ):  # or each reader would make them all, for its own few bins
+            editor.pin(node, Pin())
         return
-    piece = round_up(ceil_div(length, max(workers, 2)), _PIECE_MULTIPLE)
+    piece = round_up(ceil_div(length, max(workers // max(passes, 1), 2)), _PIECE_MULTIPLE)
     count = ceil_div(length, piece)
     part, inner = Var("part", min(round_up(count, _VECTOR), max(count, workers))), Var("inner", piece)
     flat, parts = merge(node.over, "flat")
@@ -47,3 +55,10 @@ def split_long_reduction(editor: Editor, node: Reduce, target: Target) -> None:
     pieces = editor.reduce(node.op, [part, *outer], [inner], body, wide, node.source)
     editor.pin(pieces.attr, Pin(order=(*range(1, len(pieces.attr.shape)), 0)))  # readers sum along the parts
     editor.redefine(node, editor.reduce(node.op, outer, [part], pieces, wide, node.source))
+
+
+def _passes_of_histogram(node: Reduce, target: Target) -> int:
+    """Over its terms, if it is a keyed reduction with more terms than bins. Otherwise 0."""
+    terms = keyed(node) if node.size * node.length > target.tuning.repeated_terms else None
+    bins = math.prod(sizes_of(terms.keys)) if terms else 0
+    return node.size // bins * ceil_div(bins, _TASK_BINS) if _MIN_BINS <= bins <= node.length else 0
