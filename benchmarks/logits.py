@@ -71,7 +71,7 @@ def make_cases(batch: int, vocabulary: int) -> dict[str, Case]:
 
 
 def check(name: str, ours: Any, xla: Any) -> None:
-    for got, want in zip(jax.tree.leaves(ours), jax.tree.leaves(xla), strict=True):
+    for got, want in zip(*map(jax.tree.leaves, jax.device_get((ours, xla))), strict=True):
         is_rounded = got.dtype == jnp.float32
         if not (relative_error(got, want) <= FLOAT32_TOLERANCE if is_rounded else np.array_equal(got, want)):
             raise SystemExit(f"{name} differs from XLA.")

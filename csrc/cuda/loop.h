@@ -77,9 +77,25 @@ MPK_INLINE void clear(Local<T> table, T identity) {
   for (int at = thread_id(); at < kParts * kSize; at += kThreads) table.data[at] = identity;
 }
 
+// The lanes that land on one element combine their values in a tree: each takes in what the next of them
+// holds, and then points where that one did. A call, since loops unroll it many times.
+template <class Combiner, class T>
+MPK_OUTLINE void join_in_order(T* part, u32 present, int at, T value) {
+  const int lane = lane_id();
+  const u32 peers = __match_any_sync(present, at);
+  int next = at >= 0 ? __ffs(peers & ~1u << lane) - 1 : -1;
+  MPK_ROLLED while (__any_sync(present, next >= 0)) {
+    const int from = next >= 0 ? next : lane;
+    const T theirs = T(__shfl_sync(present, value, from));
+    value = next >= 0 ? Combiner::apply(value, theirs) : value;
+    next = __shfl_sync(present, next, from);
+  }
+  if (at >= 0 && lane == __ffs(peers) - 1) part[at] = Combiner::apply(part[at], value);
+  __syncwarp(present);
+}
+
 // Combines a value with the element that it lands on, within a loop of one row and kSteps steps.
-// A table of one part holds integers, whose order cannot show. In any other, each warp has a part of its own,
-// and its lanes that land on one element combine their values in a tree.
+// A table of one part holds integers, whose order cannot show. In any other, each warp has a part of its own.
 template <class Combiner, int kParts, int kSize, int kSteps, class T>
 MPK_INLINE void join(Local<T> table, int step, bool lands, int at, T value) {
   if constexpr (kParts == 1) {
@@ -95,19 +111,8 @@ MPK_INLINE void join(Local<T> table, int step, bool lands, int at, T value) {
     static_assert(kParts == kWarps);
     const int lane = lane_id(), lanes = kSteps - (step - lane);
     const u32 present = kSteps % 32 == 0 || lanes >= 32 ? ~0u : (1u << lanes) - 1;
-    if (!__any_sync(present, lands)) return;
-    const u32 peers = __match_any_sync(present, lands ? at : -1);
-    // Each lane takes in what the next of its peers holds, and then points where that one did.
-    int next = lands ? __ffs(peers & ~1u << lane) - 1 : -1;
-    MPK_ROLLED while (__any_sync(present, next >= 0)) {
-      const int from = next >= 0 ? next : lane;
-      const T theirs = T(__shfl_sync(present, value, from));
-      value = next >= 0 ? Combiner::apply(value, theirs) : value;
-      next = __shfl_sync(present, next, from);
-    }
-    T* element = table.data + warp_id() * kSize + at;
-    if (lands && lane == __ffs(peers) - 1) *element = Combiner::apply(*element, value);
-    __syncwarp(present);
+    if (__any_sync(present, lands))
+      join_in_order<Combiner>(table.data + warp_id() * kSize, present, lands ? at : -1, value);
   }
 }
 

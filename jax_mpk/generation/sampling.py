@@ -231,25 +231,16 @@ def _sortable(logits: jax.Array) -> jax.Array:
 def _threshold(ranks: jax.Array, bits: int, weights: jax.Array, goal: ArrayLike, relative: bool) -> jax.Array:
     """The highest rank [B, 1] at or above which the weights reach goal, or that share of their total."""
     found, above = jnp.zeros((len(ranks), 1), jnp.uint32), jnp.zeros((), weights.dtype)
-    nibbles = jnp.arange(16, dtype=jnp.uint32)
-
-    def highest(totals: jax.Array, above: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Of 16 bins, the highest from which on the goal is reached, and the weight above that one."""
-        reached = above + jnp.where(nibbles >= nibbles[:, None], totals[:, None], 0).sum(-1)
-        nibble = jnp.where(reached >= goal, nibbles, 0).max(-1, keepdims=True)
-        return nibble, above + jnp.where(nibbles > nibble, totals, 0).sum(-1, keepdims=True)
-
+    bins = jnp.arange(_BINS, dtype=jnp.uint32)
     for shift in reversed(range(0, bits, 8)):
         # A rank whose higher bytes are not those found falls outside the bins.
-        totals = _histogram(jnp.minimum((ranks >> shift) - (found >> shift), _BINS), weights).reshape(
-            -1, 16, 16
-        )
-        coarse = totals.sum(2)
+        totals = _histogram(jnp.minimum((ranks >> shift) - (found >> shift), _BINS), weights)
+        reached = above + jax.lax.cumsum(totals, 1, reverse=True)
         if relative:
-            goal, relative = goal * coarse.sum(-1, keepdims=True), False
-        high, above = highest(coarse, above)
-        low, above = highest(jnp.where((nibbles == high)[..., None], totals, 0).sum(1), above)
-        found += (high * 16 + low) << shift
+            goal, relative = goal * reached[:, :1], False
+        byte = jnp.where(reached >= goal, bins, 0).max(-1, keepdims=True)
+        found += byte << shift
+        above += jnp.where(bins > byte, totals, 0).sum(-1, keepdims=True)
     return found
 
 

@@ -15,6 +15,7 @@ from jax_mpk.compiler.target import WARP, Target
 
 MAX_VECTOR = 8
 _MAX_UNROLLED_OPS = 2048
+_MAX_UNROLLED_JOINS = 16
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ def _loop(rows: int, length: int, phases: list[Phase], target: Target, elements:
         fetches.pop()
     per_step = sum(map(registers, fetches))
     most = min(budget // max(per_step, 1), _MAX_UNROLLED_OPS // (width * len(walk(*exprs))), 16)
+    if phases[0].is_keyed:
+        most = min(most, _MAX_UNROLLED_JOINS // width)
     unroll = ceil_div(steps, ceil_div(steps, max(most, 1)))
     resident = unroll == steps and rows * team <= threads
     return Loop(row, step, lane, moved, tuple(fetches), team, unroll, unroll * per_step, resident)

@@ -16,8 +16,8 @@ from jax_mpk.compiler.importer.rules.pointwise import combine
 from jax_mpk.compiler.importer.rules.views import strided
 from jax_mpk.compiler.importer.steps import Step
 from jax_mpk.compiler.importer.table import Lowering, rule
-from jax_mpk.compiler.importer.values import I64, Site, Value, index_value, opened
-from jax_mpk.compiler.ir.dtypes import I32
+from jax_mpk.compiler.importer.values import I64, Site, Value, axis_vars, index_value, opened
+from jax_mpk.compiler.ir.dtypes import I32, is_float
 from jax_mpk.compiler.ir.expr import (
     Expr,
     all_of,
@@ -42,13 +42,15 @@ from jax_mpk.compiler.ir.index import (
     unflatten,
     variables,
 )
-from jax_mpk.compiler.ir.rewrite import chain, substitute
+from jax_mpk.compiler.ir.keyed import window_of
+from jax_mpk.compiler.ir.rewrite import Transform, chain, substitute
 
 # A scatter of up to this many rows is a chain of selects. More are a keyed reduction.
 MAX_CHAINED_ROWS = 32
 # Rows that combine with a far larger array are chained only so far: in place, each would take two stages.
 _MAX_CHAINED_TERMS = 2
 _SPARSE = 1024
+_MAX_FOLLOWED_MAPS = 24
 
 
 def _component(indices: Value, row: Sequence[Index], n: int) -> Expr:
@@ -221,17 +223,46 @@ def _of_many_rows(site: Site, op: str | None, writes: _Writes, old: Expr) -> Exp
     """By a keyed reduction. Tests that all rows share, as of a layer in a stack, stay outside it."""
     rows, shape, tests = writes.rows, sizes_of(writes.rows), list(chain("and", writes.hit))
     shared = [test for test in tests if test.vars.isdisjoint(rows)]
-    hit = all_of(test for test in tests if test not in shared)
-    if op is None:
+    hit, alike = all_of(test for test in tests if test not in shared), _same_for_all_rows(site, writes)
+    if op is None or (alike and op in ("min", "max")):
         number = index_value(flatten(indices_of(rows), shape), I32)
         last = site.reduce("max", rows, select(hit, number, identity("max", I32)), dtype=I32).expr
-        _, value = writes.of_row(unflatten(clamp(last, 0, math.prod(shape) - 1), shape))
-        return select(all_of([*shared, apply("le", const(0, I32), last)]), value, old)
+        value = alike or writes.of_row(unflatten(clamp(last, 0, math.prod(shape) - 1), shape))[1]
+        is_hit = all_of([*shared, apply("le", const(0, I32), last)])
+        return select(is_hit, combine(op, old, value) if op else value, old)
     among = "add" if op == "sub" else op
-    nothing = identity(among, site.dtype)
-    total = site.reduce(among, rows, select(hit, writes.value, nothing), dtype=nothing.dtype).expr
+    if alike and among == "add" and is_float(site.dtype):  # a count needs no fixed order
+        count = site.reduce("add", rows, select(hit, const(1, I32), const(0, I32)), dtype=I32).expr
+        total, is_hit = apply("mul", cast(count, alike.dtype), alike), apply("ne", count, const(0, I32))
+    else:
+        nothing = identity(among, site.dtype)
+        total = site.reduce(among, rows, select(hit, writes.value, nothing), dtype=nothing.dtype).expr
+        is_hit = apply("ne", total, nothing)
     # An element that no row reaches keeps its bits.
-    return select(all_of([*shared, apply("ne", total, nothing)]), combine(op, old, total), old)
+    return select(all_of([*shared, is_hit]), combine(op, old, total), old)
+
+
+def _same_for_all_rows(site: Site, writes: _Writes) -> Expr | None:
+    """The value, if it follows from where a row lands, as when it was gathered from there."""
+    places: dict[Expr, Expr] = {}
+    for test, var in itertools.product(chain("and", writes.hit), axis_vars(site.shape)):
+        key, size = window_of(test, var)
+        if key and size == 1 and not key.vars.isdisjoint(writes.rows):
+            places[key] = from_index(var.index, key.dtype)
+    followed: set[Expr] = set()
+
+    def at_its_place(part: Expr) -> Expr | None:
+        if part.vars.isdisjoint(writes.rows) or part in places:
+            return places.get(part, part)
+        if len(followed) == _MAX_FOLLOWED_MAPS or (body := opened(part)) is part:
+            return None
+        followed.add(part)
+        body = move(body)
+        return site.map(body, dtype=part.attr.dtype).expr if body.vars.isdisjoint(writes.rows) else part
+
+    move = Transform(at_its_place)
+    value = move(writes.value)
+    return value if value.vars.isdisjoint(writes.rows) else None
 
 
 def _plain_assignment(step: Step) -> str | None:
