@@ -235,10 +235,13 @@ def _threshold(ranks: jax.Array, bits: int, weights: jax.Array, goal: ArrayLike,
     for shift in reversed(range(0, bits, 8)):
         # A rank whose higher bytes are not those found falls outside the bins.
         totals = _histogram(jnp.minimum((ranks >> shift) - (found >> shift), _BINS), weights)
-        reached = above + jax.lax.cumsum(totals, 1, reverse=True)
         if relative:
-            goal, relative = goal * reached[:, :1], False
-        byte = jnp.where(reached >= goal, bins, 0).max(-1, keepdims=True)
+            goal, relative = goal * totals.sum(-1, keepdims=True), False
+        byte = jnp.zeros_like(found)
+        for stride in (16, 1):
+            trials = byte + stride * bins[:16]
+            reached = above + jnp.where(bins >= trials[..., None], totals[:, None], 0).sum(-1)
+            byte = jnp.where(reached >= goal, trials, byte).max(-1, keepdims=True)
         found += byte << shift
         above += jnp.where(bins > byte, totals, 0).sum(-1, keepdims=True)
     return found

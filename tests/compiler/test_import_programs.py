@@ -22,7 +22,7 @@ def test_decoder(form):
     check_form(interpreted, form, SMALL.replace(batch=3), "float32")
 
 
-@pytest.mark.parametrize("seed", slow_but_for(range(100, 106), quick=(100, 103, 104)))
+@pytest.mark.parametrize("seed", slow_but_for(range(104, 110), quick=(104, 105, 106)))
 def test_random_program(seed):
     check_random_program(interpreted, seed)
 

@@ -216,3 +216,12 @@ def test_the_search_for_a_missed_writer_agrees_with_listing_every_element():
         assert waits_for_all_writers(*regions, ranges.clip(0).astype(np.uint32).tobytes()) == is_safe
         verdicts.add(is_safe)
     assert verdicts == {True, False}
+
+
+def test_floats_that_meet_in_one_table_fail():
+    plan = plan_of(lambda x, ids: x.at[ids].add(x[:999]), array(9999), array(999, dtype="int32"), target=H100)
+    (stage,) = plan.schedule.stages
+    (phase,) = (phase for phase in stage.prologue if phase.is_keyed)
+    object.__setattr__(phase.buffer, "parts", 1)
+    with pytest.raises(PlanError, match="in no fixed order"):
+        check(plan)

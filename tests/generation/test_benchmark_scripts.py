@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
-from benchmarks import perplexity, speculation, whole_request
+from benchmarks import logits, perplexity, speculation, whole_request
 
 pytestmark = pytest.mark.slow
 
@@ -34,3 +34,12 @@ def test_a_requests_parts_add_up(capsys):
     assert row["request_ms"] == pytest.approx(
         row["prefill_ms"] + 9e-3 * row["step_us"] + row["rest_ms"], abs=0.2
     )
+
+
+def test_work_on_logits_is_checked_and_timed(capsys, monkeypatch):
+    options = ["--vocabulary", "1000", "--steps", "2", "penalty_set", "top_k_5"]
+    logits.main(options)
+    assert [json.loads(line)["case"] for line in capsys.readouterr().out.splitlines()] == options[-2:]
+    monkeypatch.setattr(logits.jax_mpk, "megakernel", lambda step: lambda *args: step(*args) + 1)
+    with pytest.raises(SystemExit, match="penalty_set differs"):
+        logits.main(options)

@@ -58,6 +58,7 @@ def test_thresholds_are_exact(dtype, rows):
         ("bfloat16", {"temperature": 1.7, "top_k": 12, "top_p": 0.8}),
     ],
 )
+@pytest.mark.parametrize("chooser", [slow("xla"), "mpk"], indirect=True)
 def test_draws_follow_the_distribution(chooser, dtype, options):
     row = (np.random.default_rng(1).standard_normal(33) - 20).astype(jnp.dtype(dtype))
     logits, controls = jnp.tile(row, (16, 1)), Sampling(seed=7, **options).controls(16)

@@ -4,6 +4,7 @@ import pytest
 from support.plans import plan_of, shared_program
 from support.tiers import slow, slow_but_for
 
+from benchmarks import logits
 from benchmarks.architectures import ARCHITECTURES
 from jax_mpk import runtime
 from jax_mpk.bench import Workload
@@ -89,6 +90,20 @@ def test_shared_experts_build_for_every_card(card, batch, quantize):
 @pytest.mark.parametrize("options", [{"tokens": 16}, {"batch": 8, "page_size": 16}])
 def test_several_tokens_and_pages_build_on_the_card_with_least_room(options):
     assert_builds_and_fits(program_for("a100", "llama-3.2-1b", **options), "a100")
+
+
+@pytest.mark.parametrize(
+    ("card", "name"),
+    [
+        ("a100", "top_k_5"),
+        ("h100", "penalty_multiply"),
+        slow("rtx4090", "top_p"),
+        slow("b200", "penalty_set"),
+    ],
+)
+def test_work_on_logits_builds(card, name):
+    step, args, _ = logits.make_cases(1, 128_256)[name]
+    assert_builds_and_fits(program_of(plan_of(step, *args, target=runtime.resolve_target(card))), card)
 
 
 @pytest.mark.slow

@@ -71,7 +71,26 @@ def test_many_ids_scatter_into_logits(batch, dtype):
         np.testing.assert_array_equal(got, in_turn(op, x + x, (rows, ids), new), op)
 
 
-@pytest.mark.parametrize("rows", [5, 70])
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
+def test_values_that_follow_from_where_they_land(dtype):
+    def penalties(x, ids):
+        rows, seen = jnp.arange(3)[:, None], jnp.take_along_axis(x, ids, 1)
+        lowered, at = jnp.where(seen < 5, seen * 2, seen / 2), x.at[rows, ids]
+        # The last was gathered from other places than it goes to.
+        return at.set(lowered), at.min(lowered), at.subtract(lowered), at.add(0.5), at.max(lowered[:, ::-1])
+
+    generator = np.random.default_rng(0)
+    x, ids = (
+        whole_numbers(3, 2000, dtype=jnp.dtype(dtype)),
+        generator.integers(-2100, 2100, (3, 300), np.int32),
+    )
+    x[:, 7], x[:, 8], ids[:, :5] = np.nan, np.inf, [7, 8, 9, 9, 9 - 2000]
+    assert_elements_match(compiled(penalties, target=card())(x, ids), under_xla(penalties)(x, ids))
+    first = plan_of(lambda x, ids: penalties(x, ids)[:4], x, ids).schedule.stages
+    assert not any(index.reads for stage in first for read in stage.reads for index in read.indices)
+
+
+@pytest.mark.parametrize("rows", [slow(5), 70])
 def test_rows_scatter_in_place(rows):
     generator, ops = np.random.default_rng(rows), ("set", "add", "max")
     pool = whole_numbers(2, 300, 16, 8)

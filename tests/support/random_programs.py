@@ -110,13 +110,39 @@ class _Builder:
             return x * lax.rsqrt((x * x).mean(axis, keepdims=True) + 0.1)
         if kind == 4:
             return jnp.tanh(jax.nn.softmax(x, axis) * x.shape[axis])
-        if kind == 5 or x.shape[axis] > 300:
+        if kind == 5:
             return lax.cumsum(x / x.shape[axis], axis, self.random.random() < 0.5) + 0.5
         return (
             jnp.sort(x, axis)
             if self.random.random() < 0.5
             else lax.top_k(x, min(3, x.shape[axis]), axis=axis)[0]
         )
+
+    def rank(self):
+        """Along an axis as long as any. Positions come only from arguments, which no rounding reorders."""
+        shape = self.random.choice((1, 1, 3)), self.random.choice((256, 257, 515, 2304, 2305, 7001, 13_000))
+        x, k = self.fitted(shape), self.random.choice((3, 16, 17, 50, 256, shape[1] // 2))
+        kind = self.random.randrange(4)
+        if kind < 2:
+            return lax.top_k(x, k)[0] if kind else jnp.sort(x)
+        keys = self.fetch(shape, self.random.choice((3, 1000, 2**30)))
+        return jnp.take_along_axis(x, jnp.argsort(keys) if kind == 2 else lax.top_k(keys, k)[1], 1)
+
+    def scatter(self):
+        """Of many rows, mostly into a donated state. Rows that assign to one place agree on its value."""
+        which = self.random.randrange(len(self.states)) if self.random.random() < 0.7 else None
+        x = self.pick() if which is None else self.states[which]
+        flat = x.reshape(self.random.choice([(-1,), (-1, x.shape[-1]), x.shape]))
+        op, rows = self.random.choice(("set", "add", "min", "max")), self.random.choice((5, 33, 40, 300))
+        ids = self.fetch((rows if rows * flat[0].size <= _LARGEST else 33,), len(flat))
+        if op == "set":
+            new = self.random.choice([flat, self.fitted(flat.shape)]).at[ids].get(mode="clip") * 0.5
+        else:
+            new = self.fitted((len(ids), *flat.shape[1:])) * (min(1, len(flat) / rows) if op == "add" else 1)
+        x = getattr(flat.at[ids], op)(new).reshape(x.shape)
+        if which is not None:
+            self.states[which] = x
+        return x
 
     def matmul(self):
         x, width = self.pick(), self.random.choice(_WIDTHS)
@@ -193,7 +219,7 @@ class _Builder:
             self.binary,
             self.masked,
         ]
-        moves += [self.reduce, self.reduce, self.attend, self.read, self.scan]
+        moves += [self.reduce, self.reduce, self.attend, self.read, self.scan, self.rank, self.scatter]
         for _ in range(self.random.randint(6, 18)):
             value = self.random.choice(moves)()
             if value.size <= _LARGEST and value.ndim <= 4:
