@@ -141,3 +141,14 @@ def test_a_dense_layer_of_an_uneven_width_takes_at_most_six_hops(name, layers):
     model = ARCHITECTURES[name].replace(layers=layers, position=4000)
     report = jax_mpk.explain(model.step, *model.abstract_arguments(), target="h100")
     assert report.hops <= 6 * layers + 1 and not report.slow_paths
+
+
+def test_a_cache_is_no_scale_for_a_quantised_query():
+    def step(x, weight, scales, keys):
+        sums = jnp.einsum("gk,ngk->ng", x, weight.astype(BF16), preferred_element_type=jnp.float32)
+        query = (sums * scales).sum(-1).astype(BF16).reshape(4, 128)
+        return jax.nn.softmax(query @ keys.T) @ keys
+
+    arrays = array(16, 128, dtype=BF16), array(512, 16, 128, dtype="int8"), array(512, 16, dtype=BF16)
+    report = jax_mpk.explain(step, *arrays, array(256, 128, dtype=BF16), target="h100")
+    assert "attention" in [stage.kind for stage in report.stage_list] and not report.slow_paths

@@ -169,6 +169,10 @@ def normalised(q, encoded, wk, wv):
     return projected(q, encoded, wk, wv, lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True)))
 
 
+def scaled(q, encoded, wk, wv):
+    return projected(q, encoded, wk, wv, lambda x: (x * 0.5 + 0.25) / 3)
+
+
 def grouped_and_squashed(q, encoded, wk, wv):
     return projected(q, encoded, wk, wv, lambda x: jnp.repeat(jnp.tanh(x[:, ::2]), 2, 1))
 
@@ -176,7 +180,7 @@ def grouped_and_squashed(q, encoded, wk, wv):
 @pytest.mark.parametrize(
     ("attend", "width", "dtype"),
     [
-        (projected, 96, "float32"),
+        (scaled, 96, "float32"),
         (projected, 768, "bfloat16"),
         (normalised, 256, "bfloat16"),
         (grouped_and_squashed, 128, "float32"),
@@ -201,7 +205,7 @@ def test_projected_rows_are_never_computed_unless_something_else_reads_them():
         plan = plan_of(fn, *(jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes))
         return max(mailbox.size for mailbox in plan.tasks.mailboxes)
 
-    assert largest(projected) < 100_000
+    assert max(largest(projected), largest(scaled)) < 100_000
     assert largest(lambda q, x, wk, wv: (projected(q, x, wk, wv), (x @ wv).max())) >= 1500 * 1280
 
 

@@ -6,8 +6,8 @@
 The same step carries a weighted sum of projected values into the cache's own space. So an expanded latent
 cache, or an encoder's output that is projected in every step, is only ever read.
 
-Conditions: the work falls to a quarter; every reader of the projected rows is such a sum, but for a bias; and
-a rounding of those rows that the program spells out cannot show in a result.
+Conditions: the work falls to a quarter; every reader of the projected rows is such a sum, but for biases
+and constant scales; and a rounding of those rows that the program spells out cannot show in a result.
 """
 
 import math
@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jax_mpk.compiler.algebra.conditions import Precision
+from jax_mpk.compiler.algebra.conditions import Precision, is_tame
 from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.ir.dtypes import BF16, F32
 from jax_mpk.compiler.ir.editor import Editor
@@ -27,15 +27,15 @@ from jax_mpk.compiler.ir.rewrite import substitute, walk
 
 _LEAST_GAIN = 4
 _MIN_ROWS = 32
-_MAX_STEPS = 8  # between the projection and the sum
+_MAX_STEPS = 16  # nodes and operations between the projection and the sum
 
 
 class _Projected(NamedTuple):
-    """`sum(few * (inner + biases))`, where `inner` loads a sum of products."""
+    """`sum(few * many)`. `many` is a load of a sum of products, after steps that add a bias or scale it."""
 
     few: Expr
     inner: Expr
-    biases: tuple[Expr, ...]
+    steps: tuple[tuple[str, Expr], ...]  # from the last to the first
     is_narrow: bool
 
 
@@ -80,25 +80,22 @@ def _projected(
 ) -> _Projected | None:
     if len(many.vars) < 2:
         return None
-    biases, is_narrow = list[Expr](), False
+    steps, is_narrow = list[tuple[str, Expr]](), False
     for _ in range(_MAX_STEPS):
         if many.op == "load":
             is_narrow |= many.attr.dtype == BF16
             if not (opened := editor.open(many)):
-                is_narrow &= precision.hides(node, BF16)
-                return (
-                    _Projected(few, many, tuple(biases), is_narrow)
-                    if _is_sum_of_products(many.attr)
-                    else None
-                )
+                found = _Projected(few, many, tuple(steps), is_narrow and precision.hides(node, BF16))
+                return found if _is_sum_of_products(many.attr) else None
             many = opened
         elif many.op == "round" and many.attr == BF16 and precision.hides(node, BF16):
             many, is_narrow = many.args[0], True
-        elif many.op == "add":
-            bias, many = sorted(many.args, key=lambda arg: _points(arg.vars))
-            if _points(bias.vars) * _MIN_ROWS > _points(many.vars):
+        elif many.op in ("add", "mul") or (many.op == "div" and not many.args[1].vars):
+            op, (many, operand) = many.op, sorted(many.args, key=lambda arg: -_points(arg.vars))
+            is_bias = op == "add" and _points(operand.vars) * _MIN_ROWS <= _points(many.vars)
+            if not is_bias and (op == "add" or operand.op != "const" or not is_tame(editor, operand)):
                 return None
-            biases.append(bias)
+            steps.append((op, operand))
         else:
             return None
     return None
@@ -109,9 +106,8 @@ def _cheaper_order(node: Reduce, projected: _Projected) -> _Absorbed | None:
     if projected.inner.is_tangled or any(index.reads for index in projected.inner.indices):
         return None
     cut = digits([i for part in walk(projected.inner) for i in part.indices], [*axes(node.shape), *node.over])
-    few, access, *biases = (
-        substitute(e, cut.join) for e in (projected.few, projected.inner, *projected.biases)
-    )
+    few, access = (substitute(expr, cut.join) for expr in (projected.few, projected.inner))
+    steps = tuple((op, substitute(operand, cut.join)) for op, operand in projected.steps)
     over = [var for var in cut.vars if cut.part[var].vars <= set(node.over)]
     outer, shared = [var for var in cut.vars if var not in over], variables("c", sizes_of(inner.over))
     bindings = dict(
@@ -125,7 +121,7 @@ def _cheaper_order(node: Reduce, projected: _Projected) -> _Absorbed | None:
         work = _points(few.vars | near.vars | set(over)) + node.size * inner.length
         is_cheaper = _LEAST_GAIN * work <= _points(access.vars) * inner.length
         if far.vars.isdisjoint(over) and rows >= _MIN_ROWS and is_cheaper:
-            joined = projected._replace(few=few, biases=tuple(biases))
+            joined = projected._replace(few=few, steps=steps)
             return _Absorbed(joined, outer, over, shared, near, far, cut.part)
     return None
 
@@ -141,16 +137,16 @@ def _is_read_only_by(editor: Editor, precision: Precision, inner: Node, readers:
 
 
 def _reordered(editor: Editor, node: Reduce, found: _Absorbed) -> Expr:
-    (few, inner, biases, is_narrow), outer, over, shared, near, far, places = found
+    (few, inner, steps, is_narrow), outer, over, shared, near, far, places = found
     dtype = BF16 if is_narrow else F32
     carried = editor.reduce("add", [*outer, *shared], over, apply("mul", few, near), dtype, inner.attr.source)
     total = editor.reduce("add", outer, shared, apply("mul", carried, far), F32, node.source)
-    for bias in biases:
-        if bias.vars.isdisjoint(over):
-            term = apply("mul", editor.reduce("add", outer, over, few, F32, node.source), bias)
-        else:
-            term = editor.reduce("add", outer, over, apply("mul", few, bias), F32, node.source)
-        total = apply("add", total, term)
+    for op, operand in reversed(steps):
+        if op == "add" and operand.vars.isdisjoint(over):
+            operand = apply("mul", editor.reduce("add", outer, over, few, F32, node.source), operand)
+        elif op == "add":
+            operand = editor.reduce("add", outer, over, apply("mul", few, operand), F32, node.source)
+        total = apply(op, total, operand)
     return substitute(total, {var: places[var] for var in outer})
 
 

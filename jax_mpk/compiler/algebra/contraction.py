@@ -349,7 +349,7 @@ def _either(condition: Expr, yes: Expr, no: Expr) -> Expr:
 
 
 def _streamed_of(options: Sequence[Factored], over: Sequence[Var]) -> Factored | None:
-    """The larger operand; of two matrices of like size, the one that gives the result its columns."""
+    """The larger operand. Of two matrices of like size, the one that gives the result its columns."""
     spans = [_span(option.stream) for option in options]
     if len(options) == 2 and max(spans) <= _LIKE_SIZES * min(spans):
         a, b = (option.stream.address.vars.difference(over) for option in options)

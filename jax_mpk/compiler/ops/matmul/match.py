@@ -91,7 +91,8 @@ def _match(matching: Matching, node: Reduce, found: Contraction, operands: Opera
         found = regrouped if regrouped and regrouped.n.size > 1 else found
     streamed = _streamed(editor, found)
     if isinstance(streamed, str):
-        return f"{streamed} uses plain loads"
+        is_pointwise = found.k.size <= target.tuning.product_rows  # as the weighted sum of a few experts is
+        return None if is_pointwise else f"{streamed} uses plain loads"
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
     shape = Shape(g.size, m.size, n.size, k.size, 1, 1, format)
     head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
@@ -152,7 +153,8 @@ def _join_scaled_groups(editor: Editor, factorizer: Factorizer, node: Reduce) ->
             sums.op != "load"
             or not isinstance(inner, Reduce)
             or inner.op != "add"
-            or len(consumers[inner]) > 1
+            or len(consumers.get(inner, ())) != 1
+            or not scale.vars <= sums.vars  # it is a matrix in its own right, as a cache is to a query
         ):
             continue
         within = variables("w", sizes_of(inner.over))
