@@ -111,9 +111,10 @@ def load_abstract(
 def build_abstract(
     family: type[Decoder], config: Config, dtype: DTypeLike, quantize: str | None, scheme: Scheme | None
 ) -> Decoder:
-    """`quantize` applies to the matrices that the scheme leaves alone, unless it names a scheme itself."""
-    if quantize in PUBLISHED:
-        quantize, scheme = None, published_scheme(quantize, has_experts=config.routing is not None)
+    """`quantize` is for the matrices that the scheme leaves alone. It may name one, as in "awq+int4"."""
+    name, _, rest = str(quantize).partition("+")
+    if name in PUBLISHED:
+        quantize, scheme = rest or None, published_scheme(name, has_experts=config.routing is not None)
     model = family.abstract(config, dtype, quantize)
     if scheme:
         weights.quantise_as_declared(model, scheme)

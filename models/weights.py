@@ -111,7 +111,7 @@ def _recode(
                 is_any, coded = True, CodedMatrix(shape, model.dtype, format, module.bias is not None)
                 setattr(nodes[want.path[:-1]], str(want.path[-1]), coded)
     if is_any:
-        model.quantize = f"{scheme.name} and {model.quantize}" if model.quantize else scheme.name
+        model.quantize = f"{scheme.name}+{model.quantize}" if model.quantize else scheme.name
 
 
 def strip_prefix(model: Decoder, stored: dict[str, Tensor]) -> dict[str, Tensor]:

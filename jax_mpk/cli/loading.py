@@ -6,7 +6,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from .options import DTypeName, FormatName, MethodName, ShapeFormatName
+from .options import DTypeName, FormatName, MethodName
 from .terminal import activity
 
 if TYPE_CHECKING:
@@ -49,15 +49,13 @@ def _load(name_or_folder: str, dtype: DTypeName | None, quantize: FormatName | N
         )
 
 
-def find_shape(
-    name: str, dtype: DTypeName | None, quantize: ShapeFormatName | FormatName | None, may_be_checkpoint: bool
-) -> Decoder:
+def find_shape(name: str, dtype: DTypeName | None, quantize: str | None, may_be_checkpoint: bool) -> Decoder:
     """A model without weights, from the table of shapes or from a checkpoint's config.json."""
     from jax_mpk.models import SHAPES, abstract_model, load_abstract
 
     if may_be_checkpoint and (name not in SHAPES or os.path.isdir(name)):
-        return load_abstract(name, dtype and dtype.value, quantize=quantize and quantize.value)
-    return abstract_model(name, (dtype or DTypeName.bfloat16).value, quantize=quantize and quantize.value)
+        return load_abstract(name, dtype and dtype.value, quantize=quantize and str(quantize))
+    return abstract_model(name, (dtype or DTypeName.bfloat16).value, quantize=quantize and str(quantize))
 
 
 def device_name() -> str:

@@ -29,20 +29,6 @@ class FormatName(StrEnum):
     int4 = "int4"
 
 
-class ShapeFormatName(StrEnum):
-    """Random weights can also take the formats that checkpoints come in."""
-
-    lossless = "lossless"
-    int8 = "int8"
-    fp8 = "fp8"
-    int4 = "int4"
-    awq = "awq"
-    gptq = "gptq"
-    gptq_ordered = "gptq-ordered"
-    fp8_block = "fp8-block"
-    mxfp4 = "mxfp4"
-
-
 class MethodName(StrEnum):
     lookup = "lookup"
 
@@ -64,8 +50,12 @@ DType = Annotated[
 ]
 Quantize = Annotated[FormatName | None, Option(help="Hold the weight matrices in this format.")]
 QuantizeShape = Annotated[
-    ShapeFormatName | None,
-    Option(metavar="FORMAT", help=f"Hold the weight matrices as {', '.join(ShapeFormatName)}."),
+    str | None,
+    Option(
+        metavar="FORMAT",
+        help=f"Hold the weight matrices as {', '.join(FormatName)}; or as checkpoints do, in awq, gptq, "
+        "gptq-ordered, fp8-block or mxfp4. awq+int4 holds the head as int4 too.",
+    ),
 ]
 Engine = Annotated[EngineName, Option(help="mpk runs a step as one kernel; xla leaves it to XLA.")]
 MaxTokens = Annotated[int, Option("--max-tokens", "-n", min=1, help="The most new tokens.")]

@@ -124,7 +124,7 @@ def test_a_scheme_in_a_file_of_its_own_and_the_rest_quantised_as_it_loads(name, 
     stored["model.layers.0.self_attn.k_proj.k_scale"] = np.ones((), "f")
     write_json(write_checkpoint(tmp_path, stored, **SIZES) / file, declared)
     model = load(tmp_path, "bfloat16", quantize="int8")
-    assert model.quantize == f"{name} and int8" and model.lm_head.weight[...].dtype == np.int8
+    assert model.quantize == f"{name}+int8" and model.lm_head.weight[...].dtype == np.int8
     assert isinstance(model.layers[0].self_attn.q_proj, CodedMatrix)
 
 
@@ -199,6 +199,13 @@ def test_a_damaged_matrix_gets_one_sentence(name, suffix, change, cause, tmp_pat
     with pytest.raises(CheckpointError, match=cause) as caught:
         load(tmp_path, "float16")
     assert "\n" not in str(caught.value)
+
+
+def test_a_named_format_for_random_weights_and_another_for_the_head():
+    model = abstract_model(CONFIG | SIZES, quantize="awq+int8")
+    assert model.lm_head.quantize == "int8" and model.layers[0].mlp.up_proj.format.has_zeros
+    with pytest.raises(ValueError, match="not 'nf4'"):
+        abstract_model(CONFIG | SIZES, quantize="awq+nf4")
 
 
 def test_weights_that_are_not_what_the_config_declares(tmp_path):

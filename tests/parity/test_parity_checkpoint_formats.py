@@ -66,7 +66,7 @@ def widened(scales):
 @pytest.mark.parametrize(
     ("shape", "name", "batch"),
     [
-        ("qwen3-4b", "awq", 1),
+        ("qwen3-4b", "awq+int4", 1),
         ("gpt-oss-20b", "mxfp4", 1),
         slow("gpt-oss-20b", "mxfp4", 8),
         *(slow("qwen3-8b", name, batch) for name in PUBLISHED for batch in (1, 32)),
