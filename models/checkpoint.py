@@ -71,7 +71,8 @@ def load(
     stop_tokens = _stop_tokens(generation, settings, tokenizer, config.vocabulary)
 
     stored = list_tensors(files)
-    named = weights.strip_prefix(model, family.arrange(scheme.gather(stored) if scheme else stored, config))
+    tensors = scheme.gather(stored, model.unused_tensors) if scheme else stored
+    named = weights.strip_prefix(model, family.arrange(tensors, config))
     files.warn_of_hub_failure()
     if chosen is None:
         floats = (tensor for tensor in named.values() if not isinstance(tensor, CodedTensor))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -112,7 +112,7 @@ class CodedMatrix(Matrix):
         self._dtype = jnp.dtype(dtype)
         for name, plane in format.planes(shape, self._dtype)._asdict().items():
             setattr(self, name, None if plane is None else nnx.Param(plane))
-        self.bias = nnx.Param(jax.ShapeDtypeStruct(shape[-2:-1], dtype)) if bias else None
+        self.bias = nnx.Param(cast(Any, jax.ShapeDtypeStruct(shape[-2:-1], dtype))) if bias else None
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -49,8 +49,8 @@ class CodedTensor:
 
         def read_planes() -> Planes:
             weight, scales, zeros, order = self.read_planes()
-            grids = (None if grid is None else grid[..., blocks, :] for grid in (scales, zeros))
-            return Planes(np.ascontiguousarray(weight[..., chosen, :]), *grids, order)
+            scales, zeros = (None if grid is None else grid[..., blocks, :] for grid in (scales, zeros))
+            return Planes(np.ascontiguousarray(weight[..., chosen, :]), scales, zeros, order)
 
         shape = (*stack, len(range(start, stop, step)), inputs)
         return replace(self, shape=shape, format=replace(self.format, rows=kept), read_planes=read_planes)

@@ -230,7 +230,7 @@ class Bytes(Layout):
         suffix = "_scale_inv" if self.has("_scale_inv") else "_scale"
         scales = self.take(suffix, _SCALES, *_spellings(self.format, self.grid))
         if self.format.has_zeros or self.has("_zero_point"):
-            self.zeros = self.take("_zero_point", (self.values.format,), scales.shape)
+            self.zeros = self.take("_zero_point", (self.values.format, "I8"), scales.shape)
             self.require_centred(self.zeros.key, self.zeros.read_as_stored().astype(np.float32))
         self.take_groups("_g_idx", inputs)
         return self.values.shape, scales

@@ -50,7 +50,9 @@ def read_scheme(config: Settings, files: Files | None = None) -> Scheme | None:
             if settings.values.get(key):
                 declared = settings.section(key)
                 return _read(declared, "ModelOpt" if "quant_algo" in declared else _UNNAMED)
-    for file, usual_method in _FILES.items() if files else ():
+    if files is None:
+        return None
+    for file, usual_method in _FILES.items():
         declared = files.settings(file)
         if file == "hf_quant_config.json" and "quantization" in declared:
             declared = declared.section("quantization")

@@ -15,6 +15,7 @@ from .tensors import StoredTensor, Tensor
 
 HEAD = "lm_head"
 _MOST_REPEATS, _MOST_CHOICES = 5, 8  # in one pattern
+_NOTHING = "(?!)"
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.", "transformer.")
 # Activations and the cache stay in the model's dtype, so their scales go unused.
 _UNUSED = re.compile(
@@ -49,13 +50,14 @@ class Scheme:
         storage = next((rule.storage for rule in self.rules if any(map(rule.modules.match, names))), None)
         return storage and storage.format.evened(inputs)
 
-    def gather(self, stored: Mapping[str, StoredTensor]) -> dict[str, Tensor]:
+    def gather(self, stored: Mapping[str, StoredTensor], unused: str = _NOTHING) -> dict[str, Tensor]:
         """The tensors, with each quantised matrix as one, under the key that it would have unquantised.
 
-        The files say which matrices those are. Each must be stored in one of the declared ways.
+        The files say which matrices those are. Each must be stored in one of the declared ways, unless
+        it matches `unused`, as a vision tower's do.
         """
         storages = list(dict.fromkeys(rule.storage for rule in self.rules if rule.storage))
-        found = [matrix for key in stored if (matrix := self._matrix(key, stored, storages))]
+        found = [matrix for key in stored if (matrix := self._matrix(key, stored, storages, unused))]
         if storages and not found:
             raise CheckpointError(
                 f"{self.source} declares {self.name} weights, but no matrix is stored that way."
@@ -74,7 +76,9 @@ class Scheme:
                 tensors[bias.key] = bias.as_optional()
         return tensors
 
-    def _matrix(self, key: str, stored: Mapping[str, StoredTensor], storages: list[Storage]) -> Layout | None:
+    def _matrix(
+        self, key: str, stored: Mapping[str, StoredTensor], storages: list[Storage], unused: str
+    ) -> Layout | None:
         mismatches = []
         for layout, format in storages:
             if (stem := layout.stem_of(key, stored)) is not None:
@@ -82,7 +86,7 @@ class Scheme:
                     return layout(stored, stem, format)
                 except Mismatch as mismatch:
                     mismatches.append(mismatch)
-        if mismatches:
+        if mismatches and not re.search(unused, key):
             raise CheckpointError(
                 f"The weights are not the {self.name} that {self.source} declares: {mismatches[0]}."
             )

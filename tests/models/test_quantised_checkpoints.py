@@ -8,6 +8,7 @@ import pytest
 from quantised_cases import CASES, SIZES, fp8, gptq, logits_of, mxfp4, quantised_tensors, write_pair
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_json
 
+from jax_mpk import generate
 from jax_mpk.models import CheckpointError, abstract_model, load, load_abstract
 from jax_mpk.models.coded import CodedMatrix
 
@@ -75,6 +76,61 @@ def test_experts_stored_as_stacks_and_a_quantised_router(tmp_path):
         plain[key] = matrix.astype("f")
     ours = assert_alike(write_pair(tmp_path, CASES["fp8 by block"].declared, stored, plain, **EXPERTS))
     assert ours.layers[0].mlp.experts.up_proj.quantize == "fp8" and ours.layers[0].mlp.gate.quantize is None
+
+
+@pytest.mark.slow
+def test_stacks_that_lie_as_in_by_out(tmp_path):
+    """As Qwen3-VL's do."""
+    rng, plain = np.random.default_rng(0), expert_tensors()
+    plain |= {f"model.layers.0.self_attn.{name}_norm.weight": np.ones(64, "f") for name in "qk"}
+    stored = dict(plain)
+    for name, shape in {"gate_up_proj": (4, 128, 384), "down_proj": (4, 192, 128)}.items():
+        key, (own, matrix) = f"model.layers.0.mlp.experts.{name}", fp8(rng, shape, (64, 64))
+        stored |= {key: own["weight"], key + "_scale_inv": own["weight_scale"]}
+        plain[key] = matrix.astype("f")
+    config = EXPERTS | {
+        "model_type": "qwen3_vl_moe",
+        "num_experts": 4,
+        "moe_intermediate_size": 192,
+        "head_dim": 64,
+    }
+    declared = {"quant_method": "fp8", "weight_block_size": [64, 64]}
+    ours = assert_alike(write_pair(tmp_path, declared, stored, plain, **config))
+    assert ours.layers[0].mlp.experts.gate_proj.quantize == "fp8"
+
+
+@pytest.mark.slow
+def test_the_kernel_generates_what_the_plain_model_does(tmp_path):
+    declared, draw = CASES["gptq v2, ordered, a short last group"]
+    ours, plain = (
+        load(folder, "float32") for folder in write_pair(tmp_path, declared, *quantised_tensors(draw))
+    )
+    assert (
+        generate(ours, "hello", max_tokens=8).text
+        == generate(plain, "hello", max_tokens=8, engine="xla").text
+    )
+
+
+@pytest.mark.slow
+def test_host_memory_stays_under_twice_the_largest_shard(tmp_path, run_python):
+    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
+    declared, draw = CASES["gptq v2, ordered, a short last group"]
+    stored, _ = quantised_tensors(draw, random_tensors(CONFIG | sizes))
+    big = write_checkpoint(tmp_path / "big", stored, shards=3, quantization_config=declared, **sizes)
+    small, _ = write_pair(tmp_path, declared, *quantised_tensors(draw))
+    beyond_weights = run_python(f"""
+        import re, jax
+        from jax_mpk.models import load, memory
+
+        def resident(field):
+            return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+        load({str(small)!r})
+        before = resident("VmRSS")
+        model = load({str(big)!r})
+        print(resident("VmHWM") - before - memory.size_in_bytes(model) * (jax.default_backend() == "cpu"))
+    """)
+    assert int(beyond_weights) < 2 * max(file.stat().st_size for file in big.glob("*.safetensors"))
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):

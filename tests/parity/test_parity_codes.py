@@ -283,6 +283,25 @@ def test_integer_zero_points_use_tensor_cores_only_if_the_difference_is_exact(le
     np.testing.assert_array_equal(compiled(multiply)(x, raw, zeros), weight @ x.astype(float))
 
 
+def test_a_table_of_float32_is_rounded_in_place_of_the_scaled_weights():
+    generator, table = np.random.default_rng(0), np.linspace(-1, 1, 16, dtype="f") ** 3
+    raw, scales = (
+        generator.integers(0, 256, (WIDTH, DEPTH // 2), np.uint8),
+        generator.random((WIDTH, 9, 1), "f"),
+    )
+    x = generator.standard_normal(DEPTH).astype(jnp.bfloat16)
+
+    def multiply(x, raw, scales):
+        weight = jnp.asarray(table)[low_first(raw, 1)].reshape(WIDTH, 9, -1) * scales
+        return weight.astype(x.dtype).reshape(WIDTH, DEPTH) @ x
+
+    (call,) = calls_of(multiply, x, raw, scales)
+    assert call.whole.format.uses_mma
+    exact = multiply(x.astype("f"), raw, scales)
+    ours, xla = (np.linalg.norm(run(x, raw, scales) - exact) for run in (compiled(multiply), multiply))
+    assert ours <= 2 * xla
+
+
 def test_a_part_that_reads_two_fields_of_a_word_is_not_taken_for_an_integer():
     def multiply(x, raw):
         levels = fields(raw, 1, range(8)) + jnp.repeat(raw >> 31, 8, 1)

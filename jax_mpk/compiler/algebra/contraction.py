@@ -106,6 +106,7 @@ class Contraction:
     others: tuple[Expr, ...]  # over g, m, k
     indices: tuple[Index, Index, Index]  # g, m and n, from the reduction's own axes
     zero: Zero | None = None  # over g, n, k
+    drops_rounding: bool = False  # of the scaled weights to bfloat16, which no result could show
 
 
 class Factorizer:
@@ -200,7 +201,10 @@ class Factorizer:
         moved = tuple(move(factor) for factor in others)
         at = at_g, at_m, at_n
         zero = zero and zero._replace(value=move(zero.value))
-        return Contraction(g, m, n, k, stream.at(bindings), scale, group_scale, scaling, moved, at, zero)
+        drops = bool(factored.roundings) and scaling != "rounded"
+        return Contraction(
+            g, m, n, k, stream.at(bindings), scale, group_scale, scaling, moved, at, zero, drops
+        )
 
     def _stream(self, expr: Expr, over: Sequence[Var]) -> Factored | None:
         if not self._carries_stream(expr) or expr.vars.isdisjoint(over):
@@ -223,7 +227,7 @@ class Factorizer:
         is_plain = expr.op in ("round", "cast") or (expr.op in ("mul", "div") and expr.dtype == F32)
         if not is_plain and self._decodings.is_code(expr):
             coded = self._decodings.stream(expr)
-            return coded and Factored(coded)
+            return Factored(coded) if coded else None
         if expr.op in ("add", "sub"):
             return self._less_zero(expr, over)
         if expr.op == "select":

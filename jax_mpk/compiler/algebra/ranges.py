@@ -51,7 +51,7 @@ class _Search:
             return (int(expr.value),) * 2 if float(expr.value).is_integer() else None
         if expr.op == "load":
             opened = self._editor.open(expr)
-            return opened and self.range_of(opened)
+            return self.range_of(opened) if opened else None
         if expr.op == "and" and is_integer(expr.dtype):
             masks = [arg.value for arg in expr.args if arg.op == "const" and arg.value >= 0]
             return (0, min(masks)) if masks else None

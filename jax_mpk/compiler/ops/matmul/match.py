@@ -21,7 +21,7 @@ from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream
 from jax_mpk.compiler.formats.weights import K_BLOCK, Format
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load
+from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load, round_to
 from jax_mpk.compiler.ir.graph import Reduce, axes
 from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
@@ -225,6 +225,8 @@ def _streamed(editor: Editor, found: Contraction) -> tuple[Stream, Format] | str
             return "a matrix whose rows are not 16-byte aligned"
     is_exact = found.scaling != "after"
     zero = found.zero
+    if found.drops_rounding and stream.code.kind == "Table" and not zero and not stream.decodes_to(BF16):
+        stream = replace(stream, decode=round_to(stream.decode, BF16))  # it moves to before the scale
     longest = min(k.size, _LONGEST_EXACT_SPAN) if is_exact or zero else k.size
     by_group = product_of([found.group_scale, zero.value if zero else ONE])
     span = 0 if by_group is ONE and not zero else _scale_span(by_group, k, longest)
