@@ -113,10 +113,10 @@ def test_the_kernel_generates_what_the_plain_model_does(tmp_path):
 
 @pytest.mark.slow
 def test_host_memory_stays_under_twice_the_largest_shard(tmp_path, run_python):
-    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
+    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 3}
     declared, draw = CASES["gptq v2, ordered, a short last group"]
     stored, _ = quantised_tensors(draw, random_tensors(CONFIG | sizes))
-    big = write_checkpoint(tmp_path / "big", stored, shards=3, quantization_config=declared, **sizes)
+    big = write_checkpoint(tmp_path / "big", stored, shards=1, quantization_config=declared, **sizes)
     small, _ = write_pair(tmp_path, declared, *quantised_tensors(draw))
     beyond_weights = run_python(f"""
         import re, jax

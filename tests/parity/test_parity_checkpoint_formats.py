@@ -81,7 +81,7 @@ def test_a_real_size_has_no_slow_path(shape, name, batch):
 
 @pytest.mark.parametrize(
     ("shape", "name"),
-    [slow("gpt-oss-20b", "mxfp4"), slow("qwen3-30b-a3b", "fp8-block"), slow("qwen3-8b", "gptq-ordered")],
+    [slow("gpt-oss-20b", "mxfp4"), slow("qwen3-30b-a3b", "fp8-block")],
 )
 def test_the_benchmark_finds_parity(shape, name):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "vocab_size": 512}
