@@ -220,6 +220,10 @@ def test_host_memory_stays_under_twice_the_largest_shard(tmp_path, run_python):
     sizes = {"hidden_size": 768, "intermediate_size": 4096, "num_hidden_layers": 6}
     big = write_checkpoint(tmp_path / "big", random_tensors(CONFIG | sizes), shards=5, **sizes)
     small = write_checkpoint(tmp_path / "small")
+    assert_host_memory_is_bounded(big, small, run_python)
+
+
+def assert_host_memory_is_bounded(big, small, run_python):
     beyond_weights = run_python(f"""
         import re, jax
         from jax_mpk.models import load, memory

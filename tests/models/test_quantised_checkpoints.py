@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from quantised_cases import CASES, SIZES, fp8, gptq, logits_of, mxfp4, quantised_tensors, write_pair
+from test_checkpoints import assert_host_memory_is_bounded
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_json
 
 from jax_mpk import generate
@@ -118,19 +119,7 @@ def test_host_memory_stays_under_twice_the_largest_shard(tmp_path, run_python):
     stored, _ = quantised_tensors(draw, random_tensors(CONFIG | sizes))
     big = write_checkpoint(tmp_path / "big", stored, shards=1, quantization_config=declared, **sizes)
     small, _ = write_pair(tmp_path, declared, *quantised_tensors(draw))
-    beyond_weights = run_python(f"""
-        import re, jax
-        from jax_mpk.models import load, memory
-
-        def resident(field):
-            return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
-
-        load({str(small)!r})
-        before = resident("VmRSS")
-        model = load({str(big)!r})
-        print(resident("VmHWM") - before - memory.size_in_bytes(model) * (jax.default_backend() == "cpu"))
-    """)
-    assert int(beyond_weights) < 2 * max(file.stat().st_size for file in big.glob("*.safetensors"))
+    assert_host_memory_is_bounded(big, small, run_python)
 
 
 def test_gpt_oss_in_mxfp4(tmp_path):
