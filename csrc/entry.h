@@ -1,8 +1,8 @@
 // The step's entry point. The generated source defines `with_routine` before this.
 #pragma once
 
-#ifdef __CUDACC__
-#include "cuda/entry.h"
-#else
+#ifndef __CUDACC__
 #include "cpu/entry.h"
+#elif MPK_IS_IN_UNIT(0)
+#include "cuda/entry.h"
 #endif

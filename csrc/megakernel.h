@@ -10,11 +10,33 @@
 #include "streams.h"
 
 #ifdef __CUDACC__
+#include "cuda/calls.h"
 #include "cuda/loop.h"
 #include "cuda/sort.h"
 #else
 #include "cpu/loop.h"
 #include "cpu/sort.h"
+#endif
+
+// A source is compiled whole, or once for each MPK_UNIT: 0 for the entry point and the routines inlined in
+// it, and 1 to kUnits for those that it calls.
+#ifdef MPK_UNIT
+#define MPK_IS_IN_UNIT(unit) (MPK_UNIT == unit)
+#else
+#define MPK_IS_IN_UNIT(unit) 1
+#endif
+
+// Follows a routine that is called.
+#if !defined(__CUDACC__)
+#define MPK_CALLED(Routine)
+#elif MPK_IS_IN_UNIT(0)
+#define MPK_CALLED(Routine) \
+  template <>               \
+  constexpr bool kIsCalled<Routine> = true;
+#else
+#define MPK_CALLED(Routine)                                                                              \
+  template __device__ WorkerState call_task<Routine, false>(const Launch&, WorkerState, Addresses, int); \
+  template __device__ WorkerState call_task<Routine, true>(const Launch&, WorkerState, Addresses, int);
 #endif
 
 namespace mpk {

@@ -3,7 +3,7 @@
 
 #ifdef __CUDACC__
 #define MPK_INLINE __device__ __forceinline__
-#define MPK_OUTLINE __device__ __noinline__
+#define MPK_OUTLINE static __device__ __noinline__
 #define MPK_UNROLL _Pragma("unroll")
 #define MPK_ROLLED _Pragma("unroll 1")
 #else

@@ -1,6 +1,7 @@
 // The persistent kernel: one block on each SM, whose compute and loader warps walk the same list.
 #pragma once
 
+#include "cuda/calls.h"
 #include "cuda/ring.h"
 
 namespace mpk {
@@ -102,10 +103,10 @@ MPK_INLINE void work(Worker& w, StageFinder& finder) {
     MPK_ROLLED for (u32 task = now.first_task; task < now.tasks; task += now.workers) {
       with_routine(now.routine, [&](auto routine) {
         using Routine = decltype(routine);
-        if constexpr (kIsLoader) {
-          Routine::Primitive::template stream<Routine>(w, now.addresses, task);
+        if constexpr (!kIsCalled<Routine>) {
+          run_task<Routine, kIsLoader>(w, now.addresses, task);
         } else {
-          Routine::run(w, now.addresses, task);
+          static_cast<WorkerState&>(w) = call_task<Routine, kIsLoader>(w.launch, w, now.addresses, task);
         }
       });
       __syncwarp();
@@ -132,7 +133,7 @@ MPK_INLINE void report_fault(const Worker& w) {
 extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
     mpk_step(const __grid_constant__ mpk::Launch launch) {
   using namespace mpk;
-  Worker w{launch};
+  Worker w{{}, launch};
   const bool is_loader = threadIdx.x >= kThreads;
   StageFinder finder(w.table(), is_loader ? kStreamingRoutines : 1 << 16);
   for (int at = threadIdx.x; at < kBuffers; at += kThreads + kLoaders)

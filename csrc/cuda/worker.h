@@ -70,13 +70,16 @@ MPK_OUTLINE u32 watch_clock(u32 began, u64 timeout_ns, char* fault_word, int sta
   return 0;
 }
 
-struct Worker {
-  const Launch& launch;
+struct WorkerState {
   int stage = 0;
   u32 patience = kSpinsPerCheck;  // spins until a wait first looks at the clock
   RingCursor next, oldest_in_flight;
   int in_flight = 0;
   u32 starved_ns = 0, hidden_zero = 0;
+};
+
+struct Worker : WorkerState {
+  const Launch& launch;
 
   MPK_INLINE char* arena() const { return launch.buffers[kBuffers - 1]; }
   MPK_INLINE const Table& table() const {

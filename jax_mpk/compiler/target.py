@@ -101,6 +101,12 @@ class Tuning:
     aside_elements: int = 1 << 18  # of a value that is computed beside the critical path,
     aside_light_elements: int = 1 << 14  # or of one that only light stages read
 
+    # Compiling. NVRTC takes less than half as long over routines that are called, but a call saves registers.
+    inlined_heavy_routines: int = 12  # a dense model has about 9; a kernel with more,
+    inlined_lines: int = 4000  # or with more generated code, calls its routines,
+    busiest_lines: int = 900  # but for this much of the heavy ones that most stages run
+    compiled_units: int = 12  # the called routines are compiled in so many parts at once; 1 needs no linker
+
     # The estimate of a step's time, which steers no plan. docs/performance.md has its errors.
     launch: int = 9000  # measured: the gaps around the kernel in XLA's loop
     hand_off: int = 1250  # fitted to small models, whose layers are all hops

@@ -24,6 +24,7 @@ class Nvrtc:
         self._call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
         self.version = major.value, minor.value
         file = _file_of(library.nvrtcVersion)
+        self.folder = file.parent
         self.file_bytes = file.stat().st_size  # tells patch releases apart, which the version does not
         # NVRTC opens this library by its bare name, which some wheels' copies cannot find beside themselves.
         with contextlib.suppress(OSError):
@@ -34,11 +35,11 @@ class Nvrtc:
     ) -> tuple[bytes, bytes]:
         """Returns the log and the cubin."""
         program = ctypes.c_void_p()
-        included = len(headers), _strings(headers.values()), _strings(map(str.encode, headers))
+        included = len(headers), c_strings(headers.values()), c_strings(map(str.encode, headers))
         self._call("nvrtcCreateProgram", ctypes.byref(program), source.encode(), b"step.cu", *included)
         try:
             status = self._library.nvrtcCompileProgram(
-                program, len(options), _strings(map(str.encode, options))
+                program, len(options), c_strings(map(str.encode, options))
             )
             log = self._read("nvrtcGetProgramLog", program).partition(b"\0")[0]
             if status:
@@ -97,7 +98,7 @@ def candidates() -> list[str]:
     return found
 
 
-def _strings(texts: Iterable[bytes]) -> Any:
+def c_strings(texts: Iterable[bytes]) -> Any:
     listed = list(texts)
     return (ctypes.c_char_p * len(listed))(*listed)
 

@@ -3,9 +3,12 @@ import re
 import jax.numpy as jnp
 import numpy as np
 from small_programs import H100, Passes, array, attend, attention_arguments, mlp
+from support.comparison import assert_correct, under_xla
 from support.engines import compiled
+from support.plans import card, plan_of, retuned
 
 from jax_mpk.compiler.emit import emit
+from jax_mpk.compiler.pipeline import program_of
 
 
 def source_of(fn, *args):
@@ -42,3 +45,27 @@ def test_a_file_name_stays_a_comment():
     step = eval(compile("lambda x: x + 1", '*\n#error no\r??"\x1b\\', "eval"))
     assert "from ___error no______:1\n" in source_of(step, array(8))
     np.testing.assert_array_equal(compiled(step)(np.zeros(8, np.float32)), np.ones(8))
+
+
+def _slices_of_one_product(x, table, weights):
+    inputs = jnp.tanh(x @ table)
+    for layer, weight in enumerate(weights):
+        x = jnp.tanh((x * inputs[layer * 512 :][:512]) @ weight)
+    return x
+
+
+def test_layers_that_take_their_own_slices_of_one_value_share_a_routine():
+    source = source_of(_slices_of_one_product, array(512), array(512, 4096), [array(512, 512)] * 8)
+    assert max(map(int, re.findall(r"Stages that run this: (\d+)", source))) >= 6
+
+
+def test_a_source_that_is_dealt_into_units_still_runs_whole():
+    random, target = np.random.default_rng(0), retuned(card(), inlined_lines=0, busiest_lines=100)
+    x, table, *weights = (
+        random.normal(0, 0.06, shape).astype(np.float32) for shape in [512, (512, 2048), *[(512, 512)] * 4]
+    )
+    args = 20 * x, table, weights
+    assert "MPK_CALLED" in program_of(plan_of(_slices_of_one_product, *args, target=target)).source
+    assert_correct(
+        compiled(_slices_of_one_product, target=target)(*args), under_xla(_slices_of_one_product)(*args)
+    )

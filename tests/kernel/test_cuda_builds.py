@@ -1,7 +1,10 @@
 """Real models' steps compile for each card with no spills, and fit it. None of this needs a GPU."""
 
+import re
+
+import jax
 import pytest
-from support.plans import plan_of, shared_program
+from support.plans import plan_of, retuned, shared_program
 from support.tiers import slow, slow_but_for
 
 from benchmarks import logits
@@ -11,6 +14,7 @@ from jax_mpk.bench import Workload
 from jax_mpk.compiler.pipeline import program_of
 from jax_mpk.generation import Sampling
 from jax_mpk.models import abstract_model
+from jax_mpk.runtime.linker import find_linker
 
 pytestmark = pytest.mark.host
 
@@ -126,3 +130,15 @@ def test_states_and_wide_heads_build_for_every_card(card, name, layers, batch):
     model = ARCHITECTURES[name].replace(layers=layers, batch=batch, position=4000)
     plan = plan_of(model.step, *model.abstract_arguments(), target=runtime.resolve_target(card))
     assert_builds_and_fits(program_of(plan), card)
+
+
+@pytest.mark.parametrize(("card", "units"), [("h100", 3), slow("a100", 3), slow("b200", 3), slow("h100", 1)])
+def test_called_routines_are_compiled_apart_and_linked(card, units):
+    if units > 1 and not find_linker():
+        pytest.skip("nvJitLink is not installed")
+    target = retuned(runtime.resolve_target(card), inlined_lines=0, busiest_lines=100, compiled_units=units)
+    arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(1024,), (1024, 4096), (4096, 1024)]]
+    program = program_of(plan_of(lambda x, up, down: jax.nn.silu(x @ up) @ down, *arrays, target=target))
+    binary = runtime.compile_cuda(program.source, ARCHES[card])
+    assert b"call_task" in binary.cubin and binary.registers * program.threads <= REGISTERS_PER_SM
+    assert bool(re.search(r"info    : used \d+ registers, used 2 barriers", binary.log)) == (units > 1)

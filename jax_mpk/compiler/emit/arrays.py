@@ -1,5 +1,6 @@
 """Names the arrays of one routine. It finds device buffers by number, so that layers share its text."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -46,10 +47,19 @@ class Arrays:
         self._stage, self._memory = stage, memory
         self.addresses: dict[Address, str] = {}
         self._numbers: dict[Address, int] = {}
+        self._first_elements: dict[Buffer, int] = {}
+        for read in (read for read in stage.reads if isinstance(read.buffer, Mailbox)):
+            first = locate(read.buffer, read.indices)[0].offset
+            self._first_elements[read.buffer] = min(first, self._first_elements.get(read.buffer, first))
         self._declarations: dict[str, str] = {}
 
     def place(self, buffer: Buffer, indices: Sequence[Index]) -> Place:
         index, offset = locate(buffer, indices)
+        if isinstance(buffer, Mailbox):
+            # Layers that each take their own slice of one mailbox then share a routine.
+            first = self._first_elements.get(buffer, 0)
+            offset = first if 0 < first < math.prod(buffer.shape) else 0
+            index -= offset
         return Place(self.name(buffer, offset), index, offset)
 
     def name(self, buffer: Buffer, offset: int = 0) -> str:

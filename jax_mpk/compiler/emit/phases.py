@@ -103,8 +103,9 @@ def _print_vector(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: di
         whole = not isinstance(access.attr, Local) or access.attr.parts == 1
         if access in fetched:
             text = f"{fetched[access]}.get(w, row, step, held)"
-        elif whole and lane in access.vars and (start := vector_start(access.attr, access.indices, lane)):
-            text = f"load<{lane.size}>(w, {out.place(access).name}, {out.index(start)})"
+        elif whole and lane in access.vars and vector_start(access.attr, access.indices, lane):
+            place = out.place(access)
+            text = f"load<{lane.size}>(w, {place.name}, {out.index(place.at - lane.index)})"
         else:
             continue
         vector = out.fresh("in", out.place(access).name, "vector")
@@ -119,14 +120,14 @@ def _print_vector(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: di
         start = vector_start(phase.buffer, phase.indices, lane)
         if lane.size == 1 or start is None or phase.over or phase.is_keyed or lane in phase.guard.vars:
             continue
-        array = out.arrays.place(phase.buffer, phase.indices).name
+        array, at, _ = out.arrays.place(phase.buffer, phase.indices)
         if phase.value in vectors and _is_laid_out_alike(phase.value.attr, phase.buffer):
             vector = vectors[phase.value]
             computed.remove(phase)
         else:
             vector = packs[phase] = out.fresh("out", array, "vector")
             out.add(f"auto {vector} = pack_for<{lane.size}>({array});")
-        stores.append(f"{_guard(out, phase)}store({array}, {out.index(start)}, {vector});")
+        stores.append(f"{_guard(out, phase)}store({array}, {out.index(at - lane.index)}, {vector});")
     with ExitStack() as blocks:
         if lane.size > 1 and computed:
             header = f"MPK_UNROLL for (int lane = 0; lane < {lane.size}; ++lane) {{"

@@ -46,7 +46,8 @@ class Table:
             stages.append((function, plan.first_worker[stage], stage.workers, stage.tasks, len(address_rows)))
             for buffer, offset in own:
                 if isinstance(buffer, Mailbox):
-                    address_rows.append(_address_row(memory.parameter_of(buffer), memory.offsets[buffer]))
+                    at = memory.offsets[buffer] + offset * buffer.cell_bytes
+                    address_rows.append(_address_row(memory.parameter_of(buffer), at))
                 else:
                     address_rows.append(
                         _address_row(memory.parameters[buffer], offset * buffer.dtype.itemsize)
