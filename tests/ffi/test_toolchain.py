@@ -97,16 +97,18 @@ def test_the_nvrtc_of_the_cuda12_extra_is_found_and_compiles_a_model(release, tm
         "--target",
         tmp_path / "site",
         f"nvidia-cuda-nvrtc-cu12=={release}.*",
+        f"nvidia-nvjitlink-cu12=={release}.*",
     ]
     subprocess.run([sys.executable, "-m", *install], check=True)
     found = run_python(f"""
         import sys
         sys.path[:0] = [{str(tmp_path / "site")!r}, {str(Path(__file__).parents[1])!r}]
-        from support.plans import shared_program
+        from support.plans import retuned, shared_program
         from jax_mpk import _native, runtime
 
         _native.driver_version = lambda: 12_090
-        binary = runtime.compile_cuda(shared_program(runtime.resolve_target("h100")).source, 90)
-        print(runtime.nvrtc_version(), binary.cubin[1:4].decode())
+        target = retuned(runtime.resolve_target("h100"), inlined_lines=0, busiest_lines=300, compiled_units=2)
+        binary = runtime.compile_cuda(shared_program(target).source, 90)
+        print(runtime.nvrtc_version(), binary.cubin[1:4].decode(), "info    : used" in binary.log)
     """)
-    assert found == f"{release} ELF"
+    assert found == f"{release} ELF {release != '12.1'}"  # that nvJitLink does not tell its version
