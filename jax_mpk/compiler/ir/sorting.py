@@ -11,7 +11,7 @@ from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import I32, U32, U64
 from jax_mpk.compiler.ir.expr import Expr, apply, cast, clamp, const, from_index, select, within
 from jax_mpk.compiler.ir.graph import GraphBuilder
-from jax_mpk.compiler.ir.index import Index, Var
+from jax_mpk.compiler.ir.index import Index, Var, indices_of
 from jax_mpk.compiler.ir.rewrite import substitute
 
 Keys = Callable[[Index], Expr]
@@ -97,8 +97,8 @@ class Sorter:
         """
         length = min(length, count)
         if runs * length <= TASK_KEYS:
-            run, at = Var("run", runs), Var("at", length)
-            return self._sorted([run, at], keys(run.index, at.index), count)
+            over = Var("run", runs), Var("at", length)
+            return self._sorted(over, keys(*indices_of(over)), count)
         width = min(max(TASK_KEYS * 2 // 7, TASK_KEYS - count) // runs, _BLOCK_KEYS)
         blocks, lane = ceil_div(length, width), Var("lane", width)
 

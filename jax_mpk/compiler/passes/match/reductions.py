@@ -27,7 +27,7 @@ def unroll_short_reduction(editor: Editor, node: Reduce) -> None:
     """As pointwise work, such as adding up experts, it loads whole vectors and all of them at once."""
     if node.length > _MAX_UNROLLED_LENGTH or node.size < _MIN_UNROLLED_OUTPUTS:
         return
-    if (terms := keyed(node)) and math.prod(sizes_of(terms.keys)) >= _MIN_UNROLLED_OUTPUTS:
+    if (scatter := keyed(node)) and math.prod(sizes_of(scatter.keys)) >= _MIN_UNROLLED_OUTPUTS:
         return
     places = itertools.product(*(map(constant, range(var.size)) for var in node.over))
     terms = [substitute(node.body, dict(zip(node.over, place, strict=True))) for place in places]
