@@ -67,7 +67,9 @@ def time_rows(rows: Sequence[tuple[str, Architecture]], together: bool) -> bool:
     with ThreadPoolExecutor((len(ENGINES) + 1) * len(rows)) as pool:
         early = {model: start_compiling(model, pool) for _, model in rows} if together else {}
         # XLA tunes on the device as it compiles, so nothing is timed meanwhile.
-        wait([future for loops, report in early.values() for future in (*loops.values(), report)])
+        for loops, report in early.values():
+            wait(loops.values())
+            wait([report])
         for name, model in rows:
             try:
                 figures = measure(model, early.get(model) or start_compiling(model, pool), draw)

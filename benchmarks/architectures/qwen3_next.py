@@ -117,7 +117,7 @@ class Qwen3Next(Architecture):
             array = Random((slots, self.kv_heads, self.batch, self.head_size), traffic=filled)
             return {"k": array, "v": array, "filled": np.full((self.batch, slots), filled, np.int32)}
 
-        attention = {"prompt": cache(self.position, 1), "decoded": cache(self.spare_slots, 0)}
+        attention: Arrays = {"prompt": cache(self.position, 1), "decoded": cache(self.spare_slots, 0)}
         attention["cursor"] = np.int32(0)
         matrices = self.batch, 2 * self.key_heads, self.key_size, self.key_size
         delta_net = {

@@ -42,7 +42,7 @@ class T5(EncoderDecoder):
     TINY: ClassVar = {"layers": 2, "heads": 5, "mlp_width": 112, "encoded_rows": 96}
 
     def weights(self) -> Arrays:
-        layer = dict.fromkeys(("self", "cross"), self.attention_weights())
+        layer: Arrays = dict.fromkeys(("self", "cross"), self.attention_weights())
         layer |= dict.fromkeys(("self_norm", "cross_norm", "mlp_norm"), gain(self.width))
         layer["mlp"] = mlp_weights(self.width, self.mlp_width)
         return {
