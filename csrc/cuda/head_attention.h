@@ -182,7 +182,7 @@ struct Attention : S {
     }
   }
 
-  template <class Routine, bool kIsHeld = kHoldsQuery>
+  template <class Routine, bool kIsHeld = kHoldsQuery, bool kUnrolls = kIsHeld>
   static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block,
                                      Local<Query> query, Keys keys, int row) {
     if constexpr (kSame<Query, float>) {
@@ -200,7 +200,7 @@ struct Attention : S {
     } else {
       float odd[4] = {};
       u32 words[4], loaded[2];
-#pragma unroll(kIsHeld ? kKeyBlocks : 2 * kKeysPerHalf)
+#pragma unroll(kUnrolls ? kKeyBlocks : 2 * kKeysPerHalf)
       for (int k = 0; k < kKeyBlocks; ++k) {
         if constexpr (!kIsHeld) load_query<2>(lane, loaded, block, query, 2 * k);
         const u32* own = kIsHeld ? rows.query + 2 * k : loaded;

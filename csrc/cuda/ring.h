@@ -82,14 +82,6 @@ MPK_INLINE void consume_together(Worker& w, Use use) {
   w.next.advance(kCount);
 }
 
-// A tile that stays in the ring until it is consumed. It is `ahead` of the next by less than a lap.
-MPK_INLINE char* peek(Worker& w, int ahead) {
-  RingCursor at = w.next;
-  at.advance(ahead);
-  await_tile(w, at);
-  return shared_memory + at.tile * kTileBytes;
-}
-
 // For all the compute warps at once.
 template <class Use>
 MPK_INLINE void consume(Worker& w, Use use) {

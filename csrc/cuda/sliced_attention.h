@@ -31,7 +31,9 @@ struct SlicedAttention : Attention<OneSlice<S>> {
   // Slices beyond the number of warps go to other warps for each piece.
   static constexpr int kKeyWarps = kKeySlices < kWarps ? kKeySlices : kWarps,
                        kExtraSlices = kKeySlices - kKeyWarps;
-  static constexpr bool kReadsOnce = S::kKeysAreValues && kPieces <= kRingTiles;
+  // The warps take as many pieces at once as the ring allows, so that their latencies overlap.
+  static constexpr int kAtOnce = kPieces <= kRingTiles ? kPieces : 1;
+  static constexpr bool kReadsOnce = S::kKeysAreValues && kAtOnce == kPieces;
   static_assert(kValueSlices <= kWarps && kFragments <= kWarps && kExtraSlices * kPieces <= kWarps);
 
   template <class Routine>
@@ -57,58 +59,57 @@ struct SlicedAttention : Attention<OneSlice<S>> {
   static MPK_INLINE void attend(Worker& w, Addresses, int, int, TileRange mine, Local<Query> query,
                                 Score score, WeightOf weight_of, ShareOf share_of, KeyPatch key_patch,
                                 ValuePatch value_patch, Local<float> sums, RestPatch rest_patch) {
-    constexpr int kExtra = kExtraSlices > 0 ? kExtraSlices : 1;
     const int warp = warp_id();
-    const auto query_of = [&](int slice) {
-      return Local<Query>{query.data + min(slice, kKeySlices - 1) * kSliceSize};
-    };
     typename Slice::Rows blocks[kRowBlocks] = {};
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
-        Slice::begin(lane_id(), blocks[block], block, query_of(warp));
+        Slice::begin(lane_id(), blocks[block], block, slice_of(query, min(warp, kKeySlices - 1)));
     MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
       const int lane = lane_id(), first_slot = tile * S::kTileSlots;
       float4* scores = reinterpret_cast<float4*>(sums.data) + lane;
       float4* logits = scores + kFragments * 32;
+      float weights[kRowBlocks][kSteps][4];
 
-      MPK_ROLLED for (int piece = 0; piece < kPieces; ++piece) {
-        const auto post = [&](char* data) {
-          if (warp >= kKeyWarps) return;
-          float held[kRowBlocks][kPieceSteps][4] = {};
-          const auto patched = [&](int slice) {
-            const typename Slice::Keys keys{data + slice * KeyPiece::kBytes};
-            const int slot = first_slot + piece * S::kPieceSlots;
-            if (S::kRestSize == 0 || slice < kFirstSlices) {
-              replace<typename S::Key, S::kKeySize>(lane, key_patch, keys, slice, slot);
-            } else {
-              replace<typename S::Key, S::kRestSize>(lane, rest_patch, keys, slice - kFirstSlices, slot);
-            }
-            return keys;
+      // `pieces(n)` is the data of piece `first + n`.
+      const auto post_logits = [&](auto pieces, int first) {
+        if (warp >= kKeyWarps) return;
+        const auto patch_slice = [&](int slice, int piece, int count) {
+          const auto keys = [&](int n) {
+            return typename Slice::Keys{pieces(piece + n) + slice * KeyPiece::kBytes};
           };
-          add_logits<Routine, Slice::kHoldsQuery>(lane, held, blocks, query_of(warp), patched(warp));
-          if (kExtraSlices > 0 && warp / kExtra == piece) {
-            const int extra = kWarps + warp % kExtra;
-            add_logits<Routine, false>(lane, held, blocks, query_of(extra), patched(extra));
+          const int slot = first_slot + (first + piece) * S::kPieceSlots;
+          if (S::kRestSize == 0 || slice < kFirstSlices) {
+            replace<typename S::Key, S::kKeySize>(lane, key_patch, keys, count, slice, slot);
+          } else {
+            replace<typename S::Key, S::kRestSize>(lane, rest_patch, keys, count, slice - kFirstSlices, slot);
           }
+        };
+        patch_slice(warp, 0, kAtOnce);
+        const int extra = kWarps + warp % kExtraOrOne, extra_piece = warp / kExtraOrOne - first;
+        PieceLogits of_extra = {};
+        if (kExtraSlices > 0 && within(extra_piece, kAtOnce)) {
+          patch_slice(extra, extra_piece, 1);
+          add_logits<Routine, false>(lane, of_extra, blocks, query, pieces(extra_piece), extra);
+        }
+        PieceLogits held[kAtOnce] = {};
+        MPK_UNROLL for (int n = 0; n < kAtOnce; ++n)
+            add_logits<Routine, Slice::kHoldsQuery>(lane, held[n], blocks, query, pieces(n), warp);
+        MPK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
           for_each_fragment([&](int block, int step) {
-            const float* own = held[block][step];
-            const int fragment = block * kSteps + piece * kPieceSteps + step;
+            float* own = held[n][block][step];
+            if (kExtraSlices > 0 && n == extra_piece) {
+              MPK_UNROLL for (int at = 0; at < 4; ++at) own[at] += of_extra[block][step][at];
+            }
+            const int fragment = block * kSteps + (first + n) * kPieceSteps + step;
             logits[(fragment * kKeyWarps + warp) * 32] = {own[0], own[1], own[2], own[3]};
           });
-        };
-        if constexpr (kReadsOnce) {
-          post(ring::peek(w, piece));
-        } else {
-          ring::consume(w, post);
         }
-      }
-      w.sync();
-      if (warp < kFragments)
-        scores[warp * 32] = scored(lane, logits + warp * kKeyWarps * 32, warp / kSteps,
-                                   first_slot + warp % kSteps * 16, score);
-      w.sync();
-
-      float weights[kRowBlocks][kSteps][4];
-      if (warp < kValueSlices) {
+      };
+      const auto find_weights = [&] {
+        w.sync();
+        if (warp < kFragments)
+          scores[warp * 32] = scored(lane, logits + warp * kKeyWarps * 32, warp / kSteps,
+                                     first_slot + warp % kSteps * 16, score);
+        w.sync();
         MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
           MPK_UNROLL for (int step = 0; step < kSteps; ++step) {
             const float4 four = scores[(block * kSteps + step) * 32];
@@ -118,19 +119,28 @@ struct SlicedAttention : Attention<OneSlice<S>> {
           const auto as_it_is = [](int, int, float known) { return known; };
           Slice::weigh(lane, weights[block], blocks[block], block, first_slot, as_it_is, weight_of, share_of);
         }
-      }
-      MPK_UNROLL for (int piece = 0; piece < kPieces; ++piece) {
-        ring::consume(w, [&](char* data) {
-          if (warp >= kValueSlices) return;
-          const typename Slice::Values values{data + warp * ValuePiece::kBytes};
-          if constexpr (!kReadsOnce)
-            replace<typename S::Value, S::kValueSize>(lane, value_patch, values, warp,
-                                                      first_slot + piece * S::kPieceSlots);
+      };
+      const auto add_values = [&](auto pieces, int first) {
+        if (warp >= kValueSlices) return;
+        const auto values = [&](int n) {
+          return typename Slice::Values{pieces(n) + warp * ValuePiece::kBytes};
+        };
+        if constexpr (!kReadsOnce)
+          replace<typename S::Value, S::kValueSize>(lane, value_patch, values, kAtOnce, warp,
+                                                    first_slot + first * S::kPieceSlots);
+        MPK_UNROLL for (int n = 0; n < kAtOnce; ++n) {
           for_each_fragment([&](int block, int step) {
             Slice::template add_values<Routine>(
-                lane, blocks[block], weights[block][piece * kPieceSteps + step], values, step * 16);
+                lane, blocks[block], weights[block][(first + n) * kPieceSteps + step], values(n), step * 16);
           });
-        });
+        }
+      };
+
+      if constexpr (kReadsOnce) {
+        ring::consume_together<kPieces>(
+            w, [&](auto pieces) { post_logits(pieces, 0), find_weights(), add_values(pieces, 0); });
+      } else {
+        consume_pieces(w, post_logits), find_weights(), consume_pieces(w, add_values);
       }
     }
     w.sync();
@@ -141,6 +151,13 @@ struct SlicedAttention : Attention<OneSlice<S>> {
   }
 
  private:
+  static constexpr int kExtraOrOne = kExtraSlices > 0 ? kExtraSlices : 1;
+  using PieceLogits = float[kRowBlocks][kPieceSteps][4];
+
+  static MPK_INLINE Local<Query> slice_of(Local<Query> query, int slice) {
+    return {query.data + slice * kSliceSize};
+  }
+
   // Of one piece.
   template <class Use>
   static MPK_INLINE void for_each_fragment(Use use) {
@@ -150,13 +167,19 @@ struct SlicedAttention : Attention<OneSlice<S>> {
   }
 
   template <class Routine, bool kIsHeld>
-  static MPK_INLINE void add_logits(int lane, float (&logits)[kRowBlocks][kPieceSteps][4],
-                                    const typename Slice::Rows* blocks, Local<Query> query,
-                                    typename Slice::Keys keys) {
+  static MPK_INLINE void add_logits(int lane, PieceLogits& logits, const typename Slice::Rows* blocks,
+                                    Local<Query> query, char* piece, int slice) {
+    const typename Slice::Keys keys{piece + slice * KeyPiece::kBytes};
     for_each_fragment([&](int block, int step) {
-      Slice::template find_logits<Routine, kIsHeld>(lane, logits[block][step], blocks[block], block, query,
-                                                    keys, step * 16);
+      Slice::template find_logits<Routine, kIsHeld, true>(lane, logits[block][step], blocks[block], block,
+                                                          slice_of(query, slice), keys, step * 16);
     });
+  }
+
+  template <class Use>
+  static MPK_INLINE void consume_pieces(Worker& w, Use use) {
+    MPK_UNROLL for (int first = 0; first < kPieces; first += kAtOnce)
+        ring::consume_together<kAtOnce>(w, [&](auto pieces) { use(pieces, first); });
   }
 
   template <class Fill>
@@ -193,16 +216,24 @@ struct SlicedAttention : Attention<OneSlice<S>> {
     return {of(0, 0, total.x), of(0, 1, total.y), of(1, 0, total.z), of(1, 1, total.w)};
   }
 
-  template <class T, int kSize, class PatchT, class TileT>
-  static MPK_INLINE void replace(int lane, PatchT whole, TileT tile, int slice, int first_slot) {
+  // Puts the step's new slots into one slice of `count` pieces. Few tiles have any.
+  template <class T, int kSize, class PatchT, class Pieces>
+  static MPK_INLINE void replace(int lane, PatchT whole, Pieces pieces, int count, int slice,
+                                 int first_slot) {
     if constexpr (!kSame<PatchT, NoPatch>) {
+      bool has_new = false;
+      MPK_UNROLL for (int at = 0; at < count * S::kPieceSlots; at += 32) has_new |=
+          whole.is_new(min(first_slot + at + lane, S::kSlots - 1));
+      if (__builtin_expect(!__any_sync(~0u, has_new), 1)) return;
       const auto value = [&](int s, int at) {
         const int feature = slice * kSliceSize + at;
         const auto fresh = whole.value(s, min(feature, kSize - 1));
         return kSize % kSliceSize == 0 || feature < kSize ? fresh : decltype(fresh)();
       };
-      Slice::template apply<T, kSliceSize, S::kPieceSlots>(lane, patch(whole.is_new, value), tile, 0,
-                                                           first_slot);
+      MPK_ROLLED for (int n = 0; n < count; ++n) {
+        Slice::template apply<T, kSliceSize, S::kPieceSlots>(lane, patch(whole.is_new, value), pieces(n), 0,
+                                                             first_slot + n * S::kPieceSlots);
+      }
       __syncwarp();
     }
   }

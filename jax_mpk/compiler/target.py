@@ -84,9 +84,9 @@ class Tuning:
     attention_splits: int = 16  # the leader holds every other split's sums in registers
     attention_tile_slots: int = 128
     sliced_rows: int = 16  # of one task, for heads that the warps share by slices
-    sliced_tile_time: int = 1500  # for one of its tiles
+    sliced_tile_time: int = 1700  # for one of its tiles
     sliced_solo_tiles: int = 4  # that one task takes sooner than a stage merges their parts
-    sliced_parts: int = 128  # at most
+    sliced_parts: int = 64  # at most; with 128, DeepSeek-V2-Lite's layers take 5 us more at 32,000 slots
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
     # Recurrences.

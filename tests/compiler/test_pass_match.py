@@ -94,7 +94,7 @@ def test_a_narrow_node_with_two_readers_is_rounded():
         (attend, 1024, "keys have 1024 features"),
         (attend, 66, "does not lie in whole, aligned runs"),
         (lambda q, k, v, *_: (p := jax.nn.softmax(q @ k.T), p @ v), 64, "weights are returned"),
-        (lambda q, k, v, *_: jax.nn.softmax(q @ k.T) @ jnp.tanh(v), 64, "values are computed"),
+        (lambda q, k, v, *_: jax.nn.softmax(q @ k[:64].T) @ jnp.tanh(v[:64]), 64, "values are computed"),
     ],
 )
 def test_attention_that_is_declined_gives_its_reason(step, size, reason):

@@ -82,5 +82,6 @@ def _with_ring(shared: SharedMemory, stages: Sequence[Stage], target: Target) ->
     streaming = sum(call.streamed_bytes for call in calls) / target.workers / target.worker_bandwidth
     hopping = tuning.hop * len({stage.level for stage in stages if stage.call})
     cover = next(time for ratio, time in tuning.loading_times if streaming >= ratio * hopping)
-    in_flight = max(2, round(cover * target.worker_bandwidth / tile_bytes))
+    usual_bytes = min(tile_bytes, tuning.tile_bytes)  # one wide head's tiles make no other's larger
+    in_flight = max(2, round(cover * target.worker_bandwidth / usual_bytes))
     return replace(shared, tile_bytes=tile_bytes, tiles=tiles, in_flight=min(tiles, in_flight))
