@@ -127,7 +127,7 @@ class Workload:
         return self.batch * self.slots // self.page_size, self.page_size
 
     def _inputs(self, pages: Any) -> tuple[Any, ...]:
-        tokens = np.arange(self.batch * self.tokens, dtype=np.int32) % self.model.config.vocabulary
+        tokens: Any = np.arange(self.batch * self.tokens, dtype=np.int32) % self.model.config.vocabulary
         ancestors = None
         if self.tokens > 1:
             binary_tree = ancestors_of([node // 2 for node in range(self.tokens - 1)])

@@ -7,7 +7,7 @@ import importlib.metadata
 import os
 import platform
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import typer
 
@@ -19,7 +19,12 @@ from .terminal import activity, printable, write
 EXAMPLES = ("doctor",)
 
 _PACKAGES = ("jax", "jaxlib", "flax", "numpy", "huggingface_hub", "safetensors", "tokenizers")
-_TINY_MODEL = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "vocab_size": 1000}
+_TINY_MODEL: dict[str, Any] = {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "vocab_size": 1000,
+}
 
 
 class Caution(Exception):

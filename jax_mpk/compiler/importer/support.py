@@ -83,9 +83,7 @@ def _reason(step: Step) -> str | None:
     widens = step.name in _WIDENS and not _has_packed(step.outputs)
     unpacks = step.name == "bitcast_convert_type" and not _has_packed(step.inputs)
     if _has_packed([*step.inputs, *step.outputs]) and not (step.name in _MOVES or widens or unpacks):
-        return (
-            "arrays of int4 or uint4 can only be moved, multiplied as matrices, or converted to a wider type"
-        )
+        return "4-bit and exponent-only arrays can only be moved, multiplied as matrices, or widened"
     rule = rule_for(step)
     if rule.pairs == "refused" and has_pairs(step):
         return "it is not supported on complex numbers or PRNG keys"
