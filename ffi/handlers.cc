@@ -85,7 +85,13 @@ class Registry {
   std::map<std::string, std::unique_ptr<Kernel>, std::less<>> kernels_;
 };
 
-Buffer BufferOf(const ffi::AnyBuffer& buffer) { return {buffer.untyped_data(), buffer.size_bytes()}; }
+// XLA stores 4-bit elements two to a byte, though its FFI counts a byte for each.
+Buffer BufferOf(const ffi::AnyBuffer& buffer) {
+  const ffi::DataType type = buffer.element_type();
+  const bool is_packed =
+      type == ffi::DataType::S4 || type == ffi::DataType::U4 || type == ffi::DataType::F4E2M1FN;
+  return {buffer.untyped_data(), is_packed ? (buffer.element_count() + 1) / 2 : buffer.size_bytes()};
+}
 
 Launch LaunchOf(const ffi::RemainingArgs& args, const ffi::RemainingRets& rets,
                 const ffi::Dictionary& attributes) {

@@ -42,9 +42,9 @@ struct Attention : S {
   static constexpr bool kHoldsQuery = !kIsWide && !kSame<Query, float>;
 
   // Three bfloat16 terms hold a float32 weight exactly, so it can meet bfloat16 values on tensor cores.
-  static constexpr bool kSplitsWeights = kSame<Weight, float> && kSame<typename S::Value, bf16> &&
-                                         S::ValueCode::kCoding == Coding::kVerbatim &&
-                                         S::kValueSize % 16 == 0;
+  static constexpr bool kSplitsWeights =
+      (ptx::kIsHopperOrLater || S::kValueSize <= 128) && kSame<Weight, float> &&
+      kSame<typename S::Value, bf16> && S::ValueCode::kCoding == Coding::kVerbatim && S::kValueSize % 16 == 0;
 
   // One block of eight query rows, as one warp has seen the cache so far.
   struct Rows {

@@ -149,7 +149,13 @@ class Target:
             tuning = replace(tuning, warps=1, held_registers=0)
         elif self.arch < 90:  # ptxas needs more registers for the same code
             tuning = replace(
-                tuning, fetch_registers=36, held_registers=0, product_columns=96, warp_sums=36, sliced_rows=8
+                tuning,
+                fetch_registers=36,
+                held_registers=0,
+                product_columns=96,
+                warp_sums=36,
+                sliced_rows=8,
+                busiest_lines=0,
             )
         elif self.arch >= 100:  # and more for each poll
             tuning = replace(tuning, fetch_registers=48)

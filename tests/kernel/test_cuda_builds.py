@@ -30,11 +30,12 @@ def assert_builds_and_fits(program, card):
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, **options):
+def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, compiled_units=None, **options):
     depth = {"n_layer" if shape == "gpt2" else "num_hidden_layers": 2}
     model = abstract_model(shape, dtype, quantize=quantize, **depth)
     workload = Workload(shape, model, batch, capacity=1024, **options)
     target = runtime.resolve_target(card)
+    target = retuned(target, compiled_units=compiled_units) if compiled_units else target
     return program_of(plan_of(workload.step(), *workload.abstract_arguments(), target=target))
 
 

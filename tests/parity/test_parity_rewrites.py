@@ -130,3 +130,21 @@ def test_a_norm_that_overflows_gives_what_the_program_gives():
     got = to_host(compiled(project, target=card())(x, W))
     assert not got[0].any() and np.isnan(got[1]).all()
     assert_correct(got, as_written(project)(x, W))
+
+
+def at_least_the_tenth(x, weight):
+    logits = x @ weight
+    return logits >= jax.lax.top_k(logits, 10)[0][-1]
+
+
+@pytest.mark.host
+def test_a_sum_that_is_compared_with_its_own_threshold_is_added_up_in_one_order():
+    plan = plan_of(at_least_the_tenth, np.zeros(48, np.float32), np.zeros((48, 1001), np.float32))
+    sums = [local.node for stage in plan.schedule.stages for local in stage.locals if local.op == "add"]
+    assert len([node for node in sums if node and node.size == 1001 and node.dtype == np.float32]) == 1
+
+
+def test_a_threshold_keeps_exactly_as_many_as_it_counted():
+    step, random = compiled(at_least_the_tenth), np.random.default_rng(0)
+    for _ in range(20):
+        assert step(*(random.normal(size=shape).astype(np.float32) for shape in (48, (48, 1001)))).sum() == 10

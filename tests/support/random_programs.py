@@ -10,6 +10,7 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 from support.comparison import assert_correct, in_float32, under_xla
@@ -263,7 +264,16 @@ def random_program(seed):
 def _check(ours, program, args):
     float32_run = None if args[0][0].dtype == np.float32 else under_xla(program)(*in_float32(args))
     results = ours(*jax.tree.map(jnp.array, args))
-    assert_correct(results, under_xla(program)(*args), float32_run, (args[0], [None] * len(results[1])))
+    before = args[0], [None] * len(results[1])
+    try:
+        assert_correct(results, under_xla(program)(*args), float32_run, before)
+    except AssertionError:
+        # XLA's fused code is wrong on a few of these programs, and then differs from its own unfused code.
+        with jax.disable_jit(), jax.default_matmul_precision("highest"):
+            unfused = program(*jax.tree.map(jnp.asarray, args))
+        with pytest.raises(AssertionError):
+            assert_correct(under_xla(program)(*args), unfused, float32_run, before)
+        assert_correct(results, unfused, float32_run, before)
 
 
 def check_random_program(engine, seed):

@@ -15,7 +15,7 @@ from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Note, ResultBuffer
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.expr import TRUE, Expr, from_index
-from jax_mpk.compiler.ir.graph import Input
+from jax_mpk.compiler.ir.graph import Input, Node
 from jax_mpk.compiler.ir.index import Index, Var, constant
 from jax_mpk.compiler.ir.rewrite import loads
 
@@ -61,6 +61,7 @@ class Local:
     # A reduction may leave several parts for each element, which the reader combines with `op`.
     parts: int = 1
     op: str = "add"
+    node: Node | None = None  # the reduction that it holds some of
 
     @property
     def size(self) -> int:
@@ -174,6 +175,12 @@ class Stage:
             return frozenset()
         streams = {raw for raws in self.call.streams.values() for raw in raws}
         return frozenset(load.attr for load in loads(*self.call.exprs) if load not in streams)
+
+    @cached_property
+    def is_routed(self) -> bool:
+        """Whether its loaders wait for an address that this step computes."""
+        raws = [raw for own in self.call.streams.values() for raw in own] if self.call else []
+        return any(isinstance(access.attr, Mailbox | Local) for access in loads(*raws))
 
     @cached_property
     def sent(self) -> tuple[Mailbox, ...]:

@@ -13,6 +13,7 @@ from jax_mpk.compiler.ir.graph import Node, Sorted, nodes_read
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.tasks import Stage, Tasks
 from jax_mpk.compiler.limits import require_stages
+from jax_mpk.compiler.passes.materialise.agreement import disputed_sums
 from jax_mpk.compiler.passes.materialise.builder import DoesNotFit, TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Homes
 from jax_mpk.compiler.passes.materialise.light import node_stage, write_stage
@@ -24,7 +25,20 @@ _EVICTED = "work that is too large to repeat in its readers has a stage of its o
 
 
 def materialise(tiled: Tiled, target: Target) -> Tasks:
-    flow, homes, notes = tiled.flow, Homes(tiled, target.tuning), dict.fromkeys(tiled.flow.notes)
+    computed_once: set[Node] = set()
+    while True:
+        homes = Homes(tiled, target.tuning)
+        for node in computed_once:
+            homes.evict(node)
+        tasks = _build_stages(tiled, homes, target)
+        disputed = set(disputed_sums(tasks.stages, tiled.flow, target))
+        if disputed <= computed_once:
+            return tasks
+        computed_once |= disputed
+
+
+def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
+    flow, notes = tiled.flow, dict.fromkeys(tiled.flow.notes)
     stages: list[Stage] = []
     pending: list[int] = []
     requested: set[Node] = set()

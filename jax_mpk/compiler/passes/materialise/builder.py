@@ -84,8 +84,16 @@ class TaskBuilder:
     def never_tabulate(self, var: Var) -> None:
         self._too_long.add(var)
 
-    def local(self, name: str, shape: Sequence[int], dtype: DType, parts: int = 1, op: str = "add") -> Local:
-        local = Local(name, tuple(shape), dtype, parts, op)
+    def local(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: DType,
+        parts: int = 1,
+        op: str = "add",
+        node: Node | None = None,
+    ) -> Local:
+        local = Local(name, tuple(shape), dtype, parts, op, node)
         self._steps[local] = 0
         self._local_bytes += round_up(local.nbytes, CHUNK_BYTES)
         too_much = self._local_bytes > self.target.local_bytes or len(self._reductions) > _MAX_LOCALS
@@ -292,7 +300,7 @@ class TaskBuilder:
         inline, dtype = Rewriter({}, self._on_load), compute_type(node.dtype)
         value, guard, indices = inline(own.value), inline(own.guard), tuple(map(inline.index, own.indices))
         name, parts = self._numbered(node.op), parts_of(node.op, dtype, self.target)
-        local = self.local(name, sizes_of(table.vars), dtype, parts, node.op)
+        local = self.local(name, sizes_of(table.vars), dtype, parts, node.op, node)
         phase = Phase(own.vars, local, indices, value, node.source, 0, guard, is_keyed=True)
         step = self._step_after(*phase.exprs)
         self._steps[local], self._tables[table.expr], self._reductions[local] = step, local, node
@@ -312,7 +320,7 @@ class TaskBuilder:
         """Adds a phase to the prologue that combines an inlined `body`. Only a `node` can be evicted."""
         step, rows = self._step_after(body), math.prod(sizes_of(vars))
         warps = max(1, team_size(rows, over.size, self.target.threads) // WARP)
-        local = self.local(self._numbered(op), sizes_of(vars), dtype, warps, op)
+        local = self.local(self._numbered(op), sizes_of(vars), dtype, warps, op, node)
         self._steps[local] = step
         if node:
             self._reductions[local] = node

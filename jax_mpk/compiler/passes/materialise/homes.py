@@ -47,7 +47,7 @@ class Homes:
         return self[node] is not Home.READERS
 
     def evict(self, node: Node) -> None:
-        """Gives a stage to a node that does not fit in some reader."""
+        """Gives a stage to a node that does not fit in some reader, or on which its readers must agree."""
         self._homes[node] = Home.STAGE
 
     def buffer(self, node: Node) -> Input | Mailbox:
