@@ -37,7 +37,8 @@ def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list
     """The anchors of one level run side by side, with workers in proportion to their bytes.
 
     With too few to divide well, they take turns on all of them. So do operations of different kinds, since
-    how much of a cache will be read is not known yet; and experts, whose neighbours run while they are chosen.
+    how much of a cache will be read is not known yet; and experts, whose neighbours run while they are
+    chosen.
     """
     levels: defaultdict[int, list[Anchor]] = defaultdict(list)
     for anchor in anchors:
