@@ -98,7 +98,8 @@ def positions(batch, slots):
 
 
 def check(run, step, args, at):
-    wide = None if args[1].dtype == np.float32 else under_xla(step)(*in_float32(args), at)
+    is_float32 = all(leaf.dtype == np.float32 for leaf in jax.tree.leaves(args))
+    wide = None if is_float32 else under_xla(step)(*in_float32(args), at)
     assert_correct(run(*args, at), under_xla(step)(*args, at), wide)
 
 
