@@ -71,11 +71,6 @@ class Operation(Node, ABC):
     def takes_epilogue(self) -> bool:
         return True
 
-    @property
-    def is_routed(self) -> bool:
-        """Whether data picks what it streams, so that it cannot start to load with its neighbours."""
-        return False
-
     def is_sibling(self, other: Node) -> bool:
         """Whether one task can compute the same tile of both."""
         return False

@@ -37,25 +37,20 @@ def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list
     """The anchors of one level run side by side, with workers in proportion to their bytes.
 
     With too few to divide well, they take turns on all of them. So do operations of different kinds, since
-    how much of a cache will be read is not known yet; and experts, whose neighbours run while they are
-    chosen.
+    how much of a cache will be read is not known yet.
     """
     levels: defaultdict[int, list[Anchor]] = defaultdict(list)
     for anchor in anchors:
         levels[flow.level[anchor.operation]].append(anchor)
     shares = []
     for _, members in sorted(levels.items()):
-        totals: Counter[tuple[str, bool]] = Counter()
+        totals: Counter[str] = Counter()
         for anchor in members:
-            totals[_turn_of(anchor)] += anchor.operation.streamed_bytes(anchor)
+            totals[anchor.operation.kind] += anchor.operation.streamed_bytes(anchor)
         for anchor in members:
-            share = target.workers * anchor.operation.streamed_bytes(anchor) // totals[_turn_of(anchor)]
+            share = target.workers * anchor.operation.streamed_bytes(anchor) // totals[anchor.operation.kind]
             shares.append((anchor, target.workers if target.workers < 4 * len(members) else max(1, share)))
     return shares
-
-
-def _turn_of(anchor: Anchor) -> tuple[str, bool]:
-    return anchor.operation.kind, anchor.operation.is_routed
 
 
 def _ends(flow: Dataflow, operation: Operation, claimed: set[Node]) -> Iterator[tuple[Node, frozenset[Node]]]:

@@ -34,9 +34,9 @@ def _whole(stage: Stage, producer: Stage) -> Wait:
     return Wait(producer, np.tile(np.array([0, producer.tasks], np.uint32), (stage.tasks, 1)))
 
 
-def _turn(stage: Stage) -> tuple[bool, int, bool, bool]:
-    """Heavy stages lead their level, routed ones last; light ones wait for the next; writes in place end."""
-    return stage.kind == "write", stage.level, stage.call is None, stage.is_routed
+def _turn(stage: Stage) -> tuple[bool, int, bool]:
+    """Heavy stages lead their level; light ones follow, in the wait for the next; writes in place end."""
+    return stage.kind == "write", stage.level, stage.call is None
 
 
 def _ordered(stages: Sequence[Stage], waits: Waits) -> list[Stage]:

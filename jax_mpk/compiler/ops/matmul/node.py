@@ -66,10 +66,6 @@ class Product(Operation):
     def takes_epilogue(self) -> bool:
         return self.parts == 1
 
-    @property
-    def is_routed(self) -> bool:
-        return any(index.reads for index in self.weight.raw.indices)
-
     def is_sibling(self, other: Node) -> bool:
         return isinstance(other, Product) and self._shared() == other._shared()
 
