@@ -82,6 +82,7 @@ class Tuning:
     solo_slots: int = 256  # nor one of up to this many slots
     attention_members: int = 4  # groups of one task, at most
     attention_splits: int = 16  # the leader holds every other split's sums in registers
+    wide_head_splits: int = 16  # likewise, for values of over 128 features
     attention_tile_slots: int = 128
     sliced_rows: int = 16  # of one task, for heads that the warps share by slices
     sliced_tile_time: int = 1700  # for one of its tiles
@@ -155,7 +156,7 @@ class Target:
                 product_columns=96,
                 warp_sums=36,
                 sliced_rows=8,
-                busiest_lines=0,
+                wide_head_splits=8,
             )
         elif self.arch >= 100:  # and more for each poll
             tuning = replace(tuning, fetch_registers=48)

@@ -129,8 +129,8 @@ def test_a_profiled_step_builds():
 )
 def test_states_and_wide_heads_build_for_every_card(card, name, layers, batch):
     model = ARCHITECTURES[name].replace(layers=layers, batch=batch, position=4000)
-    # Compiled apart, a routine saves its caller's registers, and the report cannot tell that from a spill.
-    target = retuned(runtime.resolve_target(card), compiled_units=1)
+    # A call saves its caller's registers, and the report cannot tell that from a spill.
+    target = retuned(runtime.resolve_target(card), inlined_lines=10**6, inlined_heavy_routines=100)
     plan = plan_of(model.step, *model.abstract_arguments(), target=target)
     assert_builds_and_fits(program_of(plan), card)
 

@@ -64,7 +64,8 @@ def best_tiling(attention: Attention, workers: int, target: Target) -> Attention
     row_tiles = ceil_div(rows, min(most_rows, target.local_bytes // 2 // row_bytes))
     # What the ring holds before the query arrives costs one SM less to finish than a hop to share it.
     solo_tiles = max(tuning.solo_bytes // (slots * attention.slot_bytes), tuning.solo_slots // slots)
-    splits = min(workers // (groups * row_tiles), attention.tiles // 2, tuning.attention_splits)
+    most_splits = tuning.attention_splits if attention.v.size <= 128 else tuning.wide_head_splits
+    splits = min(workers // (groups * row_tiles), attention.tiles // 2, most_splits)
     splits = max(splits, 1) if attention.tiles > solo_tiles else 1
     if attention.tiles <= solo_tiles:  # so short that idle workers may as well read it again, for fewer rows
         row_tiles = max(row_tiles, min(workers // groups // 2, rows))
