@@ -11,7 +11,7 @@ from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.index import sizes_of
 from jax_mpk.compiler.ir.plan import Memory, Schedule
-from jax_mpk.compiler.ir.rewrite import loads, walk
+from jax_mpk.compiler.ir.rewrite import walk
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Phase, Stage
 from jax_mpk.compiler.ops.base import Work
 from jax_mpk.compiler.target import Target
@@ -124,11 +124,6 @@ def _latency(phase: Phase, target: Target) -> float:
     return joins + max(max(polls.values()) - 1, 0) * tuning.poll_latency
 
 
-def _is_routed(raw: Expr) -> bool:
-    """Whether its loaders wait for an address that this step computes."""
-    return any(isinstance(access.attr, Mailbox | Local) for access in loads(raw))
-
-
 def _simulate(
     schedule: Schedule, memory: Memory, costs: Mapping[Stage, StageCosts], target: Target
 ) -> dict[Stage, float]:
@@ -143,9 +138,8 @@ def _simulate(
         rereads = (own.bytes_read - own.bytes_needed) * tuning.reread_misses
         traffic = own.bytes_needed + rereads + own.bytes_written + 2 * own.scratch_bytes
         if stage.call:
-            is_routed = any(_is_routed(raw) for raws in stage.call.streams.values() for raw in raws)
             ahead = memory.shared.tiles * memory.shared.tile_bytes * stage.workers / rate
-            earliest = start + tuning.memory_latency if is_routed else max(start - ahead, 0)
+            earliest = start + tuning.memory_latency if stage.is_routed else max(start - ahead, 0)
             memory_free = max(memory_free, earliest) + traffic / rate
             done[stage] = max(done[stage], memory_free + tuning.drain)
         elif traffic > tuning.cached_bytes:
