@@ -3,14 +3,16 @@
 A pass that takes a slow path says why, in a note. The plan's costs show the slow paths that no pass saw.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from jax_mpk.compiler.costs import Costs
 from jax_mpk.compiler.ir.dataflow import Note, ResultBuffer
-from jax_mpk.compiler.ir.graph import Input
+from jax_mpk.compiler.ir.graph import Input, Sorted
 from jax_mpk.compiler.ir.plan import Schedule
-from jax_mpk.compiler.ir.tasks import Stage, Tasks
+from jax_mpk.compiler.ir.rewrite import walk
+from jax_mpk.compiler.ir.tasks import Local, Phase, Stage, Tasks
 from jax_mpk.compiler.target import Target
 from jax_mpk.compiler.text.quantities import size
 
@@ -22,6 +24,9 @@ _NOTED_SHARE = 0.02  # of its time
 _NOTED_HOPS = 12
 _WARNED_NS = 200_000
 _FAR = 3  # times what is needed
+_LONG_SORT = 16_384  # keys in one row
+_WARNED_SORT_SHARE = 0.05
+_LAUNCH_SHARE = 0.6  # of a step that is little more than its launch
 
 
 def find_slow_paths(tasks: Tasks, schedule: Schedule, costs: Costs, target: Target) -> tuple[Note, ...]:
@@ -36,7 +41,9 @@ def find_slow_paths(tasks: Tasks, schedule: Schedule, costs: Costs, target: Targ
     for source, stages in lines.items():
         notes += [Note(source, text) for text in _excesses(stages, costs, target)]
     notes += [*_scratch(costs), *_copied_state(tasks, costs), *_long_chains(schedule)]
-    notes += _far_above_floor(lines, costs, target)
+    if target.has_ring:
+        notes += _far_above_floor(lines, costs, target)
+        notes += [*_long_sorts(lines, costs), *_little_but_a_launch(lines, costs, target)]
     return tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.is_warning))
 
 
@@ -108,10 +115,53 @@ def _far_above_floor(lines: dict[str, list[Stage]], costs: Costs, target: Target
     """No plan avoids a hop for each heavy level, so a small model is not at fault for those."""
     levels = len({stage.level for stage in costs.stages if stage.call})
     least = costs.floor_ns + levels * target.tuning.hop
-    if target.has_ring and costs.estimate_ns > _FAR * least + _WARNED_NS:
-        source = max(lines, key=lambda line: sum(costs.added_ns[stage] for stage in lines[line]))
+    if costs.estimate_ns > _FAR * least + _WARNED_NS:
         text = (
             f"this is the costliest part of a step that should take about {costs.estimate_ns / 1e3:,.0f} us, "
             f"against a memory floor of {costs.floor_ns / 1e3:,.0f}: XLA may be faster, and explain says why"
         )
-        yield Note(source, text, is_warning=True)
+        yield Note(_costliest(lines, costs), text, is_warning=True)
+
+
+def _long_sorts(lines: dict[str, list[Stage]], costs: Costs) -> Iterator[Note]:
+    """Merging a whole vocabulary is no quicker than XLA's radix sort. Finding a few of its keys is."""
+    for source, stages in lines.items():
+        # Only a result that is merged tile by tile starts past its tasks' first keys.
+        nodes = (local.node for stage in stages for local in stage.locals)
+        tiled = [node for node in nodes if isinstance(node, Sorted) and node.first]
+        is_long = any(math.prod(node.shape[-2:]) >= _LONG_SORT for node in tiled)
+        if is_long and (share := _added_ns(stages, costs) / costs.estimate_ns) >= _NOTED_SHARE:
+            text = (
+                f"a long sort takes about {share:.0%} of the step: "
+                "XLA may be faster at sorting, so take a top_k first if you can"
+            )
+            yield Note(source, text, is_warning=share >= _WARNED_SORT_SHARE)
+
+
+def _little_but_a_launch(lines: dict[str, list[Stage]], costs: Costs, target: Target) -> Iterator[Note]:
+    """A step with no product and no long selection is a kernel or two for XLA too, and those start sooner."""
+    launch, stages = target.tuning.launch, costs.stages
+    if not stages or launch < _LAUNCH_SHARE * costs.estimate_ns or any(stage.call for stage in stages):
+        return
+    reductions = [(stage, phase) for stage in stages for phase in stage.prologue if phase.over]
+    longest = max((stage.tasks * phase.over.size for stage, phase in reductions if phase.over), default=0)
+    if longest <= target.tuning.whole_reduction and not any(_is_a_product(phase) for _, phase in reductions):
+        text = (
+            f"the step does too little to repay a launch of about {launch / 1e3:.0f} us: "
+            "XLA may be faster, so make it part of the decode step"
+        )
+        yield Note(_costliest(lines, costs), text, is_warning=True)
+
+
+def _is_a_product(reduction: Phase) -> bool:
+    factors = (part.args for part in walk(reduction.value) if part.op == "mul")
+    is_sum = isinstance(reduction.buffer, Local) and reduction.buffer.op == "add"
+    return is_sum and any(a is not b and reduction.over in a.vars & b.vars for a, b in factors)
+
+
+def _added_ns(stages: Sequence[Stage], costs: Costs) -> float:
+    return sum(costs.added_ns[stage] for stage in stages)
+
+
+def _costliest(lines: dict[str, list[Stage]], costs: Costs) -> str:
+    return max(lines, key=lambda line: _added_ns(lines[line], costs))

@@ -10,6 +10,7 @@ from support.variants import report_of
 
 import jax_mpk
 from benchmarks.architectures import ARCHITECTURES
+from benchmarks.logits import make_cases, top_p
 
 BF16 = jnp.bfloat16
 
@@ -124,6 +125,49 @@ def test_a_step_far_above_its_floor_warns_once():
         jax.jit(step).lower(*arrays)
         jax.jit(lambda *arrays: step(*arrays) + 1).lower(*arrays)
     assert len(warned) == 1
+
+
+def warnings_of(fn, *args, target="h100"):
+    return [note.text for note in jax_mpk.explain(fn, *args, target=target).slow_paths if note.is_warning]
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("a long sort takes", ["sort", "argsort_bfloat16", "top_p"]),
+        (
+            "too little to repay a launch",
+            ["penalty_set", "penalty_add", "router_8_of_128", "router_10_of_512"],
+        ),
+        (None, ["top_k_5", "top_k_50", "top_k_1000", "sampler"]),
+    ],
+)
+def test_work_on_logits_warns_where_xla_is_faster(text, names):
+    cases = make_cases(1, 128_256)
+    for name in names:
+        step, args, _ = cases[name]
+        assert [text in found for found in warnings_of(step, *args)] == [True] * bool(text), name
+        assert not warnings_of(step, *args, target="cpu")
+
+
+def test_a_long_sort_warns_only_in_a_step_that_it_slows():
+    def step(x, head):
+        return top_p(x @ head)
+
+    def found(width):
+        return warnings_of(step, array(1, width, dtype=BF16), array(width, 128_256, dtype=BF16))
+
+    assert "a long sort takes" in found(2048)[0] and not found(32768)
+
+
+def test_a_lone_scatter_warns_when_lowered_and_not_after_a_small_product():
+    def penalise(logits, ids):
+        return logits.at[ids].add(-1.0)
+
+    ids = array(64, dtype="int32")
+    with pytest.warns(UserWarning, match="XLA may be faster, so make it part of the decode step"):
+        jax.jit(jax_mpk.megakernel(penalise, target="h100")).lower(array(256), ids)
+    assert not warnings_of(lambda x, head, ids: penalise(x @ head, ids), array(16), array(16, 256), ids)
 
 
 def test_explain_says_why_a_chain_has_more_hops_than_heavy_stages():

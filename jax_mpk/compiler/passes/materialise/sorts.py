@@ -21,7 +21,7 @@ def sorted_stage(homes: Homes, target: Target, node: Sorted, level: int) -> Stag
         unflatten(number.index, sizes_of(rows)),
     )
     keys = task.local("keys", (length,), node.dtype)
-    ordered = task.local("sorted", (length,), node.dtype, op="sort")
+    ordered = task.local("sorted", (length,), node.dtype, op="sort", node=node)
 
     def once_for_each_block(part: Expr) -> Expr | None:
         """With their addresses in shared memory, the keys' loads are all in flight at once."""
