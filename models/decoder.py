@@ -74,6 +74,7 @@ class Decoder(nnx.Module):
     model_types: ClassVar[tuple[str, ...]] = ()  # the values of model_type in config.json that it serves
     stored_layers: ClassVar[str] = "layers"  # what checkpoints call the list of layers
     stores_out_in: ClassVar[bool] = True  # checkpoints hold its matrices transposed, as torch.nn.Linear does
+    holds_out_in: ClassVar[bool] = False  # and so does the device, where by default they are [in, out]
     unused_tensors: ClassVar[str] = r"\.rotary_emb\.inv_freq$"  # a pattern for stored tensors to pass over
 
     layers: nnx.List
@@ -186,4 +187,4 @@ class Decoder(nnx.Module):
     def abstract(cls, config: Config, dtype: DTypeLike, quantize: str | None = None) -> Decoder:
         """The model with shapes in place of weights: it takes no memory."""
         require_format(quantize)
-        return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0), quantize)))
+        return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0), quantize, cls.holds_out_in)))

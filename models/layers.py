@@ -42,10 +42,11 @@ class Factory:
     dtype: DTypeLike
     rngs: nnx.Rngs
     quantize: str | None = None
+    out_in: bool = False  # plain matrices too are held as [out, in]
 
     def linear(self, inputs: int, outputs: int, bias: bool = False) -> nnx.Linear | Matrix:
         # Rows that are not 16-byte aligned are read slowly, and many a vocabulary would give such rows.
-        if self.quantize or (outputs % 8 and inputs * outputs >= _LARGE_MATRIX):
+        if self.quantize or self.out_in or (outputs % 8 and inputs * outputs >= _LARGE_MATRIX):
             return Matrix((outputs, inputs), self.dtype, self.quantize, bias)
         return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=self.dtype, rngs=self.rngs)
 

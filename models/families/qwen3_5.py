@@ -79,7 +79,7 @@ class MixtureWithSharedExpert(Mixture):
     def __init__(self, config: Qwen35Config, routing: Routing, make: Factory) -> None:
         super().__init__(routing, config.width, config.activation, make)
         self.shared_expert = GatedMLP(config, make)
-        self.shared_expert_gate = Factory(make.dtype, make.rngs).linear(config.width, 1)
+        self.shared_expert_gate = replace(make, quantize=None).linear(config.width, 1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return super().__call__(x) + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)
@@ -106,6 +106,7 @@ class Qwen35Layer(nnx.Module):
 class Qwen35(Llama):
     model_types = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
     layer_class = Qwen35Layer
+    holds_out_in = True
     unused_tensors = f"{Llama.unused_tensors}|{PREDICTOR_TENSORS}"
 
     @classmethod
