@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
@@ -23,6 +24,7 @@ from .quantisation import require_format
 from .sampling_defaults import SamplingDefaults
 from .schemes import Scheme
 from .settings import Settings
+from .sharding import first_devices, require_count, share_shapes
 from .tensors import list_tensors
 from .tokenizer import Tokenizer
 
@@ -36,8 +38,9 @@ def load(
     quantize: str | None = None,
     revision: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
+    devices: int = 1,
 ) -> Decoder:
-    """Loads a checkpoint onto the first device, with its tokenizer, stop tokens and sampling defaults.
+    """Loads a checkpoint onto the first devices, with its tokenizer, stop tokens and sampling defaults.
 
     Args:
         name_or_folder: a folder, or a name on the Hugging Face hub.
@@ -47,9 +50,11 @@ def load(
             Matrices that the checkpoint holds quantised stay as they are.
         revision: a branch, tag or commit on the hub.
         on_progress: called after each tensor with the bytes loaded and the bytes in all.
+        devices: how many share the model, each with some of its heads, hidden units and vocabulary.
 
     Raises:
         CheckpointError: with one sentence that names the cause.
+        ValueError: if there are too few devices, or the model cannot be split among so many.
     """
     chosen = None if dtype is None else float_dtype(dtype)
     if quantize in PUBLISHED:
@@ -57,6 +62,8 @@ def load(
             f"{quantize} is a format of checkpoints: load one that has it, and leave quantize out."
         )
     require_format(quantize)
+    require_count(devices)
+    first_devices(devices)
     files = Files(name_or_folder, revision)
     settings = files.settings("config.json", required=True)
     family, config = read_architecture(settings)
@@ -64,7 +71,9 @@ def load(
     chosen = _declared_dtype(settings) if chosen is None else chosen
 
     # Whatever can be refused is refused before the weights are downloaded.
-    model = build_abstract(family, config, jnp.bfloat16 if chosen is None else chosen, quantize, scheme)
+    model = build_abstract(
+        family, config, jnp.bfloat16 if chosen is None else chosen, quantize, scheme, devices
+    )
     _require_room(files.name, model)
     tokenizer = Tokenizer.read(files)
     generation = files.settings("generation_config.json")
@@ -83,7 +92,7 @@ def load(
         warnings.warn(message, stacklevel=2)
         config = replace(config, tied=False)
     if scheme or (config, chosen) != (model.config, model.dtype):
-        model = family.abstract(config, chosen, quantize)
+        model = family.abstract(config, chosen, quantize, devices)
         if scheme:
             weights.quantise_as_stored(model, scheme, named)
         _require_room(files.name, model)
@@ -95,7 +104,11 @@ def load(
 
 
 def load_abstract(
-    name_or_folder: str | os.PathLike[str], dtype: DTypeLike | None = None, *, quantize: str | None = None
+    name_or_folder: str | os.PathLike[str],
+    dtype: DTypeLike | None = None,
+    *,
+    quantize: str | None = None,
+    devices: int = 1,
 ) -> Decoder:
     """A checkpoint's model with shapes in place of weights. Reads no weights and no tokenizer."""
     files = Files(name_or_folder)
@@ -105,18 +118,23 @@ def load_abstract(
     files.warn_of_hub_failure()
     chosen = _declared_dtype(settings) if dtype is None else dtype
     return build_abstract(
-        family, config, float_dtype("bfloat16" if chosen is None else chosen), quantize, scheme
+        family, config, float_dtype("bfloat16" if chosen is None else chosen), quantize, scheme, devices
     )
 
 
 def build_abstract(
-    family: type[Decoder], config: Config, dtype: DTypeLike, quantize: str | None, scheme: Scheme | None
+    family: type[Decoder],
+    config: Config,
+    dtype: DTypeLike,
+    quantize: str | None,
+    scheme: Scheme | None,
+    devices: int = 1,
 ) -> Decoder:
     """`quantize` is for the matrices that the scheme leaves alone. It may name one, as in "awq+int4"."""
     name, _, rest = str(quantize).partition("+")
     if name in PUBLISHED:
         quantize, scheme = rest or None, published_scheme(name, has_experts=config.routing is not None)
-    model = family.abstract(config, dtype, quantize)
+    model = family.abstract(config, dtype, quantize, devices)
     if scheme:
         weights.quantise_as_declared(model, scheme)
     return model
@@ -140,7 +158,7 @@ def _declared_dtype(settings: Settings) -> jnp.dtype | None:
 
 
 def _require_room(name: str, model: Decoder) -> None:
-    if problem := shortage(size_in_bytes(model)):
+    if problem := shortage(size_in_bytes(share_shapes(model)), model.devices):
         cure = (
             "a smaller model"
             if model.quantize not in (None, "lossless", "int8", "fp8")
@@ -148,6 +166,8 @@ def _require_room(name: str, model: Decoder) -> None:
         )
         if model.dtype.itemsize > 2 and not model.quantize:
             cure = f"bfloat16, {cure}"
+        if jax.default_backend() != "cpu" and jax.local_device_count() > model.devices:
+            cure = f"more devices, {cure}"
         raise CheckpointError(f"{name} in {model.quantize or model.dtype.name} {problem}: use {cure}.")
 
 

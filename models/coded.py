@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from .cuts import Cut, all_gathered, cuts_inputs, split_parameter
 from .matrix import Matrix, multiply_then_scale, take
 
 # An fp8 byte is decoded as the float16 with the same fields, which is quicker, and so many times smaller.
@@ -53,6 +54,14 @@ class Format:
         if 0 < self.group < inputs or self.code == "mxfp4":
             return replace(self, group=math.gcd(self.group, inputs))
         return replace(self, group=0, is_ordered=False)
+
+    def after(self, cut: Cut | None) -> Format:
+        """That of one device's share. A block that the cut goes through becomes several with its scale."""
+        if cut is None:
+            return self
+        if cut.side == "inputs":
+            return replace(self, group=self.group and cut.uncut(self.group))
+        return replace(self, rows=cut.uncut(self.rows))
 
     def planes(self, shape: tuple[int, ...], dtype: DTypeLike) -> Planes:
         """Their shapes and types, in a model of this dtype."""
@@ -105,14 +114,26 @@ class Format:
 class CodedMatrix(Matrix):
     """It has shapes in place of arrays until they are loaded or drawn."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike, format: Format, bias: bool = False) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: DTypeLike,
+        format: Format,
+        bias: bool = False,
+        cut: Cut | None = None,
+    ) -> None:
         if shape[-1] % (MXFP4_GROUP if format.code == "mxfp4" else 8 // format.bits):
             raise ValueError(f"A matrix with {shape[-1]} inputs cannot be held as {format.code}.")
-        self.shape, self.format, self.quantize, self.is_lossless = shape, format, format.code, False
-        self._dtype = jnp.dtype(dtype)
-        for name, plane in format.planes(shape, self._dtype)._asdict().items():
-            setattr(self, name, None if plane is None else nnx.Param(plane))
-        self.bias = nnx.Param(cast(Any, jax.ShapeDtypeStruct(shape[-2:-1], dtype))) if bias else None
+        self.shape, self.cut, self.quantize, self.is_lossless = shape, cut, format.code, False
+        self.format, self._dtype = format.after(cut), jnp.dtype(dtype)
+        weight, scales, zeros, order = format.planes(shape, self._dtype)
+        block = format.rows, format.group or shape[-1]
+        self.weight, self.scales = self._split_codes(weight), self._split_grid(scales, *block)
+        self.zeros = None if zeros is None else self._split_grid(zeros, *block)
+        self.order = (
+            None if order is None else split_parameter(nnx.Param(order), cut if cuts_inputs(cut) else None)
+        )
+        self.bias = self._split_by_output(jax.ShapeDtypeStruct(shape[-2:-1], dtype)) if bias else None
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -129,7 +150,8 @@ class CodedMatrix(Matrix):
     def multiply(self, equation: str, x: jax.Array, chosen: jax.Array | None = None) -> jax.Array:
         planes = Planes(*(None if plane is None else take(plane, chosen) for plane in self.planes))
         if self.format.is_ordered:
-            equation, x = _reordered(equation, x, planes.order)
+            # A device's columns are whole groups, whose inputs come from every device.
+            equation, x = _reordered(equation, all_gathered(x) if cuts_inputs(self.cut) else x, planes.order)
         if self.format.scales_sums:
             levels = self.format.levels(planes.weight, x.dtype)
             return multiply_then_scale(equation, x, levels, planes.scales[..., 0])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -13,12 +14,14 @@ from jax.typing import DTypeLike
 from . import caches
 from .attention import LayerKind, Span, soft_cap
 from .caches import LayerCache, State, capacity_of
+from .cuts import Part
 from .experts import Routing
-from .layers import Factory, Table
+from .layers import Factory, Table, as_head
 from .matrix import Matrix
 from .quantisation import require_format
 from .sampling_defaults import SamplingDefaults
 from .settings import Settings
+from .sharding import BY_HEAD, WHOLE, Devices, first_devices, is_on_a_share, require_count, weight_specs
 from .tokenizer import Tokenizer
 
 Cache = list[LayerCache]
@@ -56,6 +59,15 @@ class Config:
     # For each layer, the layer whose keys and values it attends to. By default each has its own.
     cache_owners: tuple[int, ...] = ()
 
+    def query_part(self, size: int | None = None) -> Part:
+        return Part("attention heads", self.heads, size or self.head_size)
+
+    def kv_part(self, heads: int | None = None, size: int | None = None) -> Part:
+        return Part("key-value heads", heads or self.kv_heads, size or self.head_size, may_repeat=True)
+
+    def mlp_part(self) -> Part:
+        return Part("hidden units of an MLP", self.mlp_width)
+
     def owner_of(self, depth: int) -> int:
         return self.cache_owners[depth] if self.cache_owners else depth
 
@@ -76,12 +88,15 @@ class Decoder(nnx.Module):
     stores_out_in: ClassVar[bool] = True  # checkpoints hold its matrices transposed, as torch.nn.Linear does
     holds_out_in: ClassVar[bool] = False  # and so does the device, where by default they are [in, out]
     unused_tensors: ClassVar[str] = r"\.rotary_emb\.inv_freq$"  # a pattern for stored tensors to pass over
+    # Its layers compute rightly on one device's share of their matrices. A subclass must say so again.
+    is_shardable: ClassVar[bool] = False
 
     layers: nnx.List
+    devices: int = 1  # that share its weights and its cache
 
     def __init__(self, config: Config, make: Factory) -> None:
-        self.config, self.quantize = config, make.quantize
-        self.lm_head = None if config.tied else make.linear(config.width, config.vocabulary)
+        self.config, self.quantize, self.devices = config, make.quantize, make.devices
+        self.lm_head = None if config.tied else make.gathering(config.width, config.vocabulary)
         self.tokenizer: Tokenizer | None = None
         self.stop_tokens: tuple[int, ...] = ()
         self.sampling_defaults = SamplingDefaults()
@@ -117,11 +132,15 @@ class Decoder(nnx.Module):
         With pages [B, N], the cache is a pool, and each row's slots lie in the pages that it lists.
         The caller keeps tokens within the vocabulary, and position + T within the cache.
         """
+        if self.devices > 1 and not is_on_a_share():
+            return self._on_each_share(lambda share, cache: share(tokens, positions, cache, pages), cache)
         span = Span.causal(positions, tokens.shape[1], capacity_of(cache, pages), pages)
         return self.forward(tokens, span._replace(lengths=span.positions[:, -1] + 1), cache)
 
     def forward(self, tokens: jax.Array, span: Span, cache: Cache) -> tuple[jax.Array, Cache]:
         """The forward pass, under any mask. A recurrent layer sees all earlier tokens, whatever the mask."""
+        if self.devices > 1 and not is_on_a_share():
+            return self._on_each_share(lambda share, cache: share.forward(tokens, span, cache), cache)
         spans = {kind: span.seen_by(kind) for kind in dict.fromkeys(self.config.layers)}
         x, updated = self.embed(tokens, span.positions), list[LayerCache]()
         for depth, (layer, kind, own) in enumerate(zip(self.layers, self.config.layers, cache, strict=True)):
@@ -132,14 +151,17 @@ class Decoder(nnx.Module):
             updated.append(own)
         return self.logits(x), updated
 
+    def _on_each_share(self, run: Callable[[Decoder, Cache], Any], cache: Cache) -> tuple[jax.Array, Cache]:
+        weights, structure = jax.tree.flatten(self)
+        return Devices(self.devices).map(
+            lambda weights, cache: run(structure.unflatten(weights), cache),
+            (weight_specs(self), BY_HEAD),
+            (WHOLE, BY_HEAD),
+        )(weights, cache)
+
     def logits(self, x: Any) -> jax.Array:
         x = self.final_norm(x)
-        if self.lm_head is not None:
-            logits = self.lm_head(x)
-        elif isinstance(self.token_table, Matrix):
-            logits = self.token_table(x)
-        else:
-            logits = jnp.einsum("btd,vd->btv", x, self.token_table.embedding[...])
+        logits = as_head(self.token_table, x) if self.lm_head is None else self.lm_head(x)
         return soft_cap(logits, self.config.logit_cap)
 
     @property
@@ -172,6 +194,7 @@ class Decoder(nnx.Module):
                 memory = kind.memory and caches.abstract((batch, *kind.memory), jnp.float32)
                 return State(caches.abstract((batch, *kind.inputs), self.dtype), memory)
             heads, size = self.kv_shape(depth)
+            heads = max(heads, self.devices)  # devices that share a head each keep a copy
             return (caches.abstract((batch, heads, capacity, size), self.dtype, int8),) * 2
 
         return [shapes(depth, kind) for depth, kind in enumerate(self.config.layers)]
@@ -181,10 +204,24 @@ class Decoder(nnx.Module):
         pages, so it then needs the number of rows.
         """
         shapes = caches.with_state_rows(self.cache_shapes(batch, capacity, int8), rows or batch)
-        return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), shapes)
+        by_head = Devices(len(first_devices(self.devices))).shardings(BY_HEAD)
+        return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype, device=by_head), shapes)
 
     @classmethod
-    def abstract(cls, config: Config, dtype: DTypeLike, quantize: str | None = None) -> Decoder:
+    def abstract(
+        cls, config: Config, dtype: DTypeLike, quantize: str | None = None, devices: int = 1
+    ) -> Decoder:
         """The model with shapes in place of weights: it takes no memory."""
         require_format(quantize)
-        return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0), quantize, cls.holds_out_in)))
+        require_count(devices)
+        if devices > 1 and config.is_recurrent:
+            raise ValueError(
+                f"{cls.__name__} has recurrent layers, which cannot be split among devices: use one device."
+            )
+        if devices > 1 and not vars(cls).get("is_shardable"):
+            raise ValueError(
+                f"{cls.__name__} cannot be split among devices, since its class does not set is_shardable: "
+                "use one device."
+            )
+        storage = quantize, cls.holds_out_in, int(devices)
+        return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0), *storage)))

@@ -13,10 +13,12 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from .coded import FP8_SHRINKAGE, CodedMatrix
+from .cuts import split_of
 from .decoder import Cache, Decoder
 from .layers import Bare
 from .matrix import Matrix
 from .quantisation import LARGEST
+from .sharding import each_share, first_devices, joined, share_shape
 
 _UNIFORM = 3**-0.5  # the standard deviation of a uniform draw from -1 to 1
 # And of the numbers that are drawn in each code, before their scales.
@@ -25,7 +27,14 @@ _SPREADS = {"int4": 8 * _UNIFORM, "int8": 128 * _UNIFORM, "fp8": 448 * _UNIFORM 
 
 def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
     """A copy of the model with weights drawn on the device, scaled to keep activations near 1."""
+    if abstract.devices > 1:
+        return each_share(abstract, lambda share, rank: _draw_weights(share, seed, rank))
     model = nnx.clone(abstract)
+    _draw_weights(model, seed, 0)
+    return model
+
+
+def _draw_weights(model: Decoder, seed: int, rank: int) -> None:
     modules = [module for _, module in nnx.iter_graph(model) if isinstance(module, nnx.Module)]
     found = [
         (module, role, value)
@@ -34,17 +43,17 @@ def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
         if isinstance(value, nnx.Param)
     ]
     for index, (module, role, parameter) in enumerate(found):
+        key = _key(seed, index + (rank * len(found) if split_of(parameter) else 0))
         if isinstance(module, Matrix) and module.is_lossless and role == "weight":
             # Bell-shaped, as trained weights are. Fewer of a uniform draw would escape their window.
             deviation = module.shape[-1] ** -0.5
-            module.hold(_draw(_key(seed, index), 0.0, deviation, module.shape, module.dtype, is_normal=True))
+            module.hold(_draw(key, 0.0, deviation, module.share_shape, module.dtype, is_normal=True))
             continue
         if isinstance(module, CodedMatrix) and role != "bias":
-            parameter.set_value(_draw_plane(module, role, _key(seed, index)))
+            parameter.set_value(_draw_plane(module, role, key, rank))
             continue
         shape = tuple(parameter.shape)
-        parameter.set_value(_draw(_key(seed, index), *_moments(module, role, shape), shape, parameter.dtype))
-    return model
+        parameter.set_value(_draw(key, *_moments(module, role, shape), shape, parameter.dtype))
 
 
 def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0, int8: bool = False) -> Cache:
@@ -55,8 +64,18 @@ def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0, int8:
         moments = (0.0, spread if leaf.dtype == jnp.int8 else 1.0)
         if index and shapes[index - 1].dtype == jnp.int8:  # an Int8's scales follow its values
             moments = 1 / spread, 0.1 / spread
-        drawn.append(_draw(_key(seed, 2**31 + index), *moments, leaf.shape, leaf.dtype))
+        drawn.append(_draw_by_head(seed, 2**31 + index, moments, leaf, model.devices))
     return jax.tree.unflatten(structure, drawn)
+
+
+def _draw_by_head(seed: int, index: int, moments: tuple[float, float], held: Any, devices: int) -> jax.Array:
+    if devices == 1:
+        return _draw(_key(seed, index), *moments, held.shape, held.dtype)
+    shape, shares = share_shape(held, 1, devices).shape, []
+    for rank, device in enumerate(first_devices(devices)):
+        key = jax.device_put(_key(seed, index + (rank << 32)), device)
+        shares.append(_draw(key, *moments, shape, held.dtype))
+    return joined(shares, 1)
 
 
 def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[float, float]:
@@ -65,8 +84,10 @@ def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[flo
         return getattr(parameter, "typical", 0.0), 0.1
     if role in ("scale", "bias"):
         return float(role == "scale"), 0.1
-    if not isinstance(module, Matrix) or module.quantize is None:
+    if not isinstance(module, Matrix):
         return 0.0, shape[0 if role == "kernel" else -1] ** -0.5
+    if module.quantize is None:
+        return 0.0, module.shape[-1] ** -0.5
     spread = LARGEST[module.quantize] * _UNIFORM
     scale = module.shape[-1] ** -0.5 / spread
     if module.quantize == "int4":  # any byte is a pair of levels, and a scale has either sign
@@ -74,11 +95,12 @@ def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[flo
     return (0.0, spread) if role == "weight" else (scale, 0.1 * scale)
 
 
-def _draw_plane(matrix: CodedMatrix, role: str, key: np.ndarray) -> jax.Array:
+def _draw_plane(matrix: CodedMatrix, role: str, key: np.ndarray, rank: int) -> jax.Array:
     parameter, code = getattr(matrix, role), matrix.format.code
     shape, dtype = tuple(parameter.shape), parameter.dtype
     if role == "order":
-        return jnp.argsort(_draw(key, 0.0, 1.0, shape, jnp.float32)).astype(dtype)
+        first = rank * shape[-1] if split_of(parameter) else 0
+        return first + jnp.argsort(_draw(key, 0.0, 1.0, shape, jnp.float32)).astype(dtype)
     if role == "zeros":
         return _draw(key, 8.0 * (code == "int4"), 1.0, shape, dtype)
     if role == "weight" and code == "fp8":

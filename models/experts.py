@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from .cuts import Part, added_once, summed
 from .layers import ACTIVATIONS, Factory
 from .matrix import Matrix
 from .memory import map_in_place, size_in_bytes
@@ -33,6 +34,10 @@ class Routing:
     dense_layers: frozenset[int] = frozenset()  # these keep an ordinary MLP
     gated: bool = True  # or else an expert has no gate_proj
 
+    @property
+    def hidden(self) -> Part:
+        return Part("hidden units of an expert", self.width)
+
     def choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The shares and the numbers of each token's experts."""
         best, chosen = jax.lax.top_k(logits if self.normalised else jax.nn.softmax(logits), self.chosen)
@@ -44,13 +49,14 @@ class Routing:
 
 
 class Experts(nnx.Module):
-    """MLPs, each matrix stacked as [experts, out, in]."""
+    """MLPs, each matrix stacked as [experts, out, in]. Each device has a share of every expert."""
 
     def __init__(self, routing: Routing, width: int, activation: str, make: Factory) -> None:
         self.activation = activation
-        self.gate_proj = make.stack(routing.experts, width, routing.width) if routing.gated else None
-        self.up_proj = make.stack(routing.experts, width, routing.width)
-        self.down_proj = make.stack(routing.experts, routing.width, width)
+        widening = (routing.experts, width, routing.width, make.cut("outputs", routing.hidden))
+        self.gate_proj = make.stack(*widening) if routing.gated else None
+        self.up_proj = make.stack(*widening)
+        self.down_proj = make.stack(routing.experts, routing.width, width, make.cut("inputs", routing.hidden))
 
     def compute(self, project: Project, x: jax.Array) -> jax.Array:
         """What an expert does to x. A family with another formula overrides this."""
@@ -68,7 +74,9 @@ class Experts(nnx.Module):
             results = self.by_expert(rows, chosen)
         else:  # gathering would read more than all the experts
             results = jnp.take_along_axis(self(rows, None), chosen[..., None], 1, mode="clip")
-        return (results * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape)
+        return summed(
+            (results * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape), self.down_proj.cut
+        )
 
     def __call__(self, x: jax.Array, chosen: jax.Array | None) -> jax.Array:
         """For tokens [N, width], the results [N, K, width] of the chosen experts [N, K], or of them all."""
@@ -78,7 +86,9 @@ class Experts(nnx.Module):
             y = stack.multiply(f"{'ni' if x.ndim == 2 else 'nki'},{weight}->nko", x, chosen)
             if bias is None:
                 return y
-            return y + (bias if chosen is None else jnp.take(bias, chosen, 0, mode="clip"))
+            return y + added_once(
+                bias if chosen is None else jnp.take(bias, chosen, 0, mode="clip"), stack.cut
+            )
 
         return self.compute(project, x)
 
@@ -106,7 +116,9 @@ class Experts(nnx.Module):
 
             def project(stack: Matrix, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
                 y = stack.multiply("tni,toi->tno", x, owner)
-                return y if bias is None else y + jnp.take(bias, owner, 0, mode="clip")[:, None]
+                if bias is None:
+                    return y
+                return y + added_once(jnp.take(bias, owner, 0, mode="clip")[:, None], stack.cut)
 
             return self.compute(project, rows)
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from .cuts import AXIS, Cut, Part, gathered, split_of, split_parameter
 from .matrix import Matrix
 
 Table = nnx.Embed | Matrix
@@ -43,24 +45,66 @@ class Factory:
     rngs: nnx.Rngs
     quantize: str | None = None
     out_in: bool = False  # plain matrices too are held as [out, in]
+    devices: int = 1
 
-    def linear(self, inputs: int, outputs: int, bias: bool = False) -> nnx.Linear | Matrix:
+    def cut(self, side: Any, *parts: Part) -> Cut | None:
+        return Cut(side, parts, self.devices) if self.devices > 1 else None
+
+    def linear(
+        self, inputs: int, outputs: int, bias: bool = False, cut: Cut | None = None
+    ) -> nnx.Linear | Matrix:
+        """Without a cut, every device holds all of it."""
         # Rows that are not 16-byte aligned are read slowly, and many a vocabulary would give such rows.
-        if self.quantize or self.out_in or (outputs % 8 and inputs * outputs >= _LARGE_MATRIX):
-            return Matrix((outputs, inputs), self.dtype, self.quantize, bias)
+        if self.quantize or self.out_in or cut or (outputs % 8 and inputs * outputs >= _LARGE_MATRIX):
+            return Matrix((outputs, inputs), self.dtype, self.quantize, bias, cut)
         return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=self.dtype, rngs=self.rngs)
 
-    def stack(self, count: int, inputs: int, outputs: int) -> Matrix:
-        return Matrix((count, outputs, inputs), self.dtype, self.quantize)
+    def column_parallel(self, inputs: int, *outputs: Part, bias: bool = False) -> nnx.Linear | Matrix:
+        """Gives each device its share of each part, in their order."""
+        return self.linear(inputs, sum(part.length for part in outputs), bias, self.cut("outputs", *outputs))
+
+    def row_parallel(self, inputs: Part, outputs: int, bias: bool = False) -> nnx.Linear | Matrix:
+        """Takes each device's share of the inputs, and gives them all the whole result."""
+        return self.linear(inputs.length, outputs, bias, self.cut("inputs", inputs))
+
+    def gathering(self, inputs: int, outputs: int) -> nnx.Linear | Matrix:
+        """Each device computes some outputs, and gets them all."""
+        return self.linear(inputs, outputs, cut=self.cut("gathered", Part("outputs", outputs)))
+
+    def stack(self, count: int, inputs: int, outputs: int, cut: Cut | None = None) -> Matrix:
+        return Matrix((count, outputs, inputs), self.dtype, self.quantize, cut=cut)
 
     def embedding(self, rows: int, width: int, is_head: bool = False) -> Table:
         """Only a table that is also the head is quantised: of any other, a step reads just a row."""
+        cut = self.cut("gathered", Part("rows", rows))
         if self.quantize and is_head:
-            return Matrix((rows, width), self.dtype, self.quantize)
-        return nnx.Embed(rows, width, param_dtype=self.dtype, rngs=self.rngs)
+            return Matrix((rows, width), self.dtype, self.quantize, cut=cut)
+        table = nnx.Embed(rows, width, param_dtype=self.dtype, rngs=self.rngs)
+        table.embedding = split_parameter(table.embedding, cut, -2)
+        return table
 
 
 def look_up(table: Table, rows: jax.Array) -> jax.Array:
+    if (cut := _cut_of(table)) is None:
+        return _rows_of(table, rows)
+    own = rows.clip(0, cut.whole - 1) - jax.lax.axis_index(AXIS) * cut.length
+    is_here = (own >= 0) & (own < cut.length)
+    return jax.lax.psum(jnp.where(is_here[..., None], _rows_of(table, own), 0), AXIS)
+
+
+def as_head(table: Table, x: jax.Array) -> jax.Array:
+    """The product of x [B, T, width] with every row."""
+    if isinstance(table, Matrix):
+        return table(x)
+    return gathered(jnp.einsum("btd,vd->btv", x, table.embedding[...]), _cut_of(table))
+
+
+def _cut_of(table: Table) -> Cut | None:
+    split = split_of(table.weight if isinstance(table, Matrix) else table.embedding)
+    return split.cut if split else None
+
+
+def _rows_of(table: Table, rows: jax.Array) -> jax.Array:
     if isinstance(table, Matrix):
         return table.rows(rows)
     return jnp.take(table.embedding[...], rows, axis=0, mode="clip")
@@ -91,8 +135,11 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
         self.offset = offset
 
+    def unit(self, x: jax.Array) -> jax.Array:
+        return normalise(x, self.epsilon)
+
     def __call__(self, x: jax.Array) -> jax.Array:
-        unit, scale = normalise(x, self.epsilon), self.scale[...].astype(jnp.float32)
+        unit, scale = self.unit(x), self.scale[...].astype(jnp.float32)
         return (unit * (scale + self.offset if self.offset else scale)).astype(x.dtype)
 
 

@@ -28,16 +28,18 @@ def free_bytes() -> int:
         return installed
 
 
-def shortage(needed: int) -> str | None:
-    """None if so many bytes fit on the device, and otherwise the words that say they do not."""
+def shortage(needed: int, devices: int = 1) -> str | None:
+    """None if so many bytes fit on each device, and otherwise the words that say they do not."""
     free, device = free_bytes(), jax.local_devices()[0]
+    needed *= devices if device.platform == "cpu" else 1  # which share one memory
     if needed <= free:
         return None
     room = f"has room for {free / 1e9:,.2f} GB"
     if device.platform == "cpu":
         return f"needs {needed / 1e9:,.2f} GB, but this computer {room}"
     share = f"JAX's share of the {device.device_kind}, which XLA_PYTHON_CLIENT_MEM_FRACTION sets,"
-    return f"needs {needed / 1e9:,.2f} GB, but {share} {room}"
+    each = f" on each of {devices} devices" if devices > 1 else ""
+    return f"needs {needed / 1e9:,.2f} GB{each}, but {share} {room}"
 
 
 def map_in_place(change: Callable[[jax.Array, jax.Array], jax.Array], blocks: jax.Array) -> jax.Array:

@@ -138,12 +138,18 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gemma-4-e4b": _gemma4(42, 2560, 8, 2, 256, 10_240, **_GEMMA4_E4B),
     "gemma-4-26b-a4b": _gemma4(30, 2816, 16, 8, 256, 2112, num_global_key_value_heads=2, **_GEMMA4_EXPERTS),
     "gemma-4-31b": _gemma4(60, 5376, 32, 16, 256, 21_504, num_global_key_value_heads=4),
+    "llama-3.1-70b": _llama3(80, 8192, 64, 8, 128, 28_672, tied=False, factor=8),
     "mixtral-8x7b": _shape("mixtral", 32, 4096, 32, 8, 128, 14_336, 32_000, 32_768, 1e6, False),
 }
 
 
 def abstract_model(
-    shape: str | dict[str, Any], dtype: DTypeLike = "bfloat16", *, quantize: str | None = None, **changes: Any
+    shape: str | dict[str, Any],
+    dtype: DTypeLike = "bfloat16",
+    *,
+    quantize: str | None = None,
+    devices: int = 1,
+    **changes: Any,
 ) -> Decoder:
     """A model without weights, from a name in SHAPES or the contents of a config.json.
 
@@ -152,4 +158,6 @@ def abstract_model(
     if isinstance(shape, str) and shape not in SHAPES:
         raise ValueError(f"There is no shape named {shape!r}, only {', '.join(SHAPES)}.")
     settings = Settings((SHAPES[shape] if isinstance(shape, str) else shape) | changes)
-    return build_abstract(*read_architecture(settings), float_dtype(dtype), quantize, read_scheme(settings))
+    return build_abstract(
+        *read_architecture(settings), float_dtype(dtype), quantize, read_scheme(settings), devices
+    )

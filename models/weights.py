@@ -15,16 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jax_mpk.packing import pack
+
 from .coded import CodedMatrix, Format
 from .coded_tensors import CodedTensor
+from .cuts import split_of, with_length
 from .decoder import Decoder
 from .errors import CheckpointError
 from .experts import Router
 from .layers import Bare
 from .matrix import Matrix
 from .memory import size_in_bytes
-from .quantisation import quantise
+from .quantisation import quantise, stored_shapes
 from .schemes import Scheme
+from .sharding import scatter
 from .stacking import stack_experts
 from .tensors import StoredTensor, Tensor
 from .views import View
@@ -53,6 +57,8 @@ class _Wanted:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         shape = tuple(self.parameter.shape if self.matrix is None else self.matrix.shape)
+        if split := split_of(self.parameter):
+            shape = with_length(shape, split.axis, split.cut.whole)
         return shape[::-1] if self.transposed else shape
 
     @property
@@ -108,7 +114,8 @@ def _recode(
         if isinstance(module, nnx.Linear | Matrix):
             shape = module.shape if isinstance(module, Matrix) else tuple(module.kernel.shape[::-1])
             if format := format_of(name, shape):
-                is_any, coded = True, CodedMatrix(shape, model.dtype, format, module.bias is not None)
+                cut = module.cut if isinstance(module, Matrix) else None
+                is_any, coded = True, CodedMatrix(shape, model.dtype, format, module.bias is not None, cut)
                 setattr(nodes[want.path[:-1]], str(want.path[-1]), coded)
     if is_any:
         model.quantize = f"{scheme.name}+{model.quantize}" if model.quantize else scheme.name
@@ -153,13 +160,11 @@ def fill(model: Decoder, named: dict[str, Tensor], on_progress: Callable[[int, i
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         want = wanted[name]
         if isinstance(want.matrix, CodedMatrix):
-            _fill_coded(want.matrix, cast(CodedTensor, named[name]))
+            _fill_coded(want.matrix, cast(CodedTensor, named[name]), model.devices)
         elif want.quantised:
-            _fill_quantised(want.quantised, named[name], want.transposed)
+            _fill_quantised(want.quantised, named[name], want.transposed, model.devices)
         else:
-            hold = want.matrix.hold if want.matrix else want.parameter.set_value
-            dtype = want.matrix.dtype if want.matrix else np.dtype(want.parameter.dtype)
-            hold(_to_device(named[name], dtype, want.transposed))
+            _fill_plain(want, named[name], model.devices)
         done += sizes[name]
         on_progress(done, total)
 
@@ -188,33 +193,47 @@ def _is_optional(tensor: Tensor) -> bool:
     return isinstance(tensor, StoredTensor) and tensor.is_optional
 
 
-def _fill_coded(matrix: CodedMatrix, tensor: CodedTensor) -> None:
+def _fill_coded(matrix: CodedMatrix, tensor: CodedTensor, devices: int) -> None:
     for parameter, plane in zip(matrix.planes, tensor.planes(matrix.dtype), strict=True):
         if parameter is not None:
-            parameter.set_value(jax.device_put(plane).block_until_ready())
+            scatter(parameter, plane, devices)
 
 
-def _fill_quantised(matrix: Matrix, tensor: Tensor, transposed: bool) -> None:
-    """Quantises a block of rows at a time, so that the device never holds the original."""
+def _fill_quantised(matrix: Matrix, tensor: Tensor, transposed: bool, devices: int) -> None:
+    """Quantises a block of rows at a time, so that no device ever holds the original."""
     stored = tensor.read(tensor.dtype)
     rows = (stored.T if transposed else stored).reshape(-1, matrix.shape[-1])
     blocks = np.array_split(rows, min(len(rows), math.ceil(rows.size / _BLOCK_VALUES)))
-    parts = [jax.block_until_ready(quantise(block, matrix.quantize, matrix.dtype)) for block in blocks]
-    for parameter, pieces in zip((matrix.weight, matrix.scales), zip(*parts, strict=True), strict=True):
-        parameter.set_value(_joined(pieces, tuple(parameter.shape)).block_until_ready())
+    # Whole rows are quantised before they are cut, so every number of devices computes with the same weights.
+    finish = jax.block_until_ready if devices == 1 else jax.device_get
+    parts = [finish(quantise(block, matrix.quantize, matrix.dtype)) for block in blocks]
+    shapes = stored_shapes(str(matrix.quantize), matrix.shape)
+    for parameter, shape, *pieces in zip((matrix.weight, matrix.scales), shapes, *parts, strict=True):
+        if devices == 1:
+            parameter.set_value(_joined(pieces, shape).block_until_ready())
+        else:
+            scatter(parameter, np.concatenate(pieces).reshape(shape), devices)
 
 
 @partial(jax.jit, static_argnums=1)
-def _joined(pieces: tuple[jax.Array, ...], shape: tuple[int, ...]) -> jax.Array:
+def _joined(pieces: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
     return jnp.concatenate(pieces).reshape(shape)
 
 
-def _to_device(tensor: Tensor, dtype: np.dtype, transposed: bool) -> jax.Array:
+def _fill_plain(want: _Wanted, tensor: Tensor, devices: int) -> None:
+    dtype = want.matrix.dtype if want.matrix else np.dtype(want.parameter.dtype)
     # The host holds the narrower of the two dtypes, and the device does the rest.
-    array = jax.device_put(tensor.read(tensor.dtype if tensor.dtype.itemsize < dtype.itemsize else dtype))
-    if transposed or array.dtype != dtype:
-        array = _arrange(array, dtype, transposed)
-    return array.block_until_ready()
+    stored = tensor.read(tensor.dtype if tensor.dtype.itemsize < dtype.itemsize else dtype)
+    transposed = want.transposed
+    if transposed and split_of(want.parameter):
+        stored, transposed = stored.T, False
+
+    def as_held(array: jax.Array) -> Any:
+        if transposed or array.dtype != dtype:
+            array = _arrange(array, dtype, transposed)
+        return pack(array) if want.matrix and want.matrix.is_lossless else array
+
+    scatter(want.parameter, stored, devices, as_held)
 
 
 @partial(jax.jit, static_argnums=(1, 2))

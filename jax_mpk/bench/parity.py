@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,6 +17,7 @@ from jax_mpk.generation.step import Layout, full_precision
 from jax_mpk.models import Cache, Decoder, Span
 from jax_mpk.models.attention import LayerKind
 from jax_mpk.models.caches import LayerCache, State, capacity_of, read
+from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, devices_of, weight_specs
 from jax_mpk.packing import unpack
 from jax_mpk.tolerance import FLOAT32_TOLERANCE, narrow_tolerance, relative_error
 
@@ -138,19 +140,34 @@ _slot, _candidates = quick_jit(_written_slot), quick_jit(candidates)
 _span = quick_jit(Layout.span, static_argnums=2)
 
 
+def _on_shares(module: Any, dtype: Any, run: Callable[..., Any], x: Any, cache: LayerCache = ()) -> Any:
+    """Calls run(module, x, cache), in this dtype, on each device. It gives a result and a cache."""
+    weights, structure = jax.tree.flatten(module)
+    return Devices(devices_of(module)).map(
+        lambda weights, x, cache: run(_cast(structure.unflatten(weights), dtype), x, _cast(cache, dtype)),
+        (weight_specs(module), WHOLE, BY_HEAD),
+        (WHOLE, BY_HEAD),
+    )(weights, x, cache)
+
+
 @partial(quick_jit, static_argnums=3)
 def _embed(model: Decoder, tokens: jax.Array, span: Span, dtype: Any) -> Any:
-    return _cast(model, dtype).embed(tokens.reshape(span.positions.shape), span.positions)
+    inputs = tokens.reshape(span.positions.shape), span.positions
+    return _on_shares(model, dtype, lambda model, inputs, _: (model.embed(*inputs), ()), inputs)[0]
 
 
 @partial(quick_jit, static_argnums=(4, 5))
 def _layer(
     layer: Any, x: Any, span: Span, cache: LayerCache, kind: LayerKind, dtype: Any
 ) -> tuple[Any, LayerCache]:
-    return _cast(layer, dtype)(x, span.seen_by(kind), _cast(cache, dtype))
+    def run(layer: Any, inputs: tuple[Any, Span], cache: LayerCache) -> Any:
+        return layer(inputs[0], inputs[1].seen_by(kind), cache)
+
+    return _on_shares(layer, dtype, run, (x, span), cache)
 
 
 @partial(quick_jit, static_argnums=2)
 def _logits(model: Decoder, x: Any, dtype: Any) -> jax.Array:
     """[B * T, V]."""
-    return _cast(model, dtype).logits(x).reshape(-1, model.config.vocabulary).astype(jnp.float32)
+    logits, _ = _on_shares(model, dtype, lambda model, x, _: (model.logits(x), ()), x)
+    return logits.reshape(-1, model.config.vocabulary).astype(jnp.float32)

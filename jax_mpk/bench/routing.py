@@ -21,11 +21,12 @@ def settle_routing(model: Decoder) -> None:
     """Reserves some features, which only routers read and no layer writes. Each token sets one of them.
 
     A router's logits are then one column of its weights times a positive number, so their order is exact.
-    The step does the same work as before.
+    The step does the same work as before. A model on several devices is settled share by share.
     """
     width, table = model.config.width, model.token_table
     count = max(1, width // 8)
-    is_free, tokens = jnp.arange(width) >= count, jnp.arange(model.config.vocabulary)
+    held = table.share_shape if isinstance(table, Matrix) else table.embedding.shape
+    is_free, tokens = jnp.arange(width) >= count, jnp.arange(held[0])
 
     def marked(rows: jax.Array) -> jax.Array:
         mark = (tokens[:, None] % count == jnp.arange(width)) * jnp.abs(rows).max()

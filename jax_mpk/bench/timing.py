@@ -43,10 +43,12 @@ class Result:
     tokens: int
     position: int
     capacity: int
-    bytes_per_step: int
+    bytes_per_step: int  # on each device, as are the floor and the gigabytes a second
     floor_us: float  # the time to read those bytes at the measured bandwidth
     timings: dict[str, Timing]  # by engine
     speedup: float | None  # XLA's time over ours
+    devices: int = 1
+    fallback: bool = False
 
 
 def time_loops(run: Callable[[State], tuple[State, Any]], state: State, repeats: int) -> tuple[float, State]:
@@ -95,14 +97,14 @@ def measure(
         require_engine(engine)
         on_phase(f"compiling for {engine}")
         started = time.perf_counter()
-        loop = compile_loop(model, engine, steps, cache, *inputs)
+        loop = compile_loop(model, engine, steps, cache, *inputs, fallback=workload.fallback)
         compile_seconds = time.perf_counter() - started
 
         on_phase(f"timing {engine}")
         # The warm-up run is the one judged, so what is checked is what is timed.
         judged = loop
         if model.config.is_recurrent:  # but later steps overwrite state, so the same kernel takes just one
-            judged = compile_loop(model, engine, 1, cache, *inputs)
+            judged = compile_loop(model, engine, 1, cache, *inputs, fallback=workload.fallback)
             del cache
             cache = workload.random_cache()
         (cache, _, _), chosen = jax.block_until_ready(judged(weights, cache, *inputs))
@@ -131,4 +133,6 @@ def measure(
         floor_us=step_bytes / bandwidth * 1e6,
         timings=timings,
         speedup=timings["xla"].step_us / timings["mpk"].step_us if len(timings) == 2 else None,
+        devices=model.devices,
+        fallback=workload.fallback,
     )

@@ -18,11 +18,13 @@ from jax_mpk.generation.step import (
     require_tree,
     shapes_of,
     step_function,
+    step_specs,
 )
 from jax_mpk.generation.trees import ancestors_of
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
 from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
+from jax_mpk.models.sharding import Devices, each_share, first_devices, share_shapes
 
 from .routing import settle_routing
 
@@ -41,6 +43,7 @@ class Workload:
     tokens: int = 1  # of each row in a step; several form a tree, as in speculation
     page_size: int | None = None  # makes the cache a pool of pages, dealt to the rows at random
     int8_cache: bool = False
+    fallback: bool = False  # as for megakernel: XLA runs the collectives, with kernels between them
 
     def __post_init__(self) -> None:
         require_batch(self.batch)
@@ -80,12 +83,14 @@ class Workload:
         return [name for name, is_used in named.items() if is_used]
 
     def bytes_per_step(self) -> int:
+        """On each device."""
         middle = self.position + (self.steps - 1) / 2
         return bytes_per_step(self.model, self.batch, middle, self.tokens, self.int8_cache)
 
     def step(self) -> Step:
-        """The model's step, with the sampler that generate runs."""
-        return step_function(jax.tree.structure(self.model))
+        """The model's step, with the sampler that generate runs. On several devices, one `shard_map`."""
+        step = step_function(jax.tree.structure(self.model))
+        return Devices(self.model.devices).map(step, *step_specs(self.model))
 
     def abstract_arguments(self) -> tuple[Any, ...]:
         cache = with_state_rows(self.model.cache_shapes(*self._cache_size(), self.int8_cache), self.batch)
@@ -93,7 +98,9 @@ class Workload:
         return tuple(shapes_of((jax.tree.leaves(self.model), cache, *self._inputs(pages))))
 
     def require_room(self) -> None:
-        if problem := shortage(size_in_bytes(self.abstract_arguments())):
+        devices, (_, cache, *inputs) = len(first_devices(self.model.devices)), self.abstract_arguments()
+        needed = size_in_bytes((share_shapes(self.model), inputs)) + size_in_bytes(cache) // devices
+        if problem := shortage(needed, devices):
             raise MemoryError(
                 f"{self.name} with its cache {problem}: choose a smaller shape, batch or capacity."
             )
@@ -102,12 +109,14 @@ class Workload:
         """The step's arguments, drawn on the device. The same on every call, given a sampling seed."""
         self.require_room()
         model, pages = with_random_weights(self.model), None
-        if model.config.routing:
+        if model.config.routing and model.devices > 1:
+            model = each_share(model, lambda share, rank: settle_routing(share))
+        elif model.config.routing:
             settle_routing(model)
         if self.page_size:
             dealt = np.random.default_rng(0).permutation(self._cache_size()[0]).astype(np.int32)
             pages = dealt.reshape(self.batch, -1)
-        return jax.tree.leaves(model), self.random_cache(), *jax.device_put(self._inputs(pages))
+        return jax.tree.leaves(model), self.random_cache(), *Devices(model.devices).put(self._inputs(pages))
 
     def random_cache(self) -> Cache:
         draw = partial(random_cache, self.model, int8=self.int8_cache)

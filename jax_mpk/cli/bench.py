@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Table
 
 from . import options
-from .loading import device_name, find_shape
+from .loading import device_name, find_shape, provide_devices
 from .terminal import activity, console, note, printable
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ EXAMPLES = (
     "bench qwen3-8b --quantize int4 --compare",
     "bench gpt-oss-20b --quantize mxfp4",
     "bench llama-3.2-1b --batch 8 --position 1024 --page-size 16 --compare",
+    "bench llama-3.1-70b --devices 4",
     "bench --list",
 )
 
@@ -46,6 +47,8 @@ def bench(
         bool,
         typer.Option("--compare", help="Also time the step without those four options, and give the ratio."),
     ] = False,
+    devices: options.Devices = 1,
+    fallback: options.Fallback = False,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
@@ -66,17 +69,19 @@ def bench(
     if list_shapes:
         print(json.dumps(list(SHAPES)) if as_json else "\n".join(SHAPES))
         return
+    provide_devices(devices)
     sampling = Sampling(temperature, top_k, top_p, seed)
     names = [*(shapes or []), *([] if model is None else [model])] or [options.DEFAULT_SHAPE]
     workloads = []
     for name in names:
-        decoder = find_shape(name, dtype, quantize, name == model)
+        decoder = find_shape(name, dtype, quantize, name == model, devices)
         common = (batch, position, capacity, sampling, steps)
-        workload = Workload(name, decoder, *common, tokens, page_size, int8_cache)
+        workload = Workload(name, decoder, *common, tokens, page_size, int8_cache, fallback)
         if compare and not workload.features:
             raise ValueError("--compare needs --quantize, --tokens, --page-size or --int8-cache.")
         if compare:
-            workloads.append(Workload(name, find_shape(name, dtype, None, name == model), *common))
+            plain = find_shape(name, dtype, None, name == model, devices)
+            workloads.append(Workload(name, plain, *common, fallback=fallback))
         workloads.append(workload)
     for workload in workloads:
         workload.require_room()
@@ -100,7 +105,7 @@ def bench(
             )
 
     pairs = list(zip(results[::2], results[1::2], strict=True)) if compare else []
-    ratios = [(other, other.timings["mpk"].step_us / plain.timings["mpk"].step_us) for plain, other in pairs]
+    ratios = [(other, other.timings["mpk"].step_us / usual.timings["mpk"].step_us) for usual, other in pairs]
     if as_json:
         document = {
             "device": device_name(),
@@ -114,11 +119,14 @@ def bench(
         }
         print(json.dumps(document, indent=2))
         return
-    print(f"{device_name()}, jax {jax.__version__}, memory read at {bandwidth / 1e9:,.1f} GB/s")
+    print(f"{device_name(devices)}, jax {jax.__version__}, memory read at {bandwidth / 1e9:,.1f} GB/s")
     print(
         f"batch {batch}, position {position:,}, capacity {results[0].capacity:,}, "
         f"{'greedy' if sampling.greedy else 'sampled'}, median of {repeats} loops of {steps} steps"
     )
+    if devices > 1:
+        exchanger = "XLA, between kernels" if fallback else "the kernels"
+        print(f"GB/s and the floor are for one device's share; mpk's exchanges are made by {exchanger}")
     console().print(_table(results, bandwidth))
     for result, ratio in ratios:
         print(f"{printable(_title(result))}: a step takes {ratio:.2f}x the plain step's time")

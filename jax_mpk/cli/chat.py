@@ -35,6 +35,8 @@ def chat(
     dtype: options.DType = None,
     quantize: options.Quantize = None,
     engine: options.Engine = options.EngineName.mpk,
+    devices: options.Devices = 1,
+    fallback: options.Fallback = False,
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
@@ -47,7 +49,9 @@ def chat(
 
     penalties = repetition_penalty, presence_penalty, frequency_penalty
     choices = checked_choices(Sampling(temperature, top_k, top_p, seed, min_p, *penalties), stop)
-    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size, guess_cost)
+    decoder, speculation = load_models(
+        model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices
+    )
     conversation = Chat(
         decoder,
         system=system,
@@ -55,6 +59,7 @@ def chat(
         max_tokens=max_tokens,
         **choices,
         engine=engine.value,
+        fallback=fallback,
         **speculation,
     )
     for line in _lines(at_keyboard):

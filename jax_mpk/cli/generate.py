@@ -21,6 +21,7 @@ EXAMPLES = (
     'generate --model openai-community/gpt2 --raw --max-tokens 40 "Once upon a time"',
     'generate --model Qwen/Qwen3-0.6B --template-arg enable_thinking=false "What is 2 + 2?"',
     'generate --quantize int8 --speculate lookup "Repeat after me: one, two, three, four."',
+    'generate --devices 3 "Why is the sky blue?"',
 )
 
 
@@ -42,6 +43,8 @@ def generate(
     dtype: options.DType = None,
     quantize: options.Quantize = None,
     engine: options.Engine = options.EngineName.mpk,
+    devices: options.Devices = 1,
+    fallback: options.Fallback = False,
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
@@ -57,7 +60,9 @@ def generate(
     text = _read_stdin() if prompt == "-" else prompt
     if not text:
         raise ValueError("The prompt is empty.")
-    decoder, speculation = load_models(model, dtype, quantize, speculate, draft, tree_size, guess_cost)
+    decoder, speculation = load_models(
+        model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices
+    )
     if not raw and decoder.tokenizer is not None and decoder.tokenizer.template is None:
         note("This checkpoint has no chat template, so the prompt is continued as raw text.")
     with activity() as shown:
@@ -69,6 +74,7 @@ def generate(
             raw=raw,
             chat_template_kwargs=as_kwargs(template_args),
             engine=engine.value,
+            fallback=fallback,
             **speculation,
             on_text=lambda row, piece: write(piece),
             on_phase=lambda phase: show_phase(shown, phase),
@@ -101,7 +107,7 @@ def report(model: Decoder, completion: Completion) -> None:
     guessing = f"guessing in {cost.guessing_steps:,} of {cost.steps:,} steps"
     speculated = f", {cost.tokens_per_step:.2f} tokens a step, {guessing}" if cost.speculated else ""
     note(
-        f"engine {cost.engine}, back end {device_name()}, {model.dtype.name}{weights}: "
+        f"engine {cost.engine}, back end {device_name(model.devices)}, {model.dtype.name}{weights}: "
         f"compile {cost.compile_seconds:.1f} s, prefill {cost.prefill_seconds:.1f} s, "
         f"{len(completion.tokens)} tokens at {cost.tokens_per_second:,.1f} tokens/s, "
         f"{cost.gigabytes_per_second:,.1f} GB/s{speculated}"

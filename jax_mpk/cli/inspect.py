@@ -24,6 +24,7 @@ EXPLAIN_EXAMPLES = (
     "explain --model HuggingFaceTB/SmolLM2-135M-Instruct --batch 8 --json",
     "explain qwen3-0.6b --target h100 --graph stages.svg",
     "explain smollm2-135m --target h100 --show tasks",
+    "explain llama-3.1-70b --devices 4 --target h100",
 )
 PROFILE_EXAMPLES = (
     "profile qwen3-0.6b",
@@ -56,6 +57,7 @@ def explain(
     tokens: options.Tokens = 1,
     page_size: options.PageSize = None,
     int8_cache: options.Int8Cache = False,
+    devices: options.Devices = 1,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
     top_p: options.TopP = None,
@@ -82,6 +84,7 @@ def explain(
         dtype,
         quantize,
         (temperature, top_k, top_p),
+        devices,
         batch=batch,
         position=position,
         capacity=capacity,
@@ -158,6 +161,7 @@ def _workload(
     dtype: options.DTypeName | None,
     quantize: options.FormatName | None,
     sampler: tuple[float | None, int | None, float | None],
+    devices: int = 1,
     **step: Any,
 ) -> Workload:
     from jax_mpk.bench import Workload
@@ -167,7 +171,8 @@ def _workload(
         raise ValueError("Give a named shape or --model, not both.")
     sampling = Sampling(*sampler, seed=0)
     name = next(name for name in (shape, model, options.DEFAULT_SHAPE) if name is not None)
-    return Workload(name, find_shape(name, dtype, quantize, model is not None), sampling=sampling, **step)
+    decoder = find_shape(name, dtype, quantize, model is not None, devices)
+    return Workload(name, decoder, sampling=sampling, **step)
 
 
 def _require_writable(option: str, path: Path | None, suffixes: tuple[str, ...]) -> None:

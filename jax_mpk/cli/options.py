@@ -58,6 +58,12 @@ QuantizeShape = Annotated[
     ),
 ]
 Engine = Annotated[EngineName, Option(help="mpk runs a step as one kernel; xla leaves it to XLA.")]
+Devices = Annotated[
+    int, Option(min=1, max=64, help="Split the model among so many GPUs, or parts of the CPU.")
+]
+Fallback = Annotated[
+    bool, Option("--fallback", help="Leave the exchanges between devices to XLA, with kernels between them.")
+]
 MaxTokens = Annotated[int, Option("--max-tokens", "-n", min=1, help="The most new tokens.")]
 Temperature = Annotated[
     float | None,

@@ -41,6 +41,8 @@ def serve(
     dtype: options.DType = None,
     quantize: options.Quantize = None,
     engine: options.Engine = options.EngineName.mpk,
+    devices: options.Devices = 1,
+    fallback: options.Fallback = False,
     speculate: options.Speculate = None,
     draft: options.Draft = None,
     tree_size: options.TreeSize = None,
@@ -102,18 +104,18 @@ def serve(
                     f"warning: whoever can reach {listener.url} may use it, since {KEY_VARIABLE} is not set."
                 )
             decoder, speculation = load_models(
-                model, dtype, quantize, speculate, draft, tree_size, guess_cost
+                model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices
             )
-            runner = jax_mpk.Engine(decoder, engine=engine.value, **sizes, **speculation)
+            runner = jax_mpk.Engine(decoder, engine=engine.value, fallback=fallback, **sizes, **speculation)
             service = Service(runner, name or model, limits, as_kwargs(template_args))
 
             def report() -> None:
                 shown.hide()
                 note(
                     f"Ready: {name or model} at {listener.url}/v1, engine {engine.value}, back end "
-                    f"{device_name()}. Limits: batch {runner.max_batch}, queue {limits.max_queue:,}, context "
-                    f"{runner.context:,} tokens, prompt {limits.longest_prompt(runner):,} tokens, body "
-                    f"{limits.max_body_bytes:,} bytes."
+                    f"{device_name(devices)}. Limits: batch {runner.max_batch}, queue {limits.max_queue:,}, "
+                    f"context {runner.context:,} tokens, prompt {limits.longest_prompt(runner):,} tokens, "
+                    f"body {limits.max_body_bytes:,} bytes."
                 )
 
             shown.show("warming up")

@@ -47,6 +47,7 @@ class Chat:
         draft: Decoder | None = None,
         tree_size: int | None = None,
         guess_cost: float | None = None,
+        fallback: bool = False,
         capacity: int = 2048,
     ) -> None:
         require_served(model)
@@ -57,6 +58,7 @@ class Chat:
             "draft": draft,
             "tree_size": tree_size,
             "guess_cost": guess_cost,
+            "fallback": fallback,
         }
         self._engine = fitted_engine(model, 1, max(2, positive("capacity", capacity)), self._engine_options)
         if require_tokenizer(model).template is None:

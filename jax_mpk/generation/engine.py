@@ -17,6 +17,7 @@ import numpy as np
 from jax_mpk.models import Decoder
 from jax_mpk.models.memory import free_bytes
 from jax_mpk.models.rotary import LongScaling
+from jax_mpk.models.sharding import Devices
 
 from .checks import positive
 from .pages import Pages
@@ -75,7 +76,7 @@ class Engine:
         prefill_chunk: the most tokens of prompts that are read before the running requests go on.
             With None, all that can be admitted is read first, in chunks as large as memory allows.
         batch_sizes: those below max_batch get a kernel, as it does. A batch is padded to the next.
-        engine, speculate, draft, tree_size, guess_cost: as for generate.
+        engine, speculate, draft, tree_size, guess_cost, fallback: as for generate.
     """
 
     def __init__(
@@ -93,6 +94,7 @@ class Engine:
         draft: Decoder | None = None,
         tree_size: int | None = None,
         guess_cost: float | None = None,
+        fallback: bool = False,
     ) -> None:
         require_served(model)
         require_engine(engine)
@@ -108,6 +110,9 @@ class Engine:
 
         flattened = [weights_of(each) for each in (model, draft) if each is not None]
         self._shapes = shapes = tuple(ModelShape.of(*both) for both in flattened)
+        weights = [own for own, _ in flattened]
+        if shapes[-1].devices < shapes[0].devices:  # every device then makes the same guesses by itself
+            weights[-1] = Devices(shapes[0].devices).put(weights[-1])
         lengths = chunk_lengths(shapes[0].bytes_per_step([0]), speculation is not None)
         steps, spare = (lengths.guessing or lengths.plain)[-1], tree_size or 0
         most = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
@@ -124,7 +129,7 @@ class Engine:
         self._geometry, self.context = fit_pool(
             footprint, self.max_batch, model.context, context, cache_tokens, page_size, spare, window_pages
         )
-        programs = programs_for(shapes, self._geometry, engine, lengths, tree_size)
+        programs = programs_for(shapes, self._geometry, engine, lengths, tree_size, bool(fallback))
         self._sizes = chunk_sizes(model, self.context, free_bytes() - programs.pool_bytes, most)
         budget = float("inf") if most is None else self._sizes[-1]
         self._policy = Policy(
@@ -137,7 +142,7 @@ class Engine:
             partial(SpeculativeRunner, speculation, self._sizes) if speculation else Runner
         )(
             programs,
-            [weights for weights, _ in flattened],
+            weights,
             self._geometry,
             self._batch_sizes,
             engine,

@@ -18,9 +18,11 @@ import numpy as np
 
 from jax_mpk.models import Decoder, LayerKind, Span
 from jax_mpk.models.caches import State, capacity_of
+from jax_mpk.models.cuts import AXIS
 from jax_mpk.models.decoder import Recurrent
 from jax_mpk.models.flash import Chunk, History, history_before
 from jax_mpk.models.recurrence import BLOCK
+from jax_mpk.models.sharding import WHOLE, Devices, cache_spec, weight_specs
 
 from .lanes import NO_SEAT
 from .pages import BLANK
@@ -130,8 +132,16 @@ class Prefill:
     """
 
     def __init__(
-        self, structure: Any, weights: Weights, pool: Any, width: int, has_window_pages: bool = False
+        self,
+        structure: Any,
+        weights: Weights,
+        pool: Any,
+        width: int,
+        has_window_pages: bool = False,
+        devices: int = 1,
     ) -> None:
+        self._devices, shapes = Devices(devices), structure.unflatten(weights)
+        self._weight_specs, self._pool_spec = weight_specs(shapes), cache_spec(shapes)
         self._structure, self._weights, self._pool, self._width = structure, weights, pool, width
         self._columns = 2 * width if has_window_pages else width
         self._page_size, self._dtype = capacity_of(pool), jax.tree.leaves(pool)[0].dtype
@@ -168,7 +178,13 @@ class Prefill:
         with full_precision(self._dtype):
             for program, leaves, layers in self._calls:
                 if program not in compiled:
-                    run = quick_jit(partial(self._programs[program], history), donate_argnums=1)
+                    run = self._devices.jit(
+                        partial(self._programs[program], history),
+                        ([self._weight_specs[at] for at in leaves], self._pool_spec, WHOLE),
+                        (self._pool_spec, WHOLE),
+                        donate_argnums=1,
+                        compiler_options=_OPTIONS,
+                    )
                     lowered = run.lower([self._weights[at] for at in leaves], self._pool[layers], carried)
                     compiled[program], carried = lowered.compile(), shapes_of(lowered.out_info[1])
         self._compiled[size, history] = compiled
@@ -243,7 +259,8 @@ class Prefill:
         pages = jnp.take(span.pages[0], span.first_slots // self._page_size + jnp.arange(count), mode="clip")
         own: Any = span.seats if isinstance(cache, State) else pages
         arrays = (jnp.take(each, own, 0, mode="clip") for each in jax.tree.leaves(cache))
-        return jnp.stack([jnp.isfinite(each).all() for each in arrays]).all()
+        is_finite = jnp.stack([jnp.isfinite(each).all() for each in arrays]).all()
+        return is_finite if self._devices.count == 1 else jax.lax.pmin(is_finite.astype(jnp.int32), AXIS) == 1
 
 
 def _as_tuple(cache: Any) -> Any:

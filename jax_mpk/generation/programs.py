@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax_mpk.models import Decoder
 from jax_mpk.models.caches import State, with_rows, with_state_rows
 from jax_mpk.models.memory import size_in_bytes
+from jax_mpk.models.sharding import WHOLE, Devices, cache_spec, devices_of, weight_specs
 
 from .decoding import PAGES, Seated, chunk_function, log_probabilities, row_step
 from .pacing import Lengths
@@ -37,7 +38,7 @@ class Geometry(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """What a model's cache takes."""
+    """What a model's cache takes on each device."""
 
     token_bytes: int  # in all layers that attend
     windowed_bytes: int = 0  # the part of that in layers with a window
@@ -60,6 +61,8 @@ class ModelShape:
         self.structure = structure
         self.weights: list[Any] = [jax.ShapeDtypeStruct(*kind) for kind in types]
         self.model = structure.unflatten(self.weights)
+        self.devices = devices_of(self.model)
+        self.weight_specs, self.pool_spec = weight_specs(self.model), cache_spec(self.model)
         self.footprint = self._measure()
         self._cache_bytes = cache_bytes(self.model) if isinstance(self.model, Decoder) else None
         self._weight_bytes = functools.cache(self._read_of_weights)
@@ -101,7 +104,9 @@ class ModelShape:
         windows = [kind.window or 0 for kind in self.model.config.layers]
         windowed = size_in_bytes([cache for cache, window in zip(pool, windows, strict=True) if window])
         state = size_in_bytes([cache for cache in pool if isinstance(cache, State)])
-        return Footprint(size_in_bytes(pool) - state, windowed, max(windows), state)
+        return Footprint(
+            (size_in_bytes(pool) - state) // self.devices, windowed // self.devices, max(windows), state
+        )
 
     def bytes_per_step(self, positions: list[int], tokens: int = 1) -> float:
         if self._cache_bytes is None:
@@ -129,22 +134,32 @@ class Programs:
         engine: str,
         lengths: Lengths,
         tree_size: int | None,
+        fallback: bool = False,
     ) -> None:
         self.shapes, self._geometry, self._engine = shapes, geometry, engine
-        self.lengths, self._tree_size = lengths, tree_size
+        self.lengths, self._tree_size, self._fallback = lengths, tree_size, fallback
+        self.devices, self._pool_specs = Devices(shapes[0].devices), [shape.pool_spec for shape in shapes]
         self._pools, self.prefills = [], []
         for shape, window_pages in zip(shapes, (geometry.window_pages, 0), strict=False):
             self._pools.append(
                 pool := shape.pool(geometry.pages, geometry.page_size, window_pages, geometry.states)
             )
             self.prefills.append(
-                Prefill(shape.structure, shape.weights, pool, geometry.width, window_pages > 0)
+                Prefill(
+                    shape.structure, shape.weights, pool, geometry.width, window_pages > 0, self.devices.count
+                )
             )
-        self.pool_bytes = size_in_bytes(self._pools) + geometry.seats * shapes[0].footprint.state_bytes
+        shares = (
+            size_in_bytes(pool) // shape.devices for pool, shape in zip(self._pools, shapes, strict=True)
+        )
+        self.pool_bytes = sum(shares) + geometry.seats * shapes[0].footprint.state_bytes
         self.chunks: dict[Variant, dict[int, jax.stages.Compiled]] = {}  # by their number of steps
         self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
         self.guess_costs: dict[Variant, float] = {}
-        self.empty_pools = jax.jit(lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self._pools))
+        self.empty_pools = jax.jit(
+            lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self._pools),
+            out_shardings=self.devices.shardings(self._pool_specs),
+        )
 
     def seated(self, has_counts: bool) -> Seated:
         """With one more seat, for the rows that have no request."""
@@ -158,24 +173,31 @@ class Programs:
         weights, width = [shape.weights for shape in self.shapes], self._geometry.width
         build: Callable[[int], Any]
         arguments: tuple[Any, ...]
+        in_specs: tuple[Any, ...]
+        out_specs: tuple[Any, ...]
         if self._tree_size is None or not variant.guesses:
-            build = functools.partial(
-                chunk_function, on_engine(self._engine, row_step(self.shapes[0].structure, width))
-            )
+            step = on_engine(self._engine, row_step(self.shapes[0].structure, width), self._fallback)
+            build = functools.partial(chunk_function, step)
             table = jax.ShapeDtypeStruct((variant.batch, PAGES + self._geometry.columns), jnp.int32)
             pool = with_state_rows(self._pools[0], variant.batch)
             arguments = weights[0], pool, self.seated(variant.features.penalties), table, controls
             donated: tuple[int, ...] = (1, 2)
+            in_specs = self.shapes[0].weight_specs, self._pool_specs[0], WHOLE, WHOLE, WHOLE
+            out_specs = self._pool_specs[0], WHOLE, WHOLE, WHOLE
         else:
             structures = [shape.structure for shape in self.shapes]
-            build, donated = speculation_function(structures, self._engine, self._tree_size, width), (1,)
+            build = speculation_function(structures, self._engine, self._tree_size, width, self._fallback)
+            in_specs = [shape.weight_specs for shape in self.shapes], self._pool_specs, WHOLE, WHOLE, WHOLE
+            out_specs, donated = ((self._pool_specs, WHOLE), WHOLE), (1,)
             text, table, scalar = (
                 jax.ShapeDtypeStruct(shape, jnp.int32)
                 for shape in [(width * self._geometry.page_size,), (1, self._geometry.columns), ()]
             )
             arguments = weights, self._pools, Progress(text, scalar, scalar, scalar), table, controls
         lowered = {
-            steps: jax.jit(build(steps), donate_argnums=donated).lower(*arguments)
+            steps: self.devices.jit(build(steps), in_specs, out_specs, donate_argnums=donated).lower(
+                *arguments
+            )
             for steps in (self.lengths.guessing if variant.guesses else self.lengths.plain)
         }
         if self._tree_size is not None:

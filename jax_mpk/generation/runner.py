@@ -17,6 +17,7 @@ import numpy as np
 
 import jax_mpk
 from jax_mpk.models.flash import FUSED_BLOCK
+from jax_mpk.models.sharding import WHOLE, Devices
 
 from .decoding import FRESH_TOKEN, LAST_POSITION, NOT_FRESH, PAGES, POSITION, SEAT, Seated
 from .lanes import Lanes, states_of, with_states
@@ -44,9 +45,9 @@ Pending = Callable[[], list[Outcome]]  # waits for a chunk
 
 
 @cache
-def _drain_at_exit() -> None:
+def _drain_at_exit(devices: Devices) -> None:
     """A chunk that ends while Python shuts down would abort the process, as it lets go of its table."""
-    marker = jax.jit(lambda: 0).lower().compile()  # a device runs its work in order
+    marker = devices.jit(lambda: 0, (), WHOLE).lower().compile()  # a device runs its work in order
 
     @atexit.register
     def drain() -> None:
@@ -68,7 +69,7 @@ class Runner:
         self._batch_sizes, self._engine, self._totals = batch_sizes, engine, totals
         self._menu: list[Variant] = []  # cheapest first; once there is one, nothing else is compiled
         self.forget()
-        _drain_at_exit()
+        _drain_at_exit(programs.devices)
 
     def forget(self) -> None:
         """Drops all that is on the device. The pools come back empty when they are next needed."""
@@ -239,7 +240,9 @@ class Runner:
         shapes = self._programs.seated(variant.features.penalties)
         self._seated = Seated(
             *(
-                jax.device_put(np.zeros(shape.shape, shape.dtype)) if held is None and shape else held
+                self._programs.devices.put(np.zeros(shape.shape, shape.dtype))
+                if held is None and shape
+                else held
                 for held, shape in zip(self._seated, shapes, strict=True)
             )
         )
@@ -269,7 +272,8 @@ class Runner:
         if self._controls is None or self._controls[0] != (variant, samplings):
             idle = Sampling()
             padded = [samplings.get(lane, idle) for lane in range(variant.batch)]
-            self._controls = (variant, samplings), jax.device_put(controls_of(padded, variant.features))
+            controls = self._programs.devices.put(controls_of(padded, variant.features))
+            self._controls = (variant, samplings), controls
         return self._controls[1]
 
     def _check(self) -> None:

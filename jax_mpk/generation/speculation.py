@@ -53,6 +53,11 @@ class Speculation:
         require_tree(model, size)
         if draft is not None:
             _require_same_tokens(model, draft)
+            if draft.devices not in (1, model.devices):
+                raise ValueError(
+                    f"The draft model is on {draft.devices} devices, and the model on {model.devices}: "
+                    "load the draft on one, or on as many."
+                )
             if draft.config.is_recurrent:
                 raise ValueError(
                     "A draft model with recurrent layers is not supported, since its state cannot take back "
@@ -96,14 +101,14 @@ class Progress(NamedTuple):
 
 
 def speculation_function(
-    structures: list[Any], engine: str, size: int, width: int
+    structures: list[Any], engine: str, size: int, width: int, fallback: bool = False
 ) -> Callable[[int], Callable[..., Any]]:
     """For a number of steps, a chunk that takes a list of weights and a list of pools, one for each model.
 
     It gives the pools and the Progress, and each step's new tokens [steps, size].
     """
-    verify = on_engine(engine, verify_function(structures[0]))
-    draft = on_engine(engine, draft_function(structures[-1]))
+    verify = on_engine(engine, verify_function(structures[0]), fallback)
+    draft = on_engine(engine, draft_function(structures[-1]), fallback)
 
     def speculate(
         steps: int,

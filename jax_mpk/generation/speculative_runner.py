@@ -177,8 +177,8 @@ class SpeculativeRunner(Runner):
         room = geometry.width * geometry.page_size - self._speculation.tree_size
         length = min(_TIMED_LENGTH, min(room, model.context) // 2)
         text = [token % min(length // 2 + 1, model.vocabulary) for token in range(length)]
-        progress, controls = jax.device_put(self._progress_of(text, length)), self._controls_for([], variant)
-        table = self._idle_table(1)
+        progress = self._programs.devices.put(self._progress_of(text, length))
+        table, controls = self._idle_table(1), self._controls_for([], variant)
         table[0, [POSITION, LAST_POSITION]] = length - 1
         self._seat(variant)
 

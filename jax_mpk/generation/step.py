@@ -19,6 +19,7 @@ from jax_mpk.models.caches import State as LayerState
 from jax_mpk.models.caches import capacity_of
 from jax_mpk.models.experts import Experts
 from jax_mpk.models.memory import size_in_bytes
+from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, share_shapes, weight_specs
 
 from .sampling import Controls, choose
 from .trees import MAX_TREE_SIZE, depths_of, tree_span
@@ -80,8 +81,8 @@ def require_tree(model: Any, size: int) -> None:
         )
 
 
-def on_engine(engine: str, step: Callable[..., Any]) -> Callable[..., Any]:
-    return jax_mpk.megakernel(step) if engine == "mpk" else step
+def on_engine(engine: str, step: Callable[..., Any], fallback: bool = False) -> Callable[..., Any]:
+    return jax_mpk.megakernel(step, fallback=fallback) if engine == "mpk" else step
 
 
 def full_precision(dtype: Any) -> contextlib.AbstractContextManager[Any]:
@@ -120,23 +121,32 @@ def step_function(structure: Any) -> Step:
     return decode_step
 
 
+def step_specs(model: Decoder) -> tuple[Any, Any]:
+    """Where a Step's arguments and its results lie, if the model is on several devices."""
+    return (weight_specs(model), BY_HEAD, *[WHOLE] * 4), (BY_HEAD, WHOLE, WHOLE)
+
+
 def shapes_of(arrays: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arrays)
 
 
-def compile_loop(model: Decoder, engine: str, steps: int, *arguments: Any) -> jax.stages.Compiled:
+def compile_loop(
+    model: Decoder, engine: str, steps: int, *arguments: Any, fallback: bool = False
+) -> jax.stages.Compiled:
     """Compiles for a step's arguments after the weights, real or abstract.
 
     The loop takes them all, and donates the cache. It gives the final State, and each step's tokens.
     """
     weights, structure = jax.tree.flatten(model)
     shapes, nesting = jax.tree.flatten(shapes_of((weights, *arguments)))
-    return _compile_loop(structure, engine, steps, nesting, tuple(shapes))
+    return _compile_loop(structure, engine, fallback, steps, nesting, tuple(shapes))
 
 
 @functools.lru_cache(maxsize=32)
-def _compile_loop(structure: Any, engine: str, steps: int, nesting: Any, shapes: Any) -> jax.stages.Compiled:
-    step = on_engine(engine, step_function(structure))
+def _compile_loop(
+    structure: Any, engine: str, fallback: bool, steps: int, nesting: Any, shapes: Any
+) -> jax.stages.Compiled:
+    step = on_engine(engine, step_function(structure), fallback)
 
     def decode_loop(
         weights: Weights,
@@ -152,21 +162,26 @@ def _compile_loop(structure: Any, engine: str, steps: int, nesting: Any, shapes:
 
         return jax.lax.scan(advance, (cache, tokens, positions), length=steps)
 
-    return jax.jit(decode_loop, donate_argnums=1).lower(*nesting.unflatten(shapes)).compile()
+    arguments = nesting.unflatten(shapes)
+    model = structure.unflatten(arguments[0])
+    in_specs, state_specs = step_specs(model)
+    loop = Devices(model.devices).jit(decode_loop, in_specs, (state_specs, WHOLE), donate_argnums=1)
+    return loop.lower(*arguments).compile()
 
 
 def bytes_per_step(
     model: Decoder, batch: int, position: float, tokens: int = 1, int8_cache: bool = False
 ) -> int:
-    """What a step must read: the visible cache, and the weights less unused table rows and experts."""
+    """What each device reads in a step: the visible cache, and the weights less unused rows and experts."""
     row_bytes = cache_bytes(model, int8_cache)(position, tokens)
     return round(weight_bytes(model, batch * tokens) + batch * row_bytes)
 
 
 def weight_bytes(model: Decoder, fed: int) -> float:
+    model = share_shapes(model)
     weights: float = size_in_bytes(model)
     for table in model.lookup_tables():
-        weights -= max(0, 1 - fed / table.num_embeddings) * size_in_bytes(table)
+        weights -= max(0, 1 - fed / table.embedding.shape[0]) * size_in_bytes(table)
     if routing := model.config.routing:
         experts = [module for _, module in nnx.iter_graph(model) if isinstance(module, Experts)]
         weights -= (1 - routing.share_read(fed)) * size_in_bytes(experts)
@@ -174,14 +189,14 @@ def weight_bytes(model: Decoder, fed: int) -> float:
 
 
 def cache_bytes(model: Decoder, int8: bool = False) -> Callable[[float, int], float]:
-    """What one row reads of its cache, by its position and the tokens that it feeds."""
+    """What one row reads of its cache on each device, by its position and the tokens that it feeds."""
     shapes, state_bytes, token_bytes = model.cache_shapes(1, 1, int8), 0, Counter[float]()
     for depth, kind in enumerate(model.config.layers):
         cache = shapes[model.config.owner_of(depth)]
         if isinstance(cache, LayerState):
             state_bytes += size_in_bytes(cache)
         else:
-            token_bytes[kind.window or math.inf] += size_in_bytes(cache)
+            token_bytes[kind.window or math.inf] += size_in_bytes(cache) // model.devices
     return lambda position, tokens: (
         state_bytes
         + sum(size * (min(position + 1, window) + tokens - 1) for window, size in token_bytes.items())

@@ -44,6 +44,7 @@ def generate(
     draft: Decoder | None = None,
     tree_size: int | None = None,
     guess_cost: float | None = None,
+    fallback: bool = False,
     on_text: Callable[[int, str], None] | None = None,
     on_phase: Callable[[Phase], None] | None = None,
 ) -> Any:
@@ -72,6 +73,7 @@ def generate(
         tree_size: the tokens in each such step, from 2 to 16. The default is 8.
         guess_cost: what such a step costs, in plain steps. By default it is measured. Steps are plain while
             guesses gain less than that, so 1 or less always guesses.
+        fallback: leaves to XLA what a kernel cannot run, and the collectives of a model on several devices.
         on_text: called with a prompt's index and each new piece of its text.
         on_phase: called as "compiling", "prefilling" and "decoding" begin.
     """
@@ -108,6 +110,7 @@ def generate(
         "draft": draft,
         "tree_size": tree_size,
         "guess_cost": guess_cost,
+        "fallback": fallback,
     }
     runner = fitted_engine(model, len(requests), bucket(longest), options)
     completions = complete(runner, requests, on_text, on_phase)

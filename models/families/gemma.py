@@ -29,6 +29,7 @@ class GemmaLayer(LlamaLayer):
 
 class Gemma(Llama):
     model_types = ("gemma2", "gemma3_text", "gemma3")
+    is_shardable = True
     layer_class = GemmaLayer
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:

@@ -38,14 +38,15 @@ class Gemma4Attention(nnx.Module):
     def __init__(self, config: Gemma4Config, make: Factory, depth: int) -> None:
         kv_heads, size = config.kv_shapes[depth]
         self.head_size, self.epsilon, self.borrows = size, config.epsilon, config.cache_owners[depth] != depth
-        self.q_proj = make.linear(config.width, config.heads * size, config.qkv_bias)
+        queries, keys, bias = config.query_part(size), config.kv_part(kv_heads, size), config.qkv_bias
+        self.q_proj = make.column_parallel(config.width, queries, bias=bias)
         self.q_norm = config.norm(size, make)
-        self.o_proj = make.linear(config.heads * size, config.width, config.out_bias)
+        self.o_proj = make.row_parallel(queries, config.width, config.out_bias)
         if not self.borrows:
-            self.k_proj = make.linear(config.width, kv_heads * size, config.qkv_bias)
+            self.k_proj = make.column_parallel(config.width, keys, bias=bias)
             self.k_norm = config.norm(size, make)
             from_keys = config.keys_are_values and config.layers[depth].window is None
-            self.v_proj = None if from_keys else make.linear(config.width, kv_heads * size, config.qkv_bias)
+            self.v_proj = None if from_keys else make.column_parallel(config.width, keys, bias=bias)
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         by_head = (*x.shape[:2], -1, self.head_size)
@@ -110,6 +111,7 @@ class Gemma4Layer(nnx.Module):
 
 class Gemma4(Llama):
     model_types = ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text")
+    is_shardable = True
     layer_class = Gemma4Layer
     config: Gemma4Config
 
@@ -117,7 +119,7 @@ class Gemma4(Llama):
         super().__init__(config, make)
         if all_inputs := len(config.layers) * config.layer_input_width:
             self.embed_tokens_per_layer = make.embedding(config.layer_input_vocabulary, all_inputs)
-            self.per_layer_model_projection = make.linear(config.width, all_inputs)
+            self.per_layer_model_projection = make.gathering(config.width, all_inputs)
             self.per_layer_projection_norm = config.norm(config.layer_input_width, make)
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> Any:

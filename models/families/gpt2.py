@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +23,11 @@ class GPT2Config(Config):
 
 class Attention(nnx.Module):
     def __init__(self, config: GPT2Config, make: Factory, depth: int) -> None:
-        self.heads = config.heads
+        self.heads = config.heads // make.devices
         scale = config.head_size**-0.5 if config.scale_by_head_size else 1.0
         self.score_scale = scale / (depth + 1) if config.scale_by_depth else scale
-        self.c_attn = make.linear(config.width, 3 * config.width, bias=True)
-        self.c_proj = make.linear(config.width, config.width, bias=True)
+        self.c_attn = make.column_parallel(config.width, *[config.query_part()] * 3, bias=True)
+        self.c_proj = make.row_parallel(config.query_part(), config.width, bias=True)
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         q, k, v = jnp.split(self.c_attn(x).reshape(*x.shape[:2], 3 * self.heads, -1), 3, axis=2)
@@ -38,8 +38,8 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     def __init__(self, config: Config, make: Factory) -> None:
         self.activation = config.activation
-        self.c_fc = make.linear(config.width, config.mlp_width, bias=True)
-        self.c_proj = make.linear(config.mlp_width, config.width, bias=True)
+        self.c_fc = make.column_parallel(config.width, config.mlp_part(), bias=True)
+        self.c_proj = make.row_parallel(config.mlp_part(), config.width, bias=True)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.c_proj(ACTIVATIONS[self.activation](self.c_fc(x)))
@@ -60,6 +60,7 @@ class GPT2Layer(nnx.Module):
 
 class GPT2(Decoder):
     model_types = ("gpt2",)
+    is_shardable = True
     stored_layers = "h"
     stores_out_in = False
     unused_tensors = r"\.attn\.(masked_)?bias$"  # causal masks, which old checkpoints hold
@@ -67,7 +68,7 @@ class GPT2(Decoder):
     def __init__(self, config: GPT2Config, make: Factory) -> None:
         super().__init__(config, make)
         self.wte = make.embedding(config.vocabulary, config.width, config.tied)
-        self.wpe = make.embedding(config.context, config.width)
+        self.wpe = replace(make, devices=1).embedding(config.context, config.width)  # too small to split
         self.layers = nnx.List([GPT2Layer(config, make, depth) for depth in range(len(config.layers))])
         self.ln_f = LayerNorm(config.width, config.epsilon, make)
 

@@ -11,6 +11,7 @@ from flax import nnx
 
 from ..attention import Span, attend
 from ..caches import LayerCache
+from ..cuts import split_parameter
 from ..decoder import Config
 from ..experts import MOST_EXPERTS, Experts, Project, Router, Routing
 from ..layers import Bare, Factory
@@ -30,7 +31,9 @@ class GptOssConfig(LlamaConfig):
 class SinkAttention(Attention):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         super().__init__(config, make)
-        self.sinks = Bare(jnp.zeros(config.heads, make.dtype))
+        self.sinks = split_parameter(
+            Bare(jnp.zeros(config.heads, make.dtype)), make.cut("outputs", config.query_part(1))
+        )
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         scale, sinks = self.config.score_scale, self.sinks[...]
@@ -42,7 +45,8 @@ class ClampedExperts(Experts):
     def __init__(self, config: GptOssConfig, routing: Routing, make: Factory) -> None:
         super().__init__(routing, config.width, config.activation, make)
         self.alpha, self.limit = config.swiglu_alpha, config.swiglu_limit
-        self.gate_up_proj_bias = Bare(jnp.zeros((routing.experts, 2 * routing.width), make.dtype))
+        pairs = Bare(jnp.zeros((routing.experts, 2 * routing.width), make.dtype))
+        self.gate_up_proj_bias = split_parameter(pairs, make.cut("outputs", routing.hidden._replace(size=2)))
         self.down_proj_bias = Bare(jnp.zeros((routing.experts, config.width), make.dtype))
 
     def compute(self, project: Project, x: jax.Array) -> jax.Array:
@@ -71,6 +75,7 @@ class GptOssLayer(LlamaLayer):
 
 class GptOss(Llama):
     model_types = ("gpt_oss",)
+    is_shardable = True
     layer_class = GptOssLayer
 
     @classmethod

@@ -27,8 +27,8 @@ class SharedMLP(nnx.Module):
 
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         self.activation = config.activation
-        self.input_linear = make.linear(config.width, 2 * config.mlp_width)
-        self.output_linear = make.linear(config.mlp_width, config.width)
+        self.input_linear = make.column_parallel(config.width, config.mlp_part(), config.mlp_part())
+        self.output_linear = make.row_parallel(config.mlp_part(), config.width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.output_linear(gate_halves(self.activation, self.input_linear(x)))
@@ -53,6 +53,7 @@ class GraniteLayer(nnx.Module):
 
 class Granite(Llama):
     model_types = ("granite",)
+    is_shardable = True
     layer_class = GraniteLayer
     config: GraniteConfig
 
@@ -80,6 +81,7 @@ class Granite4(Granite):
     """Those of Granite 4 that have neither Mamba layers nor experts."""
 
     model_types = ("granitemoehybrid",)
+    is_shardable = True
 
     @classmethod
     def read_config(cls, settings: Settings) -> GraniteConfig:

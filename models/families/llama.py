@@ -40,11 +40,10 @@ class LlamaConfig(Config):
 class Attention(nnx.Module):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         self.config = config
-        query_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
-        self.q_proj = make.linear(config.width, query_width, config.qkv_bias)
-        self.k_proj = make.linear(config.width, kv_width, config.qkv_bias)
-        self.v_proj = make.linear(config.width, kv_width, config.qkv_bias)
-        self.o_proj = make.linear(query_width, config.width, config.out_bias)
+        self.q_proj = make.column_parallel(config.width, config.query_part(), bias=config.qkv_bias)
+        self.k_proj = make.column_parallel(config.width, config.kv_part(), bias=config.qkv_bias)
+        self.v_proj = make.column_parallel(config.width, config.kv_part(), bias=config.qkv_bias)
+        self.o_proj = make.row_parallel(config.query_part(), config.width, config.out_bias)
         if config.qk_norm:
             self.q_norm = config.norm(config.head_size, make)
             self.k_norm = config.norm(config.head_size, make)
@@ -63,9 +62,9 @@ class Attention(nnx.Module):
 class GatedMLP(nnx.Module):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         self.activation = config.activation
-        self.gate_proj = make.linear(config.width, config.mlp_width, config.mlp_bias)
-        self.up_proj = make.linear(config.width, config.mlp_width, config.mlp_bias)
-        self.down_proj = make.linear(config.mlp_width, config.width, config.mlp_bias)
+        self.gate_proj = make.column_parallel(config.width, config.mlp_part(), bias=config.mlp_bias)
+        self.up_proj = make.column_parallel(config.width, config.mlp_part(), bias=config.mlp_bias)
+        self.down_proj = make.row_parallel(config.mlp_part(), config.width, config.mlp_bias)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(x)) * self.up_proj(x))
@@ -95,6 +94,7 @@ class LlamaLayer(nnx.Module):
 
 class Llama(Decoder):
     model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "qwen2", "qwen3")
+    is_shardable = True
     layer_class: ClassVar[Callable[..., nnx.Module]] = LlamaLayer
     unused_tensors = f"{Decoder.unused_tensors}|{MEDIA_TENSORS}"
 

@@ -38,6 +38,7 @@ class MinistralLayer(LlamaLayer):
 
 class Ministral3(Llama):
     model_types = ("ministral3", "mistral3")
+    is_shardable = True
     layer_class = MinistralLayer
 
     @classmethod

@@ -12,6 +12,7 @@ from .llama import Llama, LlamaConfig, read_llama_config
 
 class Mixtral(Llama):
     model_types = ("mixtral",)
+    is_shardable = True
 
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:
@@ -24,6 +25,7 @@ class Mixtral(Llama):
 
 class Qwen3Moe(Llama):
     model_types = ("qwen3_moe",)
+    is_shardable = True
 
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:

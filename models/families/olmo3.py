@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 from ..attention import Span
 from ..caches import LayerCache
-from ..layers import Factory
+from ..cuts import AXIS, Part, split_parameter
+from ..layers import Factory, RMSNorm
 from ..rope_settings import with_unscaled_windows
 from ..settings import Settings
 from .llama import Attention, GatedMLP, Llama, LlamaConfig, read_llama_config
 
 
+class NormOverHeads(RMSNorm):
+    """Each device has some of the heads, so they pool their means."""
+
+    def __init__(self, heads: Part, config: LlamaConfig, make: Factory) -> None:
+        super().__init__(heads.length, config.epsilon, make, config.norm_offset)
+        self.scale, self.devices = split_parameter(self.scale, make.cut("outputs", heads)), make.devices
+
+    def unit(self, x: jax.Array) -> jax.Array:
+        if self.devices == 1:
+            return super().unit(x)
+        wide = x.astype(jnp.float32)
+        return wide * jax.lax.rsqrt(
+            jax.lax.pmean(jnp.mean(wide * wide, -1, keepdims=True), AXIS) + self.epsilon
+        )
+
+
 class OlmoAttention(Attention):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         super().__init__(config, make)
-        self.q_norm = config.norm(config.heads * config.head_size, make)
-        self.k_norm = config.norm(config.kv_heads * config.head_size, make)
+        self.q_norm = NormOverHeads(config.query_part(), config, make)
+        self.k_norm = NormOverHeads(config.kv_part(), config, make)
 
     def project(self, x: jax.Array, span: Span) -> tuple[jax.Array, jax.Array, jax.Array]:
         q, k, v = self.q_norm(self.q_proj(x)), self.k_norm(self.k_proj(x)), self.v_proj(x)
@@ -39,6 +57,7 @@ class OlmoLayer(nnx.Module):
 
 class Olmo3(Llama):
     model_types = ("olmo3",)
+    is_shardable = True
     layer_class = OlmoLayer
 
     @classmethod

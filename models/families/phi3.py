@@ -17,14 +17,16 @@ from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
 
 class FusedAttention(nnx.Module):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
-        self.config = config
-        self.qkv_proj = make.linear(config.width, (config.heads + 2 * config.kv_heads) * config.head_size)
-        self.o_proj = make.linear(config.heads * config.head_size, config.width)
+        self.config, self.heads = config, config.heads // make.devices
+        self.qkv_proj = make.column_parallel(
+            config.width, config.query_part(), config.kv_part(), config.kv_part()
+        )
+        self.o_proj = make.row_parallel(config.query_part(), config.width)
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         config = self.config
         heads = config.by_head(self.qkv_proj(x))
-        q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=2)
+        q, k, v = jnp.split(heads, [self.heads, (self.heads + heads.shape[2]) // 2], axis=2)
         mixed, cache = attend(q, k, v, span, cache, config.score_scale)
         return self.o_proj(mixed), cache
 
@@ -32,8 +34,8 @@ class FusedAttention(nnx.Module):
 class FusedMLP(nnx.Module):
     def __init__(self, config: LlamaConfig, make: Factory, depth: int) -> None:
         self.activation = config.activation
-        self.gate_up_proj = make.linear(config.width, 2 * config.mlp_width)
-        self.down_proj = make.linear(config.mlp_width, config.width)
+        self.gate_up_proj = make.column_parallel(config.width, config.mlp_part(), config.mlp_part())
+        self.down_proj = make.row_parallel(config.mlp_part(), config.width)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down_proj(gate_halves(self.activation, self.gate_up_proj(x)))
@@ -46,6 +48,7 @@ class Phi3Layer(LlamaLayer):
 
 class Phi3(Llama):
     model_types = ("phi3",)
+    is_shardable = True
     layer_class = Phi3Layer
 
     @classmethod

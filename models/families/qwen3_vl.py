@@ -17,6 +17,7 @@ _DEFAULTS: dict[str, Any] = {"max_position_embeddings": 128_000, "rope_theta": 5
 
 class Qwen3VL(Llama):
     model_types = ("qwen3_vl", "qwen3_vl_text")
+    is_shardable = True
 
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:
@@ -26,6 +27,7 @@ class Qwen3VL(Llama):
 
 class Qwen3VLMoe(Llama):
     model_types = ("qwen3_vl_moe", "qwen3_vl_moe_text")
+    is_shardable = True
 
     @classmethod
     def arrange(cls, stored: dict[str, Any], config: Config) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from .llama import Llama, LlamaConfig, read_llama_config
 
 class SmolLM3(Llama):
     model_types = ("smollm3",)
+    is_shardable = True
 
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:

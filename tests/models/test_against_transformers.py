@@ -132,13 +132,13 @@ def randomised(auto_class, config):
     return model
 
 
-def assert_same_logits(theirs, folder):
+def assert_same_logits(theirs, folder, devices=1):
     theirs.save_pretrained(folder)
     tokens = np.random.default_rng(0).integers(0, 90, (2, 20), np.int32)
     with torch.no_grad():
         expected = theirs(torch.tensor(tokens).long()).logits.numpy()
 
-    model = load(folder)
+    model = load(folder, devices=devices)
     forward = jax.jit(type(model).__call__)
     with jax.default_matmul_precision("highest"):
         logits, cache = forward(model, tokens[:, :12], np.zeros(2, np.int32), model.empty_cache(2, 24))
