@@ -55,6 +55,8 @@ class Tuning:
     page_penalties: tuple[float, float] = (1.05, 1.015)
     # Cycles of a team of warps: for each tile, each block along k, and each fragment of 16 bits or others.
     team_cycles: tuple[int, int, int, int] = (200, 30, 10, 40)
+    steering_bytes: int = 32 * KB  # of a router's weights for one task, which can then hold them
+    steering_time: int = 12_000  # from a router's operand to the experts' first bytes, with room to spare
     held_scales: int = 8192  # by one task
     spare_bytes: int = 8 * KB  # of a product's shared memory, for its generated phases
 

@@ -1,9 +1,11 @@
 """Mixtures of experts in each spelling, and DeepSeek's latent attention."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.comparison import assert_correct, under_xla
+from support.engines import compiled
 from support.plans import card
 from support.tiers import slow
 from support.variants import SIZES, assert_fast, check_variant, decoder_of, each, report_of
@@ -84,3 +86,27 @@ def test_only_the_chosen_experts_are_read(variant):
 
 def test_one_hot_dispatch_is_said_to_read_every_expert():
     assert "reads every expert" in str(report_of("mlp=one_hot", "qwen3-30b-a3b"))
+
+
+@pytest.mark.parametrize(("bins", "count"), [(1, 3), (8, 1), (64, 6), (200, 10)])
+def test_running_counts_of_a_few_keys(bins, count):
+    def running(keys, amounts):
+        empty = jnp.zeros(bins, jnp.int32)
+        histograms = [
+            jnp.bincount(keys, length=bins),
+            empty.at[keys].add(amounts, mode="drop"),
+            empty.at[keys].add(amounts, mode="clip"),
+            empty.at[keys].set(keys),
+            (empty + 1).at[keys].add(amounts),
+        ]
+        rows = jnp.zeros((2, bins), jnp.int32).at[:, keys].add(jnp.stack([amounts, keys]))
+        sums = [jax.lax.cumsum(each, reverse=reverse) for each in histograms for reverse in (False, True)]
+        return sums, rows.cumsum(0), rows.cumsum(1)
+
+    generator, ours = np.random.default_rng(bins), compiled(running)
+    for low, high in [(0, bins), (0, 2), (-2 * bins, 2 * bins)]:
+        keys = generator.integers(low, high, count, np.int32)
+        if low < 0:  # two keys that name one bin would make `set` ambiguous
+            keys = np.where((-bins <= keys) & (keys < 0), -1 - bins, keys).astype(np.int32)
+        args = keys, generator.integers(-(2**31), 2**31, count, np.int32)
+        jax.tree.map(np.testing.assert_array_equal, ours(*args), jax.jit(running)(*args))

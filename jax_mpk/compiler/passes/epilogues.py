@@ -1,7 +1,6 @@
 """Gives each heavy operation the pointwise work on its own outputs, and the siblings that this work joins."""
 
 import heapq
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
 
@@ -14,7 +13,6 @@ from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads
 from jax_mpk.compiler.ir.traversal import Memo
 from jax_mpk.compiler.ops.base import Anchor, Operation
-from jax_mpk.compiler.target import Target
 
 _MAX_NODES = 48
 
@@ -31,26 +29,6 @@ def find_anchors(flow: Dataflow, fits: Callable[[Anchor], object] = bool) -> lis
             claimed |= anchor.inside
             anchors.append(anchor)
     return anchors
-
-
-def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list[tuple[Anchor, int]]:
-    """The anchors of one level run side by side, with workers in proportion to their bytes.
-
-    With too few to divide well, they take turns on all of them. So do operations of different kinds, since
-    how much of a cache will be read is not known yet.
-    """
-    levels: defaultdict[int, list[Anchor]] = defaultdict(list)
-    for anchor in anchors:
-        levels[flow.level[anchor.operation]].append(anchor)
-    shares = []
-    for _, members in sorted(levels.items()):
-        totals: Counter[str] = Counter()
-        for anchor in members:
-            totals[anchor.operation.kind] += anchor.operation.streamed_bytes(anchor)
-        for anchor in members:
-            share = target.workers * anchor.operation.streamed_bytes(anchor) // totals[anchor.operation.kind]
-            shares.append((anchor, target.workers if target.workers < 4 * len(members) else max(1, share)))
-    return shares
 
 
 def _ends(flow: Dataflow, operation: Operation, claimed: set[Node]) -> Iterator[tuple[Node, frozenset[Node]]]:

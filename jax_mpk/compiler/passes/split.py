@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.passes.epilogues import find_anchors, share_workers
+from jax_mpk.compiler.passes.epilogues import find_anchors
+from jax_mpk.compiler.passes.shares import share_workers
 from jax_mpk.compiler.target import Target
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ops.base import Anchor, Tiling
-from jax_mpk.compiler.passes.epilogues import find_anchors, share_workers
+from jax_mpk.compiler.passes.epilogues import find_anchors
+from jax_mpk.compiler.passes.shares import share_workers
 from jax_mpk.compiler.target import Target
 
 

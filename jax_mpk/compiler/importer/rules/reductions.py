@@ -1,5 +1,6 @@
 """Reductions over axes, windows and prefixes."""
 
+from jax_mpk.compiler.importer.rules.histograms import running_counts
 from jax_mpk.compiler.importer.rules.pointwise import combine
 from jax_mpk.compiler.importer.rules.views import flipped, padded
 from jax_mpk.compiler.importer.table import Lowering, rule
@@ -15,6 +16,8 @@ _BLOCK = 64
 
 def cumulative(site: Site, op: str, x: Value, axis: int) -> Value:
     """Inclusive prefixes. A long axis is cut into blocks, whose totals are accumulated in turn."""
+    if op == "add" and (sums := running_counts(site, x, axis)):
+        return sums
     size, indices, neutral = x.shape[axis], axis_indices(x.shape), identity(op, x.dtype)
     step, wide = Var("r0", min(size, _BLOCK)), compute_type(x.dtype)
     block, place = indices[axis] // _BLOCK, indices[axis] % _BLOCK

@@ -17,6 +17,7 @@ from jax_mpk.compiler.passes.materialise.agreement import disputed_sums
 from jax_mpk.compiler.passes.materialise.builder import DoesNotFit, TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Homes
 from jax_mpk.compiler.passes.materialise.light import node_stage, write_stage
+from jax_mpk.compiler.passes.materialise.postponing import postponed
 from jax_mpk.compiler.passes.materialise.sorts import sorted_stage
 from jax_mpk.compiler.passes.tile import Grid, Tiled
 from jax_mpk.compiler.target import Target
@@ -82,7 +83,7 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
 
     stages.reverse()
     private = (mailbox for stage in stages if stage.call for mailbox in stage.call.mailboxes)
-    return Tasks(tuple(stages), (*homes.mailboxes(), *private), flow.results, tuple(notes))
+    return Tasks(postponed(stages, target), (*homes.mailboxes(), *private), flow.results, tuple(notes))
 
 
 def _heavy_stage(homes: Homes, target: Target, grid: Grid, level: int) -> Stage:

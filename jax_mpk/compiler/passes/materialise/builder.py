@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.integers import round_up
-from jax_mpk.compiler.ir.dtypes import DType, compute_type
+from jax_mpk.compiler.ir.dtypes import DType, compute_type, is_integer
 from jax_mpk.compiler.ir.editor import levels_of
 from jax_mpk.compiler.ir.expr import TRUE, Expr, load, round_to
-from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, body_at
-from jax_mpk.compiler.ir.index import Clamp, Index, Var, indices_of, sizes_of, variables
+from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, axes, body_at
+from jax_mpk.compiler.ir.index import Clamp, Index, Var, flatten, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.keyed import keyed
 from jax_mpk.compiler.ir.relabel import digits, merge
 from jax_mpk.compiler.ir.rewrite import (
@@ -126,7 +126,7 @@ class TaskBuilder:
         source, value = self._sources.get(value, self._source), self._prefetch_choices(value)
         step = self._step_after(*Phase(tuple(vars), buffer, tuple(indices), value, source, 0, guard).exprs)
         if step:
-            value = self.prefetch(value)
+            value = self.prefetch(self._from_tables(value, step))
         if isinstance(buffer, Local):
             self._steps[buffer] = step
         self._prologue.append(Phase(tuple(vars), buffer, tuple(indices), value, source, step, guard))
@@ -221,6 +221,22 @@ class TaskBuilder:
             return expr
         return replace(expr, {choice: self.tabulate(choice) or choice for choice in choices})
 
+    def _from_tables(self, expr: Expr, step: int) -> Expr:
+        """Loads the work on locals that an earlier step has tabulated, such as the keys of a ranking."""
+        forms = {
+            (done.op, done.depth)
+            for done, local in self._tables.items()
+            if 0 < self._steps[local] < step and done.op != "load"
+        }
+
+        def rule(part: Expr) -> Expr | None:
+            if (part.op, part.depth) not in forms:
+                return None
+            local = self._tables.get((table := self._table(part)).expr)
+            return load(local, table.indices) if local and self._steps[local] < step else None
+
+        return Transform(rule)(expr) if forms else expr
+
     def _table(self, expr: Expr) -> _Table:
         indices = [index for part in walk(expr) for index in part.indices]
         # Ordering by stride makes neighbouring threads read neighbouring elements.
@@ -268,7 +284,11 @@ class TaskBuilder:
     def _reduce(self, access: Expr) -> Expr:
         node, target, table = access.attr, self.target, self._table(access)
         assert isinstance(node, Reduce)
-        if table.size > node.size or not self._too_long.isdisjoint(access.vars):
+        # A few integers, such as the chosen experts, are often read one by one.
+        is_few = (
+            not access.vars and is_integer(node.dtype) and node.size * node.length <= target.tuning.task_terms
+        )
+        if is_few or table.size > node.size or not self._too_long.isdisjoint(access.vars):
             whole = variables("j", node.shape)
             table = _Table(whole, load(node, indices_of(whole)), access.indices)
         if table.expr not in self._tables:
@@ -288,6 +308,9 @@ class TaskBuilder:
             body = Rewriter(bindings, self._on_load)(node.body)
             if table.size >= _MIN_SHARING_ROWS:
                 body = self._share_among_rows(body, table.vars, over)
+            if table.size * over.size <= target.threads and _polls_beside_strided_loads(body, over):
+                body = self.prefetch(body)
+            body = self._prefetch_choices(body)
             self._tables[table.expr] = self.reduction(
                 node.op, dtype, table.vars, over, body, node.source, node
             )
@@ -324,7 +347,7 @@ class TaskBuilder:
         self._steps[local] = step
         if node:
             self._reductions[local] = node
-            body = self.prefetch(body) if step else body
+            body = self.prefetch(self._from_tables(body, step)) if step else body
         self._prologue.append(Phase(vars, local, indices_of(vars), body, source, step, over=over))
         return local
 
@@ -345,3 +368,12 @@ class TaskBuilder:
 
     def _step_after(self, *exprs: Expr) -> int:
         return max((self._steps[a.attr] + 1 for a in loads(*exprs) if isinstance(a.attr, Local)), default=0)
+
+
+def _polls_beside_strided_loads(term: Expr, over: Var) -> bool:
+    """A reduction fetches only vectors early. It would start such loads, as of a filter's taps, too late."""
+    accesses = loads(term)
+    return any(isinstance(access.attr, Mailbox) for access in accesses) and any(
+        isinstance(access.attr, Input) and flatten(access.indices, access.attr.shape).scale_of(over) > 1
+        for access in accesses
+    )

@@ -1,0 +1,63 @@
+"""Shares out the workers among the heavy operations that run side by side."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from jax_mpk.compiler.integers import ceil_div
+from jax_mpk.compiler.ir.dataflow import Dataflow, is_heavy
+from jax_mpk.compiler.ir.expr import from_index
+from jax_mpk.compiler.ir.graph import Input, Node, nodes_read
+from jax_mpk.compiler.ir.rewrite import loads
+from jax_mpk.compiler.ops.base import Anchor
+from jax_mpk.compiler.target import Target
+
+
+def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list[tuple[Anchor, int]]:
+    """The anchors of one level run side by side, with workers in proportion to their bytes.
+
+    With too few to divide well, they take turns on all of them. So do operations of different kinds, since
+    how much of a cache will be read is not known yet.
+    """
+    levels: defaultdict[int, list[Anchor]] = defaultdict(list)
+    for anchor in anchors:
+        levels[flow.level[anchor.operation]].append(anchor)
+    shares, steering = [], _steering(flow)
+    for _, members in sorted(levels.items()):
+        own: dict[Node, int] = {anchor.operation: target.workers for anchor in members}
+        if target.workers >= 4 * len(members):
+            for kind in {anchor.operation.kind for anchor in members}:
+                own |= _divided(
+                    [anchor for anchor in members if anchor.operation.kind == kind], steering, target
+                )
+        shares += [(anchor, own[anchor.operation]) for anchor in members]
+    return shares
+
+
+def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> dict[Node, int]:
+    """No expert can load until the router is done. So it gets more workers, unless the others hide it."""
+    sizes: dict[Node, int] = {anchor.operation: anchor.operation.streamed_bytes(anchor) for anchor in anchors}
+    routers, total = [operation for operation in sizes if operation in steering], sum(sizes.values())
+    hurried = {}
+    for router in routers if total / target.bandwidth * 1e9 < target.tuning.steering_time else ():
+        wanted = min(
+            ceil_div(sizes[router], target.tuning.steering_bytes), target.workers // (4 * len(routers))
+        )
+        if wanted > max(1, target.workers * sizes[router] // total):
+            hurried[router] = wanted
+    workers, total = target.workers - sum(hurried.values()), total - sum(sizes[router] for router in hurried)
+    return {
+        operation: hurried.get(operation) or max(1, workers * size // total)
+        for operation, size in sizes.items()
+    }
+
+
+def _steering(flow: Dataflow) -> set[Node]:
+    """The nodes from which light work finds where a heavy operation reads its arguments."""
+    found: set[Node] = set()
+    for node in reversed(flow.order):
+        if is_heavy(node):
+            places = (index for a in loads(*node.bodies) if isinstance(a.attr, Input) for index in a.indices)
+            found.update(nodes_read(*(from_index(index) for index in places if index.reads)))
+        elif node in found:
+            found.update(node.operands)
+    return found
