@@ -14,16 +14,13 @@ That holds in floats only on these conditions, and otherwise nothing is rewritte
   show in a result. The kernel rounds them before they are normalised.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 
 from jax_mpk.compiler.algebra.absorption import absorb_projections
 from jax_mpk.compiler.algebra.conditions import is_tame
 from jax_mpk.compiler.algebra.contraction import (
-    ONE,
     Contraction,
     Factored,
     multiplier_dtype,
@@ -33,75 +30,31 @@ from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream
 from jax_mpk.compiler.integers import round_up
-from jax_mpk.compiler.ir.dtypes import BOOL, F16, F32, NARROW_FLOATS, DType
-from jax_mpk.compiler.ir.expr import FALSE, Expr, all_of, apply, load, select, symbol
-from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, Sorted, axes, nodes_read
-from jax_mpk.compiler.ir.index import Index, Var, constant, flatten
+from jax_mpk.compiler.ir.dataflow import is_heavy
+from jax_mpk.compiler.ir.dtypes import F32, NARROW_FLOATS
+from jax_mpk.compiler.ir.expr import FALSE, Expr, all_of, apply, select, symbol
+from jax_mpk.compiler.ir.graph import Node, Reduce, Sorted, axes, nodes_read
+from jax_mpk.compiler.ir.index import Var, flatten
 from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, replace, substitute, walk
+from jax_mpk.compiler.ops.attention.build import key_parts, replace_by_attention
 from jax_mpk.compiler.ops.attention.computed import store_computed_caches
 from jax_mpk.compiler.ops.attention.cost import (
     MAX_KEY_SIZE,
     MAX_VALUE_SIZE,
     SLICE,
-    WHOLE_HEAD_SIZE,
-    slots_per_tile,
 )
-from jax_mpk.compiler.ops.attention.keys import KeyPart
 from jax_mpk.compiler.ops.attention.logits import Logits, candidates, cut_concatenated_keys, pair_products
-from jax_mpk.compiler.ops.attention.node import Attention
-from jax_mpk.compiler.ops.attention.sliced import SlicedAttention, slots_per_tile_and_piece
 from jax_mpk.compiler.ops.attention.softmax import (
     MINUS_INFINITY,
-    ZERO,
     Term,
     assuming,
-    clauses,
     excludes,
-    where_nonzero,
 )
-from jax_mpk.compiler.ops.attention.visibility import visible_span
+from jax_mpk.compiler.ops.attention.uses import Softmax, Use
 
 _MAX_POINTWISE_NODES = 200
 _NOT_OVER_SLOTS = "a sum or a maximum does not run over exactly the slots of each row"
-
-
-@dataclass(eq=False)
-class _Use:
-    """A reduction over the slots. Fields marked (own) are over its own axes."""
-
-    node: Reduce
-    score: Expr  # over g, m, s
-    at: tuple[Index, Index]  # g and m (own)
-    term: Term | None = None  # (own); a maximum has none
-    conditions: Sequence[Expr] = ()  # over g, m, s: where the term is not replaced by 0
-    weights: Sequence[Expr] = ()  # over g, m, s
-    value: Stream | None = None  # over g, s, v
-    value_scales: Sequence[Expr] = ()  # over g, m, s
-    value_factor: Expr = ONE  # (own)
-    weight_dtype: DType = F32
-    v: Var = field(default_factory=lambda: Var("v", 1))
-    at_v: Index = field(default_factory=lambda: constant(0))  # (own)
-
-    @property
-    def gates(self) -> list[Expr]:
-        """The term is 0 wherever one of these fails."""
-        return clauses([*self.conditions, *map(where_nonzero, self.weights)])
-
-    def weight(self, score: Expr) -> Expr:
-        """What multiplies `exp(score - top)`."""
-        needed = [condition for condition in clauses(self.conditions) if not excludes(score, [condition])]
-        return select(all_of(needed), product_of([*self.value_scales, *self.weights]), ZERO)
-
-
-@dataclass
-class _Softmax:
-    """The uses that one Attention node serves."""
-
-    score: Expr
-    weighted: _Use
-    others: list[_Use]
-    share: Expr | None = None  # the weight of its sums that have no values
 
 
 class _Declined(Exception):
@@ -171,7 +124,7 @@ class _Matcher:
     def match(self, candidate: Logits) -> None:
         """Redefines the softmax reductions over the logits, if they are the first half of attention."""
         logits, found = candidate.node, candidate.found
-        keys = _key_parts(candidate)
+        keys = key_parts(candidate)
         for part in keys:
             features = sum(round_up(each.k.size, SLICE) for each in keys) if candidate.rest else part.k.size
             _require_streamable(part.stream, part.k, "keys", features, MAX_KEY_SIZE)
@@ -189,18 +142,15 @@ class _Matcher:
             except _Declined:
                 if self._reads(logits, node.body, derived):
                     raise
-        softmaxes = self._share_out(uses, cut)
-        for softmax in softmaxes:
-            attention = self._build(found, keys, softmax)
-            for use in (softmax.weighted, *softmax.others):
-                self._redefine(use, attention)
+        for softmax in self._share_out(uses, cut):
+            replace_by_attention(self._matching, candidate, softmax)
         for node in cut:
             self._adopt(node, cut[node])
         for use in uses:
             if use.term is None:
                 self._keep_wide(whole.get(use.node, use.node))
 
-    def _best_use(self, node: Reduce, derived: set[Node], logits: Node, found: Contraction) -> _Use:
+    def _best_use(self, node: Reduce, derived: set[Node], logits: Node, found: Contraction) -> Use:
         """A large factor is the values if it can be, and otherwise a weight, such as a mask."""
         values = self._values_in(node, derived)
         try:
@@ -241,7 +191,7 @@ class _Matcher:
             if len(derived) > _MAX_POINTWISE_NODES or pending[-1] in self._precision.roots:
                 raise _Declined("its scores or weights are returned, or read by much else")
             for node in self._consumers.get(pending.pop(), ()):
-                if isinstance(node, Sorted):
+                if isinstance(node, Sorted) or is_heavy(node):
                     raise _Declined("its scores are read by more than sums and maxima")
                 if not isinstance(node, Reduce) or node in self._rewritten:
                     pending += [node] * (node not in derived)
@@ -288,7 +238,7 @@ class _Matcher:
         factored = self._factorizer.factor(node.body, node.over) if node.op == "add" else None
         return factored if factored and derived.isdisjoint(nodes_read(*factored.stream.exprs)) else None
 
-    def _use(self, node: Reduce, factored: Factored | None, logits: Node, found: Contraction) -> _Use:
+    def _use(self, node: Reduce, factored: Factored | None, logits: Node, found: Contraction) -> Use:
         over = set(node.over)
 
         def opened(expr: Expr) -> Expr:
@@ -326,7 +276,7 @@ class _Matcher:
         logit = product_of(
             [symbol("logit", F32, [m.index, s.index]), substitute(found.scale, {found.n: s.index})]
         )
-        use = _Use(node, replace(move(score), {move(accesses[0]): logit}), (at[0], at[1]), term)
+        use = Use(node, replace(move(score), {move(accesses[0]): logit}), (at[0], at[1]), term)
         v, after_the_sum = inverse.rest, []
         if term:
             use.conditions, use.weights = (
@@ -369,11 +319,11 @@ class _Matcher:
                 pending += self._editor.operands(node)
         return True
 
-    def _share_out(self, uses: list[_Use], cut: dict[Reduce, Expr]) -> list[_Softmax]:
+    def _share_out(self, uses: list[Use], cut: dict[Reduce, Expr]) -> list[Softmax]:
         """A softmax for each weighted sum of values. Between them they must serve all the uses."""
         maxima = [use for use in uses if use.term is None]
 
-        def serves(score: Expr, use: _Use) -> bool:
+        def serves(score: Expr, use: Use) -> bool:
             if use.term is None:
                 return use.score is score
             if assuming(score, use.gates) is not assuming(use.score, use.gates):
@@ -390,7 +340,7 @@ class _Matcher:
             scores = [score for score in (*(top.score for top in maxima), own) if serves(score, use)]
             if not scores:
                 raise _Declined("its shift may lie below the top score, and a masked slot may hold that")
-            softmaxes.append(_Softmax(scores[0], use, []))
+            softmaxes.append(Softmax(scores[0], use, []))
         for use in (use for use in uses if not use.value):
             for softmax in softmaxes:
                 share = use.weight(softmax.score) if use.term else softmax.share
@@ -406,7 +356,7 @@ class _Matcher:
             raise _Declined("its weights are rounded, and its values are not")
         return softmaxes
 
-    def _may_move_roundings(self, softmax: _Softmax) -> bool:
+    def _may_move_roundings(self, softmax: Softmax) -> bool:
         assert softmax.weighted.value is not None
         return softmax.weighted.value.dtype.itemsize < F32.itemsize or all(
             self._precision.hides(use.node, dtype)
@@ -414,7 +364,7 @@ class _Matcher:
             for dtype in (use.term.roundings if use.term else ())
         )
 
-    def _is_at_least(self, shift: Expr, top: _Use, use: _Use, cut: dict[Reduce, Expr]) -> bool:
+    def _is_at_least(self, shift: Expr, top: Use, use: Use, cut: dict[Reduce, Expr]) -> bool:
         """Whether a use's shift is the maximum `top` of its own row, or the larger of that and others."""
         pending, seen = [shift], set[Expr]()
         while pending and len(seen) < _MAX_POINTWISE_NODES:
@@ -431,76 +381,6 @@ class _Matcher:
                 elif body := cut.get(part.attr) or self._editor.body(part.attr):
                     pending.append(place(body))
         return False
-
-    def _build(self, found: Contraction, keys: Sequence[KeyPart], softmax: _Softmax) -> Attention:
-        use, score, target = softmax.weighted, softmax.score, self._matching.target
-        assert use.value is not None
-        g, m, s, tuning = found.g, found.m, Var("s", found.n.size), target.tuning
-        make: Callable[..., Attention] = Attention
-        if len(keys) > 1 or max(keys[0].k.size, use.v.size) > WHOLE_HEAD_SIZE:
-            streams = [(keys[0].stream, [part.k for part in keys]), (use.value, [use.v])]
-            widths = (sum(round_up(k.size, SLICE) for k in ks) * each.dtype.itemsize for each, ks in streams)
-            tile_slots, piece_slots = slots_per_tile_and_piece(s.size, max(widths), target)
-            make = partial(SlicedAttention, piece_slots=piece_slots)
-        else:
-            tile_slots = slots_per_tile(
-                s.size, keys[0].slot_bytes + use.v.size * use.value.dtype.itemsize, tuning
-            )
-        weight = use.weight(score)
-        fits = _fills_matrices(use.value, use.v) and (use.weight_dtype != F16 or _is_a_mask(weight))
-        return make(
-            number=self._editor.next_number(),
-            shape=(g.size, m.size, use.v.size + 2),
-            dtype=F32,
-            source=use.node.source,
-            g=g,
-            m=m,
-            s=s,
-            v=use.v,
-            keys=tuple(part._replace(stream=part.stream.at({found.n: s.index})) for part in keys),
-            score=score,
-            weight=weight,
-            weight_dtype=use.weight_dtype if fits else F32,
-            share=softmax.share or ONE,
-            value=use.value,
-            tile_slots=tile_slots,
-            span=visible_span(self._editor, score, (g, m, s), tile_slots, use.node.source, tuning),
-        )
-
-    def _redefine(self, use: _Use, attention: Attention) -> None:
-        top = load(attention, (*use.at, constant(attention.v.size)))
-        if use.term is None:
-            self._editor.redefine(use.node, top)
-            return
-        column = constant(attention.v.size + 1) if use.value is None else use.at_v
-        anywhere = partial(self._in_any_slot, use.node)
-        total = use.term.total(load(attention, (*use.at, column)), top, set(use.node.over), anywhere)
-        self._editor.redefine(use.node, product_of([total, use.value_factor]))
-
-    def _in_any_slot(self, node: Reduce, condition: Expr) -> Expr:
-        found = self._editor.reduce("or", axes(node.shape), node.over, condition, BOOL, node.source)
-        self._editor.pin(found.attr, Pin("aside"))
-        return found
-
-
-def _key_parts(logits: Logits) -> list[KeyPart]:
-    found = logits.found
-    query = [factor for factor in (*found.others, found.group_scale) if factor is not ONE]
-    first = KeyPart(found.k, product_of(query), multiplier_dtype(found.stream, query), found.stream)
-    parts = [first, logits.rest] if logits.rest else [first]
-    return [
-        part if _fills_matrices(part.stream, part.k) else part._replace(query_dtype=F32) for part in parts
-    ]
-
-
-def _is_a_mask(weight: Expr) -> bool:
-    """Any other weight could leave float16's range."""
-    return weight is ONE or (weight.op == "select" and weight.args[1:] == (ONE, ZERO))
-
-
-def _fills_matrices(stream: Stream, along: Var) -> bool:
-    """Tensor cores take a cache's rows two chunks at a time."""
-    return along.size * stream.dtype.itemsize % (2 * CHUNK_BYTES) == 0
 
 
 def _pieces(node: Reduce, total: Expr) -> list[Reduce]:
