@@ -32,3 +32,8 @@ def test_the_verifier_shares_only_the_ir_with_the_planner():
     modules = {module for found in imports_in(COMPILER / "passes/verify").values() for module in found}
     assert modules and all(module.startswith(("ir.", "passes.verify.", "target")) for module in modules)
     assert not modules & {"ir.updates", "ir.rewrite", "ir.relabel"}
+
+
+def test_no_pass_depends_on_the_emitter():
+    modules = {module for found in imports_in(COMPILER / "passes").values() for module in found}
+    assert modules and not any(module.startswith("emit") for module in modules)

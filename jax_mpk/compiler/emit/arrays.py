@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.emit.comments import comment
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
-from jax_mpk.compiler.ir.dtypes import C_NAMES, DType
-from jax_mpk.compiler.ir.index import ZERO, Index, flatten
+from jax_mpk.compiler.ir.dtypes import C_NAMES
+from jax_mpk.compiler.ir.index import Index
+from jax_mpk.compiler.ir.layout import locate, stored_type
 from jax_mpk.compiler.ir.plan import Memory
 from jax_mpk.compiler.ir.tasks import Buffer, DeviceBuffer, Local, Mailbox, Stage
 from jax_mpk.compiler.text.expressions import type_of
@@ -22,24 +23,6 @@ class Place(NamedTuple):
     name: str
     at: Index
     offset: int  # already in the array's address
-
-
-def locate(buffer: Buffer, indices: Sequence[Index]) -> tuple[Index, int]:
-    """An element's position, as a part for the code and a part for the table, such as a layer of a stack."""
-    if isinstance(buffer, Mailbox) and (order := buffer.order):
-        return flatten([indices[axis] for axis in order], [buffer.shape[axis] for axis in order]), 0
-    if isinstance(buffer, Mailbox | Local):
-        return flatten(indices, buffer.shape), 0
-    fixed = flatten([ZERO if index.terms else index for index in indices], buffer.shape).offset
-    return flatten(indices, buffer.shape) - fixed, fixed
-
-
-def stored_type(buffer: Buffer) -> DType:
-    return buffer.stored if isinstance(buffer, Mailbox) else buffer.dtype
-
-
-def element_bytes(buffer: Buffer) -> int:
-    return buffer.cell_bytes if isinstance(buffer, Mailbox) else buffer.dtype.itemsize
 
 
 class Arrays:

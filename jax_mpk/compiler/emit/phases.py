@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from jax_mpk.compiler.emit.arrays import element_bytes, stored_type
 from jax_mpk.compiler.emit.comments import comment
-from jax_mpk.compiler.emit.loops import Loop, plan_loops, vector_start
 from jax_mpk.compiler.emit.printer import Printer, combiner
 from jax_mpk.compiler.ir.bits import is_stored_bits, to_bits
 from jax_mpk.compiler.ir.dtypes import C_NAMES
 from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr
 from jax_mpk.compiler.ir.graph import identity
 from jax_mpk.compiler.ir.index import ZERO
+from jax_mpk.compiler.ir.layout import element_bytes, stored_type
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads
 from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase
+from jax_mpk.compiler.loops import Loop, plan_loops, vector_start
 from jax_mpk.compiler.target import Target
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.emit.arrays import Address, Arrays
 from jax_mpk.compiler.emit.comments import is_comment
-from jax_mpk.compiler.emit.loops import plan_loops
 from jax_mpk.compiler.emit.phases import print_step
 from jax_mpk.compiler.emit.printer import Printer, indent
 from jax_mpk.compiler.formats.streams import Stream
@@ -16,6 +15,7 @@ from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.plan import Memory, Schedule
 from jax_mpk.compiler.ir.tasks import Stage
+from jax_mpk.compiler.loops import plan_loops
 from jax_mpk.compiler.target import Target
 
 

@@ -61,7 +61,7 @@ class Local:
     # A reduction may leave several parts for each element, which the reader combines with `op`.
     parts: int = 1
     op: str = "add"
-    node: Node | None = None  # the reduction that it holds some of
+    node: Node | None = None  # the reduction or the sort that it holds some of
 
     @property
     def size(self) -> int:

@@ -5,18 +5,19 @@ last bit is then harmless, unless the sum is compared with something made from i
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from operator import or_
 
-from jax_mpk.compiler.emit.loops import plan_loops
 from jax_mpk.compiler.ir.dataflow import Dataflow, is_heavy
 from jax_mpk.compiler.ir.dtypes import is_float
 from jax_mpk.compiler.ir.graph import Node, nodes_read
 from jax_mpk.compiler.ir.rewrite import walk
 from jax_mpk.compiler.ir.tasks import Local, Phase, Stage
+from jax_mpk.compiler.loops import plan_loops
 from jax_mpk.compiler.target import Target
 
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
-_MAX_SURVEYED_NODES = 512
 
 
 def disputed_sums(stages: Sequence[Stage], flow: Dataflow, target: Target) -> Iterator[Node]:
@@ -31,9 +32,9 @@ def disputed_sums(stages: Sequence[Stage], flow: Dataflow, target: Target) -> It
                 and is_float(total.dtype)
             ):
                 computed[total.node].append((stage, phase))
-    for node, places in computed.items():
-        is_suspect = len(places) > 1 and _is_compared_with_itself(node, flow)
-        if is_suspect and len({_order(*place, target) for place in places}) > 1:
+    repeated = [node for node, places in computed.items() if len(places) > 1]
+    for node in _compared_with_themselves(repeated, flow):
+        if len({_order(*place, target) for place in computed[node]}) > 1:
             yield node
 
 
@@ -48,14 +49,19 @@ def _order(stage: Stage, phase: Phase, target: Target) -> object:
     return loop.team, loop.lane.size
 
 
-def _is_compared_with_itself(total: Node, flow: Dataflow) -> bool:
-    made, pending = {total}, [total]
-    while pending and len(made) < _MAX_SURVEYED_NODES:
-        readers = [node for node in flow.consumers[pending.pop(0)] if node not in made and not is_heavy(node)]
-        made.update(readers)
-        pending += readers
-    tests = (part for node in made for part in walk(*node.bodies) if part.op in _COMPARISONS)
-    return any(
-        test.args[0] is not test.args[1] and all(not made.isdisjoint(nodes_read(side)) for side in test.args)
-        for test in tests
-    )
+def _compared_with_themselves(totals: Sequence[Node], flow: Dataflow) -> list[Node]:
+    """In one pass for them all. Each node has a bit for each total from which light work makes it."""
+    bits = {total: 1 << at for at, total in enumerate(totals)}
+    made_from: dict[Node, int] = {}
+    compared = 0
+
+    def sources(nodes: Iterable[Node]) -> int:
+        return reduce(or_, map(made_from.__getitem__, nodes), 0)
+
+    for node in flow.order:
+        inherited = 0 if is_heavy(node) else sources(node.operands)
+        made_from[node] = inherited | bits.get(node, 0)
+        for test in walk(*node.bodies) if inherited else ():
+            if test.op in _COMPARISONS and test.args[0] is not test.args[1]:
+                compared |= sources(nodes_read(test.args[0])) & sources(nodes_read(test.args[1]))
+    return [total for total, bit in bits.items() if compared & bit]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
@@ -71,7 +72,6 @@ class TaskBuilder:
         self._sources: dict[Expr, str] = {}
         self._steps: dict[Local, int] = {}  # of the phase that fills each local
         self._tables: dict[Expr, Local] = {}
-        self._reductions: dict[Local, Node] = {}
         self._local_bytes = self._table_bytes = 0
         self._too_long: set[Var] = set()
         self._prologue: list[Phase] = []
@@ -94,12 +94,13 @@ class TaskBuilder:
         node: Node | None = None,
     ) -> Local:
         local = Local(name, tuple(shape), dtype, parts, op, node)
+        reductions = [(other.nbytes, other.node) for other in self._steps if other.node]
         self._steps[local] = 0
         self._local_bytes += round_up(local.nbytes, CHUNK_BYTES)
-        too_much = self._local_bytes > self.target.local_bytes or len(self._reductions) > _MAX_LOCALS
-        others = [other for other, node in self._reductions.items() if node is not self._own]
-        if too_much and others:
-            raise DoesNotFit(self._reductions[max(reversed(others), key=lambda other: other.nbytes)])
+        too_much = self._local_bytes > self.target.local_bytes or len(reductions) > _MAX_LOCALS
+        if too_much and (others := [other for other in reductions if other[1] is not self._own]):
+            _, largest = max(reversed(others), key=itemgetter(0))
+            raise DoesNotFit(largest)
         return local
 
     def inline(self, expr: Expr) -> Expr:
@@ -326,7 +327,7 @@ class TaskBuilder:
         local = self.local(name, sizes_of(table.vars), dtype, parts, node.op, node)
         phase = Phase(own.vars, local, indices, value, node.source, 0, guard, is_keyed=True)
         step = self._step_after(*phase.exprs)
-        self._steps[local], self._tables[table.expr], self._reductions[local] = step, local, node
+        self._steps[local], self._tables[table.expr] = step, local
         self._prologue.append(dataclasses.replace(phase, step=step))
         return load(local, table.indices)
 
@@ -345,9 +346,8 @@ class TaskBuilder:
         warps = max(1, team_size(rows, over.size, self.target.threads) // WARP)
         local = self.local(self._numbered(op), sizes_of(vars), dtype, warps, op, node)
         self._steps[local] = step
-        if node:
-            self._reductions[local] = node
-            body = self.prefetch(self._from_tables(body, step)) if step else body
+        if node and step:
+            body = self.prefetch(self._from_tables(body, step))
         self._prologue.append(Phase(vars, local, indices_of(vars), body, source, step, over=over))
         return local
 

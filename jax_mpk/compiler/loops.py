@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from jax_mpk.compiler.emit.arrays import element_bytes, locate
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.expr import Expr, from_index, within
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of, unflatten
+from jax_mpk.compiler.ir.layout import element_bytes, locate
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, walk
 from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, team_size
 from jax_mpk.compiler.target import WARP, Target
