@@ -8,7 +8,7 @@ namespace mpk {
 
 struct Launch {
   LaunchHeader header;
-  char* buffers[kBuffers];
+  char* buffers[kBuffers + (kRanks > 1 ? sizeof(PeersHeader) / sizeof(char*) + kRanks : 0)];
 };
 
 template <class T>

@@ -19,6 +19,17 @@ struct LaunchHeader {
   unsigned long long chaos_seed;  // nonzero in tests: perturbs timing and order
 };
 
+// In a step that several ranks run together, these words follow the arena's pointer, and then a pointer to
+// each rank's mailbox, in any order. A mailbox starts as zeros, and lasts from one launch to the next.
+struct PeersHeader {
+  unsigned long long launches;  // that have used these mailboxes
+  char* mailbox;                // this rank's own
+};
+
+// There, a fault word's worker is a rank that was waited for if it is below the number of ranks, and
+// otherwise that number plus a worker. A rank that was only ended by another has this word.
+constexpr unsigned kAlarmed = kNoFault - 1;
+
 // A CPU step exports `mpk_work` with this type. Any number of threads may call it at once on the
 // same parameters, and any one of them can finish the step alone. It returns when no task is left.
 using CpuEntry = void (*)(const LaunchHeader* launch);

@@ -1,7 +1,7 @@
 // A step compiled for the CPU.
 #pragma once
 
-#include "ffi/step.h"
+#include "ffi/cpu_site.h"
 
 namespace mpk {
 
@@ -11,8 +11,13 @@ class CpuKernel {
 
   // Fails if the step times out.
   void Run(Launch& launch) const;
+  void RunAsRank(const CpuSeat& seat, Launch& launch) const;
+
+  const Plan& plan() const { return plan_; }
 
  private:
+  void Work(Launch& launch, unsigned* fault) const;
+
   const Plan plan_;
   const int threads_;
   const CpuEntry entry_;

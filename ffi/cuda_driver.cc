@@ -1,5 +1,7 @@
 #include "ffi/cuda_driver.h"
 
+#include "csrc/launch.h"
+
 namespace mpk::cuda {
 
 const Driver& driver() {
@@ -52,6 +54,12 @@ DeviceInfo DescribeOrdinal(int ordinal) {
   return Describe(device);
 }
 
+Context ContextOf(Stream stream) {
+  Context context = nullptr;
+  Check(driver().StreamGetCtx(stream, &context), "find the context of XLA's stream");
+  return context;
+}
+
 ScopedContext::ScopedContext(Context context) : context_(context) {
   Check(driver().CtxGetCurrent(&previous_), "read the current context");
   if (previous_ != context_) Check(driver().CtxSetCurrent(context_), "enter XLA's context");
@@ -60,5 +68,18 @@ ScopedContext::ScopedContext(Context context) : context_(context) {
 ScopedContext::~ScopedContext() {
   if (previous_ != context_) driver().CtxSetCurrent(previous_);
 }
+
+FaultWord FaultWord::Allocate() {
+  void* host = nullptr;
+  Check(driver().MemHostAlloc(&host, sizeof(unsigned), kHostAllocPortable | kHostAllocDeviceMap),
+        "allocate the fault word");
+  DevicePointer mapped = 0;
+  Check(driver().MemHostGetDevicePointer(&mapped, host, 0), "map the fault word");
+  *static_cast<unsigned*>(host) = kNoFault;
+  return {static_cast<unsigned*>(host), reinterpret_cast<unsigned*>(mapped)};
+}
+
+bool FaultWord::IsSet() const { return __atomic_load_n(on_host, __ATOMIC_RELAXED) != kNoFault; }
+unsigned FaultWord::Take() const { return __atomic_exchange_n(on_host, kNoFault, __ATOMIC_SEQ_CST); }
 
 }  // namespace mpk::cuda

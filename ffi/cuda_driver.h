@@ -35,6 +35,7 @@ constexpr unsigned kHostAllocPortable = 1;
 constexpr unsigned kHostAllocDeviceMap = 2;
 constexpr int kCaptureStatusNone = 0;
 constexpr int kCaptureModeRelaxed = 2;
+constexpr int kPeerAccessAlreadyEnabled = 704;
 
 // Each function returns 0 on success. The suffixes pin the signatures across driver releases.
 struct Driver {
@@ -46,6 +47,8 @@ struct Driver {
   Imported<int(Device*, int)> DeviceGet{library, "cuDeviceGet"};
   Imported<int(char*, int, Device)> DeviceGetName{library, "cuDeviceGetName"};
   Imported<int(int*, DeviceAttribute, Device)> DeviceGetAttribute{library, "cuDeviceGetAttribute"};
+  Imported<int(int*, Device, Device)> DeviceCanAccessPeer{library, "cuDeviceCanAccessPeer"};
+  Imported<int(Context, unsigned)> CtxEnablePeerAccess{library, "cuCtxEnablePeerAccess"};
   Imported<int(Context*)> CtxGetCurrent{library, "cuCtxGetCurrent"};
   Imported<int(Context)> CtxSetCurrent{library, "cuCtxSetCurrent"};
   Imported<int(Device*)> CtxGetDevice{library, "cuCtxGetDevice"};
@@ -62,6 +65,7 @@ struct Driver {
   Imported<int(Function, size_t, size_t*, size_t*)> FuncGetParamInfo{library, "cuFuncGetParamInfo"};
   Imported<int(int*, Function, int, size_t)> MaxActiveBlocksPerMultiprocessor{
       library, "cuOccupancyMaxActiveBlocksPerMultiprocessor"};
+  Imported<int(DevicePointer*, size_t)> MemAlloc{library, "cuMemAlloc_v2"};
   Imported<int(void**, size_t, unsigned)> MemHostAlloc{library, "cuMemHostAlloc"};
   Imported<int(DevicePointer*, void*, unsigned)> MemHostGetDevicePointer{library,
                                                                          "cuMemHostGetDevicePointer_v2"};
@@ -92,6 +96,8 @@ struct DeviceInfo {
 DeviceInfo Describe(Device device);
 DeviceInfo DescribeOrdinal(int ordinal);
 
+Context ContextOf(Stream stream);
+
 // Makes a context current on this thread until the end of the scope.
 class ScopedContext {
  public:
@@ -101,6 +107,26 @@ class ScopedContext {
 
  private:
   Context context_, previous_ = nullptr;
+};
+
+// Loading and allocating would otherwise break a graph capture that any thread has under way.
+class ScopedRelaxedCapture {
+ public:
+  ScopedRelaxedCapture() { Check(driver().ThreadExchangeStreamCaptureMode(&mode_), "set the capture mode"); }
+  ~ScopedRelaxedCapture() { driver().ThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  int mode_ = kCaptureModeRelaxed;
+};
+
+// Host memory in which a kernel leaves its fault.
+struct FaultWord {
+  unsigned *on_host, *on_device;
+
+  static FaultWord Allocate();
+  bool IsSet() const;
+  // Of several threads that saw a fault, one gets it.
+  unsigned Take() const;
 };
 
 }  // namespace mpk::cuda

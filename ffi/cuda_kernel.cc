@@ -6,32 +6,17 @@ namespace mpk {
 namespace {
 
 using cuda::Check;
+using cuda::ContextOf;
 using cuda::driver;
 
 constexpr uint64_t kDefaultTimeoutNs = 2'000'000'000;
 constexpr char kReplan[] = ". Leave out target= to plan for this card";
-
-cuda::Context ContextOf(cuda::Stream stream) {
-  cuda::Context context = nullptr;
-  Check(driver().StreamGetCtx(stream, &context), "find the context of XLA's stream");
-  return context;
-}
 
 bool IsCapturing(cuda::Stream stream) {
   int status = cuda::kCaptureStatusNone;
   Check(driver().StreamIsCapturing(stream, &status), "query XLA's stream");
   return status != cuda::kCaptureStatusNone;
 }
-
-// Loading and allocating would otherwise break a graph capture that any thread has under way.
-class ScopedRelaxedCapture {
- public:
-  ScopedRelaxedCapture() { Check(driver().ThreadExchangeStreamCaptureMode(&mode_), "set the capture mode"); }
-  ~ScopedRelaxedCapture() { driver().ThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  int mode_ = cuda::kCaptureModeRelaxed;
-};
 
 void RequireSameCard(const Plan& plan, const cuda::DeviceInfo& card) {
   if (card.arch != plan.arch) {
@@ -78,11 +63,6 @@ size_t ParameterBytes(cuda::Function function) {
   return driver().FuncGetParamInfo(function, 0, &offset, &size) == 0 ? size : 0;
 }
 
-bool HasFault(const unsigned* word) { return __atomic_load_n(word, __ATOMIC_RELAXED) != kNoFault; }
-
-// Of several threads that saw a fault, one gets it.
-unsigned TakeFault(unsigned* word) { return __atomic_exchange_n(word, kNoFault, __ATOMIC_SEQ_CST); }
-
 }  // namespace
 
 CudaKernel::CudaKernel(Plan plan, std::string_view cubin) : plan_(std::move(plan)), cubin_(cubin) {
@@ -90,7 +70,7 @@ CudaKernel::CudaKernel(Plan plan, std::string_view cubin) : plan_(std::move(plan
 }
 
 CudaKernel::Loaded CudaKernel::Load() const {
-  const ScopedRelaxedCapture relaxed;
+  const cuda::ScopedRelaxedCapture relaxed;
   cuda::Device device;
   Check(driver().CtxGetDevice(&device), "find the device");
   const cuda::DeviceInfo card = cuda::Describe(device);
@@ -105,16 +85,9 @@ CudaKernel::Loaded CudaKernel::Load() const {
   ReserveSharedMemory(plan_, card, function);
   RequireResidentGrid(plan_, card, function);
 
-  void* host = nullptr;
-  Check(driver().MemHostAlloc(&host, sizeof(unsigned), cuda::kHostAllocPortable | cuda::kHostAllocDeviceMap),
-        "allocate the fault word");
-  cuda::DevicePointer mapped = 0;
-  Check(driver().MemHostGetDevicePointer(&mapped, host, 0), "map the fault word");
-  *static_cast<unsigned*>(host) = kNoFault;
-
+  const Loaded loaded{function, ParameterBytes(function), cuda::FaultWord::Allocate()};
   owner.release();  // XLA's graphs may refer to the module until the process ends
-  return {function, ParameterBytes(function), static_cast<unsigned*>(host),
-          reinterpret_cast<unsigned*>(mapped)};
+  return loaded;
 }
 
 const CudaKernel::Loaded& CudaKernel::LoadedIn(cuda::Context context) {
@@ -140,13 +113,20 @@ void CudaKernel::Run(cuda::Stream stream, Launch& launch) {
   const cuda::ScopedContext scope(context);
   const Loaded& loaded = LoadedIn(context);
 
-  if (HasFault(loaded.fault_on_host) && !IsCapturing(stream)) {
+  if (loaded.fault.IsSet() && !IsCapturing(stream)) {
     // Launches still queued would record the same fault again after it was cleared.
     Check(driver().StreamSynchronize(stream), "finish the step that timed out");
-    if (const unsigned fault = TakeFault(loaded.fault_on_host); fault != kNoFault) {
+    if (const unsigned fault = loaded.fault.Take(); fault != kNoFault) {
       Fail("in an earlier call, ", DescribeFault(plan_, fault));
     }
   }
+  Start(stream, launch, loaded.fault.on_device, kDefaultTimeoutNs);
+}
+
+void CudaKernel::Start(cuda::Stream stream, Launch& launch, unsigned* fault, uint64_t default_timeout_ns) {
+  const cuda::Context context = ContextOf(stream);
+  const cuda::ScopedContext scope(context);
+  const Loaded& loaded = LoadedIn(context);
   const size_t padded_bytes = (launch.bytes() + 15) / 16 * 16;
   if (loaded.parameter_bytes != 0 && loaded.parameter_bytes != launch.bytes() &&
       loaded.parameter_bytes != padded_bytes) {
@@ -158,7 +138,7 @@ void CudaKernel::Run(cuda::Stream stream, Launch& launch) {
     const auto arena = reinterpret_cast<cuda::DevicePointer>(launch.arena());
     Check(driver().MemsetD8Async(arena, kUnwrittenByte, launch.arena_bytes(), stream), "clear the arena");
   }
-  void* parameters[] = {launch.Finish(loaded.fault_on_device, kDefaultTimeoutNs)};
+  void* parameters[] = {launch.Finish(fault, default_timeout_ns)};
   Check(driver().LaunchCooperativeKernel(loaded.function, plan_.workers, 1, 1, plan_.threads, 1, 1,
                                          plan_.shared_bytes, stream, parameters),
         "launch the megakernel");
@@ -171,10 +151,10 @@ std::vector<std::string> CudaKernel::TakeFaults() {
 
   std::vector<std::string> faults;
   for (const auto& [context, loaded] : copies) {
-    if (!HasFault(loaded.fault_on_host)) continue;
+    if (!loaded.fault.IsSet()) continue;
     const cuda::ScopedContext scope(context);
     driver().CtxSynchronize();  // as in Run; the fault is reported even if this fails
-    if (const unsigned fault = TakeFault(loaded.fault_on_host); fault != kNoFault) {
+    if (const unsigned fault = loaded.fault.Take(); fault != kNoFault) {
       faults.push_back(DescribeFault(plan_, fault));
     }
   }

@@ -20,6 +20,11 @@ class CudaKernel {
   // Clears the arena and launches. Outside a graph capture, first reports an earlier launch's fault.
   void Run(cuda::Stream stream, Launch& launch);
 
+  // The same for a caller that keeps a fault word of its own.
+  void Start(cuda::Stream stream, Launch& launch, unsigned* fault, uint64_t default_timeout_ns);
+
+  const Plan& plan() const { return plan_; }
+
   // Describes and forgets the faults on every device. Empty if there were none.
   std::vector<std::string> TakeFaults();
 
@@ -27,8 +32,7 @@ class CudaKernel {
   struct Loaded {
     cuda::Function function;
     size_t parameter_bytes;  // 0 if the driver is too old to say
-    unsigned* fault_on_host;
-    unsigned* fault_on_device;
+    cuda::FaultWord fault;
   };
 
   const Loaded& LoadedIn(cuda::Context context);

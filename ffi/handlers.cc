@@ -1,15 +1,18 @@
-// The handlers keep no state in XLA. They find their kernel by the call's `key` attribute, a hash of
-// the other attributes, so executables with the same step share one kernel and any stage can build it.
+// The handlers find their kernel by the call's `key` attribute, a hash of the other attributes, so
+// executables with the same step share one kernel and any stage can build it. XLA keeps only a call's Site
+// for them.
 #include "ffi/handlers.h"
 
+#include <cfenv>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <shared_mutex>
+#include <thread>
 
 #include "ffi/buffers.h"
 #include "ffi/cpu_kernel.h"
-#include "ffi/cuda_kernel.h"
+#include "ffi/cuda_ranks.h"
 #include "ffi/system.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -41,9 +44,13 @@ Plan PlanOf(const ffi::Dictionary& attributes) {
   const auto number = [&](const char* name) { return Unwrap(attributes.get<int32_t>(name)); };
   Plan plan{std::string(text("labels")), number("arch"),         number("workers"),
             number("threads"),           number("shared_bytes"), std::string(text("machine"))};
-  if (plan.workers < 1 || plan.workers > 1 << kFaultStageShift) {
-    Fail("a step needs from 1 to ", 1 << kFaultStageShift, " workers, not ", plan.workers);
+  if (attributes.contains("ranks")) {
+    plan.ranks = number("ranks");
+    plan.mailbox_bytes = number("mailbox_bytes");
   }
+  const int most = (1 << kFaultStageShift) - (plan.mailbox_bytes ? plan.ranks : 0);
+  if (plan.workers < 1 || plan.workers > most)
+    Fail("a step needs from 1 to ", most, " workers, not ", plan.workers);
   return plan;
 }
 
@@ -120,22 +127,57 @@ ffi::Error Guarded(Body body) {
   }
 }
 
+// One custom call in one executable. It tells the ranks of that call from those of any other.
+template <typename Kept>
+struct Site : Kept {
+  static inline ffi::TypeId id = {};
+  static constexpr XLA_FFI_TypeInfo kInfo = ffi::MakeTypeInfo<Site>();
+};
+
 template <typename Kernel>
 ffi::Error Instantiate(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
   return Guarded([&] { Registry<Kernel>::Get().Find(attributes); });
 }
 
-ffi::Error ExecuteOnCpu(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
-  return Guarded([&] {
-    const CpuKernel& kernel = Registry<CpuKernel>::Get().Find(attributes);
-    Launch launch = LaunchOf(operands, results, attributes);
-    kernel.Run(launch);
-  });
+template <typename Kernel, typename Kept>
+ffi::ErrorOr<std::unique_ptr<Site<Kept>>> InstantiateWithSite(ffi::RemainingArgs operands,
+                                                              ffi::RemainingRets results,
+                                                              ffi::Dictionary attributes) {
+  if (ffi::Error error = Instantiate<Kernel>(operands, results, attributes); error.failure())
+    return ffi::Unexpected(std::move(error));
+  return std::make_unique<Site<Kept>>();
 }
 
+void Settle(ffi::Promise promise, ffi::Error error) {
+  error.success() ? promise.SetAvailable() : promise.SetError(std::move(error));
+}
+
+// A rank waits for the others on a thread of its own, since XLA may need its threads to bring them here.
+ffi::Future ExecuteOnCpu(Site<CpuSite>* site, ffi::RunId run, int32_t ordinal, ffi::RemainingArgs operands,
+                         ffi::RemainingRets results, ffi::Dictionary attributes) {
+  ffi::Promise promise;
+  ffi::Future future(promise);
+  bool is_under_way = false;
+  ffi::Error error = Guarded([&] {
+    const CpuKernel& kernel = Registry<CpuKernel>::Get().Find(attributes);
+    Launch launch = LaunchOf(operands, results, attributes);
+    if (kernel.plan().ranks == 1) return kernel.Run(launch);
+    std::fenv_t float_mode;
+    std::fegetenv(&float_mode);
+    std::thread([=, &kernel, seat = site->Join(kernel.plan(), run.run_id, ordinal)]() mutable {
+      std::fesetenv(&float_mode);
+      Settle(promise, Guarded([&] { kernel.RunAsRank(seat, launch); }));
+    }).detach();
+    is_under_way = true;
+  });
+  if (!is_under_way) Settle(promise, std::move(error));
+  return future;
+}
+
+template <typename Kernel>
 ffi::Error InitializeOnCuda(cuda::Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
                             ffi::Dictionary attributes) {
-  return Guarded([&] { Registry<CudaKernel>::Get().Find(attributes).Prepare(stream); });
+  return Guarded([&] { Registry<Kernel>::Get().Find(attributes).Prepare(stream); });
 }
 
 ffi::Error ExecuteOnCuda(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -147,31 +189,73 @@ ffi::Error ExecuteOnCuda(cuda::Stream stream, ffi::RemainingArgs operands, ffi::
   });
 }
 
+ffi::Error ExecuteAsRankOnCuda(cuda::Stream stream, Site<CudaSite>* site, ffi::RunId run, int32_t ordinal,
+                               ffi::RemainingArgs operands, ffi::RemainingRets results,
+                               ffi::Dictionary attributes) {
+  return Guarded([&] {
+    CudaRanks& ranks = Registry<CudaRanks>::Get().Find(attributes);
+    Launch launch = LaunchOf(operands, results, attributes);
+    ranks.Run(*site, run.run_id, {ordinal, stream}, launch);
+  });
+}
+
+template <typename Kernel>
+void TakeFaultsOf(std::vector<std::string>& faults) {
+  for (Kernel* kernel : Registry<Kernel>::Get().All()) {
+    for (std::string& fault : kernel->TakeFaults()) faults.push_back(std::move(fault));
+  }
+}
+
 using Stream = ffi::PlatformStream<cuda::Stream>;
 
 }  // namespace
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCpuInstantiate, Instantiate<CpuKernel>,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCpuInstantiate, (InstantiateWithSite<CpuKernel, CpuSite>),
                               ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCpuExecute, ExecuteOnCpu,
-                              ffi::Ffi::Bind().RemainingArgs().RemainingRets().Attrs());
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::State<Site<CpuSite>>>()
+                                  .Ctx<ffi::RunId>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaInstantiate, Instantiate<CudaKernel>,
                               ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs(),
                               {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    MpkCudaInitialize, InitializeOnCuda,
+    MpkCudaInitialize, InitializeOnCuda<CudaKernel>,
     ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>().Ctx<Stream>().RemainingArgs().RemainingRets().Attrs(),
     {ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaExecute, ExecuteOnCuda,
                               ffi::Ffi::Bind().Ctx<Stream>().RemainingArgs().RemainingRets().Attrs(),
                               {ffi::Traits::kCmdBufferCompatible});
 
+// Never captured in a graph. XLA builds graphs after a call's last chance to wait for the other ranks, and
+// building one allocates memory, which may wait for a kernel that spins on another GPU.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkRanksInstantiate, (InstantiateWithSite<CudaRanks, CudaSite>),
+                              ffi::Ffi::BindInstantiate().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    MpkRanksInitialize, InitializeOnCuda<CudaRanks>,
+    ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>().Ctx<Stream>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkRanksExecute, ExecuteAsRankOnCuda,
+                              ffi::Ffi::Bind()
+                                  .Ctx<Stream>()
+                                  .Ctx<ffi::State<Site<CudaSite>>>()
+                                  .Ctx<ffi::RunId>()
+                                  .Ctx<ffi::DeviceOrdinal>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs());
+
+StateType CpuSiteType() { return {&Site<CpuSite>::id, &Site<CpuSite>::kInfo}; }
+StateType CudaSiteType() { return {&Site<CudaSite>::id, &Site<CudaSite>::kInfo}; }
+
 std::vector<std::string> TakeFaults() {
   std::vector<std::string> faults;
-  for (CudaKernel* kernel : Registry<CudaKernel>::Get().All()) {
-    for (std::string& fault : kernel->TakeFaults()) faults.push_back(std::move(fault));
-  }
+  TakeFaultsOf<CudaKernel>(faults);
+  TakeFaultsOf<CudaRanks>(faults);
   return faults;
 }
 

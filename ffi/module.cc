@@ -18,6 +18,13 @@ nb::dict Stages(std::initializer_list<std::pair<const char*, XLA_FFI_Handler*>> 
   return stages;
 }
 
+nb::dict Registration(mpk::StateType type) {
+  nb::dict registration;
+  registration["type_id"] = nb::capsule(type.id);
+  registration["type_info"] = nb::capsule(type.info);
+  return registration;
+}
+
 struct Header {
   const char* name;  // relative to csrc/
   std::string_view text;
@@ -40,6 +47,13 @@ NB_MODULE(_native, module) {
                    {"initialize", MpkCudaInitialize},
                    {"execute", MpkCudaExecute}});
   });
+  module.def("cuda_rank_handlers", [] {
+    return Stages({{"instantiate", MpkRanksInstantiate},
+                   {"initialize", MpkRanksInitialize},
+                   {"execute", MpkRanksExecute}});
+  });
+  module.def("cpu_site_type", [] { return Registration(CpuSiteType()); });
+  module.def("cuda_site_type", [] { return Registration(CudaSiteType()); });
   module.def("set_options", SetOptions);
   module.def("take_faults", TakeFaults, without_gil);
 

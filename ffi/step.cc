@@ -1,5 +1,6 @@
 #include "ffi/step.h"
 
+#include <algorithm>
 #include <atomic>
 #include <new>
 
@@ -10,6 +11,7 @@ namespace {
 
 static_assert(sizeof(void*) == sizeof(uint64_t) && sizeof(LaunchHeader) % sizeof(uint64_t) == 0);
 constexpr size_t kHeaderWords = sizeof(LaunchHeader) / sizeof(uint64_t);
+constexpr unsigned kFaultWorkerMask = (1u << kFaultStageShift) - 1;
 
 std::atomic<uint64_t> chosen_timeout_ns{0};
 std::atomic<uint64_t> chosen_chaos_seed{0};
@@ -23,6 +25,22 @@ std::string LabelOf(const Plan& plan, unsigned stage) {
   return line;
 }
 
+std::string StageOf(const Plan& plan, unsigned fault) {
+  const unsigned stage = fault >> kFaultStageShift;
+  return Concat("stage ", stage, " (", LabelOf(plan, stage), ")");
+}
+
+std::string Waiter(const Plan& plan, unsigned fault, unsigned first_worker) {
+  return Concat("the task of ", StageOf(plan, fault), " on worker ",
+                (fault & kFaultWorkerMask) - first_worker, " waited too long for its inputs");
+}
+
+std::string TimedOut(const std::string& cause) {
+  return Concat("a megakernel timed out: ", cause, ". That call's results, and any caches donated to it, ",
+                "are invalid. If the device is shared or runs under a sanitizer, raise the bound with ",
+                "JAX_MPK_TIMEOUT_MS or jax_mpk.runtime.options(timeout_ms=...)");
+}
+
 }  // namespace
 
 void SetOptions(uint64_t timeout_ns, uint64_t chaos_seed) {
@@ -30,8 +48,12 @@ void SetOptions(uint64_t timeout_ns, uint64_t chaos_seed) {
   chosen_chaos_seed = chaos_seed;
 }
 
+uint64_t TimeoutNs(uint64_t default_ns) {
+  const uint64_t timeout_ns = chosen_timeout_ns;
+  return timeout_ns ? timeout_ns : default_ns;
+}
+
 Launch::Launch(size_t buffers) {
-  // The spare word covers the padding of a kernel parameter that is aligned to 16 bytes.
   words_.reserve(kHeaderWords + buffers + 1);
   words_.resize(kHeaderWords);
 }
@@ -42,19 +64,28 @@ void Launch::AddArena(void* data, size_t bytes) {
   arena_bytes_ = bytes;
 }
 
-LaunchHeader* Launch::Finish(unsigned* fault, uint64_t default_timeout_ns) {
-  const uint64_t timeout_ns = chosen_timeout_ns;
-  return new (words_.data())
-      LaunchHeader{timeout_ns ? timeout_ns : default_timeout_ns, fault, chosen_chaos_seed};
+void Launch::AddPeers(PeersHeader header) {
+  words_.push_back(header.launches);
+  Add(header.mailbox);
 }
 
-std::string DescribeFault(const Plan& plan, unsigned fault) {
-  const unsigned stage = fault >> kFaultStageShift, worker = fault & ((1u << kFaultStageShift) - 1);
-  return Concat("a megakernel timed out: the task of stage ", stage, " (", LabelOf(plan, stage),
-                ") on worker ", worker,
-                " waited too long for its inputs. That call's results, and any caches donated to it, ",
-                "are invalid. If the device is shared or runs under a sanitizer, raise the bound with ",
-                "JAX_MPK_TIMEOUT_MS or jax_mpk.runtime.options(timeout_ms=...)");
+LaunchHeader* Launch::Finish(unsigned* fault, uint64_t default_timeout_ns) {
+  words_.reserve(words_.size() + 1);  // for the padding of a kernel parameter that is aligned to 16 bytes
+  return new (words_.data()) LaunchHeader{TimeoutNs(default_timeout_ns), fault, chosen_chaos_seed};
+}
+
+std::string DescribeFault(const Plan& plan, unsigned fault) { return TimedOut(Waiter(plan, fault, 0)); }
+
+std::string DescribeFaults(const Plan& plan, const std::vector<unsigned>& faults,
+                           const std::vector<int>& ordinals) {
+  const auto earliest = std::min_element(faults.begin(), faults.end());
+  if (*earliest == kAlarmed) return TimedOut("one of its ranks waited too long, and ended the others");
+  const int ordinal = ordinals[earliest - faults.begin()];
+  const int who = *earliest & kFaultWorkerMask;
+  if (who >= plan.ranks)
+    return TimedOut(Concat("on device ", ordinal, ", ", Waiter(plan, *earliest, plan.ranks)));
+  return TimedOut(Concat("rank ", who, " never reached ", StageOf(plan, *earliest), ", where device ",
+                         ordinal, " waited for it"));
 }
 
 }  // namespace mpk

@@ -23,11 +23,16 @@ struct Plan {
   int workers;
   int threads;
   int shared_bytes;
-  std::string machine;  // what a binary for the CPU runs on
+  std::string machine;       // what a binary for the CPU runs on
+  int ranks = 1;             // that run it together
+  size_t mailbox_bytes = 0;  // of each
 };
+
+constexpr char kUseFallback[] = "Pass fallback=True, or --fallback to the command, to use XLA's collectives";
 
 // Process-wide. A timeout of 0 selects the back end's default.
 void SetOptions(uint64_t timeout_ns, uint64_t chaos_seed);
+uint64_t TimeoutNs(uint64_t default_ns);
 
 // The bytes that a step receives: a LaunchHeader, then a pointer for each buffer.
 class Launch {
@@ -36,6 +41,7 @@ class Launch {
 
   void Add(void* data) { words_.push_back(reinterpret_cast<uintptr_t>(data)); }
   void AddArena(void* data, size_t bytes);
+  void AddPeers(PeersHeader header);
   LaunchHeader* Finish(unsigned* fault, uint64_t default_timeout_ns);
 
   size_t bytes() const { return words_.size() * sizeof(uint64_t); }
@@ -50,5 +56,9 @@ class Launch {
 
 // The message for a fault word other than kNoFault.
 std::string DescribeFault(const Plan& plan, unsigned fault);
+
+// The message for the earliest of the ranks' fault words, which is the cause of the others.
+std::string DescribeFaults(const Plan& plan, const std::vector<unsigned>& faults,
+                           const std::vector<int>& ordinals);
 
 }  // namespace mpk

@@ -10,7 +10,7 @@ import jax
 import pytest
 
 # For the tests of tensor parallelism. It must be set before any back end starts.
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 
 # A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

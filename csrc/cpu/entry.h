@@ -14,7 +14,9 @@ class Lists {
       : launch_(launch),
         table_(*reinterpret_cast<const Table*>(launch.buffers[kTableBuffer])),
         arena_(launch.buffers[kBuffers - 1]),
-        chaos_(launch.header.chaos_seed) {}
+        chaos_(launch.header.chaos_seed) {
+    if constexpr (kRanks > 1) skew();
+  }
 
   void run() {
     u64 stuck_since = 0;
@@ -26,16 +28,14 @@ class Lists {
       if (sweep.ran || ++idle_sweeps < kSweepsBeforeYielding) continue;
       sched_yield();
       if (stuck_since == 0) stuck_since = nanoseconds();
-      if (nanoseconds() - stuck_since > launch_.header.timeout_ns) {
-        Worker{launch_, locals_, int(stage_of(sweep.earliest)), sweep.earliest_worker}.fail();
-      }
+      if (nanoseconds() - stuck_since > launch_.header.timeout_ns) time_out(sweep);
     }
   }
 
  private:
   // A list's progress: the stage and task that it runs next, and whether a thread is running that.
   static constexpr u64 kTaken = 1, kFinished = u64(kStages) << 33;
-  static constexpr int kSweepsBeforeYielding = 2000;
+  static constexpr int kSweepsBeforeYielding = kRanks > 1 ? 1 : 2000;  // another rank may need this core
   static u64 place(u64 stage, u64 task) { return stage << 33 | task << 1; }
   static u32 stage_of(u64 place) { return place >> 33; }
   static u32 task_of(u64 place) { return u32(place >> 1); }
@@ -51,7 +51,32 @@ class Lists {
     return reinterpret_cast<u64*>(arena_ + kProgressAt + worker * kProgressBytes);
   }
   u64 progress(int worker) const { return ~__atomic_load_n(word(worker), __ATOMIC_ACQUIRE); }
-  bool has_fault() const {
+  int missing_rank(int worker) const {
+    if constexpr (kRanks > 1) {
+      if (const Trades trades(launch_, worker); trades.is_parked()) return trades.missing_rank();
+    }
+    return -1;
+  }
+
+  void time_out(const Sweep& sweep) {
+    const Worker w{launch_, locals_, int(stage_of(sweep.earliest)), sweep.earliest_worker};
+    const int rank = missing_rank(w.number);
+    rank < 0 ? w.fail() : w.fail(fault_of_rank(w.stage, rank));
+  }
+
+  // Under a chaos seed, each rank takes its own order of tasks, and some start late.
+  void skew() {
+    if (chaos_ == 0) return;
+    for (int at = 0; mailbox_of_any(launch_, at) != own_mailbox(launch_); ++at) chaos_ = scramble(chaos_) | 1;
+    const timespec delay{0, long(scramble(chaos_ + nanoseconds()) % 4) * 100000};
+    nanosleep(&delay, nullptr);
+  }
+
+  bool has_fault() {
+    if constexpr (kRanks > 1) {
+      if (__atomic_load_n(alarm_of(own_mailbox(launch_)), __ATOMIC_ACQUIRE))
+        Worker{launch_, locals_, 0, 0}.fail(kAlarmed);
+    }
     return __atomic_load_n(reinterpret_cast<u32*>(arena_ + kFaultAt), __ATOMIC_RELAXED) != kNoFault;
   }
 
@@ -85,7 +110,7 @@ class Lists {
       const u64 seen = progress(worker), next = seen == 0 ? first_from(0, worker) : seen & ~kTaken;
       if (next < sweep.earliest) sweep.earliest = next, sweep.earliest_worker = worker;
       sweep.is_busy |= seen & kTaken;
-      if (next == kFinished || seen & kTaken || !is_ready(next)) continue;
+      if (next == kFinished || seen & kTaken || missing_rank(worker) >= 0 || !is_ready(next)) continue;
       u64 expected = ~seen;
       if (!__atomic_compare_exchange_n(word(worker), &expected, ~(next | kTaken), false, __ATOMIC_ACQUIRE,
                                        __ATOMIC_RELAXED)) {
@@ -111,6 +136,7 @@ class Lists {
     with_routine(row.function,
                  [&](auto routine) __attribute__((noinline)) { decltype(routine)::run(w, addresses, task); });
     w.mark(kEnded);
+    if (Trades(launch_, worker).is_parked()) return place(stage, task);
     return task + row.workers < row.tasks ? place(stage, task + row.workers) : first_from(stage + 1, worker);
   }
 

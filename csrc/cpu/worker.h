@@ -4,8 +4,8 @@
 #include <string.h>
 #include <time.h>
 
-#include "indexing.h"
 #include "pack.h"
+#include "peers.h"
 
 namespace mpk {
 
@@ -26,6 +26,39 @@ struct Addresses {
   }
 };
 
+// A worker's progress through its exchanges, in the arena after its list's: twice the number that have ended,
+// and one more while a task is parked in the next. Stored inverted, since the arena starts as all ones.
+class Trades {
+ public:
+  Trades(const Launch& launch, int worker)
+      : launch_(launch),
+        worker_(worker),
+        word_(reinterpret_cast<u32*>(launch.buffers[kBuffers - 1] + kProgressAt + worker * kProgressBytes +
+                                     8)) {}
+
+  bool is_parked() const { return kRanks > 1 && count() % 2; }
+  Trade begin() const { return advance(); }
+  Trade end() const { return advance(); }
+
+  // One whose part the parked task still lacks, or -1.
+  int missing_rank() const {
+    const Trade trade(launch_, worker_, count() / 2);
+    for (int rank = 0; rank < kRanks; ++rank) {
+      if (!trade.has_brought(__atomic_load_n(trade.slot(own_mailbox(launch_), rank), __ATOMIC_ACQUIRE)))
+        return rank;
+    }
+    return -1;
+  }
+
+ private:
+  u32 count() const { return ~__atomic_load_n(word_, __ATOMIC_RELAXED); }
+  Trade advance() const { return {launch_, worker_, ~__atomic_fetch_sub(word_, 1, __ATOMIC_RELAXED) / 2}; }
+
+  const Launch& launch_;
+  const int worker_;
+  u32* const word_;
+};
+
 struct Worker {
   const Launch& launch;
   char* locals;
@@ -44,13 +77,18 @@ struct Worker {
   void await(Mailbox<u32>, int, int) const {}
   void await_to_stream(Mailbox<u32>, int) const {}
 
-  __attribute__((cold, noinline)) void fail() const {
+  void fail() const { fail(fault_of_worker(stage, number)); }
+
+  __attribute__((cold, noinline)) void fail(u32 fault) const {
     u32* word = reinterpret_cast<u32*>(launch.buffers[kBuffers - 1] + kFaultAt);
     u32 expected = kNoFault;
-    __atomic_compare_exchange_n(word, &expected, stage << kFaultStageShift | number, false, __ATOMIC_RELAXED,
-                                __ATOMIC_RELAXED);
-    if (expected == kNoFault)
-      __atomic_store_n(launch.header.fault, stage << kFaultStageShift | number, __ATOMIC_RELAXED);
+    if (!__atomic_compare_exchange_n(word, &expected, fault, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+      return;
+    __atomic_store_n(launch.header.fault, fault, __ATOMIC_RELEASE);
+    if constexpr (kRanks > 1) {
+      for (int at = 0; at < kRanks; ++at)
+        __atomic_store_n(alarm_of(mailbox_of_any(launch, at)), 1, __ATOMIC_RELEASE);
+    }
   }
 
   void record(Mark mark, u32 value) const {

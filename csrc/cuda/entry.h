@@ -119,9 +119,12 @@ MPK_INLINE void work(Worker& w, StageFinder& finder) {
 
 // Whoever stored junk has seen the fault by now, so the last store to any result is poison.
 MPK_INLINE void report_fault(const Worker& w) {
-  const u32 fault = w.fault();
+  u32 fault = w.fault();
+  if constexpr (kRanks > 1) fault = min(fault, is_alarmed(w.launch) ? kAlarmed : kNoFault);
   if (fault == kNoFault) return;
-  *static_cast<volatile u32*>(w.launch.header.fault) = fault;
+  volatile u32* const on_host = w.launch.header.fault;
+  // An alarm ends the launches that follow too, and they must not hide its cause.
+  if (kRanks == 1 || fault < *on_host) *on_host = fault;
   for (const AddressRow& result : w.table().poisoned) {
     for (u64 at = lane_id(); at < offset_of(result); at += 32)
       buffer_pointers()[result.buffer][at] = char(kUnwrittenByte);

@@ -49,6 +49,25 @@ MPK_INLINE void store_relaxed(char* to, const u32* from) {
   if constexpr (kBytes > 16) store_relaxed<kBytes - 16>(to + 16, from + 4);
 }
 
+// Between devices. Each 64-bit element arrives whole.
+MPK_INLINE void store_to_peer(u32* to, u32 value) {
+  asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
+}
+
+MPK_INLINE void store_to_peer(u64* to, u64 first, u64 second) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(first), "l"(second));
+}
+
+MPK_INLINE u32 load_from_peers(const u32* from) {
+  u32 value;
+  asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(from) : "memory");
+  return value;
+}
+
+MPK_INLINE void load_from_peers(u64 (&to)[2], const u64* from) {
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];" : "=l"(to[0]), "=l"(to[1]) : "l"(from));
+}
+
 MPK_INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
 
 MPK_INLINE u32 load_acquire(const char* from) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/ptx.h"
-#include "indexing.h"
+#include "peers.h"
 
 namespace mpk {
 
@@ -65,12 +65,41 @@ MPK_OUTLINE u32 watch_clock(u32 began, u64 timeout_ns, char* fault_word, int sta
   u32 fault;
   ptx::load_relaxed<4>(&fault, fault_word);
   if (fault == kNoFault && (now - began) % kNonzero <= timeout_ns >> kTickBits) return began;
-  atomicMin(reinterpret_cast<u32*>(fault_word), stage << kFaultStageShift | blockIdx.x);
+  atomicMin(reinterpret_cast<u32*>(fault_word), fault_of_worker(stage, blockIdx.x));
   __threadfence();
   return 0;
 }
 
-struct WorkerState {
+MPK_INLINE bool is_alarmed(const Launch& launch) {
+  return ptx::load_from_peers(alarm_of(own_mailbox(launch)));
+}
+
+// The same among ranks. All of them are alarmed before this thread goes on to make junk for them.
+template <class = void>
+MPK_OUTLINE u32 watch_clock_and_ranks(u32 began, const Launch& launch, int stage) {
+  char* const fault_word = launch.buffers[kBuffers - 1] + kFaultAt;
+  const bool was_alarmed = is_alarmed(launch);
+  __threadfence();  // if this rank raised the alarm, its fault is seen too
+  u32 fault;
+  ptx::load_relaxed<4>(&fault, fault_word);
+  if (was_alarmed && fault >= kAlarmed) {
+    atomicMin(reinterpret_cast<u32*>(fault_word), kAlarmed);
+  } else if ((began = watch_clock(began, launch.header.timeout_ns, fault_word, stage)) != 0) {
+    return began;
+  }
+  for (int at = 0; at < kRanks; ++at) ptx::store_to_peer(alarm_of(mailbox_of_any(launch, at)), 1);
+  __threadfence_system();
+  return 0;
+}
+
+template <bool kHasPeers>
+struct TradeCount {};
+template <>
+struct TradeCount<true> {
+  u32 trades = 0;
+};
+
+struct WorkerState : TradeCount<(kRanks > 1)> {
   int stage = 0;
   u32 patience = kSpinsPerCheck;  // spins until a wait first looks at the clock
   RingCursor next, oldest_in_flight;
@@ -107,7 +136,11 @@ struct Worker : WorkerState {
     MPK_ROLLED for (u32 spins = patience, began = 0; is_waiting();) {
       retry();
       if (__builtin_expect(--spins != 0, 1)) continue;
-      began = watch_clock(began, launch.header.timeout_ns, arena() + kFaultAt, stage);
+      if constexpr (kRanks > 1) {
+        began = watch_clock_and_ranks(began, launch, stage);
+      } else {
+        began = watch_clock(began, launch.header.timeout_ns, arena() + kFaultAt, stage);
+      }
       spins = kSpinsPerCheck;
       if (began == 0) {
         patience = 1;

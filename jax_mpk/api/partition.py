@@ -14,8 +14,8 @@ from jax.extend.core import Literal
 from jax_mpk.compiler.importer.steps import IDENTITIES
 
 # A kernel reads through these at no cost, while computing one ahead of its reader could copy a weight.
-_VIEWS = IDENTITIES | {"broadcast_in_dim", "convert_element_type", "iota", "reshape", "rev", "slice"}
-_VIEWS |= {"split", "squeeze", "transpose", "unstack"}
+VIEWS = IDENTITIES | {"broadcast_in_dim", "convert_element_type", "iota", "reshape", "rev", "slice"}
+VIEWS |= {"split", "squeeze", "transpose", "unstack"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def partition(
     # A view of values that no kernel computes belongs to no phase, and never needs a kernel of its own.
     floating: set[int] = set()
     for index, eqn in enumerate(eqns):
-        is_view = in_kernel[index] and eqn.primitive.name in _VIEWS
+        is_view = in_kernel[index] and eqn.primitive.name in VIEWS
         if is_view and all(source in floating or not in_kernel[source] for source in sources[index]):
             floating.add(index)
 

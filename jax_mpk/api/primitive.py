@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import mlir
 
 from jax_mpk import runtime
+from jax_mpk.api.meshes import require_one_process, require_working_exchange
 from jax_mpk.compiler.importer.compat import require_devices_when_lowering
 from jax_mpk.compiler.importer.support import PLATFORMS
 from jax_mpk.compiler.program import Program
@@ -75,6 +76,8 @@ def _lower(
     context = ctx.module_context.axis_context
     _require_one_device(context)
     program = plan(jaxpr, _target_for(platform, target, context), platform)
+    if program.ranks > 1:
+        _require_linked_devices(ctx, program.ranks, platform)
     # A key is its uint32 data by now, so the results need no wrapping.
     return mlir.lower_fun(lambda *operands: runtime.call(program, *operands), multiple_results=True)(
         ctx, *args
@@ -95,14 +98,28 @@ def _target_for(platform: str, target: Target | None, context: Any) -> Target:
     return target
 
 
-def _device_of(context: Any) -> Any:
-    """A device that the computation runs on, if jax says. This process's own come first."""
+def _devices_of(context: Any) -> list[Any]:
+    """Those that the computation runs on, if jax says."""
     if isinstance(context, mlir.SPMDAxisContext):
-        mesh = context.mesh
-        devices = list(mesh.devices.flat) if isinstance(mesh, jax.sharding.Mesh) else []
-    else:
-        devices = getattr(context, "device_assignment", None) or []
-    return min(devices, key=lambda device: device.process_index != jax.process_index(), default=None)
+        return list(context.mesh.devices.flat) if isinstance(context.mesh, jax.sharding.Mesh) else []
+    return list(getattr(context, "device_assignment", None) or [])
+
+
+def _device_of(context: Any) -> Any:
+    """This process's own come first."""
+    return min(
+        _devices_of(context), key=lambda device: device.process_index != jax.process_index(), default=None
+    )
+
+
+def _require_linked_devices(ctx: mlir.LoweringRuleContext, ranks: int, platform: str) -> None:
+    devices = _devices_of(ctx.module_context.axis_context)
+    require_one_process(devices, ranks)
+    if platform == "cuda" and not ctx.module_context.lowering_parameters.for_export:
+        here = [device for device in jax.local_devices() if device.platform != "cpu"]
+        # Others are only described, for compiling ahead of time. An abstract mesh is known by its size alone.
+        if len(used := [device for device in here if device in devices or not devices]) == ranks:
+            require_working_exchange(used)
 
 
 def _require_one_device(context: Any) -> None:
@@ -115,8 +132,7 @@ def _require_one_device(context: Any) -> None:
     if devices > 1:
         raise UnsupportedError(
             f"A megakernel runs on one device, and this computation spans {devices}: XLA would gather every "
-            "operand onto each. Call the megakernel inside jax.shard_map, over all the axes of the mesh, "
-            "with fallback=True if the step has collectives."
+            "operand onto each. Call the megakernel inside jax.shard_map, over all the axes of the mesh."
         )
 
 

@@ -1,6 +1,7 @@
 """Stages a jaxpr into the current trace: as one kernel, or with `fallback` as kernels between XLA's work."""
 
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
 from jax_mpk.api.jaxprs import Environment, Values, assemble, bind, evaluate, has_nested, is_foldable
-from jax_mpk.api.partition import Segment, partition
+from jax_mpk.api.partition import VIEWS, Segment, partition
 from jax_mpk.api.primitive import bind_kernel
 from jax_mpk.compiler.importer import require_supported, unsupported_reason
 from jax_mpk.compiler.importer.compat import open_jaxpr, scan_counts
@@ -24,8 +25,10 @@ _LONGEST_UNROLLED_SCAN = 256
 
 def stage(jaxpr: ClosedJaxpr, args: Values, target: Target | None, fallback: bool) -> list[Any]:
     """The outputs of `jaxpr`, which closes over no tracer."""
+    if not fallback and is_one_shard_map(jaxpr):
+        return evaluate(jaxpr, args, functools.partial(_enter_shard_map, target))
     try:
-        require_supported(jaxpr, everywhere=fallback)
+        require_supported(jaxpr, fallback=fallback)
     except UnsupportedError:
         if not fallback:
             raise
@@ -40,6 +43,39 @@ def _is_supported(eqn: Any) -> bool:
 
 def _spans_devices(eqn: Any) -> bool:
     return eqn.primitive.name == "shard_map" and eqn.params["mesh"].size > 1
+
+
+def is_one_shard_map(jaxpr: Any) -> bool:
+    """Whether it computes nothing around a `shard_map` over several devices."""
+    work = [eqn for eqn in _inlined(jaxpr) if eqn.primitive.name not in VIEWS]
+    return len(work) == 1 and _spans_devices(work[0])
+
+
+def _inlined(jaxpr: Any) -> Iterator[Any]:
+    for eqn in open_jaxpr(jaxpr)[0].eqns:
+        name = eqn.primitive.name
+        yield from _inlined(eqn.params[CALLS[name]]) if name in CALLS else [eqn]
+
+
+def _enter_shard_map(target: Target | None, eqn: Any, inputs: Values) -> Values:
+    if (name := eqn.primitive.name) in CALLS:
+        return evaluate(eqn.params[CALLS[name]], inputs, functools.partial(_enter_shard_map, target))
+    if name != "shard_map":
+        return bind(eqn, inputs)
+    body = ClosedJaxpr(*open_jaxpr(eqn.params["jaxpr"]))
+    return _shard_map(eqn, lambda *shards: stage(body, shards, target, fallback=False), inputs)
+
+
+def _shard_map(eqn: Any, body: Callable[..., Values], inputs: Values) -> Values:
+    """The same `shard_map` around another body."""
+    return jax.shard_map(
+        lambda *shards: tuple(body(*shards)),
+        mesh=eqn.params["mesh"],
+        in_specs=eqn.params["in_specs"],
+        out_specs=eqn.params["out_specs"],
+        axis_names=eqn.params["newly_manual_axes"],
+        check_vma=eqn.params["check_vma"],
+    )(*inputs)
 
 
 def _open(eqn: Any, inputs: Values) -> Values:
@@ -107,14 +143,7 @@ class _Fallback:
         if name == "cond":
             return bind(eqn, inputs, branches=tuple(map(self._rewrite, params["branches"])))
         if name == "shard_map":
-            return jax.shard_map(
-                lambda *shards: tuple(self.run(params["jaxpr"], *shards)),
-                mesh=params["mesh"],
-                in_specs=params["in_specs"],
-                out_specs=params["out_specs"],
-                axis_names=params["newly_manual_axes"],
-                check_vma=params["check_vma"],
-            )(*inputs)
+            return _shard_map(eqn, functools.partial(self.run, params["jaxpr"]), inputs)
         return bind(eqn, inputs)
 
     def _rewrite(self, body: ClosedJaxpr) -> ClosedJaxpr:

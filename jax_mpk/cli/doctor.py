@@ -79,6 +79,7 @@ def _checks() -> list[Check]:
         Check("C++ compiler", _host_compiler, "Install g++ or clang++, or name a compiler in CXX."),
         Check("kernel cache", _cache, "Set JAX_MPK_CACHE_DIR to a folder that only you can write to."),
         Check("parity", _parity, "Cure any failure above. If there is none, report this output as a bug."),
+        Check("exchange", _exchange, "`nvidia-smi topo -p2p w` shows which cards can write to each other."),
     ]
 
 
@@ -181,3 +182,15 @@ def _parity() -> str:
         timing = measure(workload, bandwidth=1, engines=["mpk"], repeats=1).timings["mpk"]
         findings.append(f"{dtype} error {timing.parity_error:.2g} (allowed {timing.parity_allowed:.2g})")
     return "a two-layer model matches XLA: " + ", ".join(findings)
+
+
+def _exchange() -> str:
+    import jax
+
+    from jax_mpk.api.meshes import check_exchange
+
+    devices = jax.local_devices()
+    if len(devices) == 1:
+        return "one device, which needs none"
+    check_exchange(devices)
+    return f"sums across {len(devices)} devices inside a kernel match XLA's"

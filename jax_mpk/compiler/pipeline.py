@@ -82,7 +82,8 @@ def plan_jaxpr(jaxpr: Any, target: Target, platform: str | None = None, *, profi
     declared = [(getattr(aval, "shape", None), getattr(aval, "dtype", None)) for aval in jaxpr.in_avals]
 
     def may_alias(argument: Input, result: Result) -> bool:
-        return declared[argument.position] == (result.declared.shape, result.declared.dtype)
+        is_rank = argument.position == len(declared)
+        return not is_rank and declared[argument.position] == (result.declared.shape, result.declared.dtype)
 
     with compiling():
         imported = import_jaxpr(jaxpr, platform or target.platform)
@@ -125,4 +126,7 @@ def program_of(plan: Plan) -> Program:
             for r in graph.results
         ),
         warnings=tuple(f"At {note.source}, {note.text}." for note in plan.slow_paths if note.is_warning),
+        mesh_axes=graph.mesh_axes,
+        ranks=memory.peers.ranks,
+        mailbox_bytes=memory.peers.mailbox_bytes,
     )

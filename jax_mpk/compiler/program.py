@@ -36,3 +36,7 @@ class Program:
     aliases: dict[int, int]  # operand of the call -> result of the call
     outputs: tuple[Output, ...]
     warnings: tuple[str, ...] = ()
+    # Under `shard_map`: the axes among which the rank is a position. It follows the jaxpr's arguments.
+    mesh_axes: tuple[str, ...] = ()
+    ranks: int = 1  # that exchange values, each through a mailbox of its own
+    mailbox_bytes: int = 0

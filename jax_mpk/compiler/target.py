@@ -95,6 +95,13 @@ class Tuning:
     # Recurrences.
     state_rate: int = 25  # through a task's sums, and back to memory
 
+    # Exchanges between devices.
+    exchanged_elements: int = 128  # the least for one task
+    exchanged_bytes: int = 16 * KB  # from all ranks to one task, at most: its threads poll them all at once
+    link_latency: int = 2000  # of a store to another card; this and the rate are NVLink's, and not measured
+    link_rate: int = 370  # for the whole card, of the 450 that its makers give
+    link_bytes: int = 8192 * KB  # pushed in one exchange, beyond which it is a slow path
+
     # Light work.
     task_terms: int = 2048  # the least for one task: a vector for each thread
     repeated_terms: int = 1 << 16  # that a task may reduce though others do too, or stand idle

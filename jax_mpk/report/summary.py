@@ -21,7 +21,7 @@ _LARGEST = ("shared_bytes", "ring_bytes", "arena_bytes")
 
 @dataclass(frozen=True)
 class StageSummary:
-    kind: str  # light, write, fence, or a heavy operation: product or attention
+    kind: str  # light, write, fence, or a heavy operation, such as product or attention
     source: str
     shape: str
     tasks: int
@@ -57,6 +57,7 @@ class Report:
     # With `fallback`: a report for each kernel, of which the figures above are the sums, and XLA's part.
     kernel_reports: tuple["Report", ...] = ()
     left_to_xla: tuple[Note, ...] = ()
+    ranks: int = 1  # that exchange values inside the kernel; every figure is for one of them
     plans: InitVar[Sequence[Plan]] = ()
 
     def __post_init__(self, plans: Sequence[Plan]) -> None:
@@ -67,7 +68,8 @@ class Report:
 
     def __str__(self) -> str:
         if not self.left_to_xla:
-            return "\n".join([f"Plan for {self.target}: {self._counts('kernel')}", *self._details()])
+            each = f"each of {self.ranks} " * (self.ranks > 1)
+            return "\n".join([f"Plan for {each}{self.target}: {self._counts('kernel')}", *self._details()])
         lines = [
             f"Plan for {self.target}: {self._counts('kernel')}",
             "",
@@ -152,7 +154,7 @@ def explain(
 ) -> Report:
     """Plans `fn` as `megakernel` would. Arrays may be `jax.ShapeDtypeStruct`s; `target` may name a card."""
     jaxpr, chosen = trace(fn, *args, **kwargs).jaxpr, resolve_target(target)
-    kernels, left_to_xla = find_kernels(jaxpr, chosen) if fallback else ([jaxpr], [])
+    kernels, left_to_xla = find_kernels(jaxpr, chosen, fallback)
     plans = [plan_jaxpr(kernel, chosen) for kernel in kernels]
     return _joined(plans, left_to_xla, chosen) if left_to_xla or len(plans) != 1 else summarize(plans[0])
 
@@ -190,6 +192,7 @@ def summarize(plan: Plan) -> Report:
         slow_paths=plan.slow_paths,
         stage_list=tuple(stages),
         estimate_us=costs.estimate_ns / 1e3 if plan.target.platform == "cuda" else None,
+        ranks=memory.peers.ranks,
         plans=[plan],
     )
 

@@ -21,6 +21,8 @@ from jax_mpk.runtime.cuda_compiler import log_and_cubin
 from jax_mpk.runtime.faults import publish_options
 
 CALL_NAME = "jax_mpk_step"
+# On GPUs, a step that exchanges values has other handlers, since it must stay out of XLA's graphs.
+RANKS_CALL_NAME = f"{CALL_NAME}_with_ranks"
 
 _registration = threading.Lock()
 _registered = False
@@ -39,6 +41,8 @@ class Step:
     arguments: int  # the operands that come before the constants
     results: tuple[jax.ShapeDtypeStruct, ...]  # the arena last
     aliases: tuple[tuple[int, int], ...]
+    ranks: int
+    mailbox_bytes: int
 
     @classmethod
     def of(cls, program: Program) -> "Step":
@@ -52,6 +56,8 @@ class Step:
             len(program.operands),
             tuple(result_types(program)),
             tuple(program.aliases.items()),
+            program.ranks,
+            program.mailbox_bytes,
         )
 
 
@@ -62,8 +68,11 @@ def register_handlers() -> None:
         if _registered:
             return
         publish_options()
+        jax.ffi.register_ffi_type("jax_mpk.cpu_site", _native.cpu_site_type(), platform="cpu")
+        jax.ffi.register_ffi_type("jax_mpk.cuda_site", _native.cuda_site_type(), platform="CUDA")
         jax.ffi.register_ffi_target(CALL_NAME, _native.cpu_handlers(), platform="cpu")
         jax.ffi.register_ffi_target(CALL_NAME, _native.cuda_handlers(), platform="CUDA")
+        jax.ffi.register_ffi_target(RANKS_CALL_NAME, _native.cuda_rank_handlers(), platform="CUDA")
         _registered = True
 
 
@@ -78,6 +87,8 @@ def call(program: Program, *args: Any) -> list[Any]:
 def call_with_results(program: Program, *args: Any) -> tuple[list[Any], list[jax.Array]]:
     """As `call`, but returns the custom call's results too, less the arena."""
     results: list[jax.Array] = []
+    if program.mesh_axes:
+        args = *args, jax.lax.axis_index(program.mesh_axes)
     if program.results:
         register_handlers()
         operands = map(_key_data, operands_of(program, args, program.constants))
@@ -110,6 +121,8 @@ def attributes(step: Step, binary: bytes, machine: str = "") -> dict[str, Any]:
         "threads": int(step.threads),
         "shared_bytes": int(step.shared_bytes),
     }
+    if step.mailbox_bytes:
+        numbers |= {"ranks": step.ranks, "mailbox_bytes": step.mailbox_bytes}
     key = hashlib.sha256(json.dumps([texts, numbers]).encode() + binary).hexdigest()
     aliases = np.full(len(step.results), -1, np.int32)  # as in ffi/buffers.h
     for operand, result in step.aliases:
@@ -123,18 +136,18 @@ def _key_data(array: Any) -> Any:
     return jax.random.key_data(array) if is_key else array
 
 
-def _custom_call(step: Step, call_attributes: dict[str, Any], *operands: Any) -> list[Any]:
+def _custom_call(name: str, step: Step, call_attributes: dict[str, Any], *operands: Any) -> list[Any]:
     # On a GPU, XLA folds a neighbouring slice or update into an FFI call, and then drops its aliases.
     # Barriers keep them apart, and are gone by the time that buffers are assigned.
     arguments = jax.lax.optimization_barrier(operands[: step.arguments])
-    custom_call = jax.ffi.ffi_call(CALL_NAME, step.results, input_output_aliases=dict(step.aliases))
+    custom_call = jax.ffi.ffi_call(name, step.results, input_output_aliases=dict(step.aliases))
     *results, _ = custom_call(*arguments, *operands[step.arguments :], **call_attributes)
     return jax.lax.optimization_barrier(results)
 
 
 def _abstract_results(*operands: Any, step: Step) -> list[Any]:
     """As jax types an FFI call, which depends on the mesh."""
-    return list(jax.make_jaxpr(functools.partial(_custom_call, step, {}))(*operands).out_avals)
+    return list(jax.make_jaxpr(functools.partial(_custom_call, CALL_NAME, step, {}))(*operands).out_avals)
 
 
 @functools.partial(jax.jit, static_argnames="step")
@@ -157,7 +170,8 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, step: Step, on_gpu: bo
             compiled = attributes(step, compile_cpu(step.source, portable), platform.machine())
     except RuntimeError as error:
         raise jax.errors.JaxRuntimeError(f"jax_mpk: {error}") from None
-    return mlir.lower_fun(functools.partial(_custom_call, step, compiled))(ctx, *operands)
+    name = RANKS_CALL_NAME if on_gpu and step.mailbox_bytes else CALL_NAME
+    return mlir.lower_fun(functools.partial(_custom_call, name, step, compiled))(ctx, *operands)
 
 
 # The CPU back end runs a GPU's plans too, so only lowering knows which binary the call needs.

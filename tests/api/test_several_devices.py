@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -5,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from toy_decoder import WIDTH, assert_close, kernels, normal
 
-from jax_mpk import UnsupportedError, megakernel
+from jax_mpk import UnsupportedError, explain, megakernel, runtime
 
 SPECS = (P(None, "model"), P("model", None), P())
 
@@ -46,10 +48,44 @@ def test_tensor_parallelism_runs_kernels_between_collectives(devices, kind, chec
     assert "all-gather" not in compiled.as_text()
 
 
-def test_a_collective_needs_fallback():
+@pytest.mark.parametrize(("devices", "kind"), [(2, AxisType.Auto), (4, AxisType.Explicit)])
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("inside", [True, False])
+def test_tensor_parallelism_is_one_call_with_no_collective(devices, kind, check_vma, inside):
+    mesh = cpu_mesh(devices, kind=kind)
+    sharded = jax.shard_map(mesh=mesh, in_specs=SPECS, out_specs=P(), check_vma=check_vma)
+    fast = sharded(megakernel(two_layers)) if inside else megakernel(jax.jit(sharded(two_layers)))
+    compiled = jax.jit(fast).lower(*arguments(mesh)).compile()
+    assert_close(compiled(*arguments(mesh)), on_one_device(*arguments()))
+    assert_close(fast(*arguments(mesh)), on_one_device(*arguments()))
+    assert compiled.as_text().count("custom_call_target") == 1
+    assert not re.search("all-reduce|all-gather|collective-permute", compiled.as_text())
+
+
+def test_work_around_a_shard_map_needs_fallback():
     mesh = cpu_mesh(2)
-    with pytest.raises(UnsupportedError, match=r"psum.*fallback=True"):
-        jax.shard_map(megakernel(two_layers), mesh=mesh, in_specs=SPECS, out_specs=P())(*arguments(mesh))
+    sharded = jax.shard_map(two_layers, mesh=mesh, in_specs=SPECS, out_specs=P())
+    with pytest.raises(UnsupportedError, match=r"shard_map.*not the whole step.*fallback=True"):
+        megakernel(lambda *args: jnp.tanh(sharded(*args)))(*arguments(mesh))
+
+
+def test_explain_plans_one_rank_of_an_abstract_mesh():
+    mesh = jax.sharding.AbstractMesh((4,), ("model",))
+    sharded = jax.shard_map(two_layers, mesh=mesh, in_specs=SPECS, out_specs=P())
+    report = explain(sharded, *jax.eval_shape(arguments), target="h100")
+    assert (report.kernels, report.ranks) == (1, 4) and str(report).startswith("Plan for each of 4 h100")
+    assert [stage.title for stage in report.stage_list if stage.kind == "exchange"] == [
+        f"exchange 4x{WIDTH}"
+    ] * 2
+    assert "from each rank" in report.show("ir") and "trade(" in report.show("source")
+
+
+def test_an_exported_step_exchanges_too():
+    mesh = cpu_mesh(2)
+    fast = jax.jit(jax.shard_map(megakernel(two_layers), mesh=mesh, in_specs=SPECS, out_specs=P()))
+    allowed = [jax.export.DisabledSafetyCheck.custom_call(runtime.CALL_NAME)]
+    exported = jax.export.export(fast, platforms=["cpu"], disabled_checks=allowed)(*arguments(mesh))
+    assert_close(jax.jit(exported.call)(*arguments(mesh)), on_one_device(*arguments()))
 
 
 @pytest.mark.parametrize("transform", [jax.jit, lambda fn: fn])

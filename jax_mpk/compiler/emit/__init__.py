@@ -130,4 +130,7 @@ def _constants(schedule: Schedule, memory: Memory, target: Target, streaming_rou
         "FenceAt": FENCE_AT,
         "ProgressAt": PROGRESS_AT,
         "ProgressBytes": PROGRESS_BYTES,
+        "Ranks": memory.peers.ranks,
+        "SlotsAt": memory.peers.slots_at,
+        "SlotBytes": memory.peers.slot_bytes,
     }

@@ -26,7 +26,7 @@ def import_jaxpr(closed_jaxpr: Any, platform: str = "cpu") -> Graph:
     for step in trace.steps:
         builder.add_step(step)
     results = tuple(map(builder.result, trace.results))
-    return Graph(tuple(builder.graph.constants), results)
+    return Graph(tuple(builder.graph.constants), results, trace.ranks.names)
 
 
 def _type_of(slot: Slot) -> ArrayType:

@@ -15,15 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mpk.compiler.importer.constants import SMALL, is_key, is_readable, outside_any_trace
+from jax_mpk.compiler.importer.ranks import COLLECTIVES
 from jax_mpk.compiler.importer.steps import Slot, Step, Trace, live_steps
 from jax_mpk.compiler.importer.table import rule_for
 
 _MAX_REMEMBERED = 4096
 _remembered: dict[tuple[Any, ...], np.ndarray] = {}
 _lock = threading.Lock()
-
-# The rules for these depend on a mesh or on a setting that the evaluation does not have.
-_NEVER_FOLDED = ("axis_index", "all_", "psum", "pmax", "pmin", "ppermute", "reduce_scatter", "random_")
 
 
 def fold_constants(trace: Trace) -> set[Slot]:
@@ -64,7 +62,8 @@ def _constant_steps(steps: Sequence[Step]) -> dict[Slot, Step]:
         if (
             all(slot in makers or is_readable(slot.array) for slot in step.inputs)
             and all(map(_is_small, (*step.inputs, *step.outputs)))
-            and not step.name.startswith(_NEVER_FOLDED)
+            # These depend on a mesh or on a setting that the evaluation does not have.
+            and not (step.name in COLLECTIVES or step.name.startswith("random_"))
         ):
             makers.update(dict.fromkeys(step.outputs, step))
     return makers

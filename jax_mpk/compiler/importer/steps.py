@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import Literal
 
 from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS
 from jax_mpk.compiler.importer.compat import open_jaxpr, scan_counts
+from jax_mpk.compiler.importer.ranks import Ranks, ranks_spanned
 from jax_mpk.compiler.importer.sources import is_library_function, source_of
 from jax_mpk.compiler.importer.values import array_type
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
@@ -62,6 +64,7 @@ class Trace:
     steps: list[Step]
     results: list[Slot]
     depends_on_platform: bool
+    ranks: Ranks  # of its collectives, if it has any; the rank is then its last argument
 
 
 def flatten_jaxpr(closed_jaxpr: Any, platform: str) -> Trace:
@@ -72,14 +75,19 @@ def flatten_jaxpr(closed_jaxpr: Any, platform: str) -> Trace:
     require_stages(size.products)
     arguments = [Slot(var.aval) for var in open_jaxpr(closed_jaxpr)[0].invars]
     results = flattener.call(closed_jaxpr, arguments, "an unknown line")
-    return Trace(arguments, live_steps(flattener.steps, results), results, flattener.saw_platforms)
+    steps = live_steps(flattener.steps, results)
+    ranks = next((step.params["ranks"] for step in steps if "ranks" in step.params), Ranks())
+    arguments += [flattener.rank] * (ranks.total > 1)
+    return Trace(arguments, steps, results, flattener.saw_platforms, ranks)
 
 
 def flatten_equation(eqn: Any, platform: str) -> Trace:
     flattener = _Flattener(platform)
     inputs = [Slot(atom.aval, atom.val if isinstance(atom, Literal) else None) for atom in eqn.invars]
     results = flattener.equation(eqn, inputs, source_of(eqn) or "an unknown line")
-    return Trace(inputs, live_steps(flattener.steps, results), list(results), flattener.saw_platforms)
+    return Trace(
+        inputs, live_steps(flattener.steps, results), list(results), flattener.saw_platforms, Ranks()
+    )
 
 
 def live_steps(steps: Sequence[Step], results: Iterable[Slot]) -> list[Step]:
@@ -141,6 +149,7 @@ class _Flattener:
         self.steps: list[Step] = []
         self.saw_platforms = False
         self.sizes: dict[int, _Size] = {}
+        self.rank = Slot(jax.core.ShapedArray((), np.int32))
         self._platform = platform
         self._library_depth = 0
 
@@ -180,6 +189,8 @@ class _Flattener:
             return self._scan(eqn, inputs, source)
         if name in ("random_bits", "random_split"):
             params = params | {"partitionable": eqn.ctx.threefry_partitionable}
+        if ranks := ranks_spanned(eqn):
+            params, inputs = params | {"ranks": ranks}, [*inputs, self.rank]
         return self._add(name, params, inputs, [var.aval for var in eqn.outvars], source, eqn)
 
     def _add(

@@ -14,7 +14,7 @@ _CURE = "Pass fallback=True to leave it to XLA, or move it out of the step."
 _NO_RULE = {
     "while": "its trip count is known only at run time (a scan, or a fori_loop with constant bounds, works)",
     "scan": f"unrolled, it would pass the limit of {MAX_STEPS:,} equations in a program",
-    "shard_map": "it spans several devices (call megakernel inside the shard_map)",
+    "shard_map": "it spans several devices, and is not the whole step (call megakernel inside the shard_map)",
     "platform_dependent": "it has no branch for this platform, and no default",
     "platform_index": "it has no branch for this platform, and no default",
 }
@@ -28,15 +28,19 @@ _WIDENS = frozenset({"convert_element_type", "dot_general", "ragged_dot_general"
 
 
 def unsupported_reason(eqn: Any) -> str | None:
-    """None if this equation can be imported on every platform, with all that it calls."""
+    """None if `fallback` may put this equation, with all that it calls, into a kernel on every platform."""
     traces = _on_each_platform(partial(flatten_equation, eqn))
-    return next(filter(None, (_first_refusal(trace.steps) for trace in traces)), None)
+    return next(filter(None, (_first_refusal(trace.steps, fallback=True) for trace in traces)), None)
 
 
-def require_supported(closed_jaxpr: Any, *, everywhere: bool = False) -> None:
-    """Raises UnsupportedError unless some platform, or with `everywhere` each, can import the jaxpr."""
-    refusals = [_refusal(trace) for trace in _on_each_platform(partial(flatten_jaxpr, closed_jaxpr))]
-    if any(refusals) if everywhere else all(refusals):
+def require_supported(closed_jaxpr: Any, *, fallback: bool = False) -> None:
+    """Raises UnsupportedError unless some platform can import the jaxpr.
+
+    With `fallback` every platform must, and collectives are left to XLA.
+    """
+    traces = _on_each_platform(partial(flatten_jaxpr, closed_jaxpr))
+    refusals = [_refusal(trace, fallback) for trace in traces]
+    if any(refusals) if fallback else all(refusals):
         raise UnsupportedError(next(filter(None, refusals)))
 
 
@@ -56,8 +60,8 @@ def _on_each_platform(flatten: Callable[[str], Trace]) -> Iterator[Trace]:
             return
 
 
-def _refusal(trace: Trace) -> str | None:
-    if refusal := _first_refusal(trace.steps):
+def _refusal(trace: Trace, fallback: bool = False) -> str | None:
+    if refusal := _first_refusal(trace.steps, fallback):
         return f"{refusal} {_CURE}"
     require_equations(len(trace.steps))
     for slot in trace.results:
@@ -66,9 +70,9 @@ def _refusal(trace: Trace) -> str | None:
     return None
 
 
-def _first_refusal(steps: Iterable[Step]) -> str | None:
+def _first_refusal(steps: Iterable[Step], fallback: bool) -> str | None:
     for step in steps:
-        if reason := _reason(step):
+        if reason := "it spans several devices" if fallback and "ranks" in step.params else _reason(step):
             signature = f"({_types(step.inputs)}) -> ({_types(step.outputs)})"
             return f"A megakernel cannot run `{step.name}` {signature} at {step.source}: {reason}."
     return None

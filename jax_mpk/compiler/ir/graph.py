@@ -1,4 +1,4 @@
-"""The tensor IR: inputs, maps, reductions and short sorts, each defined element by element.
+"""The tensor IR: inputs, maps, reductions, short sorts and other ranks' values, defined element by element.
 
 Everything else is spelled with these. A view is a load at other indices, a gather is a load whose
 index reads data, an update is a select between the new and the old value, and a contraction is a
@@ -143,6 +143,22 @@ class Sorted(Node):
         return replace(self, body=change(self.body))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Gathered(Node):
+    """The values of `body` over `over` as each rank computes them, one rank after another."""
+
+    over: tuple[Var]
+    body: Expr
+    rank: Expr  # this device's own, from the step's last argument
+
+    @property
+    def bodies(self) -> tuple[Expr, ...]:
+        return self.body, self.rank
+
+    def changed(self, change: Change) -> Self:
+        return replace(self, body=change(self.body))
+
+
 def nodes_read(*exprs: Expr) -> tuple[Node, ...]:
     return tuple(dict.fromkeys(access.attr for access in loads(*exprs)))
 
@@ -183,6 +199,8 @@ class Graph:
     constants: tuple[Any, ...]
     # For each result of the jaxpr: an array to compute, or the position of an unchanged argument.
     results: tuple[Result | int, ...]
+    # Those of a mesh that it spans. Its last argument is then its rank, a row-major position among them.
+    mesh_axes: tuple[str, ...] = ()
 
     @property
     def computed(self) -> list[Result]:
@@ -260,6 +278,13 @@ class GraphBuilder:
             fields = self.next_number(), shape, body.dtype, source, inner, body, first
             self._nodes[key] = Sorted(*fields, pin=Pin())
         return load(self._nodes[key], indices_of([*used, rank]))
+
+    def gathered(self, ranks: int, rank: Expr, over: Var, body: Expr, source: str) -> Node:
+        key = (Gathered, over, body)
+        if key not in self._nodes:
+            head = self.next_number(), (ranks * over.size,), body.dtype, source
+            self._nodes[key] = Gathered(*head, (over,), body, rank)
+        return self._nodes[key]
 
 
 def _own_axes(

@@ -18,6 +18,8 @@ LINE_BYTES = 128
 # words of progress, then a line for each counted stage's counter.
 FAULT_AT, FENCE_AT, PROGRESS_AT = 0, LINE_BYTES, 2 * LINE_BYTES
 PROGRESS_BYTES = 64
+# As in csrc/peers.h: a worker's slots for each rank, and its exchanges in one step.
+SLOTS, MAX_TRADES = 4, (1 << 16) - 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,15 @@ class SharedMemory:
         return ring + self.local_bytes + self.barrier_bytes + self.buffers * POINTER_BYTES
 
 
+class Peers(NamedTuple):
+    """The memory that each rank keeps for all to write to: a line for an alarm, then every worker's slots."""
+
+    ranks: int = 1
+    slots_at: int = 0
+    slot_bytes: int = 0
+    mailbox_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class Memory:
     """The kernel's parameters: the inputs, the table, the results, any workspace and profile, and the arena.
@@ -101,6 +112,7 @@ class Memory:
     arena_bytes: int
     workspace_bytes: int
     shared: SharedMemory
+    peers: Peers
 
     @property
     def arena(self) -> int:

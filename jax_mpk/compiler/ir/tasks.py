@@ -9,7 +9,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Note, ResultBuffer
@@ -127,6 +127,18 @@ class Access:
     buffer: DeviceBuffer
     indices: tuple[Index, ...]
     made_by: Index = _EVERY_TASK  # the tasks for which this is not 0
+
+
+class Trade(NamedTuple):
+    """A task sends `nbytes` to the same task of each of `ranks`, and receives as many from each."""
+
+    ranks: int
+    nbytes: int
+
+    @property
+    def slot_bytes(self) -> int:
+        """Each word travels with a tag."""
+        return 2 * self.nbytes
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from jax_mpk.compiler.ir.dataflow import Dataflow, Note
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ir.index import Index, Var
-from jax_mpk.compiler.ir.tasks import Access, Mailbox, Stage
+from jax_mpk.compiler.ir.tasks import Access, Mailbox, Stage, Trade
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -70,6 +70,11 @@ class Operation(Node, ABC):
     @property
     def takes_epilogue(self) -> bool:
         return True
+
+    @property
+    def reads_operands_once(self) -> bool:
+        """Whether its tasks divide its operands among them, and so repeat no work by recomputing those."""
+        return False
 
     def is_sibling(self, other: Node) -> bool:
         """Whether one task can compute the same tile of both."""
@@ -144,6 +149,11 @@ class Call(ABC):
     def mailboxes(self) -> tuple[Mailbox, ...]:
         """Those through which its tasks talk to each other."""
         return ()
+
+    @property
+    def trade(self) -> Trade | None:
+        """What each of its tasks sends to other devices."""
+        return None
 
     @property
     def copied(self) -> tuple[Mailbox, ...]:

@@ -12,8 +12,10 @@ from jax_mpk.compiler.ir.plan import (
     LINE_BYTES,
     PROGRESS_AT,
     PROGRESS_BYTES,
+    SLOTS,
     Lifetime,
     Memory,
+    Peers,
     Schedule,
     SharedMemory,
 )
@@ -60,7 +62,16 @@ def allocate(tasks: Tasks, schedule: Schedule, target: Target, profile: bool = F
         arena_bytes=arena_bytes,
         workspace_bytes=workspace_bytes,
         shared=_with_ring(ringless, schedule.stages, target),
+        peers=_peers(schedule.stages, target),
     )
+
+
+def _peers(stages: Sequence[Stage], target: Target) -> Peers:
+    trades = [stage.call.trade for stage in stages if stage.call and stage.call.trade]
+    if not trades:
+        return Peers()
+    ranks, slot_bytes = trades[0].ranks, round_up(max(trade.slot_bytes for trade in trades), LINE_BYTES)
+    return Peers(ranks, LINE_BYTES, slot_bytes, LINE_BYTES + target.workers * SLOTS * ranks * slot_bytes)
 
 
 def _lifetimes(tasks: Tasks, schedule: Schedule) -> dict[Mailbox, Lifetime]:
@@ -73,7 +84,7 @@ def _lifetimes(tasks: Tasks, schedule: Schedule) -> dict[Mailbox, Lifetime]:
 
 
 def _with_ring(shared: SharedMemory, stages: Sequence[Stage], target: Target) -> SharedMemory:
-    calls, tuning = [stage.call for stage in stages if stage.call], target.tuning
+    calls, tuning = [stage.call for stage in stages if stage.call and stage.call.tile_bytes], target.tuning
     if not calls or not target.has_ring:
         return shared
     tile_bytes = round_up(max(call.tile_bytes for call in calls), LINE_BYTES)

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.expr import TRUE
-from jax_mpk.compiler.ir.graph import Graph, Map, Node, Reduce, Sorted, axes
+from jax_mpk.compiler.ir.graph import Gathered, Graph, Map, Node, Reduce, Sorted, axes
 from jax_mpk.compiler.ir.index import Var, indices_of
 from jax_mpk.compiler.ops.base import Operation
 from jax_mpk.compiler.passes.tile import Tiled
@@ -43,11 +43,13 @@ def _nodes(nodes: Iterable[Node]) -> Iterator[str]:
     for node in nodes:
         marks = ["rounded"] * node.is_rounded + ([f"pinned {node.pin.when}"] if node.pin else [])
         head = f"{node}: {', '.join([type_of(node), *marks])}"
-        if isinstance(node, Map | Reduce | Sorted):
+        if isinstance(node, Map | Reduce | Sorted | Gathered):
             spell = Speller([node.body])
             combine = f"{node.op} over {ranges(node.over)} of " if isinstance(node, Reduce) else ""
             if isinstance(node, Sorted):
                 combine = f"from rank {node.first}, sort over {ranges(node.over)} of "
+            if isinstance(node, Gathered):
+                combine = f"from each rank, over {ranges(node.over)}, "
             yield from spell.lets
             yield cited(f"{head} = {combine}{spell(node.body)}", node.source)
         elif isinstance(node, Operation):

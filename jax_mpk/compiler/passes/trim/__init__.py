@@ -10,8 +10,19 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jax_mpk.compiler.ir.expr import Expr, all_of, select, within
-from jax_mpk.compiler.ir.graph import Graph, GraphBuilder, Map, Node, Reduce, Result, Sorted, axes, identity
+from jax_mpk.compiler.ir.expr import Expr, all_of, load, select, within
+from jax_mpk.compiler.ir.graph import (
+    Gathered,
+    Graph,
+    GraphBuilder,
+    Map,
+    Node,
+    Reduce,
+    Result,
+    Sorted,
+    axes,
+    identity,
+)
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, substitute
 from jax_mpk.compiler.ir.updates import Box, are_apart, box_of
@@ -50,6 +61,12 @@ def trim(graph: Graph) -> Graph:
         if isinstance(node, Sorted):
             (*rows, rank), body = own[0].vars, relink(node.body)
             rebuilt[node] = [(own[0], builder.sorted(rows, rank, node.over, body, node.first, node.source))]
+        elif isinstance(node, Gathered):
+            (element,), (own_axis,) = node.over, own[0].vars
+            anew = builder.gathered(
+                node.size // element.size, node.rank, element, relink(node.body), node.source
+            )
+            rebuilt[node] = [(own[0], load(anew, [own_axis.index]))]
         else:
             op, head = node.op if isinstance(node, Reduce) else "add", (node.dtype, node.source)
             rebuilt[node] = [(p, builder.reduce(op, p.vars, p.over, relink(p.body), *head)) for p in own]
@@ -58,10 +75,10 @@ def trim(graph: Graph) -> Graph:
     if not rebuilt:
         return graph
     results = (replace(r, value=relink(r.value)) if isinstance(r, Result) else r for r in graph.results)
-    return Graph(graph.constants, tuple(results))
+    return replace(graph, results=tuple(results))
 
 
-def _cut(graph: Graph) -> dict[Map | Reduce | Sorted, list[_Piece]]:
+def _cut(graph: Graph) -> dict[Map | Reduce | Sorted | Gathered, list[_Piece]]:
     """The pieces of each node that is still read, from the results back."""
     supports, cutter = Supports(graph.order), Cutter()
     wanted: defaultdict[Node, dict[Box, None]] = defaultdict(dict)
@@ -72,13 +89,13 @@ def _cut(graph: Graph) -> dict[Map | Reduce | Sorted, list[_Piece]]:
 
     for result in graph.computed:
         want(result.value)
-    pieces: dict[Map | Reduce | Sorted, list[_Piece]] = {}
+    pieces: dict[Map | Reduce | Sorted | Gathered, list[_Piece]] = {}
     for node in reversed(graph.order):
         if isinstance(node, Map | Reduce) and node in wanted:
             pieces[node] = _pieces(node, wanted[node], supports, cutter)
             for piece in pieces[node]:
                 want(piece.body)
-        elif isinstance(node, Sorted) and node in wanted:
+        elif isinstance(node, Sorted | Gathered) and node in wanted:
             pieces[node] = [_Piece(whole(node.shape), axes(node.shape), node.over, node.body)]
             want(node.body)
     return pieces

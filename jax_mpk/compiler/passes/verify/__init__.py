@@ -5,7 +5,7 @@ It trusts the task IR alone, and imports nothing from another pass.
 
 from collections import defaultdict
 from collections.abc import Mapping
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.plan import PROGRESS_AT, PROGRESS_BYTES, Memory, Schedule
 from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Local, Mailbox, Stage
+from jax_mpk.compiler.passes.verify.ranks import rank_faults
 from jax_mpk.compiler.passes.verify.regions import hulls, meeting, region, waits_for_all_writers
 from jax_mpk.compiler.passes.verify.workspace import workspace_faults
 from jax_mpk.compiler.target import Target
@@ -31,7 +32,9 @@ def verify(schedule: Schedule, memory: Memory, target: Target) -> None:
         _check_ring(stage, memory, target)
     writers = _find_writers(schedule)
     _check_arena(schedule, writers, memory, target)
-    for stage, fault in workspace_faults(schedule, memory, position, target):
+    for stage, fault in chain(
+        workspace_faults(schedule, memory, position, target), rank_faults(schedule, memory, target)
+    ):
         raise PlanError(f"The {stage.label} {fault}.")
     _check_reads(schedule, writers)
     _check_overwrites(schedule, position, target)
@@ -95,7 +98,7 @@ def _check_ring(stage: Stage, memory: Memory, target: Target) -> None:
 
     So the tiles ahead in the ring are never stuck behind it.
     """
-    if stage.call and target.has_ring:
+    if stage.call and stage.call.tile_bytes and target.has_ring:
         ring = memory.shared
         _require(ring.tiles >= ring.in_flight >= 1, stage, "has no room for its ring")
         _require(stage.call.tile_bytes <= ring.tile_bytes, stage, "has tiles too large for the ring")
