@@ -56,8 +56,8 @@ struct RingCursor {
 
 constexpr u32 kSpinsPerCheck = 256;
 
-// When a wait began, or 0 if it must end. A call, so that the code of every wait is short.
-MPK_OUTLINE u32 watch_clock(u32 began, u64 timeout_ns, char* fault_word, int stage) {
+// When a wait began, or 0 if it must end.
+MPK_INLINE u32 check_clock(u32 began, u64 timeout_ns, char* fault_word, int stage) {
   constexpr int kTickBits = 20;  // about a millisecond
   constexpr u32 kNonzero = 1u << 31;
   const u32 now = ptx::nanoseconds() >> kTickBits | kNonzero;
@@ -70,6 +70,12 @@ MPK_OUTLINE u32 watch_clock(u32 began, u64 timeout_ns, char* fault_word, int sta
   return 0;
 }
 
+// A call, so that the code of every wait is short.
+template <class = void>
+MPK_OUTLINE u32 watch_clock(u32 began, u64 timeout_ns, char* fault_word, int stage) {
+  return check_clock(began, timeout_ns, fault_word, stage);
+}
+
 MPK_INLINE bool is_alarmed(const Launch& launch) {
   return ptx::load_from_peers(alarm_of(own_mailbox(launch)));
 }
@@ -79,15 +85,15 @@ template <class = void>
 MPK_OUTLINE u32 watch_clock_and_ranks(u32 began, const Launch& launch, int stage) {
   char* const fault_word = launch.buffers[kBuffers - 1] + kFaultAt;
   const bool was_alarmed = is_alarmed(launch);
-  __threadfence();  // if this rank raised the alarm, its fault is seen too
+  if (was_alarmed) __threadfence();  // if this rank raised the alarm, its fault is seen too
   u32 fault;
   ptx::load_relaxed<4>(&fault, fault_word);
   if (was_alarmed && fault >= kAlarmed) {
     atomicMin(reinterpret_cast<u32*>(fault_word), kAlarmed);
-  } else if ((began = watch_clock(began, launch.header.timeout_ns, fault_word, stage)) != 0) {
+  } else if ((began = check_clock(began, launch.header.timeout_ns, fault_word, stage)) != 0) {
     return began;
   }
-  for (int at = 0; at < kRanks; ++at) ptx::store_to_peer(alarm_of(mailbox_of_any(launch, at)), 1);
+  MPK_ROLLED for (int at = 0; at < kRanks; ++at) ptx::store_to_peer(alarm_of(mailbox_of_any(launch, at)), 1);
   __threadfence_system();
   return 0;
 }

@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jax_mpk import _native
+from jax_mpk.compiler.importer.compat import register_cpu_types_at_once
 from jax_mpk.compiler.program import Program
 from jax_mpk.runtime.cpu_compiler import compile_cpu
 from jax_mpk.runtime.cuda_compiler import log_and_cubin
@@ -68,6 +69,7 @@ def register_handlers() -> None:
         if _registered:
             return
         publish_options()
+        register_cpu_types_at_once()
         jax.ffi.register_ffi_type("jax_mpk.cpu_site", _native.cpu_site_type(), platform="cpu")
         jax.ffi.register_ffi_type("jax_mpk.cuda_site", _native.cuda_site_type(), platform="CUDA")
         jax.ffi.register_ffi_target(CALL_NAME, _native.cpu_handlers(), platform="cpu")

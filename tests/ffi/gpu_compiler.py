@@ -28,11 +28,12 @@ _CARD = """
     }}"""
 
 
-def described(name):
+def described(name, count=1):
     card = jax_mpk.runtime.resolve_target(name)
     text = _CARD.format(name=name, major=card.arch // 10, workers=card.workers, shared=card.shared_bytes)
     jax.devices()  # loads the plugins
-    return topologies.get_topology_desc(name, "cuda", target_config=text, topology="1x1x1").devices[0]
+    devices = topologies.get_topology_desc(name, "cuda", target_config=text, topology=f"1x1x{count}").devices
+    return devices if count > 1 else devices[0]
 
 
 def write(states, arguments):
@@ -96,6 +97,25 @@ def print_plans():
     for name in ("h100", "a100"):
         text = lowered(described(name), step).as_text()
         print(*(re.search(rf"{field} = (\d+)", text)[1] for field in ("arch", "workers")))
+
+
+def print_calls_on_a_mesh():
+    """The custom calls, XLA's collectives and the large copies in a loop on four cards."""
+    mesh, spec = jax.sharding.Mesh(np.array(described("h100", 4)), ("r",)), jax.sharding.PartitionSpec("r")
+
+    @jax_mpk.megakernel
+    def step(cache, x):
+        (cache,), (x,) = write([cache], [x + jax.lax.psum(x, "r")])
+        return cache, x
+
+    def loop(*both):
+        return jax.lax.fori_loop(0, 64, lambda _, both: step(*both), both)
+
+    sharding = jax.sharding.NamedSharding(mesh, spec)
+    shapes = [jax.ShapeDtypeStruct(shape, "f", sharding=sharding) for shape in [(256, 128), (512,)]]
+    sharded = jax.jit(jax.shard_map(loop, mesh=mesh, in_specs=spec, out_specs=spec), donate_argnums=0)
+    hlo = sharded.lower(*shapes).compile().as_text()
+    print(re.findall(r'custom_call_target="\w+"|all-reduce|f32\[64,128\]\S* copy\(', hlo))
 
 
 def compile_exported(exported):

@@ -11,6 +11,8 @@ import pytest
 from stored_steps import CONTRACTS
 from support.harnesses import build
 
+from jax_mpk.runtime import RANKS_CALL_NAME
+
 # `make test` installs it aside: in the environment itself, every process would look for a GPU.
 ASIDE = Path(sys.prefix, "xla-gpu")
 
@@ -39,6 +41,10 @@ def test_a_loop_copies_no_cache_and_each_card_gets_its_own_plan(compile_for_gpu)
     copies, *plans = compile_for_gpu("print_copies_in_a_loop(); print_plans()")
     assert "f32[128]" in copies and "f32[64,128]" not in copies
     assert plans == ["90 132", "80 108"]
+
+
+def test_a_sharded_step_is_one_call_with_no_collective_and_no_copy(compile_for_gpu):
+    assert compile_for_gpu("print_calls_on_a_mesh()") == [str([f'custom_call_target="{RANKS_CALL_NAME}"'])]
 
 
 def test_xla_holds_no_second_copy_of_packed_weights(compile_for_gpu):

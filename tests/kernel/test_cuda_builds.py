@@ -9,7 +9,7 @@ from support.tiers import slow, slow_but_for
 
 from benchmarks import logits
 from benchmarks.architectures import ARCHITECTURES
-from jax_mpk import runtime
+from jax_mpk import explain, runtime
 from jax_mpk.bench import Workload
 from jax_mpk.compiler.pipeline import program_of
 from jax_mpk.generation import Sampling
@@ -30,13 +30,16 @@ def assert_builds_and_fits(program, card):
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, compiled_units=None, **options):
+def program_for(
+    card, shape, batch=1, dtype="bfloat16", quantize=None, compiled_units=None, devices=1, **options
+):
     depth = {"n_layer" if shape == "gpt2" else "num_hidden_layers": 2}
-    model = abstract_model(shape, dtype, quantize=quantize, **depth)
+    model = abstract_model(shape, dtype, quantize=quantize, devices=devices, **depth)
     workload = Workload(shape, model, batch, capacity=1024, **options)
     target = runtime.resolve_target(card)
     target = retuned(target, compiled_units=compiled_units) if compiled_units else target
-    return program_of(plan_of(workload.step(), *workload.abstract_arguments(), target=target))
+    (plan,) = explain(workload.step(), *workload.abstract_arguments(), target=target).plans
+    return program_of(plan)
 
 
 @pytest.mark.parametrize(
@@ -51,6 +54,21 @@ def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, compiled_
 )
 def test_a_step_builds_for_each_card(card, shape, batch):
     assert_builds_and_fits(program_for(card, shape, batch), card)
+
+
+@pytest.mark.parametrize(
+    ("card", "shape", "batch", "devices"),
+    [
+        ("h100", "llama-3.1-70b", 1, 4),
+        slow("a100", "qwen3-8b", 8, 2),
+        slow("rtx4090", "qwen3-30b-a3b", 1, 4),
+        slow("b200", "llama-3.1-70b", 64, 8),
+    ],
+)
+def test_a_sharded_step_builds(card, shape, batch, devices):
+    program = program_for(card, shape, batch, devices=devices)
+    assert program.ranks == devices
+    assert_builds_and_fits(program, card)
 
 
 def test_packed_weights_build():
