@@ -92,7 +92,7 @@ def load(
         warnings.warn(message, stacklevel=2)
         config = replace(config, tied=False)
     if scheme or (config, chosen) != (model.config, model.dtype):
-        model = family.abstract(config, chosen, quantize, devices)
+        model = family.abstract(config, chosen, quantize, devices, is_coded=bool(scheme))
         if scheme:
             weights.quantise_as_stored(model, scheme, named)
         _require_room(files.name, model)
@@ -134,7 +134,7 @@ def build_abstract(
     name, _, rest = str(quantize).partition("+")
     if name in PUBLISHED:
         quantize, scheme = rest or None, published_scheme(name, has_experts=config.routing is not None)
-    model = family.abstract(config, dtype, quantize, devices)
+    model = family.abstract(config, dtype, quantize, devices, is_coded=bool(scheme))
     if scheme:
         weights.quantise_as_declared(model, scheme)
     return model

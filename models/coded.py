@@ -127,7 +127,7 @@ class CodedMatrix(Matrix):
         self.shape, self.cut, self.quantize, self.is_lossless = shape, cut, format.code, False
         self.format, self._dtype = format.after(cut), jnp.dtype(dtype)
         weight, scales, zeros, order = format.planes(shape, self._dtype)
-        block = format.rows, format.group or shape[-1]
+        block = format.rows, format.group
         self.weight, self.scales = self._split_codes(weight), self._split_grid(scales, *block)
         self.zeros = None if zeros is None else self._split_grid(zeros, *block)
         self.order = (

@@ -16,6 +16,9 @@ from flax import nnx
 
 AXIS = "model"  # of the mesh
 _ALIGNED_ROWS = 16  # a tensor core's block, and that of lossless packing
+_CODED_GROUP = 32  # the fewest quantised inputs that the kernel decodes at full speed
+
+Side = Literal["outputs", "inputs", "gathered"]
 
 
 class Part(NamedTuple):
@@ -25,6 +28,7 @@ class Part(NamedTuple):
     number: int
     size: int = 1  # of each, in rows or columns
     may_repeat: bool = False  # where there are fewer than devices, several devices hold the same one
+    may_pad: bool = False  # more of them, with weights of zero, would change no result
 
     @property
     def length(self) -> int:
@@ -39,12 +43,13 @@ class Cut:
     "gathered", each device gets all the outputs, so their number need not divide: the last share is padded.
     """
 
-    side: Literal["outputs", "inputs", "gathered"]
+    side: Side
     parts: tuple[Part, ...]
     devices: int
+    is_coded: bool = False  # some of the model's matrices are quantised, so shares are padded to whole groups
 
     def __post_init__(self) -> None:
-        for name, number, _, may_repeat in () if self.side == "gathered" else self.parts:
+        for name, number, _, may_repeat, _ in () if self.side == "gathered" else self.parts:
             if number % self.devices and not (may_repeat and self.devices % number == 0):
                 cure = f"a divisor{' or a multiple' if may_repeat else ''} of {number:,}"
                 raise ValueError(
@@ -63,23 +68,31 @@ class Cut:
 
     @property
     def _lengths(self) -> list[int]:
+        return [self._taken(part) * part.size for part in self.parts]
+
+    def _taken(self, part: Part) -> int:
+        """How many of a part each device holds."""
         if self.side == "gathered":
-            return [-(-self.whole // (self.devices * _ALIGNED_ROWS)) * _ALIGNED_ROWS]
-        return [max(part.number // self.devices, 1) * part.size for part in self.parts]
+            multiple = _ALIGNED_ROWS
+        else:
+            multiple = (
+                _CODED_GROUP if self.is_coded and part.may_pad and part.number % _CODED_GROUP == 0 else 1
+            )
+        return -(-part.number // (self.devices * multiple)) * multiple
 
     def places(self, rank: int) -> np.ndarray:
-        """Where in the whole a device's rows or columns lie. Padding repeats the last."""
-        if self.side == "gathered":
-            return np.minimum(rank * self.length + np.arange(self.length), self.whole - 1)
+        """Where in the whole a device's rows or columns lie. Padding has negative places."""
         runs, start = [], 0
         for part, length in zip(self.parts, self._lengths, strict=True):
-            runs.append(start + rank * part.number // self.devices * part.size + np.arange(length))
+            first = rank * part.number // self.devices * part.size if part.may_repeat else rank * length
+            own = first + np.arange(length)
+            runs.append(np.where(own < part.length, start + own, -1))
             start += part.length
         return np.concatenate(runs)
 
     def uncut(self, block: int) -> int:
         """The largest equal pieces of a block, such as a scale's group, that no share's edge goes through."""
-        return math.gcd(block, *self._lengths)
+        return math.gcd(block, *self._lengths, *(part.length for part in self.parts[:-1]))
 
 
 @dataclass(frozen=True)
@@ -90,14 +103,14 @@ class Split:
     axis: int  # counted from the end
     block: int = 1  # the rows or columns that one entry stands for
 
-    def entries(self, rank: int) -> np.ndarray:
-        return self.cut.places(rank)[:: self.cut.uncut(self.block)] // self.block
-
     def share(self, whole: np.ndarray, rank: int) -> np.ndarray:
-        entries = self.entries(rank)
-        if (np.diff(entries) != 1).any():
-            return whole.take(entries, self.axis)
-        return whole.swapaxes(0, self.axis)[entries[0] : entries[-1] + 1].swapaxes(0, self.axis)
+        entries = self.cut.places(rank)[:: self.cut.uncut(self.block)] // self.block
+        along = whole.swapaxes(0, self.axis)
+        if entries[0] >= 0 and (np.diff(entries) == 1).all():  # which needs no copy
+            return along[entries[0] : entries[-1] + 1].swapaxes(0, self.axis)
+        share = whole.take(entries, self.axis)
+        share.swapaxes(0, self.axis)[entries < 0] = 0
+        return share
 
     def share_shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
         return with_length(whole, self.axis, self.cut.length // self.cut.uncut(self.block))

@@ -66,7 +66,7 @@ class Config:
         return Part("key-value heads", heads or self.kv_heads, size or self.head_size, may_repeat=True)
 
     def mlp_part(self) -> Part:
-        return Part("hidden units of an MLP", self.mlp_width)
+        return Part("hidden units of an MLP", self.mlp_width, may_pad=True)
 
     def owner_of(self, depth: int) -> int:
         return self.cache_owners[depth] if self.cache_owners else depth
@@ -154,7 +154,7 @@ class Decoder(nnx.Module):
     def _on_each_share(self, run: Callable[[Decoder, Cache], Any], cache: Cache) -> tuple[jax.Array, Cache]:
         weights, structure = jax.tree.flatten(self)
         return Devices(self.devices).map(
-            lambda weights, cache: run(structure.unflatten(weights), cache),
+            lambda weights, cache: run(jax.tree.unflatten(structure, weights), cache),
             (weight_specs(self), BY_HEAD),
             (WHOLE, BY_HEAD),
         )(weights, cache)
@@ -209,7 +209,12 @@ class Decoder(nnx.Module):
 
     @classmethod
     def abstract(
-        cls, config: Config, dtype: DTypeLike, quantize: str | None = None, devices: int = 1
+        cls,
+        config: Config,
+        dtype: DTypeLike,
+        quantize: str | None = None,
+        devices: int = 1,
+        is_coded: bool = False,
     ) -> Decoder:
         """The model with shapes in place of weights: it takes no memory."""
         require_format(quantize)
@@ -223,5 +228,5 @@ class Decoder(nnx.Module):
                 f"{cls.__name__} cannot be split among devices, since its class does not set is_shardable: "
                 "use one device."
             )
-        storage = quantize, cls.holds_out_in, int(devices)
+        storage = quantize, cls.holds_out_in, int(devices), is_coded
         return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0), *storage)))

@@ -36,7 +36,7 @@ class Routing:
 
     @property
     def hidden(self) -> Part:
-        return Part("hidden units of an expert", self.width)
+        return Part("hidden units of an expert", self.width, may_pad=True)
 
     def choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The shares and the numbers of each token's experts."""

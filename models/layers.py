@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from .cuts import AXIS, Cut, Part, gathered, split_of, split_parameter
+from .cuts import AXIS, Cut, Part, Side, gathered, split_of, split_parameter
 from .matrix import Matrix
 
 Table = nnx.Embed | Matrix
@@ -46,9 +45,12 @@ class Factory:
     quantize: str | None = None
     out_in: bool = False  # plain matrices too are held as [out, in]
     devices: int = 1
+    is_coded: bool = False  # a checkpoint's quantised matrices will take the place of some
 
-    def cut(self, side: Any, *parts: Part) -> Cut | None:
-        return Cut(side, parts, self.devices) if self.devices > 1 else None
+    def cut(self, side: Side, *parts: Part) -> Cut | None:
+        return (
+            Cut(side, parts, self.devices, self.is_coded or bool(self.quantize)) if self.devices > 1 else None
+        )
 
     def linear(
         self, inputs: int, outputs: int, bias: bool = False, cut: Cut | None = None

@@ -57,7 +57,7 @@ class Matrix(nnx.Module):
     def _split_codes(self, codes: Any) -> nnx.Param:
         in_a_byte = self.shape[-1] // codes.shape[-1]
         if self.cut and self.share_shape[-1] % in_a_byte:
-            name, number, _, _ = self.cut.parts[0]
+            name, number, *_ = self.cut.parts[0]
             raise ValueError(
                 f"The model's {number:,} {name} cannot be split among {self.cut.devices} devices in 4 bits, "
                 "since each would get an odd number of weights in a row: use another number of devices."
@@ -65,9 +65,9 @@ class Matrix(nnx.Module):
         return self._split_grid(codes, 1, in_a_byte)
 
     def _split_grid(self, grid: Any, outputs: int, inputs: int) -> nnx.Param:
-        """For an array with an entry for each block of so many outputs and inputs."""
+        """For an array with an entry for each block of so many outputs and inputs, where 0 is all."""
         block = inputs if cuts_inputs(self.cut) else outputs
-        return split_parameter(nnx.Param(grid), self.cut, self._cut_axis, block)
+        return split_parameter(nnx.Param(grid), self.cut if block else None, self._cut_axis, block)
 
     def _split_by_output(self, array: Any) -> nnx.Param:
         return split_parameter(nnx.Param(array), None if cuts_inputs(self.cut) else self.cut)

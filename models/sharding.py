@@ -92,6 +92,10 @@ def _parameters(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
 
 
+def _axis_of(parameter: Any) -> int | None:
+    return split.axis if (split := split_of(parameter)) else None
+
+
 def spec_along(axis: int | None, ndim: int) -> PartitionSpec:
     return WHOLE if axis is None else PartitionSpec(*[None] * (axis % ndim), AXIS)
 
@@ -99,9 +103,8 @@ def spec_along(axis: int | None, ndim: int) -> PartitionSpec:
 def weight_specs(model: Any) -> list[PartitionSpec]:
     """For each leaf of a model, or of a part of one."""
     return [
-        spec_along(split and split.axis, np.ndim(leaf))
+        spec_along(_axis_of(parameter), np.ndim(leaf))
         for parameter in _parameters(model)
-        for split in [split_of(parameter)]
         for leaf in jax.tree.leaves(parameter)
     ]
 
@@ -173,8 +176,7 @@ def joined(shares: Sequence[jax.Array], axis: int | None) -> jax.Array:
 
 
 def _hold(parameter: nnx.Param, shares: Sequence[Any]) -> None:
-    split = split_of(parameter)
-    parameter.set_value(jax.tree.map(lambda *own: joined(own, split and split.axis), *_packed_alike(shares)))
+    parameter.set_value(jax.tree.map(lambda *own: joined(own, _axis_of(parameter)), *_packed_alike(shares)))
 
 
 def _packed_alike(shares: Sequence[Any]) -> Sequence[Any]:

@@ -143,11 +143,12 @@ _span = quick_jit(Layout.span, static_argnums=2)
 def _on_shares(module: Any, dtype: Any, run: Callable[..., Any], x: Any, cache: LayerCache = ()) -> Any:
     """Calls run(module, x, cache), in this dtype, on each device. It gives a result and a cache."""
     weights, structure = jax.tree.flatten(module)
-    return Devices(devices_of(module)).map(
-        lambda weights, x, cache: run(_cast(structure.unflatten(weights), dtype), x, _cast(cache, dtype)),
-        (weight_specs(module), WHOLE, BY_HEAD),
-        (WHOLE, BY_HEAD),
-    )(weights, x, cache)
+
+    def on_a_share(weights: list[Any], x: Any, cache: LayerCache) -> Any:
+        return run(_cast(jax.tree.unflatten(structure, weights), dtype), x, _cast(cache, dtype))
+
+    specs = (weight_specs(module), WHOLE, BY_HEAD), (WHOLE, BY_HEAD)
+    return Devices(devices_of(module)).map(on_a_share, *specs)(weights, x, cache)
 
 
 @partial(quick_jit, static_argnums=3)

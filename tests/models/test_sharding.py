@@ -148,9 +148,29 @@ def test_what_cannot_be_split_is_refused_before_any_weight_is_read(changes, devi
 
 
 def test_a_cut_through_a_byte_is_refused():
-    sizes = {"num_attention_heads": 32, "hidden_size": 128, "intermediate_size": 96}
-    with pytest.raises(ValueError, match=r"96 hidden units of an MLP.*in 4 bits"):
-        abstract_model(CONFIG | sizes, quantize="int4", devices=32)
+    with pytest.raises(ValueError, match=r"100 hidden units of an MLP.*in 4 bits"):
+        abstract_model(CONFIG | WIDE, quantize="awq", devices=4, intermediate_size=100)
+
+
+def test_quantised_shares_are_padded_to_whole_groups():
+    shares = [
+        abstract_model("gpt-oss-20b", quantize=name, devices=4, num_hidden_layers=1).layers[0].mlp.experts
+        for name in (None, "mxfp4")
+    ]
+    assert [experts.down_proj.share_shape[-1] for experts in shares] == [720, 736]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("case", "quantize"), [("gpt-oss", "int4"), ("phi3", "int8"), ("gpt2", "fp8")])
+def test_padding_changes_nothing_beside_biases_and_in_fused_matrices(case, quantize, tmp_path):
+    from test_against_transformers import CASES, randomised, transformers
+
+    model_type, sizes = copy.deepcopy(CASES[case])
+    widths = {"num_attention_heads": 4, "hidden_size": 64, "intermediate_size": 96}
+    sizes |= {"n_inner": 96} if model_type == "gpt2" else widths
+    config = transformers.AutoConfig.for_model(model_type, **sizes)
+    randomised(transformers.AutoModelForCausalLM, config).save_pretrained(tmp_path)
+    assert_as_on_one_device(tmp_path, 2, counts=(2, 20), quantize=quantize)
 
 
 def test_a_family_is_split_only_if_its_own_class_allows_it():
