@@ -16,11 +16,13 @@ from jax_mpk.models.memory import free_bytes
 _ROW = 1 << 14  # float32 values
 
 
-def read_bandwidth() -> float:
-    """Bytes a second, at best, over a buffer far larger than any cache."""
+def read_bandwidth(devices: int = 1) -> float:
+    """Bytes a second for each device, at best, over a buffer far larger than any cache."""
     on_cpu = jax.default_backend() == "cpu"
     rows = min(1 << 30 if on_cpu else 4 << 30, free_bytes() // 4) // (4 * _ROW)
-    seconds = _seconds_on_cpu(rows) if on_cpu else _seconds_on_device(rows)
+    seconds = (
+        _seconds_on_cpu(rows) * devices if on_cpu else _seconds_on_device(rows)
+    )  # a CPU's share one memory
     return 4 * rows * _ROW / seconds
 
 

@@ -89,7 +89,7 @@ def bench(
     results = []
     with activity() as shown:
         shown.show("measuring the memory's bandwidth")
-        bandwidth = read_bandwidth()
+        bandwidth = read_bandwidth(devices)
         for workload in workloads:
 
             def on_phase(phase: str, name: str = workload.name) -> None:

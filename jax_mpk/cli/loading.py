@@ -18,7 +18,7 @@ def provide_devices(count: int) -> None:
     """Divides the CPU into so many devices, for a machine with no GPU. It must precede JAX's first use."""
     import jax
 
-    if count > 1:
+    if count > max(jax.config.values["jax_num_cpu_devices"], 1):
         with contextlib.suppress(RuntimeError):  # JAX has started, in a program that calls the command
             jax.config.update("jax_num_cpu_devices", count)
 

@@ -223,17 +223,19 @@ def test_host_memory_stays_under_twice_the_largest_shard(tmp_path, run_python):
     assert_host_memory_is_bounded(big, small, run_python)
 
 
-def assert_host_memory_is_bounded(big, small, run_python):
+def assert_host_memory_is_bounded(big, small, run_python, devices=1):
     beyond_weights = run_python(f"""
         import re, jax
         from jax_mpk.models import load, memory
 
+        jax.config.update("jax_num_cpu_devices", {devices})
+
         def resident(field):
             return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 
-        load({str(small)!r})
+        load({str(small)!r}, devices={devices})
         before = resident("VmRSS")
-        model = load({str(big)!r})
+        model = load({str(big)!r}, devices={devices})
         weights = memory.size_in_bytes(model) if jax.default_backend() == "cpu" else 0
         print(resident("VmHWM") - before - weights)
     """)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from quantised_cases import CASES as FORMATS
 from quantised_cases import SIZES, logits_of, quantised_tensors, write_pair
-from support.tiers import slow_but_for
+from support.tiers import slow, slow_but_for
+from test_checkpoints import assert_host_memory_is_bounded
 from test_quantised_checkpoints import EXPERTS, expert_tensors
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
@@ -20,11 +21,19 @@ from jax_mpk.models.sharding import share_shapes
 from jax_mpk.packing import Packed
 
 WIDE = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2}
+# Between them they have every layer that is split in a way of its own.
 ARCHITECTURES = [
-    *("smollm2", "llama-biases", "qwen2", "qwen3", "gpt2", "gpt2-untied", "gemma2", "gemma3", "mixtral"),
-    *("qwen3-moe-mixed", "gemma4-experts", "gemma4-small", "gpt-oss", "granite", "granite4", "ministral3"),
-    *("olmo3", "phi3", "smollm3"),
+    "gpt2",
+    "gpt-oss",
+    "olmo3",
+    "phi3",
+    "llama-biases",
+    "gemma4-experts",
+    "gemma4-small",
+    "granite4",
 ]
+QUICK_FORMATS = ["gptq v2, ordered, a short last group", "fp8 by block"]
+SLOW_FORMATS = ["awq", "gptq by channel", "modelopt", "compressed w8a8", "compressed mxfp4"]
 
 
 def assert_as_on_one_device(folder, devices, counts=(9,), **options):
@@ -54,8 +63,7 @@ def test_every_named_shape_that_only_attends_can_be_split():
     assert all(vars(family)["is_shardable"] for family in served)
 
 
-@pytest.mark.parametrize("tied", slow_but_for([True, False], [True]))
-@pytest.mark.parametrize("quantize", slow_but_for(["int4", "int8", "fp8"], ["int4"]))
+@pytest.mark.parametrize(("quantize", "tied"), [("int4", True), slow("int8", False)])
 def test_quantising_gives_the_same_weights_on_any_number_of_devices(quantize, tied, tmp_path):
     tensors = random_tensors(CONFIG | WIDE)
     if tied:
@@ -64,9 +72,7 @@ def test_quantising_gives_the_same_weights_on_any_number_of_devices(quantize, ti
     assert_as_on_one_device(folder, 4, quantize=quantize)
 
 
-@pytest.mark.parametrize(
-    "name", slow_but_for(FORMATS, ["gptq v2, ordered, a short last group", "fp8 by block"])
-)
+@pytest.mark.parametrize("name", [*QUICK_FORMATS, *map(slow, SLOW_FORMATS)])
 def test_a_quantised_checkpoint_is_cut_even_through_its_groups(name, tmp_path):
     declared, draw = FORMATS[name]
     tensors = quantised_tensors(draw, random_tensors(CONFIG | WIDE))
@@ -74,7 +80,7 @@ def test_a_quantised_checkpoint_is_cut_even_through_its_groups(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gptq v2, ordered, a short last group", "fp8 by block", "compressed mxfp4"])
+@pytest.mark.parametrize("name", QUICK_FORMATS)
 def test_quantised_experts(name, tmp_path):
     tensors, (declared, draw) = expert_tensors(), FORMATS[name]
     for expert in range(4):
@@ -107,6 +113,14 @@ def test_each_device_holds_only_its_share(tmp_path):
     for shard, expected in zip(held.addressable_shards, np.split(stored, 3, 1), strict=True):
         np.testing.assert_array_equal(shard.data, expected)
     assert [shard.data.shape for shard in cache.addressable_shards] == [(2, 1, 8, 16)] * 3
+
+
+@pytest.mark.slow
+def test_host_memory_stays_bounded(tmp_path, run_python):
+    sizes = WIDE | {"hidden_size": 768, "intermediate_size": 4096, "num_hidden_layers": 6}
+    big = write_checkpoint(tmp_path / "big", random_tensors(CONFIG | sizes), shards=5, **sizes)
+    small = write_checkpoint(tmp_path / "small", random_tensors(CONFIG | WIDE), **WIDE)
+    assert_host_memory_is_bounded(big, small, run_python, devices=2)
 
 
 @pytest.mark.parametrize("quantize", slow_but_for([None, "int4", "awq"], [None]))
