@@ -18,7 +18,7 @@ from .decoder import Cache, Decoder
 from .layers import Bare
 from .matrix import Matrix
 from .quantisation import LARGEST
-from .sharding import each_share, first_devices, joined, share_shape
+from .sharding import each_share, first_devices, joined, share_shape, share_shapes
 
 _UNIFORM = 3**-0.5  # the standard deviation of a uniform draw from -1 to 1
 # And of the numbers that are drawn in each code, before their scales.
@@ -32,6 +32,13 @@ def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
     model = nnx.clone(abstract)
     _draw_weights(model, seed, 0)
     return model
+
+
+def random_share(abstract: Decoder, rank: int, seed: int = 0) -> Decoder:
+    """What one device would hold of that copy, on the default device."""
+    share = nnx.clone(share_shapes(abstract))
+    _draw_weights(share, seed, rank)
+    return share
 
 
 def _draw_weights(model: Decoder, seed: int, rank: int) -> None:

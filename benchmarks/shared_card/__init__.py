@@ -1,7 +1,7 @@
 """Several ranks on one GPU, each on its share of the SMs with buffers of its own.
 
-One card cannot be two of JAX's devices, so ranks.cc stands in for XLA. The kernel, its system-scope stores and
-the host's set-up are the real ones. Only the link between cards is missing.
+One card cannot be two of JAX's devices, so ranks.cc stands in for XLA. The kernel, its system-scope stores
+and the host's set-up are the real ones. Only the link between cards is missing.
 """
 
 import ctypes
@@ -84,7 +84,7 @@ class SharedCard:
         timeout_ms: int = 0,
         chaos_seed: int = 0,
     ) -> Run:
-        """`arguments` has each rank's flat arguments. `carried` maps outputs to the arguments that they become.
+        """`arguments` is flat, for each rank. `carried` maps outputs to the arguments that they become.
 
         Arrays on the device that the step updates are overwritten, as if they were donated.
         """

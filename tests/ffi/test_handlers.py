@@ -156,6 +156,23 @@ def test_the_next_call_raises_an_unchecked_fault():
 
 
 @pytest.mark.gpu
+def test_each_call_in_a_program_keeps_its_own_mailbox_until_a_fault():
+    """One card is a team of one, which XLA takes through the handlers for several."""
+    step = program(source="#define HAS_PEERS\n" + program().source, mailbox_bytes=128)
+
+    def loop(x, length):
+        return jax.lax.scan(lambda x, _: tuple(runtime.call(step, x)), x, length=length)[1][-1, 1:]
+
+    both = jax.jit(
+        lambda x: (loop(x, 50), loop(x + 9, 3)), compiler_options={"xla_gpu_graph_min_graph_size": 1}
+    )
+    assert np.array([both(X), both(X)]).tolist() == [[[49, 50], [2, 3]], [[99, 100], [5, 6]]]
+    with pytest.raises(JaxRuntimeError, match=r"on device 0, the task of stage 1 .* on worker 2"):
+        jax_mpk.check(both(X - 1))
+    assert np.array(both(X)).tolist() == [[49, 50], [8, 9]]
+
+
+@pytest.mark.gpu
 def test_a_step_runs_in_a_cuda_graph():
     def loop(x):
         return jax.lax.scan(lambda x, _: tuple(runtime.call(program(), x)), x, length=50)

@@ -8,6 +8,10 @@ struct Launch {
   float* y;
   unsigned* seen;  // timeout in ms, chaos seed, unwritten bytes in the arena
   unsigned char* arena;
+#ifdef HAS_PEERS
+  mpk::PeersHeader peers;
+  unsigned* mailbox;
+#endif
 };
 
 static void step(const Launch& launch) {
@@ -19,6 +23,10 @@ static void step(const Launch& launch) {
   launch.seen[0] = launch.header.timeout_ns / 1000000;
   launch.seen[1] = launch.header.chaos_seed;
   launch.seen[2] = unwritten;
+#ifdef HAS_PEERS
+  launch.seen[1] = launch.peers.launches;
+  launch.seen[2] = ++*launch.mailbox;
+#endif
   if (launch.x[0] < 0) *launch.header.fault = 1u << mpk::kFaultStageShift | 3;
   for (int i = 0; i < LENGTH; ++i) launch.y[i] = launch.x[i] + OFFSET;
 }
