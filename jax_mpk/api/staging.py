@@ -62,8 +62,20 @@ def _enter_shard_map(target: Target | None, eqn: Any, inputs: Values) -> Values:
         return evaluate(eqn.params[CALLS[name]], inputs, functools.partial(_enter_shard_map, target))
     if name != "shard_map":
         return bind(eqn, inputs)
-    body = ClosedJaxpr(*open_jaxpr(eqn.params["jaxpr"]))
-    return _shard_map(eqn, lambda *shards: stage(body, shards, target, fallback=False), inputs)
+    inner, consts = open_jaxpr(eqn.params["jaxpr"])
+    # What the body closes over has become an operand. As a constant again, the compiler can fold it.
+    given = zip(inner.invars, inputs, eqn.params["in_specs"], strict=True)
+    whole = {var: x for var, x, spec in given if is_foldable(x) and all(axis is None for axis in spec)}
+    invars = [var for var in inner.invars if var not in whole]
+    body = assemble(
+        inner, dict(zip(inner.constvars, consts, strict=True)) | whole, invars, inner.eqns, inner.outvars
+    )
+
+    def kernel(*shards: Any) -> Values:
+        operands = [x for var, x in zip(inner.invars, shards, strict=True) if var not in whole]
+        return stage(body, operands, target, fallback=False)
+
+    return _shard_map(eqn, kernel, inputs)
 
 
 def _shard_map(eqn: Any, body: Callable[..., Values], inputs: Values) -> Values:

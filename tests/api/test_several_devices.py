@@ -2,6 +2,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -60,6 +61,22 @@ def test_tensor_parallelism_is_one_call_with_no_collective(devices, kind, check_
     assert_close(fast(*arguments(mesh)), on_one_device(*arguments()))
     assert compiled.as_text().count("custom_call_target") == 1
     assert not re.search("all-reduce|all-gather|collective-permute", compiled.as_text())
+
+
+def test_what_a_shard_map_closes_over_stays_a_constant():
+    mesh, gains, bias = cpu_mesh(2), np.arange(WIDTH, dtype=np.float32), normal(3, 64)
+
+    def step(up, down, x):
+        sharded = jax.shard_map(
+            lambda *args: two_layers(*args[:3]) * gains + jax.lax.psum(args[3], "model"),
+            mesh=mesh,
+            in_specs=(*SPECS, P("model")),
+            out_specs=P(),
+        )
+        return sharded(up, down, x, bias)
+
+    assert_close(megakernel(step)(*arguments(mesh)), step(*arguments(mesh)))
+    assert [len(kernel.in_avals) for kernel in kernels(megakernel(step), *arguments(mesh))] == [4]
 
 
 def test_work_around_a_shard_map_needs_fallback():
