@@ -87,7 +87,7 @@ def test_work_around_a_shard_map_needs_fallback():
 
 
 def test_explain_plans_one_rank_of_an_abstract_mesh():
-    mesh = jax.sharding.AbstractMesh((4,), ("model",))
+    mesh = jax.sharding.AbstractMesh((4,), ("model",), (AxisType.Auto,))
     sharded = jax.shard_map(two_layers, mesh=mesh, in_specs=SPECS, out_specs=P())
     report = explain(sharded, *jax.eval_shape(arguments), target="h100")
     assert (report.kernels, report.ranks) == (1, 4) and str(report).startswith("Plan for each of 4 h100")
