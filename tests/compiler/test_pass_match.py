@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import pytest
 from small_programs import POSITION, Passes, array, assert_prints, attend, attention_arguments, plain
 
+from jax_mpk.compiler.ir.graph import Reduce
 from jax_mpk.compiler.text.tensors import dataflow_text, graph_text
 
 
@@ -104,3 +105,23 @@ def test_attention_that_is_declined_gives_its_reason(step, size, reason):
 
 def test_a_softmax_that_weighs_no_values_is_not_called_failed_attention():
     assert not Passes(lambda x, w: jax.nn.softmax(x @ w), array(512), array(512, 64)).matched.notes
+
+
+def test_nested_short_reductions_do_not_multiply_the_code():
+    def powers(x):
+        for _ in range(4):
+            x = x @ x
+        return x
+
+    stages = Passes(powers, array(8, 16, 16)).tasks.stages
+    assert sum(len(stage.loads) for stage in stages) < 200
+
+
+def test_a_short_reduction_in_each_layer_is_unrolled_however_many_came_before():
+    def layers(streams, mix, weight):
+        for _ in range(5):
+            streams = mix @ (streams + streams[0] @ weight)
+        return streams
+
+    order = Passes(layers, array(4, 512), array(4, 4), array(512, 512)).matched.order
+    assert not any(isinstance(node, Reduce) for node in order)

@@ -137,9 +137,15 @@ def at_least_the_tenth(x, weight):
     return logits >= jax.lax.top_k(logits, 10)[0][-1]
 
 
+def at_least_a_distant_tenth(x, weight):
+    logits = x @ weight
+    return logits >= jax.lax.fori_loop(0, 600, lambda _, t: jnp.sin(t), jax.lax.top_k(logits, 10)[0][-1])
+
+
 @pytest.mark.host
-def test_a_sum_that_is_compared_with_its_own_threshold_is_added_up_in_one_order():
-    plan = plan_of(at_least_the_tenth, np.zeros(48, np.float32), np.zeros((48, 1001), np.float32))
+@pytest.mark.parametrize("step", [at_least_the_tenth, at_least_a_distant_tenth])
+def test_a_sum_that_is_compared_with_its_own_threshold_is_added_up_in_one_order(step):
+    plan = plan_of(step, np.zeros(48, np.float32), np.zeros((48, 1001), np.float32))
     sums = [local.node for stage in plan.schedule.stages for local in stage.locals if local.op == "add"]
     assert len([node for node in sums if node and node.size == 1001 and node.dtype == np.float32]) == 1
 

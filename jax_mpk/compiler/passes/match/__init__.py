@@ -8,7 +8,7 @@ from jax_mpk.compiler.ir.dataflow import Dataflow, is_heavy, roots_of
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.graph import Graph, Input, Node, Result
-from jax_mpk.compiler.passes.match.reductions import split_long_reduction, unroll_short_reduction
+from jax_mpk.compiler.passes.match.reductions import split_long_reduction, unroll_short_reductions
 from jax_mpk.compiler.passes.match.scatters import search_patched_rows
 from jax_mpk.compiler.passes.match.writes import WritePlanner
 from jax_mpk.compiler.target import Target
@@ -23,8 +23,7 @@ def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], boo
         matcher.match(matching)
     for node in matching.reductions():
         split_long_reduction(editor, node, target)
-    for node in matching.reductions():
-        unroll_short_reduction(editor, node)
+    unroll_short_reductions(editor, matching.nodes())
     results, writes = WritePlanner(editor, matching.states).plan(graph.computed, matching.updated)
     for operation in filter(is_heavy, matching.nodes()):
         search_patched_rows(editor, operation)

@@ -2,13 +2,15 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from functools import partial, reduce
 
 from jax_mpk.compiler.integers import ceil_div, round_up
+from jax_mpk.compiler.ir.dataflow import is_heavy
 from jax_mpk.compiler.ir.dtypes import compute_type
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import apply, select, within
-from jax_mpk.compiler.ir.graph import Pin, Reduce, axes, identity
+from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, axes, identity
 from jax_mpk.compiler.ir.index import Var, constant, sizes_of
 from jax_mpk.compiler.ir.keyed import keyed
 from jax_mpk.compiler.ir.relabel import merge
@@ -18,17 +20,38 @@ from jax_mpk.compiler.target import Target
 _PIECE_MULTIPLE = 256
 _VECTOR = 4  # parts that a reader loads at once; spare ones are empty
 _MAX_UNROLLED_LENGTH = 16
+_MAX_NESTED_TERMS = 32
 _MIN_BINS = 8
 _TASK_BINS = 1024
 _MIN_UNROLLED_OUTPUTS = 512
 
 
-def unroll_short_reduction(editor: Editor, node: Reduce) -> None:
-    """As pointwise work, such as adding up experts, it loads whole vectors and all of them at once."""
-    if node.length > _MAX_UNROLLED_LENGTH or node.size < _MIN_UNROLLED_OUTPUTS:
-        return
-    if (scatter := keyed(node)) and math.prod(sizes_of(scatter.keys)) >= _MIN_UNROLLED_OUTPUTS:
-        return
+def unroll_short_reductions(editor: Editor, nodes: Sequence[Node]) -> None:
+    """As pointwise work, such as adding up experts, one loads whole vectors and all of them at once.
+
+    Each term repeats the code of the unrolled reductions that it is made from, so such nests are bounded.
+    """
+    nests: dict[Node, tuple[int, int]] = {}  # each node's level, and the most copies that it has of one term
+    for node in nodes:
+        # Work of an earlier level, such as a residual stream, is mostly loaded and not repeated.
+        level, count = max((nests[operand] for operand in editor.operands(node)), default=(0, 1))
+        if isinstance(node, Reduce) and editor.body(node) is None and _should_unroll(node, count):
+            _unroll(editor, node)
+            count *= node.length
+        nests[node] = (level + 1, 1) if is_heavy(node) or editor.field(node, "pin") else (level, count)
+
+
+def _should_unroll(node: Reduce, copies: int) -> bool:
+    if (
+        node.length > min(_MAX_UNROLLED_LENGTH, _MAX_NESTED_TERMS // copies)
+        or node.size < _MIN_UNROLLED_OUTPUTS
+    ):
+        return False
+    scatter = keyed(node)
+    return not scatter or math.prod(sizes_of(scatter.keys)) < _MIN_UNROLLED_OUTPUTS
+
+
+def _unroll(editor: Editor, node: Reduce) -> None:
     places = itertools.product(*(map(constant, range(var.size)) for var in node.over))
     terms = [substitute(node.body, dict(zip(node.over, place, strict=True))) for place in places]
     editor.redefine(node, reduce(partial(apply, node.op), terms))
