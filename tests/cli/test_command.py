@@ -282,6 +282,40 @@ def test_explain_needs_only_the_config(tmp_path):
     assert "digraph" in (tmp_path / "stages.dot").read_text()
 
 
+@pytest.mark.slow
+def test_explain_plans_a_quarter_of_llama_70b_with_one_cpu():
+    done = run_in_shell("explain llama-3.1-70b --devices 4 --target h100 --json")
+    report = json.loads(done.stdout)
+    assert (report["kernels"], report["slow_paths"]) == (1, [])
+    assert report["bytes_read"] == pytest.approx(2 * 69.5e9 / 4, rel=0.01)
+
+
+@pytest.mark.parametrize("command", [["generate", "hi"], ["chat"], ["bench"], ["explain"]])
+def test_a_split_that_does_not_divide_is_refused(folder, command):
+    result = run(*command, "--model", folder, "--devices", 2, stdin="hi", status=1)
+    assert "3 attention heads cannot be split among 2 devices" in result.stderr
+
+
+@pytest.mark.slow
+def test_bench_on_several_devices_between_collectives(tmp_path):
+    write_json(tmp_path / "config.json", CONFIG | {"intermediate_size": 96, "num_hidden_layers": 1})
+    arguments = [
+        "bench",
+        "-m",
+        tmp_path,
+        "--devices",
+        3,
+        "--fallback",
+        "--steps",
+        2,
+        "--repeats",
+        1,
+        "--json",
+    ]
+    [result] = json.loads(run(*arguments).stdout)["results"]
+    assert (result["devices"], result["fallback"], list(result["timings"])) == (3, True, ["mpk", "xla"])
+
+
 def test_explain_shows_the_program(tmp_path):
     write_json(tmp_path / "config.json", CONFIG)
     arguments = ["explain", "--model", tmp_path, "--target", "h100", "--show"]

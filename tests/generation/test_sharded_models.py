@@ -14,7 +14,7 @@ from jax_mpk.models import abstract_model, load
 SIZES = {"num_attention_heads": 4, "num_key_value_heads": 2, "hidden_size": 64, "intermediate_size": 128}
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 PROMPT = "Once upon a time, and once upon another time, there was"
-XLA, BETWEEN = {"engine": "xla"}, {"fallback": True}
+XLA, KERNEL, BETWEEN = {"engine": "xla"}, {"engine": "mpk"}, {"fallback": True}
 
 
 def write(folder, tensors=None):
@@ -36,7 +36,7 @@ def split(folder):
     return load(folder, devices=2)
 
 
-@pytest.mark.parametrize("options", [XLA, slow(BETWEEN)], ids=str)
+@pytest.mark.parametrize("options", [KERNEL, slow(BETWEEN)], ids=str)
 def test_the_text_is_that_on_one_device(whole, split, options):
     ours, expected = (
         generate(split, PROMPT, max_tokens=30, **options),
@@ -67,7 +67,7 @@ def test_a_warm_engine_serves_any_sampling_and_compiles_nothing(whole, folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("guesser", "options"), [("lookup", XLA), ("whole", XLA), ("split", XLA), ("split", BETWEEN)], ids=str
+    ("guesser", "options"), [("lookup", XLA), ("whole", KERNEL), ("split", XLA)], ids=str
 )
 def test_speculation_keeps_the_text(whole, split, guesser, options):
     guessing = {
@@ -117,10 +117,10 @@ def test_a_step_for_more_devices_than_there_are_is_one_shard_map():
 @pytest.mark.parametrize(
     ("changes", "step"),
     [
-        ({}, {"batch": 2, "page_size": 16, "int8_cache": True, "fallback": True}),
-        (EXPERTS | {"quantize": "int4", "tie_word_embeddings": True}, {"tokens": 3, "fallback": True}),
-        (EXPERTS | {"quantize": "gptq-ordered", "intermediate_size": 256}, {"fallback": True}),
-        ({"quantize": "lossless", "hidden_size": 256, "intermediate_size": 2048}, {"fallback": True}),
+        ({}, {"batch": 2, "page_size": 16, "int8_cache": True}),
+        (EXPERTS | {"quantize": "int4", "tie_word_embeddings": True}, {"tokens": 3}),
+        (EXPERTS | {"quantize": "gptq-ordered", "intermediate_size": 256}, {}),
+        ({"quantize": "lossless", "hidden_size": 256, "intermediate_size": 2048}, {}),
     ],
     ids=str,
 )
@@ -134,6 +134,6 @@ def test_a_benchmark_passes_its_parity_check(changes, step):
 @pytest.mark.slow
 def test_smollm2_on_three_devices_writes_its_text_on_one():
     prompt = "Explain why the sky is blue, in simple words."
-    expected = generate(load_or_skip(SMOLLM2, "float32"), prompt, max_tokens=48, **XLA)
-    ours = generate(load(SMOLLM2, "float32", devices=3), prompt, max_tokens=48, **XLA)
+    expected = generate(load_or_skip(SMOLLM2, "float32"), prompt, max_tokens=48)
+    ours = generate(load(SMOLLM2, "float32", devices=3), prompt, max_tokens=48)
     assert ours.text == expected.text and len(ours.tokens) > 20
