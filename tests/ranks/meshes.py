@@ -113,6 +113,6 @@ def on_each_rank(step, mesh):
     spec = P(mesh.axis_names)
 
     def one_rank(*args):
-        return jax.tree.map(lambda x: x[None], step(*(x[0] for x in args)))
+        return jax.tree.map(lambda x: x[None], step(*jax.tree.map(lambda x: x[0], args)))
 
     return jax.jit(jax.shard_map(one_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))

@@ -27,7 +27,7 @@ def every_collective(axes, size):
             lax.all_to_all(tiles, axes, 0, 1),
             lax.all_to_all(x, axes, 1, 0, tiled=True),
             lax.all_to_all(x, axes, 1, 1, tiled=True),
-            lax.ppermute(x, axes, [(at, at + 1) for at in range(size - 1)]),
+            lax.ppermute(x, tuple(sorted(axes)), [(at, at + 1) for at in range(size - 1)]),
         ]
 
     return step
