@@ -117,6 +117,12 @@ def test_a_softmax_over_a_cache_that_the_ranks_divide():
     assert_correct(on_each_rank(megakernel(step, target="h100"), mesh)(*args), xla, xla)
 
 
+def test_a_permutation_over_axes_out_of_order_is_refused():
+    step = megakernel(lambda x: lax.ppermute(x, ("b", "a"), [(0, 1)]))
+    with pytest.raises(UnsupportedError, match="not in the mesh's order"):
+        on_each_rank(step, mesh_of(2, 2, names=("a", "b")))(integers(4, 3))
+
+
 def test_an_axis_of_vmap_is_refused():
     with pytest.raises(UnsupportedError, match="'rows' is not one of a shard_map"):
         jax.vmap(megakernel(lambda x: lax.psum(x, "rows")), axis_name="rows")(jnp.ones((2, 3)))

@@ -32,13 +32,12 @@ Indices = tuple[Index, ...]
 class _Group:
     """The ranks that one rank's collective runs over, in the order that it gives them."""
 
-    def __init__(self, site: Site, rank: Value | None, in_mesh_order: bool = False) -> None:
+    def __init__(self, site: Site, rank: Value | None) -> None:
         self._site = site
         self._mesh = mesh = site.params.get("ranks", Ranks())
         self._rank = clamp(rank.expr, 0, mesh.total - 1) if rank else ZERO
         self._place = unflatten(self._rank, mesh.sizes)
-        axes = [mesh.names.index(name) for name in axis_names(site.params)] if rank else []
-        self._axes = sorted(axes) if in_mesh_order else axes
+        self._axes = [mesh.names.index(name) for name in axis_names(site.params)] if rank else []
         self._sizes = [mesh.sizes[axis] for axis in self._axes]
         self.size = math.prod(self._sizes)
         self.own = self._position = flatten([self._place[axis] for axis in self._axes], self._sizes)
@@ -130,9 +129,18 @@ def _all_to_all(site: Site, x: Value, rank: Value | None = None) -> Value:
     return site.map(group.gather(x)(along // piece[joined], at))
 
 
-@rule("ppermute", pairs="halves", limit=_mesh_axes_only)
+def _in_mesh_order(step: Step) -> str | None:
+    """Versions of jax give another order different meanings."""
+    names = axis_names(step.params)
+    in_order = (
+        [name for name in step.params["ranks"].names if name in names] if "ranks" in step.params else names
+    )
+    return _mesh_axes_only(step) if list(names) == list(in_order) else "its axes are not in the mesh's order"
+
+
+@rule("ppermute", pairs="halves", limit=_in_mesh_order)
 def _permute(site: Site, x: Value, rank: Value | None = None) -> Value:
-    group = _Group(site, rank, in_mesh_order=True)  # as jax lowers it
+    group = _Group(site, rank)
     senders = np.full(group.size, group.size)
     for sender, receiver in site.params["perm"]:
         senders[receiver % group.size] = sender % group.size
