@@ -12,7 +12,7 @@ TEST_EXTRAS := $(VENV)/.extra-test $(VENV)/.extra-serve
 # CUDA 13 needs driver 580.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
   awk -F. '/^[0-9]+\./ { print ($$1 < 580 ? "[cuda12]" : "[cuda13]"); exit }')
-CPP_FILES := $(shell find ffi csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu')
+CPP_FILES := $(shell find benchmarks ffi csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 # Through the environment, so that the shell never reads the prompt as code.
 override PROMPT := $(value PROMPT)

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 
 from jax_mpk import runtime
 from jax_mpk.api import trace
+from jax_mpk.api.staging import is_one_shard_map
 from jax_mpk.compiler.emit import MARKS
 from jax_mpk.compiler.pipeline import Plan, plan_jaxpr, program_of
 from jax_mpk.compiler.target import Target
+from jax_mpk.errors import UnsupportedError
 from jax_mpk.profiler import export
 from jax_mpk.profiler.times import StageTimes
 from jax_mpk.report import text
@@ -100,6 +102,10 @@ def profile(
     jaxpr, arrays, _ = trace(fn, *args, **kwargs)
     if any(isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer) for array in arrays):
         raise TypeError("profile runs the step, so it needs real arrays. explain takes abstract ones.")
+    if is_one_shard_map(jaxpr):
+        raise UnsupportedError(
+            "profile runs a step on one device. explain gives the plan of one rank of several."
+        )
     arrays = jax.device_put(arrays)
     placed = [array for array in arrays if array.committed] or [jax.device_put(0)]
     device = min(placed[0].devices(), key=lambda device: device.id)

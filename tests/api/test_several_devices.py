@@ -8,7 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from toy_decoder import WIDTH, assert_close, kernels, normal
 
-from jax_mpk import UnsupportedError, explain, megakernel, runtime
+from jax_mpk import UnsupportedError, explain, megakernel, profile, runtime
 
 SPECS = (P(None, "model"), P("model", None), P())
 
@@ -95,6 +95,12 @@ def test_explain_plans_one_rank_of_an_abstract_mesh():
         f"exchange 4x{WIDTH}"
     ] * 2
     assert "from each rank" in report.show("ir") and "trade(" in report.show("source")
+
+
+def test_profile_refuses_several_devices():
+    mesh = cpu_mesh(2)
+    with pytest.raises(UnsupportedError, match="profile runs a step on one device"):
+        profile(jax.shard_map(two_layers, mesh=mesh, in_specs=SPECS, out_specs=P()), *arguments(mesh))
 
 
 def test_an_exported_step_exchanges_too():

@@ -15,6 +15,7 @@ using namespace mpk;
 static_assert(kLaunchContract == 1 && kUnwrittenByte == 0xFF && kNoFault == ~0u && kFaultStageShift == 12);
 static_assert(offsetof(LaunchHeader, timeout_ns) == 0 && offsetof(LaunchHeader, fault) == 8 &&
               offsetof(LaunchHeader, chaos_seed) == 16 && sizeof(LaunchHeader) == 24);
+static_assert(offsetof(PeersHeader, mailbox) == 8 && sizeof(PeersHeader) == 16 && kAlarmed == ~1u);
 
 const Plan kPlan{"first\nsecond", 90, 132, 384, 200'000, ""};
 const std::string kCubin("cu\0bin", 6);

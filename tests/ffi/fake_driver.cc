@@ -1,18 +1,25 @@
 #include "tests/ffi/fake_driver.h"
 
+#include <cstdint>
 #include <cstring>
-#include <map>
+#include <mutex>
 
 #include "csrc/launch.h"
 
 FakeDriver fake;
+thread_local void* FakeDriver::current_context = nullptr;
 
 namespace {
 
-constexpr int kInvalidValue = 1, kInvalidContext = 201, kIllegalInCapture = 900;
+constexpr int kInvalidValue = 1, kInvalidContext = 201, kPeerAccessAlreadyEnabled = 704,
+              kIllegalInCapture = 900;
+std::recursive_mutex mutex;
 int reserved_shared_bytes = 48 * 1024;
 
+int CardOf(void* context) { return reinterpret_cast<intptr_t>(context); }
+
 int Record(const char* call, bool allowed_in_capture) {
+  const std::lock_guard lock(mutex);
   fake.calls += call;
   if (!fake.current_context) return kInvalidContext;
   return fake.capturing && !allowed_in_capture ? kIllegalInCapture : 0;
@@ -39,7 +46,19 @@ int cuDeviceGetAttribute(int* value, int which, int) {
 
 int cuCtxGetCurrent(void** context) { return Give(context, fake.current_context); }
 int cuCtxSetCurrent(void* context) { return Give(&fake.current_context, context); }
-int cuCtxGetDevice(int* device) { return fake.current_context ? Give(device, 0) : kInvalidContext; }
+int cuCtxGetDevice(int* device) {
+  return fake.current_context ? Give(device, CardOf(fake.current_context)) : kInvalidContext;
+}
+int cuDeviceCanAccessPeer(int* can, int from, int to) {
+  return Give(can, !fake.unreachable.count({from, to}));
+}
+int cuCtxEnablePeerAccess(void* peer, unsigned flags) {
+  const std::lock_guard lock(mutex);
+  if (!fake.current_context || peer == fake.current_context) return kInvalidContext;
+  if (flags || fake.peer_status) return flags ? kInvalidValue : fake.peer_status;
+  return fake.peers.insert({CardOf(fake.current_context), CardOf(peer)}).second ? 0
+                                                                                : kPeerAccessAlreadyEnabled;
+}
 int cuCtxSynchronize() { return Record("wait ", false); }
 int cuStreamGetCtx(void* stream, void** context) { return Give(context, stream); }
 int cuStreamIsCapturing(void*, int* status) { return Give(status, fake.capturing); }
@@ -47,6 +66,7 @@ int cuStreamSynchronize(void*) { return Record("wait ", false); }
 int cuThreadExchangeStreamCaptureMode(int*) { return 0; }
 
 int cuModuleLoadData(void** module, const void* image) {
+  const std::lock_guard lock(mutex);
   fake.image = image;
   return ++fake.modules, *module = &fake, Record("load ", false);
 }
@@ -56,15 +76,20 @@ int cuModuleGetFunction(void** function, void* module, const char* name) {
 }
 int cuFuncGetAttribute(int* value, int which, void*) { return Give(value, which == 0 ? 512 : 16); }
 int cuFuncSetAttribute(void*, int which, int value) {
+  const std::lock_guard lock(mutex);
   return which == 8 ? Give(&reserved_shared_bytes, value) : kInvalidValue;
 }
-int cuFuncGetParamInfo(void*, size_t, size_t*, size_t* size) {
-  return Give(size, sizeof(mpk::LaunchHeader) + 16);
-}
+int cuFuncGetParamInfo(void*, size_t, size_t*, size_t* size) { return Give(size, fake.parameter_bytes); }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void*, int, size_t) {
   return Give(blocks, fake.blocks_an_sm);
 }
 
+int cuMemAlloc_v2(void** data, size_t size) {
+  const std::lock_guard lock(mutex);
+  *data = std::memset(new char[size], 0x55, size);
+  fake.owners[*data] = CardOf(fake.current_context);
+  return Record("mailbox ", false);
+}
 int cuMemHostAlloc(void** host, size_t size, unsigned) {
   return *host = new char[size], Record("allocate ", false);
 }
@@ -74,12 +99,15 @@ int cuMemsetD8Async(void* data, unsigned char byte, size_t size, void*) {
 }
 int cuLaunchCooperativeKernel(void*, unsigned grid, unsigned, unsigned, unsigned block, unsigned, unsigned,
                               unsigned shared_bytes, void*, void** parameters) {
+  const std::lock_guard lock(mutex);
   if (static_cast<int>(shared_bytes) > reserved_shared_bytes) return kInvalidValue;
   const auto* header = static_cast<mpk::LaunchHeader*>(parameters[0]);
   if (fake.fault_to_write != mpk::kNoFault) *header->fault = fake.fault_to_write;
   fake.fault_to_write = mpk::kNoFault;
   fake.grid = grid, fake.block = block, fake.shared_bytes = shared_bytes;
   std::memcpy(&fake.first_pointer, header + 1, sizeof(void*));
+  const auto* bytes = static_cast<char*>(parameters[0]);
+  fake.last_parameters[CardOf(fake.current_context)].assign(bytes, bytes + fake.parameter_bytes);
   return Record("launch ", true);
 }
 }

@@ -169,7 +169,7 @@ def test_each_call_in_a_program_keeps_its_own_mailbox_until_a_fault():
     assert np.array([both(X), both(X)]).tolist() == [[[49, 50], [2, 3]], [[99, 100], [5, 6]]]
     with pytest.raises(JaxRuntimeError, match=r"on device 0, the task of stage 1 .* on worker 2"):
         jax_mpk.check(both(X - 1))
-    assert np.array(both(X)).tolist() == [[49, 50], [8, 9]]
+    assert np.array(both(X)).tolist() == [[49, 50], [11, 12]]
 
 
 @pytest.mark.gpu

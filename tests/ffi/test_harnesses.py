@@ -15,8 +15,16 @@ def test_the_check_of_buffers(tmp_path):
     assert_passes(build(tmp_path / "harness", "tests/ffi/buffers_harness.cc", "ffi/buffers.cc"))
 
 
-def test_the_cuda_launcher_against_a_pretend_driver(tmp_path):
+@pytest.mark.parametrize(
+    "own",
+    [
+        ["tests/ffi/cuda_harness.cc"],
+        ["tests/ffi/ranks_harness.cc", "ffi/cuda_ranks.cc", "ffi/cuda_team.cc", "-fsanitize=thread"],
+    ],
+    ids=["one card", "several"],
+)
+def test_the_cuda_launcher_against_a_pretend_driver(own, tmp_path):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
     driver = build(tmp_path / "libcuda.so.1", *flags, "tests/ffi/fake_driver.cc")
-    sources = ["tests/ffi/cuda_harness.cc", "ffi/cuda_kernel.cc", "ffi/cuda_driver.cc", "ffi/step.cc"]
+    sources = [*own, "ffi/cuda_kernel.cc", "ffi/cuda_driver.cc", "ffi/step.cc"]
     assert_passes(build(tmp_path / "harness", *sources, driver, "-ldl"), LD_LIBRARY_PATH=str(tmp_path))

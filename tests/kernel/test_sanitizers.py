@@ -47,7 +47,8 @@ def test_the_cpu_runtime(sanitizer, target, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_memcheck_is_clean_at_the_limits():
+@pytest.mark.parametrize("module", ["kernel.steps_at_the_limits", "ranks.steps_on_one_card"])
+def test_memcheck_is_clean(module):
     sanitizer = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
     if sanitizer is None:
         pytest.skip("compute-sanitizer, from the CUDA toolkit, is not installed")
@@ -56,7 +57,7 @@ def test_memcheck_is_clean_at_the_limits():
     # With the platform's allocator each array is an allocation, whose bounds the sanitizer knows.
     settings = {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "JAX_MPK_TIMEOUT_MS": "300000"}
     done = subprocess.run(
-        [sanitizer, *options, sys.executable, "-m", "kernel.steps_at_the_limits"],
+        [sanitizer, *options, sys.executable, "-m", module],
         env=os.environ | settings,
         cwd=Path(__file__).parents[1],
         capture_output=True,

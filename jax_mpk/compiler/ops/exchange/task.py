@@ -71,7 +71,8 @@ class ExchangeCall(Call):
             yield Note(
                 stage.source,
                 f"each rank pushes {size(nbytes)} to the others, since it sends its whole part to each. "
-                "XLA's collectives send less, and fallback=True uses them",
+                "XLA's collectives send less and may be faster: fallback=True uses them",
+                is_warning=target.platform == "cuda",
             )
 
     def emit(self, routine: RoutinePrinter) -> None:

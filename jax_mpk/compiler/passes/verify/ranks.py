@@ -31,4 +31,7 @@ def rank_faults(schedule: Schedule, memory: Memory, target: Target) -> Iterator[
             trades, (schedule.first_worker[stage] + np.arange(stage.tasks) % stage.workers) % len(trades), 1
         )
         if trades.max() > MAX_TRADES:
-            yield stage, "has a tag that an earlier exchange has used"
+            yield (
+                stage,
+                f"takes a worker past {MAX_TRADES:,} exchanges in one step, where their tags would repeat",
+            )
