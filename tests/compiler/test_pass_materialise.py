@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 from small_programs import Passes, array, assert_prints, mlp
 
+from jax_mpk.compiler.ir.rewrite import loads
 from jax_mpk.compiler.text.tasks import stages_text
 
 
@@ -55,3 +56,17 @@ def test_a_costly_value_that_is_needed_later_is_computed_once_beside_the_critica
     passes = Passes(deeper, array(512), array(512, 512), array(512, 8192))
     (aside,) = (stage for stage in passes.tasks.stages if stage.kind == "light")
     assert aside.level == 1 and stages_text(passes.tasks.stages).count("sin(") == 1
+
+
+def test_each_phase_reads_only_locals_that_an_earlier_step_fills():
+    def ranks_twice(x, y):
+        def ranks(values, shift):
+            keys = jnp.exp(values - shift) * values
+            return (keys[:, None] < keys).sum(1)
+
+        return ranks(y, (ranks(x, x.max()) * x).max())
+
+    (stage,) = Passes(ranks_twice, array(64), array(64)).tasks.stages
+    steps = {phase.buffer: phase.step for phase in stage.prologue}
+    for phase in stage.prologue:
+        assert all(steps.get(access.attr, -1) < phase.step for access in loads(*phase.exprs))

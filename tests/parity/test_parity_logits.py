@@ -12,6 +12,8 @@ from support.plans import bits, card, plan_of
 from support.tiers import slow
 
 from jax_mpk import runtime
+from jax_mpk.compiler.ir.rewrite import walk
+from jax_mpk.compiler.target import named_target
 
 OPS = "set", "add", "subtract", "multiply", "min", "max"
 
@@ -248,6 +250,27 @@ def test_a_penalty_then_top_p(batch):
         generator.integers(0, 6007, (batch, 500), np.int32),
     )
     assert_correct(compiled(nucleus, target=card())(*args), under_xla(nucleus)(*args))
+
+
+def running_sums(values, order):
+    terms = values[order] * 3 + values // 7
+    return terms.cumsum(), jax.lax.cummax(terms, reverse=True)
+
+
+@pytest.mark.parametrize("size", [1001, 50_257])
+def test_prefixes_of_gathered_terms_are_exact(size):
+    generator = np.random.default_rng(size)
+    args = generator.integers(-999, 999, size, np.int32), generator.permutation(size).astype(np.int32)
+    assert_elements_match(compiled(running_sums, target=card())(*args), under_xla(running_sums)(*args))
+
+
+@pytest.mark.host
+def test_each_term_of_a_prefix_is_computed_once_for_its_block():
+    plan = plan_of(running_sums, *[np.zeros(50_257, np.int32)] * 2, target=named_target("h100"))
+    gathers = (
+        p for s in plan.tasks.stages for p in s.phases if any(part.op == "div" for part in walk(p.value))
+    )
+    assert 0 < max(phase.terms for phase in gathers) <= 4096
 
 
 @pytest.mark.host

@@ -11,8 +11,8 @@ from jax_mpk.compiler.integers import round_up
 from jax_mpk.compiler.ir.dtypes import DType, compute_type, is_integer
 from jax_mpk.compiler.ir.editor import levels_of
 from jax_mpk.compiler.ir.expr import TRUE, Expr, load, round_to
-from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, axes, body_at
-from jax_mpk.compiler.ir.index import Clamp, Index, Var, flatten, indices_of, sizes_of, variables
+from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, body_at
+from jax_mpk.compiler.ir.index import Index, Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.keyed import keyed
 from jax_mpk.compiler.ir.relabel import digits, merge
 from jax_mpk.compiler.ir.rewrite import (
@@ -20,7 +20,6 @@ from jax_mpk.compiler.ir.rewrite import (
     LoadRule,
     Rewriter,
     Transform,
-    atoms,
     loads,
     replace,
     substitute,
@@ -29,6 +28,12 @@ from jax_mpk.compiler.ir.rewrite import (
 from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Stage, team_size
 from jax_mpk.compiler.ir.traversal import Memo
 from jax_mpk.compiler.ops.base import Anchor, Call
+from jax_mpk.compiler.passes.materialise.accesses import (
+    gathers_each_term,
+    polled_choices,
+    polls_beside_strided_loads,
+)
+from jax_mpk.compiler.passes.materialise.blocks import blockwise
 from jax_mpk.compiler.passes.materialise.homes import Homes
 from jax_mpk.compiler.passes.materialise.keyed import Pass, one_pass, parts_of
 from jax_mpk.compiler.target import WARP, Target
@@ -208,33 +213,20 @@ class TaskBuilder:
 
     def _prefetch_choices(self, expr: Expr) -> Expr:
         """Receives first the indices that choose among computed rows, which are then polled together."""
-        choices = {
-            atom.value: None
-            for access in loads(expr)
-            if isinstance(access.attr, Mailbox) and not access.vars <= {self.number}
-            for index in access.indices
-            for atom in atoms(index)
-            if isinstance(atom, Clamp)
-            and atom.vars <= {self.number}
-            and any(isinstance(inner.attr, Mailbox) for inner in loads(atom.value))
-        }
+        choices = polled_choices(expr, self.number)
         if len(choices) < 2:
             return expr
         return replace(expr, {choice: self.tabulate(choice) or choice for choice in choices})
 
     def _from_tables(self, expr: Expr, step: int) -> Expr:
         """Loads the work on locals that an earlier step has tabulated, such as the keys of a ranking."""
-        forms = {
-            (done.op, done.depth)
-            for done, local in self._tables.items()
-            if 0 < self._steps[local] < step and done.op != "load"
-        }
+        # The table that `expr` is about to fill is known already, but its step is still 0.
+        filled = {done: local for done, local in self._tables.items() if 0 < self._steps[local] < step}
+        forms = {(done.op, done.depth) for done in filled if done.op != "load"}
 
         def rule(part: Expr) -> Expr | None:
-            if (part.op, part.depth) not in forms:
-                return None
-            local = self._tables.get((table := self._table(part)).expr)
-            return load(local, table.indices) if local and self._steps[local] < step else None
+            table = self._table(part) if (part.op, part.depth) in forms else None
+            return load(filled[table.expr], table.indices) if table and table.expr in filled else None
 
         return Transform(rule)(expr) if forms else expr
 
@@ -309,7 +301,10 @@ class TaskBuilder:
             body = Rewriter(bindings, self._on_load)(node.body)
             if table.size >= _MIN_SHARING_ROWS:
                 body = self._share_among_rows(body, table.vars, over)
-            if table.size * over.size <= target.threads and _polls_beside_strided_loads(body, over):
+            is_many = is_wasteful and table.size * over.size > target.tuning.whole_reduction
+            if is_many and node is not self._own and gathers_each_term(body, over):
+                raise DoesNotFit(node)
+            if table.size * over.size <= target.threads and polls_beside_strided_loads(body, over):
                 body = self.prefetch(body)
             body = self._prefetch_choices(body)
             self._tables[table.expr] = self.reduction(
@@ -357,9 +352,12 @@ class TaskBuilder:
         def rule(part: Expr) -> Expr | None:
             if over not in part.vars or not part.reads:
                 return part
+            is_costly = len(walk(part)) > _MAX_UNSHARED_OPS
             if part.vars.isdisjoint(rows):
-                return (len(walk(part)) > _MAX_UNSHARED_OPS and self.tabulate(part)) or part
-            return None
+                return (is_costly and self.tabulate(part)) or part
+            shared = blockwise(part, rows[-1]) if is_costly else None
+            table = shared and self.tabulate(shared.value)
+            return substitute(table, {shared.block: shared.block_of_row}) if shared and table else None
 
         return Transform(rule)(body)
 
@@ -368,12 +366,3 @@ class TaskBuilder:
 
     def _step_after(self, *exprs: Expr) -> int:
         return max((self._steps[a.attr] + 1 for a in loads(*exprs) if isinstance(a.attr, Local)), default=0)
-
-
-def _polls_beside_strided_loads(term: Expr, over: Var) -> bool:
-    """A reduction fetches only vectors early. It would start such loads, as of a filter's taps, too late."""
-    accesses = loads(term)
-    return any(isinstance(access.attr, Mailbox) for access in accesses) and any(
-        isinstance(access.attr, Input) and flatten(access.indices, access.attr.shape).scale_of(over) > 1
-        for access in accesses
-    )
