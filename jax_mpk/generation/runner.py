@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import atexit
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import cache, partial, wraps
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -42,6 +43,22 @@ class Outcome(NamedTuple):
 
 
 Pending = Callable[[], list[Outcome]]  # waits for a chunk
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_sending = threading.RLock()
+
+
+def in_order(send: Method) -> Method:
+    """Devices that got two threads' programs in different orders would wait for each other for ever."""
+
+    @wraps(send)
+    def ordered(runner: Runner, *arguments: Any) -> Any:
+        if runner._programs.devices.count == 1:
+            return send(runner, *arguments)
+        with _sending:
+            return send(runner, *arguments)
+
+    return cast(Method, ordered)
 
 
 @cache
@@ -77,12 +94,14 @@ class Runner:
         self._seated, self._lanes = Seated(None, None), Lanes()
         self._controls: tuple[Any, Controls] | None = None
 
+    @in_order
     def allocate(self) -> list[Any]:
         """The pools, one for each model."""
         if self._held_pools is None:
             self._held_pools = self._programs.empty_pools()
         return self._held_pools
 
+    @in_order
     def copy_page(self, source: int, target: int) -> None:
         self._held_pools = with_row_copied(self.allocate(), np.int32(source), np.int32(target))
 
@@ -91,6 +110,7 @@ class Runner:
         states = with_row_copied(states_of(pools[0]), np.int32(source), np.int32(target))
         pools[0] = with_states(pools[0], states)
 
+    @in_order
     def scrub(self) -> None:
         self._held_pools = without_nans(self.allocate())
 
@@ -112,6 +132,7 @@ class Runner:
             return row.pages
         return [*row.pages, *[BLANK] * (self._geometry.width - len(row.pages)), *row.trail.pages]
 
+    @in_order
     def _read(self, text: Sequence[int], place: Place, pages: Sequence[int], size: int) -> list[Any]:
         pools, flags = self.allocate(), []
         for number, (prefill, weights) in enumerate(zip(self._programs.prefills, self._weights, strict=True)):
@@ -134,6 +155,7 @@ class Runner:
     def _kernels_of(self, variant: Variant) -> list[Variant]:
         return [variant]
 
+    @in_order
     def decode(self, work: Decode, requests: Sequence[Request], variant: Variant) -> Pending:
         table, lanes = self._idle_table(variant.batch), self._lanes_for(work, variant.batch)
         for lane, row, position, is_fresh in zip(
@@ -217,6 +239,7 @@ class Runner:
         jax.block_until_ready(self.allocate())
         self._check()
 
+    @in_order
     def _rehearse(self, variant: Variant) -> None:
         self._seat(variant)
         if self._geometry.states:
@@ -251,6 +274,7 @@ class Runner:
         row = counts_of(prompt, generated, self._seated.counts.shape[1])
         self._seated = self._seated._replace(counts=with_row(self._seated.counts, np.int32(seat or 0), row))
 
+    @in_order
     def _chunk(self, variant: Variant, steps: int, table: np.ndarray, controls: Controls) -> tuple[Any, Any]:
         pools, held = self.allocate(), self._seated
         given = held if variant.features.penalties else held._replace(counts=None)

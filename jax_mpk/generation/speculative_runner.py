@@ -18,7 +18,7 @@ from .pages import BLANK, SINK
 from .prefill import Place, chunk_size
 from .programs import Variant
 from .request import Request
-from .runner import Outcome, Pending, Runner
+from .runner import Outcome, Pending, Runner, in_order
 from .sampling import Controls
 from .scheduler import Decode, Read, Row
 from .speculation import NOTHING, Progress, Speculation
@@ -54,6 +54,7 @@ class SpeculativeRunner(Runner):
             pacer.consider_prompt(len(request.prompt))
         return pacer
 
+    @in_order
     def decode(self, work: Decode, requests: Sequence[Request], variant: Variant) -> Pending:
         (row,), (position,), (is_fresh,) = work.rows, work.positions, work.are_fresh
         controls = self._controls_for(requests, variant)
@@ -140,6 +141,7 @@ class SpeculativeRunner(Runner):
         text[: len(tokens)] = tokens
         return Progress(text, *np.array([len(tokens), len(tokens) - 1, limit], np.int32))
 
+    @in_order
     def _guess(
         self, variant: Variant, steps: int, progress: Progress, table: np.ndarray, controls: Controls
     ) -> tuple[Progress, jax.Array]:

@@ -1,5 +1,7 @@
 """A model on several devices generates what it does on one, and can be timed."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from support.tiers import slow
 from texts import compilations
 from tiny_checkpoints import CONFIG, SMOLLM2, load_or_skip, random_tensors, write_checkpoint
 
+from jax_mpk import megakernel
 from jax_mpk.bench import Workload, measure
 from jax_mpk.generation import Chat, Engine, generate
 from jax_mpk.models import abstract_model, load
@@ -46,6 +49,15 @@ def test_the_text_is_that_on_one_device(whole, split, options):
     assert 0.5 < ours.statistics.bytes_per_step / expected.statistics.bytes_per_step < 0.53
 
 
+def test_threads_share_the_devices(split):
+    def run(_):
+        return generate(split, PROMPT, max_tokens=30, logprobs=0).tokens
+
+    alone = run(0)
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(run, range(24))) == [alone] * 24
+
+
 @pytest.mark.slow
 def test_a_warm_engine_serves_any_sampling_and_compiles_nothing(whole, folder):
     settings = [
@@ -78,6 +90,15 @@ def test_speculation_keeps_the_text(whole, split, guesser, options):
     ours = generate(split, PROMPT, max_tokens=30, tree_size=4, **guessing[guesser], **options)
     assert ours.tokens == generate(whole, PROMPT, max_tokens=30, **XLA).tokens
     assert guesser == "lookup" or ours.statistics.tokens_per_step > 2
+
+
+@pytest.mark.slow
+def test_the_forward_pass_is_a_megakernel_as_it_is(whole, split):
+    inputs = np.array([[5, 6]], np.int32), np.zeros(1, np.int32)
+    logits, _ = jax.jit(megakernel(type(split).__call__))(split, *inputs, split.empty_cache(1, 16))
+    np.testing.assert_allclose(
+        logits, jax.jit(type(whole).__call__)(whole, *inputs, whole.empty_cache(1, 16))[0], atol=1e-4
+    )
 
 
 def test_a_draft_on_other_devices_is_refused(whole, split):
@@ -117,10 +138,11 @@ def test_a_step_for_more_devices_than_there_are_is_one_shard_map():
 @pytest.mark.parametrize(
     ("changes", "step"),
     [
-        ({}, {"batch": 2, "page_size": 16, "int8_cache": True}),
-        (EXPERTS | {"quantize": "int4", "tie_word_embeddings": True}, {"tokens": 3}),
-        (EXPERTS | {"quantize": "gptq-ordered", "intermediate_size": 256}, {}),
-        ({"quantize": "lossless", "hidden_size": 256, "intermediate_size": 2048}, {}),
+        (EXPERTS | {"quantize": "gptq-ordered+int4", "tie_word_embeddings": True}, {"tokens": 3}),
+        (
+            {"quantize": "lossless", "hidden_size": 256, "intermediate_size": 2048},
+            {"batch": 2, "page_size": 16, "int8_cache": True},
+        ),
     ],
     ids=str,
 )
