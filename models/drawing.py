@@ -18,7 +18,7 @@ from .decoder import Cache, Decoder
 from .layers import Bare
 from .matrix import Matrix
 from .quantisation import LARGEST
-from .sharding import each_share, first_devices, joined, share_shape, share_shapes
+from .sharding import devices_of, each_share, first_devices, joined, share_shape, share_shapes
 
 _UNIFORM = 3**-0.5  # the standard deviation of a uniform draw from -1 to 1
 # And of the numbers that are drawn in each code, before their scales.
@@ -27,7 +27,7 @@ _SPREADS = {"int4": 8 * _UNIFORM, "int8": 128 * _UNIFORM, "fp8": 448 * _UNIFORM 
 
 def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
     """A copy of the model with weights drawn on the device, scaled to keep activations near 1."""
-    if abstract.devices > 1:
+    if devices_of(abstract) > 1:
         return each_share(abstract, lambda share, rank: _draw_weights(share, seed, rank))
     model = nnx.clone(abstract)
     _draw_weights(model, seed, 0)
