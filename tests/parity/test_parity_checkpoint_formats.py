@@ -20,6 +20,7 @@ FORMATS = {
     "nibbles by channel": Format("int4"),
     "bytes with zeros": Format("int8", has_zeros=True),
     "fp8 by block": Format("fp8", 64, 128),
+    "fp8 by one row of blocks": Format("fp8", 64, 256),
     "fp8 by channel": Format("fp8"),
     "mxfp4": Format("mxfp4", 32),
 }
@@ -30,6 +31,7 @@ FORMATS = {
     [
         ("ordered", "float16", 6, 4),
         ("mxfp4", "bfloat16", 6, 4),
+        ("fp8 by one row of blocks", "bfloat16", 9, 0),
         ("fp8 by block", "bfloat16", 33, 0),
         *(slow(name, "bfloat16", 1, 4) for name in FORMATS),
         *(slow(name, "float16", 20, 0) for name in FORMATS),

@@ -89,6 +89,7 @@ def _match(matching: Matching, node: Reduce, found: Contraction, operands: Opera
     if found.n in gathered_vars(found.stream):
         regrouped = factorizer.contraction(node, gathers_are_groups=True, with_zero=True)
         found = regrouped if regrouped and regrouped.n.size > 1 else found
+    found = _with_shared_group_scales(editor, found)
     streamed = _streamed(editor, found)
     if isinstance(streamed, str):
         is_pointwise = found.k.size <= target.tuning.product_rows  # as the weighted sum of a few experts is
@@ -119,6 +120,16 @@ def _match(matching: Matching, node: Reduce, found: Contraction, operands: Opera
         pieces = [product.piece(editor, *span) for span in zip((0, depths[0]), depths, strict=True)]
     editor.redefine(node, reduce(partial(apply, "add"), (load(piece, found.indices) for piece in pieces)))
     return _without_tensor_cores(format, m.size)
+
+
+def _with_shared_group_scales(editor: Editor, found: Contraction) -> Contraction:
+    """Scales that all columns share, as in one row of blocks, would make x too precise for tensor cores."""
+    *scales, x = found.others
+    stream, is_by_row = found.stream, any(found.m in scale.vars for scale in scales)
+    if not scales or is_by_row or not stream.is_bounded or multiplier_dtype(stream, [x]) == F32:
+        return found
+    moved = replace(found, others=(x,), group_scale=product_of([found.group_scale, *scales]))
+    return found if isinstance(_streamed(editor, moved), str) else moved
 
 
 def _without_tensor_cores(format: Format, rows: int) -> str | None:

@@ -103,7 +103,10 @@ class Product(Operation):
             return
         for product in dict.fromkeys(product for product, _ in anchor.branches):
             cast(Product, product)._sum_parts(parts, editor)
-        if not anchor.output.pin and self._needs_summing_stage(anchor, parts, target, flow):
+        is_summed_once = parts <= target.tuning.polled_parts and _is_read_once(flow, anchor.output)
+        if not (anchor.output.pin or is_summed_once) and self._needs_summing_stage(
+            anchor, parts, target, flow
+        ):
             editor.pin(anchor.output, Pin())
         if anchor.output.dtype in NARROW_FLOATS:
             editor.update(anchor.output, is_rounded=True)
@@ -145,6 +148,14 @@ class Product(Operation):
         return build_task(self, anchor, cast(ProductTiling, tiling), task)
 
 
+def _is_read_once(flow: Dataflow, node: Node) -> bool:
+    """Whether its only reader divides it among its tasks, as a summing stage would."""
+    reader, *others = flow.consumers[node] or [None]
+    return (
+        not others and node not in flow.roots and isinstance(reader, Operation) and reader.reads_operands_once
+    )
+
+
 def _large_sums(flow: Dataflow, product: Product, target: Target) -> Iterator[Map]:
     """The sums in its x, as of a batch's experts, whose terms are too many for each task to read them all."""
     level, pending, seen = flow.level[product] - 1, list(nodes_read(product.x)), set[Node]()
@@ -155,7 +166,16 @@ def _large_sums(flow: Dataflow, product: Product, target: Target) -> Iterator[Ma
         seen.add(node)
         terms = [term for term in loads(node.body) if flow.level[term.attr] == level]
         count = sum(term.attr.size > node.size for term in terms)
-        if count > 2 and count * node.size * F32.itemsize > target.tuning.gathered_bytes:
+        is_large = count > 2 and count * node.size * F32.itemsize > target.tuning.gathered_bytes
+        if is_large and not _is_along_one_row(node):
             yield node
         else:
             pending += node.operands
+
+
+def _is_along_one_row(total: Map) -> bool:
+    """Whether all its terms lie in the only row of one operation, whose epilogue then adds them up."""
+    origin: Node = total
+    while isinstance(origin, Map) and len(origin.operands) == 1:
+        (origin,) = origin.operands
+    return isinstance(origin, Operation) and origin.takes_epilogue and origin.shape[:2] == (1, 1)
