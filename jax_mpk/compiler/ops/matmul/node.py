@@ -150,10 +150,9 @@ class Product(Operation):
 
 def _is_read_once(flow: Dataflow, node: Node) -> bool:
     """Whether its only reader divides it among its tasks, as a summing stage would."""
-    reader, *others = flow.consumers[node] or [None]
-    return (
-        not others and node not in flow.roots and isinstance(reader, Operation) and reader.reads_operands_once
-    )
+    readers = flow.consumers[node]
+    is_alone = len(readers) == 1 and node not in flow.roots
+    return is_alone and isinstance(readers[0], Operation) and readers[0].reads_operands_once
 
 
 def _large_sums(flow: Dataflow, product: Product, target: Target) -> Iterator[Map]:
