@@ -11,7 +11,7 @@
 namespace mpk {
 
 // Exported steps store their binary, so the launch contract is a stored format. It is csrc/launch.h, the
-// call's name and attributes (jax_mpk/runtime/custom_call.py), and how a GPU step is started: as `mpk_step`,
+// calls' names and attributes (jax_mpk/runtime/custom_call.py), and how a GPU step is started: as `mpk_step`,
 // in a cooperative launch. A change to any of these takes the next number, and the handlers go on running
 // every earlier one. tests/ffi/exported/ keeps a step for each.
 constexpr int kLaunchContract = 1;

@@ -26,7 +26,7 @@ class Lists {
       if (sweep.ran || sweep.is_busy) stuck_since = 0;
       if (sweep.ran) idle_sweeps = 0;
       if (sweep.ran || ++idle_sweeps < kSweepsBeforeYielding) continue;
-      sched_yield();
+      kRanks > 1 && idle_sweeps > kSweepsBeforeSleeping ? sleep_for(20'000) : void(sched_yield());
       if (stuck_since == 0) stuck_since = nanoseconds();
       if (nanoseconds() - stuck_since > launch_.header.timeout_ns) time_out(sweep);
     }
@@ -36,6 +36,7 @@ class Lists {
   // A list's progress: the stage and task that it runs next, and whether a thread is running that.
   static constexpr u64 kTaken = 1, kFinished = u64(kStages) << 33;
   static constexpr int kSweepsBeforeYielding = kRanks > 1 ? 1 : 2000;  // another rank may need this core
+  static constexpr int kSweepsBeforeSleeping = 16;
   static u64 place(u64 stage, u64 task) { return stage << 33 | task << 1; }
   static u32 stage_of(u64 place) { return place >> 33; }
   static u32 task_of(u64 place) { return u32(place >> 1); }
@@ -68,8 +69,7 @@ class Lists {
   void skew() {
     if (chaos_ == 0) return;
     for (int at = 0; mailbox_of_any(launch_, at) != own_mailbox(launch_); ++at) chaos_ = scramble(chaos_) | 1;
-    const timespec delay{0, long(scramble(chaos_ + nanoseconds()) % 4) * 100000};
-    nanosleep(&delay, nullptr);
+    sleep_for(scramble(chaos_ + nanoseconds()) % 4 * 100'000);
   }
 
   bool has_fault() {

@@ -15,6 +15,11 @@ inline u64 nanoseconds() {
   return u64(now.tv_sec) * 1000000000 + now.tv_nsec;
 }
 
+inline void sleep_for(long nanoseconds) {
+  const timespec delay{0, nanoseconds};
+  nanosleep(&delay, nullptr);
+}
+
 struct Addresses {
   const Launch& launch;
   const AddressRow* rows;
