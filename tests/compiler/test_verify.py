@@ -52,6 +52,13 @@ def test_one_task_that_waits_for_one_task_too_few_fails(plan, narrowing):
         assert_rejected(plan, stage, wait, replace(wait, ranges=ranges.astype(np.uint32)))
 
 
+def test_a_local_that_is_read_in_the_step_that_fills_it_fails(plan):
+    stage = next(stage for stage in plan.schedule.stages if any(phase.step for phase in stage.prologue))
+    at_once = replace(stage, prologue=tuple(replace(phase, step=0) for phase in stage.prologue))
+    with pytest.raises(PlanError, match="before it is filled"):
+        check(plan, stages=(at_once,))
+
+
 def test_a_wait_that_could_be_circular_fails(plan):
     with pytest.raises(PlanError, match="waits for a later stage"):
         check(plan, stages=plan.schedule.stages[::-1])

@@ -27,6 +27,7 @@ def verify(schedule: Schedule, memory: Memory, target: Target) -> None:
     for stage in schedule.stages:
         _check_bounds(stage)
         _check_locals(stage, memory)
+        _check_steps(stage)
         _check_keyed_phases(stage, target)
         _check_progress(stage, schedule, position, target)
         _check_ring(stage, memory, target)
@@ -66,6 +67,21 @@ def _check_locals(stage: Stage, memory: Memory) -> None:
         _require(memory.offsets[local] % _VECTOR_BYTES == 0, stage, "has {} misaligned", local)
         end = memory.offsets[local] + local.nbytes
     _require(end <= memory.shared.local_bytes, stage, "overruns its shared memory")
+
+
+def _check_steps(stage: Stage) -> None:
+    """Only the barrier after a step makes what it left in shared memory visible."""
+    filled = {phase.buffer: phase.step for phase in sorted(stage.prologue, key=lambda phase: phase.step)}
+    for phase in stage.prologue:
+        pending, seen = list(phase.exprs), set(phase.exprs)
+        while pending:
+            part = pending.pop()
+            if isinstance(part.attr, Local):
+                _require(
+                    filled.get(part.attr, -1) < phase.step, stage, "reads {} before it is filled", part.attr
+                )
+            pending += [operand for operand in part.operands if operand not in seen]
+            seen.update(part.operands)
 
 
 def _check_keyed_phases(stage: Stage, target: Target) -> None:
