@@ -92,9 +92,7 @@ class Cut:
 
     def uncut(self, block: int) -> int:
         """The largest equal pieces of a block, such as a scale's group, that no share's edge goes through."""
-        piece = math.gcd(block, *self._lengths, *(part.length for part in self.parts[:-1]))
-        # A scale that all outputs shared would be applied to the inputs, which then fit no tensor core.
-        return math.gcd(piece, piece // 2) if self.side == "outputs" and piece == self.length else piece
+        return math.gcd(block, *self._lengths, *(part.length for part in self.parts[:-1]))
 
 
 @dataclass(frozen=True)
