@@ -8,9 +8,8 @@ namespace mpk {
 template <class S>
 struct Exchange : S {
   // Leaves each rank's part in a row of `parts`. A thread moves two words, with their tags, at a time.
-  template <class AnyWorker>
-  static MPK_INLINE bool trade(AnyWorker& w, int rank, const char* part, char* parts) {
-    const Trade trade(w.launch, blockIdx.x, w.trades++);
+  static MPK_INLINE bool trade(Worker& w, int rank, const char* part, char* parts) {
+    const Trade trade(w.launch, blockIdx.x, trade_count());
     for_own_pairs([&](int, int other, int pair) {
       const auto both = load_plain<Pack<u32, 2>>(part + pair * 8);
       // Ranks start on different links.
@@ -37,6 +36,7 @@ struct Exchange : S {
       store_plain(parts + (sender * kPairs + pair) * 8, Pack<u32, 2>{{u32(held[at][0]), u32(held[at][1])}});
     });
     w.sync();
+    if (thread_id() == 0) ++trade_count();  // the barrier that ends the task follows
     return true;
   }
 

@@ -98,14 +98,10 @@ MPK_OUTLINE u32 watch_clock_and_ranks(u32 began, const Launch& launch, int stage
   return 0;
 }
 
-template <bool kHasPeers>
-struct TradeCount {};
-template <>
-struct TradeCount<true> {
-  u32 trades = 0;
-};
+// The exchanges that this worker has made. In a register, it would spill on some cards.
+MPK_INLINE u32& trade_count() { return *reinterpret_cast<u32*>(shared_memory + kPointersAt - 8); }
 
-struct WorkerState : TradeCount<(kRanks > 1)> {
+struct WorkerState {
   int stage = 0;
   u32 patience = kSpinsPerCheck;  // spins until a wait first looks at the clock
   RingCursor next, oldest_in_flight;

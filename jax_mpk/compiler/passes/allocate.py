@@ -49,7 +49,9 @@ def allocate(tasks: Tasks, schedule: Schedule, target: Target, profile: bool = F
             end += round_up(local.nbytes, CHUNK_BYTES)
         local_bytes = max(local_bytes, round_up(end, LINE_BYTES))
 
-    ringless = SharedMemory(0, 0, 0, local_bytes, 2 * target.tuning.ring_tiles * _BARRIER_BYTES, buffers)
+    peers = _peers(schedule.stages, target)
+    barriers = 2 * target.tuning.ring_tiles + (peers.ranks > 1)  # the last one's place counts exchanges
+    ringless = SharedMemory(0, 0, 0, local_bytes, barriers * _BARRIER_BYTES, buffers)
     return Memory(
         parameters=parameters,
         table=table,
@@ -62,7 +64,7 @@ def allocate(tasks: Tasks, schedule: Schedule, target: Target, profile: bool = F
         arena_bytes=arena_bytes,
         workspace_bytes=workspace_bytes,
         shared=_with_ring(ringless, schedule.stages, target),
-        peers=_peers(schedule.stages, target),
+        peers=peers,
     )
 
 
