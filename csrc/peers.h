@@ -5,7 +5,8 @@
 
 namespace mpk {
 
-MPK_INLINE u64 launches_before(const Launch& launch) { return u64(launch.buffers[kBuffers]); }
+// A tag is the launch's number, and below it the count of a worker's exchanges, from 1.
+MPK_INLINE u32 first_tag(const Launch& launch) { return u32(u64(launch.buffers[kBuffers])) << 16 | 1; }
 MPK_INLINE char* own_mailbox(const Launch& launch) { return launch.buffers[kBuffers + 1]; }
 MPK_INLINE char* mailbox_of_any(const Launch& launch, int at) { return launch.buffers[kBuffers + 2 + at]; }
 
@@ -20,17 +21,11 @@ MPK_INLINE u32 fault_of_rank(int stage, int rank) { return stage << kFaultStageS
 // One of a worker's exchanges with the same worker of every rank. Each word of it carries its tag, so nothing
 // is cleared. Exchanges alternate between two slots, and launches between two pairs of slots.
 struct Trade {
-  u32 tag;
-  u64 slots_at;
-
-  MPK_INLINE Trade(const Launch& launch, int worker, u32 earlier_trades) {
-    const u32 launches = launches_before(launch);
-    tag = launches << 16 | (earlier_trades + 1);
-    slots_at = kSlotsAt + u64(worker * 4 + launches % 2 * 2 + earlier_trades % 2) * kRanks * kSlotBytes;
-  }
+  u32 worker, tag;
 
   MPK_INLINE u64* slot(char* mailbox, int sender) const {
-    return reinterpret_cast<u64*>(mailbox + slots_at + sender * kSlotBytes);
+    const u32 number = (worker * 4 + (tag >> 16) % 2 * 2 + tag % 2) * kRanks + sender;
+    return reinterpret_cast<u64*>(mailbox + kSlotsAt + u64(number) * kSlotBytes);
   }
   MPK_INLINE u64 tagged(u32 word) const { return u64(tag) << 32 | word; }
   MPK_INLINE bool has_brought(u64 tagged_word) const { return tagged_word >> 32 == tag; }

@@ -47,7 +47,7 @@ class Trades {
 
   // One whose part the parked task still lacks, or -1.
   int missing_rank() const {
-    const Trade trade(launch_, worker_, count() / 2);
+    const Trade trade = trade_at(count());
     for (int rank = 0; rank < kRanks; ++rank) {
       if (!trade.has_brought(__atomic_load_n(trade.slot(own_mailbox(launch_), rank), __ATOMIC_ACQUIRE)))
         return rank;
@@ -57,7 +57,8 @@ class Trades {
 
  private:
   u32 count() const { return ~__atomic_load_n(word_, __ATOMIC_RELAXED); }
-  Trade advance() const { return {launch_, worker_, ~__atomic_fetch_sub(word_, 1, __ATOMIC_RELAXED) / 2}; }
+  Trade trade_at(u32 count) const { return {u32(worker_), first_tag(launch_) + count / 2}; }
+  Trade advance() const { return trade_at(~__atomic_fetch_sub(word_, 1, __ATOMIC_RELAXED)); }
 
   const Launch& launch_;
   const int worker_;

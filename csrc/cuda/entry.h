@@ -144,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   if constexpr (kRingTiles > 0) {  // ptxas crashes on barriers that it alone finds dead
     if (threadIdx.x < kRingTiles) ring::initialize(threadIdx.x);
   }
-  if (kRanks > 1 && threadIdx.x == 0) trade_count() = 0;
+  if (kRanks > 1 && threadIdx.x == 0) next_tag() = first_tag(launch);
   __syncthreads();
   if (!is_loader) {
     work<false>(w, finder);

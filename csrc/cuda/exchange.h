@@ -9,7 +9,7 @@ template <class S>
 struct Exchange : S {
   // Leaves each rank's part in a row of `parts`. A thread moves two words, with their tags, at a time.
   static MPK_INLINE bool trade(Worker& w, int rank, const char* part, char* parts) {
-    const Trade trade(w.launch, blockIdx.x, trade_count());
+    const Trade trade{blockIdx.x, next_tag()};
     for_own_pairs([&](int, int other, int pair) {
       const auto both = load_plain<Pack<u32, 2>>(part + pair * 8);
       // Ranks start on different links.
@@ -36,7 +36,7 @@ struct Exchange : S {
       store_plain(parts + (sender * kPairs + pair) * 8, Pack<u32, 2>{{u32(held[at][0]), u32(held[at][1])}});
     });
     w.sync();
-    if (thread_id() == 0) ++trade_count();  // the barrier that ends the task follows
+    if (thread_id() == 0) ++next_tag();  // the barrier that ends the task follows
     return true;
   }
 

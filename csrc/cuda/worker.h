@@ -98,8 +98,8 @@ MPK_OUTLINE u32 watch_clock_and_ranks(u32 began, const Launch& launch, int stage
   return 0;
 }
 
-// The exchanges that this worker has made. In a register, it would spill on some cards.
-MPK_INLINE u32& trade_count() { return *reinterpret_cast<u32*>(shared_memory + kPointersAt - 8); }
+// That of this worker's next exchange. Registers are too scarce to hold it through every other task.
+MPK_INLINE u32& next_tag() { return *reinterpret_cast<u32*>(shared_memory + kPointersAt - 8); }
 
 struct WorkerState {
   int stage = 0;

@@ -165,6 +165,7 @@ class Target:
                 product_columns=96,
                 warp_sums=36,
                 sliced_rows=8,
+                attention_splits=12,
                 wide_head_splits=8,
             )
         elif self.arch >= 100:  # and more for each poll

@@ -62,6 +62,7 @@ def test_a_step_builds_for_each_card(card, shape, batch):
         ("h100", "llama-3.1-70b", 1, 4),
         slow("a100", "qwen3-8b", 8, 2),
         slow("rtx4090", "qwen3-30b-a3b", 1, 4),
+        slow("a100", "qwen3-30b-a3b", 1, 2),
         slow("b200", "llama-3.1-70b", 64, 8),
     ],
 )

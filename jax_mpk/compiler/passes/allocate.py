@@ -50,7 +50,7 @@ def allocate(tasks: Tasks, schedule: Schedule, target: Target, profile: bool = F
         local_bytes = max(local_bytes, round_up(end, LINE_BYTES))
 
     peers = _peers(schedule.stages, target)
-    barriers = 2 * target.tuning.ring_tiles + (peers.ranks > 1)  # the last one's place counts exchanges
+    barriers = 2 * target.tuning.ring_tiles + (peers.ranks > 1)  # the last one's place holds a tag
     ringless = SharedMemory(0, 0, 0, local_bytes, barriers * _BARRIER_BYTES, buffers)
     return Memory(
         parameters=parameters,
