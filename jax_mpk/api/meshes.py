@@ -12,6 +12,7 @@ from jax_mpk import runtime
 from jax_mpk.compiler.importer.constants import outside_any_trace
 from jax_mpk.errors import UnsupportedError
 
+SELF_TESTED = ("cuda",)  # the platforms on which links between devices can fail
 _USE_FALLBACK = "Pass fallback=True, or --fallback to the command, to use XLA's collectives."
 _TEST_ELEMENTS, _TEST_STEPS = 4096, 8
 

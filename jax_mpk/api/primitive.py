@@ -13,13 +13,13 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import mlir
 
 from jax_mpk import runtime
-from jax_mpk.api.meshes import require_one_process, require_working_exchange
+from jax_mpk.api.meshes import SELF_TESTED, require_one_process, require_working_exchange
 from jax_mpk.compiler.importer.compat import require_devices_when_lowering
 from jax_mpk.compiler.importer.support import PLATFORMS
 from jax_mpk.compiler.program import Program
 from jax_mpk.compiler.target import Target
 from jax_mpk.errors import UnsupportedError
-from jax_mpk.runtime.devices import device_target, host_target
+from jax_mpk.runtime.devices import device_target, host_target, platform_of
 from jax_mpk.runtime.plans import cached_program
 
 # Parameters: `jaxpr`, which the compiler supports; `target`, or None for the device that it runs on; and
@@ -115,8 +115,8 @@ def _device_of(context: Any) -> Any:
 def _require_linked_devices(ctx: mlir.LoweringRuleContext, ranks: int, platform: str) -> None:
     devices = _devices_of(ctx.module_context.axis_context)
     require_one_process(devices, ranks)
-    if platform == "cuda" and not ctx.module_context.lowering_parameters.for_export:
-        here = [device for device in jax.local_devices() if device.platform != "cpu"]
+    if platform in SELF_TESTED and not ctx.module_context.lowering_parameters.for_export:
+        here = [device for device in jax.local_devices() if platform_of(device) == platform]
         # Others are only described, for compiling ahead of time. An abstract mesh is known by its size alone.
         if len(used := [device for device in here if device in devices or not devices]) == ranks:
             require_working_exchange(used)

@@ -62,3 +62,16 @@ def test_the_self_test_passes_and_names_the_option_when_it_fails(monkeypatch):
     monkeypatch.setattr("jax_mpk.api.wrapper.megakernel", lambda step: lambda x: step(x) + 1)
     with pytest.raises(RuntimeError, match=r"devices 0, 1, 2 gave other sums.*fallback=True"):
         meshes.check_exchange(devices)
+
+
+def test_the_first_use_of_a_mesh_runs_the_self_test(monkeypatch):
+    tested, check = [], meshes.check_exchange
+    monkeypatch.setattr("jax_mpk.api.primitive.SELF_TESTED", ["cpu"])
+    monkeypatch.setattr(meshes, "_passed", set())
+    monkeypatch.setattr(
+        meshes, "check_exchange", lambda devices: (tested.append(len(devices)), check(devices))
+    )
+    for ranks, size in [(3, 10), (3, 11), (2, 10)]:
+        states = mixing_states(ranks, size)
+        np.testing.assert_array_equal(on_each_rank(fast_mixing, mesh_of(ranks))(states), mixed(states, 1))
+    assert tested == [3, 2]
