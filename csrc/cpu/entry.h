@@ -26,7 +26,11 @@ class Lists {
       if (sweep.ran || sweep.is_busy) stuck_since = 0;
       if (sweep.ran) idle_sweeps = 0;
       if (sweep.ran || ++idle_sweeps < kSweepsBeforeYielding) continue;
-      kRanks > 1 && idle_sweeps > kSweepsBeforeSleeping ? sleep_for(20'000) : void(sched_yield());
+      if (kRanks > 1 && idle_sweeps > kSweepsBeforeSleeping) {
+        sleep_for(20'000);
+      } else {
+        sched_yield();
+      }
       if (stuck_since == 0) stuck_since = nanoseconds();
       if (nanoseconds() - stuck_since > launch_.header.timeout_ns) time_out(sweep);
     }

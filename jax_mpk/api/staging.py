@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import jax
@@ -47,7 +48,7 @@ def _spans_devices(eqn: Any) -> bool:
 
 def is_one_shard_map(jaxpr: Any) -> bool:
     """Whether it computes nothing around a `shard_map` over several devices."""
-    work = [eqn for eqn in _inlined(jaxpr) if eqn.primitive.name not in VIEWS]
+    work = list(islice((eqn for eqn in _inlined(jaxpr) if eqn.primitive.name not in VIEWS), 2))
     return len(work) == 1 and _spans_devices(work[0])
 
 

@@ -7,6 +7,8 @@ import pytest
 from jax import lax
 from meshes import decode, decode_many, decoder_arguments, mesh_of, on_each_rank
 from support.comparison import assert_correct, in_float32
+from support.random_programs import random_program
+from support.tiers import slow_but_for
 
 import jax_mpk
 from jax_mpk import UnsupportedError, megakernel, runtime
@@ -140,3 +142,23 @@ def test_a_decoder_over_hundreds_of_steps_with_skewed_ranks(ranks, dtype, target
     assert_correct(ours, plain(*args), plain(*in_float32(args)))
     assert len({logits.tobytes() for logits in np.asarray(ours[0])}) == 1
     assert np.asarray(fast(*args)[0]).tobytes() == np.asarray(ours[0]).tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
+@pytest.mark.parametrize("seed", slow_but_for(range(60), quick=range(3)))
+def test_a_random_program_with_collectives(seed):
+    ranks, target = [2, 3, 4][seed % 3], [None, "h100"][seed % 2]
+    (program, args), mesh = random_program(seed, ranks), mesh_of(ranks)
+    args = jax.tree.map(lambda x: np.stack([np.roll(x, rank) for rank in range(ranks)]), args)
+    with runtime.options(chaos_seed=seed):
+        jax_mpk.check(ours := on_each_rank(megakernel(program, target=target), mesh)(*args))
+    plain = on_each_rank(program, mesh)
+    fused, wide = plain(*args), None if args[0][0].dtype == np.float32 else plain(*in_float32(args))
+    try:
+        assert_correct(ours, fused, wide)
+    except AssertionError:
+        # As on one device, XLA's fused code is wrong on a few programs, and differs from its unfused code.
+        unfused = plain.__wrapped__(*args)
+        with pytest.raises(AssertionError):
+            assert_correct(fused, unfused, wide)
+        assert_correct(ours, unfused, wide)

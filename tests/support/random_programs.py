@@ -29,8 +29,8 @@ def campaign_seeds():
 class _Builder:
     """Makes the same choices each time that it is traced. `fetch` supplies each further argument."""
 
-    def __init__(self, seed, states, fetch):
-        self.random, self.fetch = random.Random(seed), fetch
+    def __init__(self, seed, states, fetch, ranks):
+        self.random, self.fetch, self.ranks = random.Random(seed), fetch, ranks
         self.states = list(states)
         self.values = [*states, fetch(self.shape(), "normal")]
 
@@ -213,6 +213,22 @@ class _Builder:
         last, history = lax.scan(lambda h, row: (jnp.tanh(h * 0.5 + row), h), rows[0], rows)
         return history + last
 
+    def exchange(self):
+        x, ranks = self.pick(), self.ranks
+        axis, ring = self.axis(x), [(rank, (rank + 1) % ranks) for rank in range(ranks)]
+        own = lax.axis_index("r")
+        return self.random.choice([
+            lambda: lax.pmean(x, "r"),
+            lambda: x * 0.5 + lax.psum(x, "r") / ranks,
+            lambda: lax.pmax(x, "r"),
+            lambda: lax.all_gather(x, "r", axis=axis),
+            lambda: lax.all_gather(x, "r", axis=axis, tiled=True),
+            lambda: lax.ppermute(x, "r", ring),
+            lambda: lax.psum_scatter(self.fitted((ranks, *x.shape)), "r") / ranks,
+            lambda: lax.all_to_all(self.fitted((*x.shape, ranks)), "r", x.ndim, axis),
+            lambda: lax.dynamic_index_in_dim(x, own, axis),
+        ])()  # fmt: skip
+
     def run(self):
         moves = [self.view, self.matmul, self.update] * 2 + [
             self.assemble,
@@ -221,6 +237,7 @@ class _Builder:
             self.masked,
         ]
         moves += [self.reduce, self.reduce, self.attend, self.read, self.scan, self.rank, self.scatter]
+        moves += [self.exchange] * 6 * (self.ranks > 1)
         for _ in range(self.random.randint(6, 18)):
             value = self.random.choice(moves)()
             if value.size <= _LARGEST and value.ndim <= 4:
@@ -238,8 +255,8 @@ def _shape(chooser):
             return shape
 
 
-def random_program(seed):
-    """`program(states, arguments) -> (states, results)`, and NumPy arguments for it."""
+def random_program(seed, ranks=1):
+    """`program(states, arguments) -> (states, results)`, and NumPy arguments for it. Ranks lie along "r"."""
     chooser, generator = random.Random(-1 - seed), np.random.default_rng(seed)
     dtype = chooser.choice([np.float32] * 4 + [jnp.bfloat16, np.float16])
     states = [generator.normal(size=_shape(chooser)).astype(dtype) for _ in range(chooser.randint(1, 2))]
@@ -255,9 +272,11 @@ def random_program(seed):
 
     def program(states, arguments):
         supply = iter(arguments)
-        return _Builder(seed, states, lambda shape, kind: next(supply)).run()
+        return _Builder(seed, states, lambda shape, kind: next(supply), ranks).run()
 
-    jax.eval_shape(lambda states: _Builder(seed, states, invent).run(), states)
+    jax.make_jaxpr(lambda states: _Builder(seed, states, invent, ranks).run(), axis_env=[("r", ranks)])(
+        states
+    )
     return program, (states, arguments)
 
 

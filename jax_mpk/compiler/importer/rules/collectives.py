@@ -13,14 +13,7 @@ from jax_mpk.compiler.importer.ranks import Ranks, axis_names, is_alone_on
 from jax_mpk.compiler.importer.rules.pointwise import combine
 from jax_mpk.compiler.importer.steps import Step
 from jax_mpk.compiler.importer.table import Lowering, rule
-from jax_mpk.compiler.importer.values import (
-    Site,
-    Value,
-    axis_indices,
-    index_value,
-    inserted,
-    replaced,
-)
+from jax_mpk.compiler.importer.values import Site, Value, axis_indices, index_value, inserted, replaced
 from jax_mpk.compiler.ir.bits import exact_bits, from_bits
 from jax_mpk.compiler.ir.dtypes import I32
 from jax_mpk.compiler.ir.expr import Expr, clamp, const, from_index, load, select, within
@@ -41,12 +34,11 @@ class _Group:
         self._sizes = [mesh.sizes[axis] for axis in self._axes]
         self.size = math.prod(self._sizes)
         self.own = self._position = flatten([self._place[axis] for axis in self._axes], self._sizes)
-        self._groups = site.params.get("axis_index_groups") if rank else None
-        if self._groups:
-            members = np.array(self._groups)
-            self._groups = members[np.argsort(members, None) // members.shape[1]]
-            self.own = self.looked_up(np.argsort(members, None) % members.shape[1], self._position)
-            self.size = members.shape[1]
+        self._groups: np.ndarray | None = None  # for each position, those of its group
+        if rank and (listed := site.params.get("axis_index_groups")):
+            self.size = len(listed[0])
+            group, member = np.divmod(np.argsort(listed, None), self.size)
+            self._groups, self.own = np.array(listed)[group], self.looked_up(member, self._position)
 
     def looked_up(self, table: np.ndarray, *indices: Index) -> Index:
         numbers = self._site.graph.constant(table.astype(np.int32), table.shape, I32)
@@ -54,10 +46,8 @@ class _Group:
 
     def _rank_of(self, member: Index) -> Index:
         position = member if self._groups is None else self.looked_up(self._groups, self._position, member)
-        place = dict(enumerate(self._place)) | dict(
-            zip(self._axes, unflatten(position, self._sizes), strict=True)
-        )
-        return flatten(list(place.values()), self._mesh.sizes)
+        moved = dict(zip(self._axes, unflatten(position, self._sizes), strict=True))
+        return flatten([moved.get(axis, own) for axis, own in enumerate(self._place)], self._mesh.sizes)
 
     def gather(self, x: Value) -> Callable[[Index, Indices], Expr]:
         """A function from a member and a position to that member's element of `x`."""
