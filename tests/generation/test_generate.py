@@ -199,7 +199,9 @@ def test_the_model_is_not_flattened_for_each_token(model, monkeypatch):
     calls = []
     for name in ("flatten", "leaves", "structure"):
         original = getattr(jax.tree, name)
-        monkeypatch.setattr(jax.tree, name, lambda *a, original=original: calls.append(a) or original(*a))
+        monkeypatch.setattr(
+            jax.tree, name, lambda *a, original=original, **k: calls.append(a) or original(*a, **k)
+        )
 
     def flattenings(max_tokens):
         calls.clear()
