@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -57,6 +58,14 @@ def _temporary_kernel_cache(tmp_path_factory):
         if not os.environ.get("JAX_MPK_CACHE_DIR"):
             patch.setenv("JAX_MPK_CACHE_DIR", str(tmp_path_factory.mktemp("kernel-cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_more_programs():
+    """Each program that jax keeps has memory mappings of its own, and Linux allows a process 65,530."""
+    if Path("/proc/self/maps").read_bytes().count(b"\n") > 35_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
