@@ -3,9 +3,12 @@
 from .architecture import Architecture
 from .deepseek import DeepSeek
 from .gemma4 import GEMMA4_E2B, Gemma4
+from .griffin import Griffin
+from .grok import Grok
 from .llama4 import Llama4
 from .mamba2 import Mamba2
 from .qwen3_next import Qwen3Next
+from .rwkv7 import RWKV7
 from .t5 import T5
 from .whisper import Whisper
 
@@ -20,6 +23,9 @@ ARCHITECTURES: dict[str, Architecture] = {
     "deepseek-expanded": DeepSeek(cached="expanded"),
     "deepseek-per-head": DeepSeek(cached="per_head"),
     "llama4": Llama4(),
+    "rwkv7": RWKV7(),
+    "grok1": Grok(),
+    "griffin": Griffin(),
 }
 
 __all__ = ["ARCHITECTURES", "Architecture"]

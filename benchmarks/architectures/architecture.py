@@ -43,6 +43,11 @@ def lookup_table(*shape: int) -> Random:
     return Random(shape, traffic=0)
 
 
+def stacked_layers(layer: Any, layers: int) -> Any:
+    """Gives each array a first axis, for a scan."""
+    return jax.tree.map(lambda leaf: dataclasses.replace(leaf, shape=(layers, *leaf.shape)), layer)
+
+
 def drawn(tree: Any, draw: Draw) -> Any:
     def fill(leaf: Any) -> Any:
         return draw(leaf.shape, leaf.dtype, leaf.mean, leaf.spread) if isinstance(leaf, Random) else leaf

@@ -11,11 +11,7 @@ from jax import Array
 from benchmarks.decoder.draws import Arrays
 
 from .architecture import Architecture, Random, matrix
-
-
-def linear(x: Array, weights: Arrays, name: str) -> Array:
-    y = x @ weights[name]
-    return y + weights[f"{name}_bias"] if f"{name}_bias" in weights else y
+from .parts import linear
 
 
 def row_at(table: Array, cursor: Array) -> Array:

@@ -9,8 +9,13 @@ from benchmarks.decoder.draws import Arrays
 from .architecture import matrix
 
 
+def share_used(experts: int, chosen: int, batch: int) -> float:
+    """On average, if rows choose at random."""
+    return 1 - (1 - chosen / experts) ** batch
+
+
 def expert_weights(width: int, hidden: int, experts: int, chosen: int, batch: int) -> Arrays:
-    used = 1 - (1 - chosen / experts) ** batch  # on average, if rows choose at random
+    used = share_used(experts, chosen, batch)
     shapes = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
     return {name: matrix(experts, *shape, inputs=shape[0], traffic=used) for name, shape in shapes.items()}
 

@@ -10,6 +10,17 @@ from benchmarks.decoder.draws import Arrays
 
 from .architecture import matrix
 
+MASKED = -2.3819763e38  # the fill of Google's Gemma code
+
+
+def linear(x: Array, weights: Arrays, name: str) -> Array:
+    y = x @ weights[name]
+    return y + weights[f"{name}_bias"] if f"{name}_bias" in weights else y
+
+
+def soft_cap(x: Array, cap: float) -> Array:
+    return jnp.tanh(x / cap) * cap
+
 
 def normalized(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6)

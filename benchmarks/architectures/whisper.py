@@ -10,7 +10,8 @@ from jax import Array
 from benchmarks.decoder.draws import Arrays
 
 from .architecture import bias, gain, lookup_table, matrix
-from .encoder_decoder import EncoderDecoder, linear, row_at
+from .encoder_decoder import EncoderDecoder, row_at
+from .parts import linear
 
 
 def layer_norm(x: Array, weights: Arrays) -> Array:
