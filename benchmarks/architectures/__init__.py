@@ -1,8 +1,11 @@
 """Decode steps of recent architectures, at their published widths and as JAX libraries spell them."""
 
 from .architecture import Architecture
+from .bart import BartBeams
 from .deepseek import DeepSeek
+from .gemma2 import Gemma2
 from .gemma4 import GEMMA4_E2B, Gemma4
+from .gemma_lora import GemmaLora
 from .griffin import Griffin
 from .grok import Grok
 from .llama4 import Llama4
@@ -26,6 +29,10 @@ ARCHITECTURES: dict[str, Architecture] = {
     "rwkv7": RWKV7(),
     "grok1": Grok(),
     "griffin": Griffin(),
+    "gemma-lora": GemmaLora(),
+    "gemma-lora-in-place": GemmaLora(appends=False),
+    "gemma2-slots-last": Gemma2(),
+    "bart-beams": BartBeams(),
 }
 
 __all__ = ["ARCHITECTURES", "Architecture"]

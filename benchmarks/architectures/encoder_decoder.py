@@ -10,7 +10,7 @@ from jax import Array
 
 from benchmarks.decoder.draws import Arrays
 
-from .architecture import Architecture, Random, matrix
+from .architecture import Architecture, Random, bias, matrix
 from .parts import linear
 
 
@@ -26,14 +26,29 @@ class EncoderDecoder(Architecture):
     mlp_width: int
     encoded_rows: int
 
+    @property
+    def rows(self) -> int:
+        return self.batch
+
     def encoded(self) -> Random:
-        return Random((self.batch, self.encoded_rows, self.width))
+        return Random((self.rows, self.encoded_rows, self.width))
 
     def attention_weights(self) -> Arrays:
         return dict.fromkeys(("q", "k", "v", "out"), matrix(self.width, self.width))
 
+    def layer_weights(self, norm: Arrays, attention: Arrays) -> Arrays:
+        """With biases in the MLP."""
+        return dict.fromkeys(("self_norm", "cross_norm", "mlp_norm"), norm) | {
+            "self": attention,
+            "cross": attention,
+            "up": matrix(self.width, self.mlp_width),
+            "up_bias": bias(self.mlp_width),
+            "down": matrix(self.mlp_width, self.width),
+            "down_bias": bias(self.width),
+        }
+
     def state(self) -> Any:
-        cache = self.cache(self.batch, self.capacity, self.heads, self.width // self.heads)
+        cache = self.cache(self.rows, self.capacity, self.heads, self.width // self.heads)
         return [{"k": cache, "v": cache, "cursor": np.int32(self.position)}] * self.layers
 
     def causal_bias(self, cursor: Array, dtype: Any) -> Array:

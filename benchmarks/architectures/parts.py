@@ -18,7 +18,7 @@ def linear(x: Array, weights: Arrays, name: str) -> Array:
     return y + weights[f"{name}_bias"] if f"{name}_bias" in weights else y
 
 
-def soft_cap(x: Array, cap: float) -> Array:
+def soft_cap(x: Array, cap: Array | float) -> Array:
     return jnp.tanh(x / cap) * cap
 
 
@@ -28,6 +28,10 @@ def normalized(x: Array) -> Array:
 
 def rms_norm(x: Array, gain: Array | float = 1) -> Array:
     return (normalized(x.astype(jnp.float32)) * gain).astype(x.dtype)
+
+
+def layer_norm(x: Array, weights: Arrays) -> Array:
+    return (jax.nn.standardize(x.astype(jnp.float32)) * weights["gain"] + weights["bias"]).astype(x.dtype)
 
 
 def rotary_angles(positions: Array, features: int, base: float, turned: float = 1) -> Array:
@@ -51,6 +55,15 @@ def rotate_halves(x: Array, angles: Array) -> Array:
 def rotate_neighbours(x: Array, angles: Array) -> Array:
     pairs = x.reshape(*x.shape[:-1], -1, 2)
     return jnp.stack(_turned(pairs[..., 0], pairs[..., 1], angles), -1).reshape(x.shape)
+
+
+def rotate_in_float32(x: Array, positions: Array) -> Array:
+    """The halves of `[batch, 1, ..., features]`, by angles that come from a division."""
+    first, second = jnp.split(x, 2, -1)
+    pairs = first.shape[-1]
+    angles = jnp.expand_dims(positions, range(2, x.ndim)) / 10_000 ** (jnp.arange(pairs) / pairs)
+    sin, cos = jnp.sin(angles), jnp.cos(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
 
 def mlp_weights(width: int, hidden: int) -> Arrays:

@@ -11,11 +11,7 @@ from benchmarks.decoder.draws import Arrays
 
 from .architecture import bias, gain, lookup_table, matrix
 from .encoder_decoder import EncoderDecoder, row_at
-from .parts import linear
-
-
-def layer_norm(x: Array, weights: Arrays) -> Array:
-    return (jax.nn.standardize(x.astype(jnp.float32)) * weights["gain"] + weights["bias"]).astype(x.dtype)
+from .parts import layer_norm, linear
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,14 +31,7 @@ class Whisper(EncoderDecoder):
         width = self.width
         norm = {"gain": gain(width), "bias": bias(width)}
         attention = self.attention_weights() | {f"{name}_bias": bias(width) for name in ("q", "v", "out")}
-        layer = dict.fromkeys(("self_norm", "cross_norm", "mlp_norm"), norm) | {
-            "self": attention,
-            "cross": attention,
-            "up": matrix(width, self.mlp_width),
-            "up_bias": bias(self.mlp_width),
-            "down": matrix(self.mlp_width, width),
-            "down_bias": bias(width),
-        }
+        layer = self.layer_weights(norm, attention)
         return {
             "encoded": self.encoded(),
             "embedding": matrix(self.vocabulary, width, inputs=width),

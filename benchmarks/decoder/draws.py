@@ -22,7 +22,10 @@ def host_draws(seed: int = 0) -> Draw:
     generator = np.random.default_rng(seed)
 
     def draw(shape: tuple[int, ...], dtype: Any, mean: float, spread: float) -> Any:
-        return jnp.asarray(generator.normal(mean, spread, shape).clip(-127, 127).astype(dtype))
+        values = generator.normal(mean, spread, shape)
+        return jnp.asarray(
+            (values.clip(-127, 127) if jnp.dtype(dtype).itemsize == 1 else values).astype(dtype)
+        )
 
     return draw
 

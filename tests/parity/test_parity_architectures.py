@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning"
 STEPS = 24
 # Where a rounding may change a token's experts, only float32 can be judged.
 DENSE = [name for name, model in ARCHITECTURES.items() if not hasattr(model, "experts")]
-VARIANTS = {"gemma4-31b", "deepseek-expanded", "deepseek-per-head"}
+VARIANTS = {"gemma4-31b", "deepseek-expanded", "deepseek-per-head", "gemma-lora-in-place"}
 CASES = [(name, 1, "float32", "host") for name in ARCHITECTURES if name not in VARIANTS]
 CASES += [slow(name, 1, "float32", "host") for name in sorted(VARIANTS)]
 CASES += [slow(name, 3, "float32", "card") for name in ARCHITECTURES]
