@@ -5,7 +5,7 @@
 
 namespace mpk {
 
-template <int kRows, int kSteps, int kTeam, int kUnroll, int kFirstThread>
+template <int kRows, int kSteps, int kTeam, int kUnroll, int kFirstThread, bool kIsAcross = false>
 struct Loop {
   int row = 0;
 
@@ -24,9 +24,9 @@ struct Loop {
     for (int step = 0; step < kSteps; ++step) body(step, 0);
   }
 
-  template <class Combiner, class T>
-  MPK_INLINE void fold(T value, Local<T> parts) const {
-    parts.data[row] = value;
+  template <class Combiner, int kSize, int kFirst, class T, int kCount>
+  MPK_INLINE void fold(T (&totals)[kCount], Local<T> parts) const {
+    for (int lane = 0; lane < kCount; ++lane) parts.data[kFirst + row * kCount + lane] = totals[lane];
   }
 };
 
@@ -47,7 +47,7 @@ struct Fetch {
   IndexOf index_of;
 
   MPK_INLINE auto get(Worker& w, int row, int step, int) const {
-    return load<kLanes>(w, array, index_of(row, step));
+    return load<kLanes>(w, array, index_of(row, step, 0));
   }
 };
 

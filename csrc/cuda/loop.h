@@ -25,17 +25,20 @@ MPK_INLINE T across_lanes(T value) {
   }
 }
 
-// kTeam neighbouring threads share a row, counted from kFirstThread. A thread takes every kTeam-th
-// step, in batches of kUnroll whose loads are all in flight at once.
-template <int kRows, int kSteps, int kTeam, int kUnroll, int kFirstThread>
+// kTeam threads share a row, counted from kFirstThread. A thread takes every kTeam-th step, in batches of
+// kUnroll whose loads are all in flight at once. Neighbouring threads take neighbouring steps, or, where
+// memory runs across the rows, neighbouring rows.
+template <int kRows, int kSteps, int kTeam, int kUnroll, int kFirstThread, bool kIsAcross = false>
 struct Loop {
   static constexpr int kHeld = kUnroll, kRowsAtOnce = kThreads / kTeam, kBatch = kTeam * kUnroll;
 
   int first_row = 0, first_step = 0;
   const u32 thread = (thread_id() - kFirstThread) % kThreads;
 
-  MPK_INLINE int row() const { return first_row + thread / kTeam; }
-  MPK_INLINE int step(int held) const { return first_step + held * kTeam + thread % kTeam; }
+  static MPK_INLINE u32 row_of(u32 thread) { return kIsAcross ? thread % kRowsAtOnce : thread / kTeam; }
+  MPK_INLINE u32 member() const { return kIsAcross ? thread / kRowsAtOnce : thread % kTeam; }
+  MPK_INLINE int row() const { return first_row + row_of(thread); }
+  MPK_INLINE int step(int held) const { return first_step + held * kTeam + member(); }
   MPK_INLINE bool has_row() const { return kRows % kRowsAtOnce == 0 || row() < kRows; }
   MPK_INLINE bool has_step(int held) const {
     return has_row() && (kSteps % kBatch == 0 || step(held) < kSteps);
@@ -45,7 +48,7 @@ struct Loop {
   template <class Body>
   MPK_INLINE void rows(Body body) {
     MPK_ROLLED for (first_row = 0; first_row < kRows; first_row += kRowsAtOnce) {
-      if (kRows % kRowsAtOnce == 0 || first_row + thread / 32 * 32 / kTeam < kRows)
+      if (kRows % kRowsAtOnce == 0 || first_row + row_of(thread / 32 * 32) < kRows)
         body(min(row(), kRows - 1));
     }
   }
@@ -62,12 +65,22 @@ struct Loop {
     }
   }
 
-  // Leaves one part for each warp of the team.
-  template <class Combiner, class T>
-  MPK_INLINE void fold(T value, Local<T> parts) const {
-    constexpr int kLanes = kTeam < 32 ? kTeam : 32;
-    value = across_lanes<kLanes, Combiner>(value);
-    if (has_row() && thread % kLanes == 0) parts.data[thread % kTeam / 32 * kRows + row()] = value;
+  // Leaves one part of kSize elements for each warp of the team. The totals' rows count from kFirst.
+  template <class Combiner, int kSize, int kFirst, class T, int kCount>
+  MPK_INLINE void fold(T (&totals)[kCount], Local<T> parts) const {
+    if constexpr (kIsAcross) {
+      MPK_UNROLL for (T& total : totals) {
+        MPK_UNROLL for (int distance = 16; distance >= kRowsAtOnce; distance /= 2) total =
+            Combiner::apply(total, ptx::shuffle_xor(total, distance));
+      }
+      if (!has_row() || thread % 32 >= kRowsAtOnce) return;
+      T* const own = parts.data + (kRowsAtOnce < 32 ? thread / 32 : member()) * kSize + kFirst;
+      MPK_UNROLL for (int lane = 0; lane < kCount; ++lane) own[row() * kCount + lane] = totals[lane];
+    } else {
+      constexpr int kLanes = kTeam < 32 ? kTeam : 32;
+      const T total = across_lanes<kLanes, Combiner>(totals[0]);
+      if (has_row() && thread % kLanes == 0) parts.data[member() / 32 * kSize + kFirst + row()] = total;
+    }
   }
 };
 
@@ -127,7 +140,7 @@ struct Fetch {
   Vector vectors[LoopT::kHeld];
 
   MPK_INLINE void issue(int held) {
-    const char* from = array.address(index_of(loop.row(), loop.step(held)));
+    const char* from = array.address(index_of(loop.row(), loop.step(held), held));
     if constexpr (kSpace == Space::kMailbox) {
       ptx::load_relaxed<Vector::kBytes>(vectors[held].words, from);
     } else {

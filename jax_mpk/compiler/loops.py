@@ -4,33 +4,42 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.expr import Expr, from_index, within
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of, unflatten
 from jax_mpk.compiler.ir.layout import element_bytes, locate
-from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, walk
-from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, team_size
+from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, distinct, loads, walk
+from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Spread
 from jax_mpk.compiler.target import WARP, Target
 
 MAX_VECTOR = 8
+LONG_LOOP = 32  # terms for each thread, from which a loop is bound by throughput and not by latency
+MIN_SHARING = 8  # terms for each value of a part of them, from which that part belongs in a table
 _MAX_UNROLLED_OPS = 2048
 _MAX_UNROLLED_JOINS = 16
+_MAX_WAVES = 2
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Phases over `row`, `step` and `lane`. A team of threads shares a row; a thread's step is one vector."""
+    """Phases over `row`, `step` and `lane`. A team of threads shares a row; a thread's step is one vector.
+
+    The vector's lanes are terms of one row, or else, if it `is_across`, one term of as many rows.
+    """
 
     row: Var
     step: Var
     lane: Var
-    phases: tuple[Phase, ...]
-    fetches: tuple[Expr, ...]  # loads from memory that are issued together, before any is used
+    phases: tuple[Phase, ...]  # a reduction is here once for each row of a thread's block
+    # Loads from memory that are issued together, before any is used. A wave may give the next its addresses.
+    waves: tuple[tuple[Expr, ...], ...]
     team: int
     unroll: int
     registers: int
     is_resident: bool  # whether one batch of fetches covers the whole loop
+    is_across: bool
 
     @property
     def threads(self) -> int:
@@ -46,54 +55,77 @@ def vector_start(array: Buffer, indices: Sequence[Index], lane: Var) -> Index | 
 
 
 def plan_loops(phases: Sequence[Phase], target: Target) -> list[Loop]:
-    reduced = [(math.prod(sizes_of(phase.vars)), phase.over.size) for phase in phases if phase.over]
-    groups: dict[tuple[int, int, bool], list[Phase]] = {}
+    keys = {p: (math.prod(sizes_of(p.vars)), p.over.size, p.spread) for p in phases if p.over}
+    plain = [key for key in keys.values() if key[2] and not key[2].across and key[2].block == 1]
+    groups: dict[tuple[int, int, Spread | None, bool], list[Phase]] = {}
     for phase in phases:
         size = math.prod(sizes_of(phase.vars))
-        if phase.over:
-            shape = size, phase.over.size
-        elif phase.is_keyed:
-            shape = 1, size
-        else:
-            # In a reduction's loop, a phase of the same size usually shares its loads.
-            shape = next((shape for shape in reduced if math.prod(shape) == size), (1, size))
-        groups.setdefault((*shape, phase.is_keyed), []).append(phase)
-    elements = sum(rows * length for rows, length, _ in groups)
-    return [_loop(rows, length, members, target, elements) for (rows, length, _), members in groups.items()]
+        # In a reduction's loop, a phase of the same size usually shares its loads.
+        alike = (key for key in plain if key[0] * key[1] == size and not phase.is_keyed)
+        key = keys.get(phase) or next(alike, (1, size, None))
+        groups.setdefault((*key, phase.is_keyed), []).append(phase)
+    elements = sum(rows * length for rows, length, *_ in groups)
+    return [_loop(*key[:3], members, target, elements) for key, members in groups.items()]
 
 
-def _loop(rows: int, length: int, phases: list[Phase], target: Target, elements: int) -> Loop:
+def _loop(
+    rows: int, length: int, spread: Spread | None, phases: list[Phase], target: Target, elements: int
+) -> Loop:
     threads, budget = target.threads, target.tuning.fetch_registers
-    reduces = any(phase.over for phase in phases)
-    team = team_size(rows, length, threads) if reduces else threads
+    team, across, block = spread or Spread(threads)
+    is_long = rows * length >= LONG_LOOP * threads and not phases[0].is_keyed
     # The narrowest vectors that give each thread one step finish soonest.
-    wanted = ceil_div(length, team) if reduces else min(ceil_div(elements, threads), ceil_div(length, WARP))
-    width = math.gcd(min(MAX_VECTOR, 1 << (wanted - 1).bit_length()), length)
+    wanted = ceil_div(length, team) if spread else min(ceil_div(elements, threads), ceil_div(length, WARP))
+    width = across or math.gcd(min(MAX_VECTOR, 1 << (wanted - 1).bit_length()), length)
     while True:
-        row, step, lane = Var("row", rows), Var("step", length // width), Var("lane", width)
-        moved = tuple(_move(phase, row, step, lane) for phase in phases)
+        row, lane = Var("row", rows // block // max(across, 1)), Var("lane", width)
+        step = Var("step", length if across else length // width)
+        moved = tuple(_move(p, row, step, lane, member) for p in phases for member in range(block))
         exprs = [expr for phase in moved for expr in phase.exprs]
-        static = [a for a in loads(*exprs) if not isinstance(a.attr, Local) and _is_addressed_early(a)]
-        scattered = [a for a in static if lane in a.vars and vector_start(a.attr, a.indices, lane) is None]
-        polled = [access for access in static if isinstance(access.attr, Mailbox)]
+        wave_of = _waves(exprs, is_long)
+        scattered = [a for a in wave_of if lane in a.vars and vector_start(a.attr, a.indices, lane) is None]
+        polled = [access for access in wave_of if isinstance(access.attr, Mailbox)]
         fits = sum(_registers(access, lane) for access in polled) <= budget
-        if width == 1 or (fits and not any(access in scattered for access in polled)):
+        # Only vectors are fetched, so a long loop must narrow them to whatever its large loads allow.
+        is_large = partial(_is_large, loop=(row, step, lane))
+        is_hindered = any(access in polled or (is_long and is_large(access)) for access in scattered)
+        if width == 1 or across or (fits and not is_hindered):
             break
         width //= 2
-    if not reduces:
+    if not spread:
         team = min(threads, 1 << (step.size - 1).bit_length())
     steps = ceil_div(step.size, team)
-    fetches = [a for a in static if a not in scattered and (steps <= 4 or step in a.vars)]
     registers = partial(_registers, lane=lane)
+    fetches = [a for a in wave_of if a not in scattered and (steps <= 4 or step in a.vars)]
+    fetches.sort(key=wave_of.__getitem__)
+    budget -= width * block // 2 * bool(across)  # for its totals
     while sum(map(registers, fetches)) > budget:
         fetches.pop()
     per_step = sum(map(registers, fetches))
-    most = min(budget // max(per_step, 1), _MAX_UNROLLED_OPS // (width * len(walk(*exprs))), 16)
-    if phases[0].is_keyed:
-        most = min(most, _MAX_UNROLLED_JOINS // width)
+    most = min(budget // max(per_step, 1), _MAX_UNROLLED_OPS // (width * len(walk(*exprs))))
+    most = min(most, _MAX_UNROLLED_JOINS // width if phases[0].is_keyed else 32 if is_long else 16)
     unroll = ceil_div(steps, ceil_div(steps, max(most, 1)))
-    resident = unroll == steps and rows * team <= threads
-    return Loop(row, step, lane, moved, tuple(fetches), team, unroll, unroll * per_step, resident)
+    waves = tuple(tuple(wave) for _, wave in groupby(fetches, wave_of.__getitem__))
+    resident = unroll == steps and row.size * team <= threads and len(waves) <= 1
+    return Loop(row, step, lane, moved, waves, team, unroll, unroll * per_step, resident, bool(across))
+
+
+def _waves(exprs: Sequence[Expr], is_long: bool) -> dict[Expr, int]:
+    """The loads from memory that can be fetched, each with the trips there that its address takes."""
+    found: dict[Expr, int] = {}
+    for access in (access for access in loads(*exprs) if not isinstance(access.attr, Local)):
+        needed = loads(*(from_index(index) for index in access.indices if index.reads))
+        trips = max(
+            (found.get(a, _MAX_WAVES) + 1 for a in needed if not isinstance(a.attr, Local)), default=0
+        )
+        if trips < (_MAX_WAVES if is_long else 1):
+            found[access] = trips
+    return found
+
+
+def _is_large(access: Expr, loop: Sequence[Var]) -> bool:
+    """Whether few of a loop's terms share an element of it."""
+    return MIN_SHARING * distinct(access) > math.prod(sizes_of(loop))
 
 
 def _registers(access: Expr, lane: Var) -> int:
@@ -103,16 +135,12 @@ def _registers(access: Expr, lane: Var) -> int:
     return data + (isinstance(access.attr, Mailbox) and width < 4) * min(data, 2)
 
 
-def _is_addressed_early(access: Expr) -> bool:
-    """Whether a load's address needs nothing that its own loop fetches."""
-    needed = loads(*(from_index(index) for index in access.indices if index.reads))
-    return all(isinstance(inner.attr, Local) for inner in needed)
-
-
-def _move(phase: Phase, row: Var, step: Var, lane: Var) -> Phase:
+def _move(phase: Phase, row: Var, step: Var, lane: Var, member: int) -> Phase:
     along = step.index * lane.size + lane.index
-    if phase.over:
-        flat, bindings = row.index, {phase.over: along}
+    if phase.over and phase.spread and phase.spread.across:
+        flat, bindings = (row.index + member * row.size) * lane.size + lane.index, {phase.over: step.index}
+    elif phase.over:
+        flat, bindings = row.index + member * row.size, {phase.over: along}
     else:
         flat, bindings = row.index * (step.size * lane.size) + along, {}
     move = Rewriter(bindings | dict(zip(phase.vars, unflatten(flat, sizes_of(phase.vars)), strict=True)))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from jax_mpk.compiler.algebra.conditions import Precision
 from jax_mpk.compiler.algebra.contraction import Contraction, Factorizer
+from jax_mpk.compiler.algebra.parts import Part
 from jax_mpk.compiler.algebra.states import States
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.editor import Editor
@@ -24,6 +25,7 @@ class Matching:
         # The results that operations store themselves, by position, and those operations.
         self.updated: dict[int, ResultBuffer] = {}
         self.updaters: list[Node] = []
+        self.remainders: dict[int, Sequence[Part]] = {}  # the parts of those results that they leave
         self.factorizer = Factorizer(editor, Precision(editor, self.roots))
         # Why a larger pattern that a reduction seemed to be part of did not take it.
         self.declined: dict[Node, str] = {}
@@ -32,15 +34,16 @@ class Matching:
     @property
     def roots(self) -> list[Node]:
         written = (result.value for at, result in enumerate(self.results) if at not in self.updated)
-        return [*nodes_read(*written), *self.updaters]
+        left = (part.value for parts in self.remainders.values() for part in parts)
+        return [*nodes_read(*written, *left), *self.updaters]
 
     def refresh(self) -> None:
         """After a rewrite has changed who reads what."""
         self.factorizer.precision = Precision(self.editor, self.roots)
 
-    def update_in_place(self, operation: Node, result: ResultBuffer) -> None:
-        self.updated[result.position] = result
-        self.updaters.append(operation)
+    def update_in_place(self, result: ResultBuffer, operations: Sequence[Node], left: Sequence[Part]) -> None:
+        self.updated[result.position], self.remainders[result.position] = result, left
+        self.updaters += operations
 
     def nodes(self) -> list[Node]:
         return self.editor.order(self.roots)

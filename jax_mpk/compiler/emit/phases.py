@@ -1,6 +1,7 @@
 """Prints one step of phases."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
 from jax_mpk.compiler.emit.comments import comment
@@ -32,12 +33,13 @@ def print_step(out: Printer, phases: Sequence[Phase], target: Target, meanwhile:
         for at, loop in enumerate(loops):
             names.append(out.fresh("loop"))
             shape = f"/*rows=*/{loop.row.size}, /*steps=*/{loop.step.size}, /*team=*/{loop.team}"
-            out.add(f"Loop<{shape}, /*unroll=*/{loop.unroll}, /*first_thread=*/{first_thread}> {names[at]};")
+            shape += f", /*unroll=*/{loop.unroll}, /*first_thread=*/{first_thread}"
+            out.add(f"Loop<{shape}{', /*across=*/true' * loop.is_across}> {names[at]};")
             first_thread = (first_thread + loop.threads) % target.threads
             fits = registers + loop.registers <= target.tuning.fetch_registers
             if fetch_first and loop.is_resident and fits:
                 registers += loop.registers
-                early[at] = _fetch(out, loop, names[at])
+                early[at] = _fetch(out, loop, names[at], loop.waves[0] if loop.waves else (), {})
         if meanwhile:
             out.add(meanwhile)
         _clear(out, [phase.buffer for phase in phases if phase.is_keyed and isinstance(phase.buffer, Local)])
@@ -54,17 +56,21 @@ def _clear(out: Printer, tables: Sequence[Local]) -> None:
         out.add("w.sync();")
 
 
-def _fetch(out: Printer, loop: Loop, name: str) -> dict[Expr, str]:
+def _fetch(
+    out: Printer, loop: Loop, name: str, wave: Sequence[Expr], earlier: Mapping[Expr, str]
+) -> dict[Expr, str]:
     fetched, first_lane = {}, Rewriter({loop.lane: ZERO})
-    for access in loop.fetches:
+    for access in wave:
         place, width = out.place(access), loop.lane.size if loop.lane in access.vars else 1
         fetched[access] = out.fresh("fetch", place.name, "fetched")
-        opening = f"auto {fetched[access]} = fetch<{width}>({name}, {place.name}, [&](int row, int step) {{"
-        start = first_lane.index(place.at)
+        function = f"fetch<{width}>({name}, {place.name}, [&](int row, int step, int held) {{"
+        opening, start = f"auto {fetched[access]} = {function}", first_lane.index(place.at)
         if not start.reads:
             out.add(f"{opening} return {out.index(start)}; }});")
             continue
         with out.block(opening, "});", sealed=True):
+            for inner in (inner for inner in loads(*start.values) if inner in earlier):
+                _define_element(out, inner, f"{earlier[inner]}.get(w, row, step, held)", "0")
             out.add(f"return {out.index(start)};")
     return fetched
 
@@ -77,26 +83,31 @@ def _receive(out: Printer, fetched: Sequence[tuple[Expr, str]]) -> None:
 
 def _print_loop(out: Printer, loop: Loop, name: str, fetched: dict[Expr, str] | None) -> None:
     out.expect(*(expr for phase in loop.phases for expr in phase.exprs))
-    out.add(*(comment(f"Fills {phase.buffer}", phase.source) for phase in loop.phases))
+    out.add(*dict.fromkeys(comment(f"Fills {phase.buffer}", phase.source) for phase in loop.phases))
     with out.block(f"{name}.rows([&](int row) {{", "});", [loop.row], sealed=True):
-        totals = {}
+        totals, folds, members = {}, [], Counter[Local]()
+        lanes = loop.lane.size if loop.is_across else 1
         for phase in loop.phases:
-            if isinstance(phase.buffer, Local) and phase.over:
-                total = totals[phase.buffer] = out.fresh("total")
-                start = out.value(identity(phase.buffer.op, phase.buffer.dtype))
-                out.add(f"{C_NAMES[phase.buffer.dtype]} {total} = {start};")
+            if isinstance(local := phase.buffer, Local) and phase.over:
+                total, start = out.fresh("total"), out.value(identity(local.op, local.dtype))
+                out.add(f"{C_NAMES[local.dtype]} {total}[] = {{{', '.join([start] * lanes)}}};")
+                totals[phase] = f"{total}[{'lane' if lanes > 1 else 0}]"
+                shape = f"{combiner(local.op)}, {local.size}, /*first=*/{members[local]}"
+                folds.append(f"{name}.fold<{shape}>({total}, {out.arrays.name(local)});")
+                members[local] += loop.row.size * lanes
         with ExitStack() as blocks:
             if fetched is None:
                 blocks.enter_context(out.block(f"{name}.batches([&] {{", "});"))
-                fetched = _fetch(out, loop, name)
-                _receive(out, list(fetched.items()))
+                fetched = {}
+                for wave in loop.waves:
+                    fetched |= _fetch(out, loop, name, wave, fetched)
+                    _receive(out, [(access, fetched[access]) for access in wave])
             blocks.enter_context(out.block(f"{name}.steps([&](int step, int held) {{", "});", [loop.step]))
             _print_vector(out, loop, fetched, totals)
-        for local, total in totals.items():
-            out.add(f"{name}.fold<{combiner(local.op)}>({total}, {out.arrays.name(local)});")
+        out.add(*folds)
 
 
-def _print_vector(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: dict[Local, str]) -> None:
+def _print_vector(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: dict[Phase, str]) -> None:
     lane = loop.lane
     vectors: dict[Expr, str] = {}
     for access in loads(*(expr for phase in loop.phases for expr in phase.exprs)):
@@ -137,7 +148,7 @@ def _print_vector(out: Printer, loop: Loop, fetched: dict[Expr, str], totals: di
         for phase in computed:
             value = out.value(phase.value)
             if isinstance(phase.buffer, Local) and phase.over:
-                total = totals[phase.buffer]
+                total = totals[phase]
                 out.add(f"{total} = op_{phase.buffer.op}({total}, {value});")
             elif isinstance(table := phase.buffer, Local) and phase.is_keyed:
                 place = out.arrays.place(table, phase.indices)

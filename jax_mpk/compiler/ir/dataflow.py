@@ -48,6 +48,7 @@ class Write:
     value: Expr
     guard: Expr
     source: str
+    rereads: bool = False  # whether each element is made from the one that it replaces
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -73,7 +74,7 @@ def is_heavy(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Dataflow:
-    """The writes of one result never overlap, and no write in place reads an aliased argument."""
+    """The writes of one result never overlap, and one in place reads no aliased element but its own."""
 
     results: tuple[ResultBuffer, ...]
     writes: tuple[Write, ...]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache
 from operator import attrgetter
@@ -9,6 +10,9 @@ from operator import attrgetter
 from jax_mpk.compiler.ir.expr import Expr, clamp, load, rebuild, select
 from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var, constant, linear
 from jax_mpk.compiler.ir.traversal import SHALLOW, Memo, post_order
+
+COSTLY_OPS = frozenset({"sin", "cos", "tan", "pow", "exp", "log", "tanh", "erf", "erfc", "threefry"})
+_COSTLY_OPERATIONS = 8
 
 Bindings = Mapping[Var, Index]
 # Given a load whose indices are already rewritten, returns what stands in its place.
@@ -126,6 +130,40 @@ def walk(*roots: Expr) -> list[Expr]:
 def loads(*roots: Expr) -> list[Expr]:
     reading = post_order(roots, lambda expr: expr.operands if expr.reads else ())
     return [expr for expr in reading if expr.op == "load"]
+
+
+def operations_in(*roots: Expr) -> int:
+    """Roughly, the instructions that it takes to evaluate them once, but for their loads."""
+    return sum(map(operations_of, walk(*roots)))
+
+
+def operations_of(part: Expr) -> int:
+    if part.op in ("const", "undefined", "symbol", "load"):
+        return 0
+    return _COSTLY_OPERATIONS if part.op in COSTLY_OPS else 1
+
+
+def distinct(expr: Expr, fixed: Var | None = None) -> int:
+    """At most how many values it takes, for one value of `fixed`."""
+    count = math.prod(var.size for var in expr.vars if var is not fixed)
+    if expr.op != "load":
+        return count
+    return min(count, math.prod(_values(index, fixed) for index in expr.indices))
+
+
+def _values(index: Index, fixed: Var | None) -> int:
+    count = 1
+    for atom, _ in index.terms:
+        if isinstance(atom, Div):
+            own = _values(atom.base, fixed)
+            count *= min(own, _reach(atom.base, fixed) // atom.by + 1 + (fixed in atom.vars))
+        else:
+            count *= min(math.prod(var.size for var in atom.vars if var is not fixed), atom.hi - atom.lo + 1)
+    return min(count, index.hi - index.lo + 1)
+
+
+def _reach(index: Index, fixed: Var | None) -> int:
+    return sum(abs(scale) * (atom.hi - atom.lo) for atom, scale in index.terms if atom.vars != {fixed})
 
 
 def chain(op: str, expr: Expr) -> Iterable[Expr]:

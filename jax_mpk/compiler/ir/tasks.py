@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Note, ResultBuffer
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.expr import TRUE, Expr, from_index
 from jax_mpk.compiler.ir.graph import Input, Node
 from jax_mpk.compiler.ir.index import Index, Var, constant
 from jax_mpk.compiler.ir.rewrite import loads
+from jax_mpk.compiler.target import WARP
 
 if TYPE_CHECKING:
     from jax_mpk.compiler.ops.base import Call
@@ -79,6 +79,19 @@ DeviceBuffer = Input | ResultBuffer | Mailbox
 Buffer = DeviceBuffer | Local
 
 
+class Spread(NamedTuple):
+    """How a block's threads share the rows of a reduction."""
+
+    team: int  # threads that share a row
+    # If not 0, memory runs across the rows. Neighbouring threads then take neighbouring vectors of so many.
+    across: int = 0
+    block: int = 1  # rows, spaced evenly, that a thread takes at once because they share their largest load
+
+    def parts(self, threads: int) -> int:
+        """How many the warps leave for each row."""
+        return min(self.team, threads // WARP) if self.across else max(1, self.team // WARP)
+
+
 @dataclass(frozen=True)
 class Phase:
     """`buffer[indices] = value` for all `vars` where `guard` holds, first reduced over `over` if given.
@@ -96,6 +109,7 @@ class Phase:
     over: Var | None = None
     # Whether the indices are data, and all values that meet in one element of a local are joined by its `op`.
     is_keyed: bool = False
+    spread: Spread | None = None  # of a reduction
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -111,12 +125,6 @@ class Phase:
         if self.over and self.sorts:
             return self.over.size * self.over.size.bit_length()
         return math.prod(var.size for var in self.vars) * (self.over.size if self.over else 1)
-
-
-def team_size(rows: int, length: int, threads: int) -> int:
-    """How many threads share one row of a reduction: a power of two, with four terms or more for each."""
-    steps = ceil_div(length, 4)
-    return max(1, min(1 << (steps - 1).bit_length(), threads >> (rows - 1).bit_length()))
 
 
 _EVERY_TASK = constant(1)

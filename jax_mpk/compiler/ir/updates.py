@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from jax_mpk.compiler.ir.expr import Expr, load
 from jax_mpk.compiler.ir.graph import Map, Node, axes
 from jax_mpk.compiler.ir.index import Index, indices_of
-from jax_mpk.compiler.ir.rewrite import chain
+from jax_mpk.compiler.ir.rewrite import Rewriter, chain
 from jax_mpk.compiler.ir.traversal import Memo
+
+_MAX_FORWARDED = 256
 
 Box = tuple[tuple[int, int], ...]  # the lowest and the highest index along each axis
 
@@ -27,6 +29,22 @@ class Updates:
         """The same element before the run of updates that made its array, if none of them comes near it."""
         run = self._runs(access.attr)
         return load(run[0], access.indices) if run and are_apart(run[1], box_of(access.indices)) else None
+
+    def forwarded(self, access: Expr) -> Expr:
+        """The same element of the array that it came from, past the updates and joins at constant places."""
+        for _ in range(_MAX_FORWARDED):
+            node = access.attr
+            if not isinstance(node, Map) or node.body.op != "select" or access.is_tangled:
+                break
+            move, arm = Rewriter(dict(zip(axes(node.shape), access.indices, strict=True))), node.body
+            while arm.op == "select" and (test := move(arm.args[0])).op == "const":
+                arm = arm.args[1 if test.value else 2]
+            if arm.op != "load" or arm.attr.dtype != node.dtype or any(i.reads for i in arm.indices):
+                break
+            if (earlier := self.untouched(access) or move(arm)).is_tangled:
+                break
+            access = earlier
+        return access
 
     def _find_run(self, node: Node) -> tuple[Node, Box] | None:
         """The array before the updates, and a box that holds them all."""

@@ -58,7 +58,7 @@ def hazards(stages: Sequence[Stage]) -> tuple[set[Stage], set[Stage]]:
     reads: defaultdict[DeviceBuffer, list[tuple[Stage, Access]]] = defaultdict(list)
     writes: defaultdict[DeviceBuffer, list[tuple[Stage, Access]]] = defaultdict(list)
     for stage in stages:
-        for read in stage.reads:
+        for read in () if stage.kind == "write" else stage.reads:  # its tasks read only what they replace
             reads[read.buffer].append((stage, read))
         for write in () if stage.call else stage.writes:  # an operation alone reads what it overwrites
             if isinstance(write.buffer, ResultBuffer) and write.buffer.alias:

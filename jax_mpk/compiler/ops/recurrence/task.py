@@ -98,7 +98,7 @@ def build_task(recurrence: Recurrence, anchor: Anchor, slices: int, task: TaskBu
     along = r.index if is_in_order else r.index % _VECTOR * (k.size // _VECTOR) + r.index // _VECTOR
     sums = []
     for number, (op, term) in enumerate(recurrence.sums):
-        total = task.reduction(op, F32, (own,), r, substitute(prepared(term), {k: along}), recurrence.source)
+        total = task.reduction(op, F32, (own,), r, substitute(prepared(term), {k: along}))
         known[f"sum{number}"] = load(total, (own.index,))
         sums.append(known[f"sum{number}"])
 

@@ -24,7 +24,7 @@ def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], boo
     for node in matching.reductions():
         split_long_reduction(editor, node, target)
     unroll_short_reductions(editor, matching.nodes())
-    results, writes = WritePlanner(editor, matching.states).plan(graph.computed, matching.updated)
+    results, writes = WritePlanner(matching).plan()
     for operation in filter(is_heavy, matching.nodes()):
         search_patched_rows(editor, operation)
     _round_shared_nodes(editor, [*roots_of(writes), *matching.updaters])

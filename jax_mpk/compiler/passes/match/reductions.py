@@ -15,6 +15,7 @@ from jax_mpk.compiler.ir.index import Var, constant, sizes_of
 from jax_mpk.compiler.ir.keyed import keyed
 from jax_mpk.compiler.ir.relabel import merge
 from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.passes.footprint import large_loads
 from jax_mpk.compiler.target import Target
 
 _PIECE_MULTIPLE = 256
@@ -22,6 +23,7 @@ _VECTOR = 4  # parts that a reader loads at once; spare ones are empty
 _MAX_UNROLLED_LENGTH = 16
 _MAX_NESTED_TERMS = 32
 _MIN_BINS = 8
+_MIN_SURVEYED_TERMS = 1 << 17
 _TASK_BINS = 1024
 _MIN_UNROLLED_OUTPUTS = 512
 
@@ -61,13 +63,19 @@ def split_long_reduction(editor: Editor, node: Reduce, target: Target) -> None:
     length, workers = node.length, target.workers
     # One pass serves many bins of a histogram, so it is passes that must fill the workers.
     passes, tuning = _passes_of_histogram(node, target), target.tuning
-    if length <= tuning.whole_reduction or (2 * passes > workers if passes else node.size >= 4 * workers):
+    # A task must take a run of outputs where memory runs across them, or it would use a part of each sector.
+    run = 1 if passes else _run_of_outputs(editor, node, target)
+    tasks = passes or ceil_div(node.size, run) * (run > 1)
+    is_spread = (
+        3 * tasks > 2 * workers if run > 1 else 2 * passes > workers if passes else node.size >= 4 * workers
+    )
+    if length * run <= tuning.whole_reduction * (1 + (run > 1)) or is_spread:
         if (
             passes * length > tuning.repeated_terms
         ):  # or each reader would make them all, for its own few bins
             editor.pin(node, Pin())
         return
-    piece = round_up(ceil_div(length, max(workers // max(passes, 1), 2)), _PIECE_MULTIPLE)
+    piece = round_up(ceil_div(length, max(workers // max(tasks, 1), 2)), _PIECE_MULTIPLE)
     count = ceil_div(length, piece)
     part, inner = Var("part", min(round_up(count, _VECTOR), max(count, workers))), Var("inner", piece)
     flat, parts = merge(node.over, "flat")
@@ -78,6 +86,16 @@ def split_long_reduction(editor: Editor, node: Reduce, target: Target) -> None:
     pieces = editor.reduce(node.op, [part, *outer], [inner], body, wide, node.source)
     editor.pin(pieces.attr, Pin(order=(*range(1, len(pieces.attr.shape)), 0)))  # readers sum along the parts
     editor.redefine(node, editor.reduce(node.op, outer, [part], pieces, wide, node.source))
+
+
+def _run_of_outputs(editor: Editor, node: Reduce, target: Target) -> int:
+    """How many lie in one run of its largest load."""
+    if node.size * node.length < _MIN_SURVEYED_TERMS or node.size == 1:
+        return 1
+    for largest in large_loads(node.body, editor.body)[:1]:
+        if column := largest.runs_along(axes(node.shape)):
+            return min(column.size, largest.run(target.tuning.run_bytes))
+    return 1
 
 
 def _passes_of_histogram(node: Reduce, target: Target) -> int:

@@ -1,10 +1,13 @@
 """Turns the step's results into writes, in place where a result is an argument with parts replaced."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import NamedTuple
 
-from jax_mpk.compiler.algebra.states import MIN_ALIASED_ELEMENTS, Course, States
+from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.algebra.parts import Part, parts_of
+from jax_mpk.compiler.algebra.states import MIN_ALIASED_ELEMENTS, Course
 from jax_mpk.compiler.ir.bits import is_stored_bits, moved_bits
 from jax_mpk.compiler.ir.dataflow import ResultBuffer, Write, is_heavy
 from jax_mpk.compiler.ir.dtypes import BOOL, is_integer
@@ -20,6 +23,8 @@ from jax_mpk.compiler.passes.match.scatters import by_rows
 
 _NOTED_COPY_BYTES = 1 << 20  # a smaller state may pass through the arena whole, to spare XLA's loop a copy
 _MAX_BRANCHES = 4096
+_MIN_CUT_ELEMENTS, _MIN_CUT_CHOICES = 1 << 15, 1 << 19
+_MAX_UNDIVIDED, _MAX_FACTOR = 1 << 16, 256
 _MAX_OVERLAPPING_UPDATES = 64  # each write tests all the later ones that may cover it
 
 
@@ -31,48 +36,70 @@ class _Update(NamedTuple):
 
 
 class WritePlanner:
-    def __init__(self, editor: Editor, states: States) -> None:
-        self._editor, self._states = editor, states
+    def __init__(self, matching: Matching) -> None:
+        self._matching, self._editor, self._states = matching, matching.editor, matching.states
         self._bases_of = Memo(self._find_bases)
         self._inputs_under = Memo(self._find_inputs)
         self._candidates: set[Input] = set()  # for being updated in place
 
-    def plan(
-        self, results: Sequence[Result], updated: Mapping[int, ResultBuffer]
-    ) -> tuple[list[ResultBuffer], list[Write]]:
-        """Operations store the results in `updated` themselves."""
-        outputs = dict(updated)
-        writes: list[Write] = []
-        aliased: set[Node] = {output.alias for output in updated.values() if output.alias}
+    def plan(self) -> tuple[list[ResultBuffer], list[Write]]:
+        results, outputs = self._matching.results, dict(self._matching.updated)
+        aliased = {output.alias for output in outputs.values() if output.alias}
         bases = {
-            at: self._bases(result, len(results)) for at, result in enumerate(results) if at not in updated
+            at: self._bases(result, len(results)) for at, result in enumerate(results) if at not in outputs
         }
-        self._candidates = {base for own in bases.values() for base in own}
-        for position, result in ((at, results[at]) for at in bases):
-            vars = axes(result.shape)
-            output = ResultBuffer(position, result.shape, result.dtype, None)
-            whole = Write(output, vars, indices_of(vars), result.value, TRUE, result.source)
-            pieces = [whole] if whole.size else []
-            for base in (base for base in bases[position] if base not in aliased):
-                shared = replace(output, alias=base)
-                changes = self._changes(replace(whole, result=shared), base)
-                if changes is not None:
-                    output, pieces = shared, changes
-                    aliased.add(base)
-                    break
-                if not _is_small(base):
-                    self._editor.note(result.source, f"an update of {base.source} copies all of it")
-            outputs[position] = output
+        self._candidates = aliased.union(*bases.values())
+        writes = [
+            write
+            for at, parts in self._matching.remainders.items()
+            for write in self._changed_parts(outputs[at], parts, results[at].source)
+        ]
+        for position, own in bases.items():
+            output = ResultBuffer(position, results[position].shape, results[position].dtype, None)
+            free = [base for base in own if base not in aliased]
+            outputs[position], pieces = self._writes(output, results[position], free)
+            aliased.update(filter(None, [outputs[position].alias]))
             writes += pieces
         writes = list(map(self._bit_for_bit, writes))
         writes = [self._detached(write, aliased) if write.result.alias else write for write in writes]
         return [outputs[position] for position in range(len(results))], writes
 
+    def _writes(
+        self, output: ResultBuffer, result: Result, bases: Sequence[Input]
+    ) -> tuple[ResultBuffer, list[Write]]:
+        vars = axes(result.shape)
+        whole = Write(output, vars, indices_of(vars), result.value, TRUE, result.source)
+        parts = cache(partial(parts_of, self._editor, result))
+        for base in bases:
+            shared = replace(output, alias=base)
+            if (changes := self._changes(replace(whole, result=shared), base)) is not None:
+                return shared, changes
+            if not _is_small(base):
+                changes = self._changed_parts(shared, parts(), result.source)
+                rereads = (w for w in changes if base in self._inputs_of(*w.exprs))
+                if 2 * sum(w.size for w in rereads if self._sums_behind(w, {base}) is None) <= base.size:
+                    return shared, changes
+                if base in self._bases_of(result.value):
+                    self._editor.note(result.source, f"an update of {base.source} copies all of it")
+        # Whole, each element would be computed from every part, and then chosen.
+        if whole.size >= _MIN_CUT_ELEMENTS and whole.size * (len(parts()) - 1) >= _MIN_CUT_CHOICES:
+            return output, [Write(output, *part[:3], TRUE, result.source) for part in parts()]
+        return output, [whole] if whole.size else []
+
+    def _changed_parts(self, output: ResultBuffer, parts: Sequence[Part], source: str) -> list[Write]:
+        base, writes = output.alias, list[Write]()
+        assert base is not None
+        for part in (part for part in parts if not part.is_element_of(base, part.origin)):
+            write = Write(output, *part[:3], TRUE, source)
+            changes = self._changes(write, base) if base in self._bases_of(part.value) else None
+            writes += [write] if changes is None else changes
+        return writes
+
     def _bases(self, result: Result, results: int) -> list[Input]:
         """The arguments whose memory it might take. A step's state is never its only result."""
         moved = [base for base in self._bases_of(result.value) if self._states.may_alias(base, result)]
         courses = self._states.replaced_by(result).items() if results > 1 and not moved else ()
-        return moved or [base for base, course in courses if course is Course.DECAYED and _is_small(base)]
+        return moved or [base for base, course in courses if course is Course.DECAYED or not _is_small(base)]
 
     def _bit_for_bit(self, write: Write) -> Write:
         bits = moved_bits(self._editor, write.value, write.result.dtype)
@@ -143,8 +170,30 @@ class WritePlanner:
             return frozenset()
         return frozenset().union(*map(self._inputs_under, self._editor.operands(node)))
 
-    def _detached(self, write: Write, aliased: set[Node]) -> Write:
-        """Has an earlier stage read whatever old values the write needs."""
+    def _sums_behind(self, write: Write, aliased: set[Input]) -> list[Node] | None:
+        """The reductions of old values that it needs, if it reads no others but those that it replaces."""
+        base, sums = write.result.alias, list[Node]()
+        is_a_box = write.guard is TRUE and not any(index.reads for index in write.indices)
+        if base is None or _is_small(base) or not is_a_box or not all(map(_divides_well, write.vars)):
+            return None
+
+        def is_old(access: Expr) -> bool:
+            return not aliased.isdisjoint(self._inputs_under(access.attr))
+
+        for access in filter(is_old, loads(self._editor.inline(write.value, is_old))):
+            if isinstance(access.attr, Reduce) and self._editor.body(access.attr) is None:
+                sums.append(access.attr)
+            elif access.attr is not base or not _is_same_element(access.indices, write.indices, base.shape):
+                return None
+        return sums
+
+    def _detached(self, write: Write, aliased: set[Input]) -> Write:
+        """Has an earlier stage read whatever old values the write needs, but for those that it replaces."""
+        if not aliased.isdisjoint(self._inputs_of(*write.exprs)):
+            if (sums := self._sums_behind(write, aliased)) is not None:
+                for node in sums:
+                    self._editor.pin(node, self._editor.field(node, "pin") or Pin("aside"))
+                return replace(write, rereads=True)
 
         def through_the_arena(expr: Expr) -> Expr | None:
             access = expr.args[0] if is_stored_bits(expr) else expr
@@ -159,6 +208,14 @@ class WritePlanner:
 
 def _is_small(base: Input) -> bool:
     return base.size * base.dtype.itemsize < _NOTED_COPY_BYTES
+
+
+def _divides_well(var: Var) -> bool:
+    """Tasks that read what they replace cannot overlap."""
+    rest = var.size
+    while rest > _MAX_UNDIVIDED and (factor := next((n for n in range(2, _MAX_FACTOR) if rest % n == 0), 0)):
+        rest //= factor
+    return rest <= _MAX_UNDIVIDED
 
 
 def _is_same_element(a: Sequence[Index], b: Sequence[Index], shape: Sequence[int]) -> bool:

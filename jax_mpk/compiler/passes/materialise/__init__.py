@@ -8,7 +8,6 @@ import heapq
 from collections.abc import Callable
 from functools import partial
 
-from jax_mpk.compiler.ir.dataflow import Note
 from jax_mpk.compiler.ir.graph import Node, Sorted, nodes_read
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.tasks import Stage, Tasks
@@ -21,8 +20,6 @@ from jax_mpk.compiler.passes.materialise.postponing import postponed
 from jax_mpk.compiler.passes.materialise.sorts import sorted_stage
 from jax_mpk.compiler.passes.tile import Grid, Tiled
 from jax_mpk.compiler.target import Target
-
-_EVICTED = "work that is too large to repeat in its readers has a stage of its own"
 
 
 def materialise(tiled: Tiled, target: Target) -> Tasks:
@@ -39,7 +36,7 @@ def materialise(tiled: Tiled, target: Target) -> Tasks:
 
 
 def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
-    flow, notes = tiled.flow, dict.fromkeys(tiled.flow.notes)
+    flow = tiled.flow
     stages: list[Stage] = []
     pending: list[int] = []
     requested: set[Node] = set()
@@ -56,18 +53,19 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
                 break
             except DoesNotFit as excess:
                 homes.evict(excess.node)
-                if not excess.is_address:  # a loader can only ever get one from another stage
-                    notes[Note(excess.node.source, _EVICTED)] = None
         require_stages(len(stages))
         for read in stages[-1].reads:
             request(homes.require(read.buffer))
 
     forwarded = {write: homes.forward(write) for write in flow.writes}
+    # States that are updated in place all are so at the end, side by side.
+    in_place = sum(write.size for write in flow.writes if write.rereads)
     for write, copied in reversed(forwarded.items()):
         request(copied)
         if not copied:
             level = 1 + max((flow.level[node] for node in nodes_read(*write.exprs)), default=0)
-            add(partial(write_stage, tiled, homes, target, write, level))
+            workers = max(target.workers * write.size // in_place, 1) if write.rereads else target.workers
+            add(partial(write_stage, tiled, homes, target, write, level, workers))
     updaters = set(flow.updaters)
     for output, updating in tiled.grids.items():
         request(output if updating.anchor.operation in updaters else None)
@@ -83,7 +81,7 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
 
     stages.reverse()
     private = (mailbox for stage in stages if stage.call for mailbox in stage.call.mailboxes)
-    return Tasks(postponed(stages, target), (*homes.mailboxes(), *private), flow.results, tuple(notes))
+    return Tasks(postponed(stages, target), (*homes.mailboxes(), *private), flow.results, flow.notes)
 
 
 def _heavy_stage(homes: Homes, target: Target, grid: Grid, level: int) -> Stage:

@@ -46,7 +46,7 @@ def _order(stage: Stage, phase: Phase, target: Target) -> object:
         [other for other in stage.prologue if other.step == phase.step and not other.sorts], target
     )
     loop = next(loop for loop in loops if any(own.buffer is phase.buffer for own in loop.phases))
-    return loop.team, loop.lane.size
+    return loop.team, loop.lane.size, loop.is_across, phase.over
 
 
 def _compared_with_themselves(totals: Sequence[Node], flow: Dataflow) -> list[Node]:

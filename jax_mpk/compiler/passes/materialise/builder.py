@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.integers import round_up
+from jax_mpk.compiler.ir.bits import is_stored_bits
 from jax_mpk.compiler.ir.dtypes import DType, compute_type, is_integer
 from jax_mpk.compiler.ir.editor import levels_of
 from jax_mpk.compiler.ir.expr import TRUE, Expr, load, round_to
@@ -20,13 +21,15 @@ from jax_mpk.compiler.ir.rewrite import (
     LoadRule,
     Rewriter,
     Transform,
+    distinct,
     loads,
     replace,
     substitute,
     walk,
 )
-from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Stage, team_size
+from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Stage
 from jax_mpk.compiler.ir.traversal import Memo
+from jax_mpk.compiler.loops import LONG_LOOP, MIN_SHARING
 from jax_mpk.compiler.ops.base import Anchor, Call
 from jax_mpk.compiler.passes.materialise.accesses import (
     gathers_each_term,
@@ -36,10 +39,13 @@ from jax_mpk.compiler.passes.materialise.accesses import (
 from jax_mpk.compiler.passes.materialise.blocks import blockwise
 from jax_mpk.compiler.passes.materialise.homes import Homes
 from jax_mpk.compiler.passes.materialise.keyed import Pass, one_pass, parts_of
-from jax_mpk.compiler.target import WARP, Target
+from jax_mpk.compiler.passes.materialise.repeats import Repeats
+from jax_mpk.compiler.passes.materialise.spreading import Spreading, along_rows, by_memory
+from jax_mpk.compiler.target import Target
 
 _MAX_INLINED = 600  # loads opened for one stage; this bounds its code
 _MAX_LOCALS = 64
+_MAX_TABLES = 32  # of the parts that terms share
 _MAX_LOADER_OPS = 32
 _MIN_SHARING_ROWS = 8
 _MAX_UNSHARED_OPS = 4
@@ -47,10 +53,10 @@ _LARGE_TABLE = 4096
 
 
 class DoesNotFit(Exception):
-    """The task cannot recompute `node`, and can be built once that has a stage of its own."""
+    """The task cannot recompute `node`, or should not, and can be built once that has a stage of its own."""
 
-    def __init__(self, node: Node, is_address: bool = False) -> None:
-        self.node, self.is_address = node, is_address
+    def __init__(self, node: Node) -> None:
+        self.node = node
 
 
 class _Table(NamedTuple):
@@ -77,12 +83,16 @@ class TaskBuilder:
         self._sources: dict[Expr, str] = {}
         self._steps: dict[Local, int] = {}  # of the phase that fills each local
         self._tables: dict[Expr, Local] = {}
+        self._reductions: dict[Expr, Expr] = {}  # a load of each one's local, over its table's variables
+        self._repeats, self._loaded = Repeats(target, homes.cell_bytes), set[Expr]()
         self._local_bytes = self._table_bytes = 0
         self._too_long: set[Var] = set()
         self._prologue: list[Phase] = []
         self._epilogue: list[Phase] = []
 
     def finish(self, kind: str, workers: int, call: Call | None = None) -> Stage:
+        if repeated := self._repeats.costliest(self.number.size, workers, self._own):
+            raise DoesNotFit(repeated)
         phases = tuple(self._prologue), call, tuple(self._epilogue)
         return Stage(kind, self._source, self._level, self.number, workers, tuple(self._steps), *phases)
 
@@ -108,6 +118,10 @@ class TaskBuilder:
             raise DoesNotFit(largest)
         return local
 
+    @property
+    def spare_bytes(self) -> int:
+        return self.target.local_bytes - self._local_bytes
+
     def inline(self, expr: Expr) -> Expr:
         """`expr`, loading only from buffers."""
         return Rewriter({}, self._on_load)(expr)
@@ -120,7 +134,7 @@ class TaskBuilder:
             if not self._homes.is_loaded(access.attr, self._level):
                 needs_locals = any(isinstance(inner.attr, Local) for inner in loads(inlined))
                 if needs_locals or len(walk(inlined)) > _MAX_LOADER_OPS:
-                    raise DoesNotFit(access.attr, is_address=True)
+                    raise DoesNotFit(access.attr)
             return inlined
 
         return Rewriter({}, on_load)(expr)
@@ -203,13 +217,35 @@ class TaskBuilder:
         if table.expr not in self._tables:
             exact = expr.attr.dtype if expr.op == "load" else expr.attr if expr.op == "round" else expr.dtype
             nbytes = round_up(table.size * exact.itemsize, CHUNK_BYTES)
-            if nbytes > min(most, self.target.local_bytes - self._local_bytes, 2 * most - self._table_bytes):
+            if nbytes > min(most, self.spare_bytes, 2 * most - self._table_bytes):
                 return None
             self._table_bytes += nbytes
             local = self.local(f"table{len(self._tables)}", sizes_of(table.vars), exact)
             self._tables[table.expr], self._sources[table.expr] = local, self._sources.get(expr, self._source)
             self.assign(table.vars, local, indices_of(table.vars), table.expr)
         return load(self._tables[table.expr], table.indices)
+
+    def hoisted(self, expr: Expr, terms: int, over: Var | None = None) -> Expr:
+        """Computes once, in tables, the parts that many of a long loop's terms share."""
+
+        def rule(part: Expr) -> Expr | None:
+            if not part.reads or isinstance(part.attr, Local) or len(self._tables) >= _MAX_TABLES:
+                return part
+            is_load = part.op == "load" or is_stored_bits(part)
+            count = self._table(part).size if is_load else distinct(part, self.number)
+            if MIN_SHARING * count <= terms and self._too_long.isdisjoint(part.vars):
+                arrays = [access.attr for access in loads(part)]
+                if over and over not in part.vars and not any(isinstance(a, Mailbox) for a in arrays):
+                    return part  # it leaves the inner loop anyway
+                is_at_hand = all(isinstance(array, Local) for array in arrays)
+                if is_at_hand and len(walk(part)) <= _MAX_UNSHARED_OPS:
+                    return part
+                if table := self.tabulate(part):
+                    return table
+            # Bits must come from their argument itself.
+            return part if is_stored_bits(part) and not any(i.reads for i in part.args[0].indices) else None
+
+        return Transform(rule)(expr) if terms >= LONG_LOOP * self.target.threads else expr
 
     def _prefetch_choices(self, expr: Expr) -> Expr:
         """Receives first the indices that choose among computed rows, which are then polled together."""
@@ -255,10 +291,14 @@ class TaskBuilder:
         node = access.attr
         if not isinstance(node, Node):
             return access
+        self._repeats.note_reader(next((each.attr for each in self._inlined.unfinished[-1:]), None), node)
         if node is self._own or not self._homes.is_loaded(node, self._level):
             value = self._inlined(access)
         else:
             value = load(self._homes.buffer(node), access.indices)
+            if access not in self._loaded and self._too_long.isdisjoint(access.vars):
+                self._loaded.add(access)
+                self._repeats.note_elements(node, distinct(access, self.number))
         if isinstance(node, Map | Reduce):
             self._sources[value] = node.source
         return value
@@ -272,6 +312,8 @@ class TaskBuilder:
             if others:
                 raise DoesNotFit(others[len(others) // 2])
         value = body_at(access, node.body, self._on_load) if isinstance(node, Map) else self._reduce(access)
+        if isinstance(node, Map) and self._too_long.isdisjoint(access.vars):
+            self._repeats.note_elements(node, count := distinct(access, self.number), count)
         return round_to(value, node.dtype) if node.is_rounded else value
 
     def _reduce(self, access: Expr) -> Expr:
@@ -284,66 +326,70 @@ class TaskBuilder:
         if is_few or table.size > node.size or not self._too_long.isdisjoint(access.vars):
             whole = variables("j", node.shape)
             table = _Table(whole, load(node, indices_of(whole)), access.indices)
-        if table.expr not in self._tables:
+        if table.expr not in self._reductions:
             over, parts = merge(node.over, "r")
-            tasks, dtype = self.number.size, compute_type(node.dtype)
+            is_repeated = self.number.size * table.size > 2 * node.size
             if keyed_pass := one_pass(node, table.vars, table.expr.indices, over, parts, target):
-                return self._reduce_by_keys(node, table, keyed_pass, tasks * table.size > 2 * node.size)
-            is_wasteful = tasks * table.size > 2 * node.size or (
-                2 * tasks < target.workers and table.size > 1
-            )
-            is_too_big = table.size * dtype.itemsize > target.local_bytes // 4
-            is_long = table.size * over.size > target.tuning.repeated_terms
-            is_too_slow = is_long and (is_wasteful or keyed(node) is not None)
-            if node is not self._own and (is_too_big or is_too_slow):
-                raise DoesNotFit(node)
-            bindings = dict(zip(axes(node.shape), table.expr.indices, strict=True)) | parts
-            body = Rewriter(bindings, self._on_load)(node.body)
-            if table.size >= _MIN_SHARING_ROWS:
-                body = self._share_among_rows(body, table.vars, over)
-            is_many = is_wasteful and table.size * over.size > target.tuning.whole_reduction
-            if is_many and node is not self._own and gathers_each_term(body, over):
-                raise DoesNotFit(node)
-            if table.size * over.size <= target.threads and polls_beside_strided_loads(body, over):
-                body = self.prefetch(body)
-            body = self._prefetch_choices(body)
-            self._tables[table.expr] = self.reduction(
-                node.op, dtype, table.vars, over, body, node.source, node
-            )
-        return load(self._tables[table.expr], table.indices)
+                found, terms = self._reduce_by_keys(node, table, keyed_pass, is_repeated), keyed_pass.terms
+            else:
+                found, terms = (
+                    self._reduce_rows(node, table, over, parts, is_repeated),
+                    table.size * over.size,
+                )
+            self._reductions[table.expr] = found
+            self._repeats.note_elements(node, table.size, terms)
+        return substitute(self._reductions[table.expr], dict(zip(table.vars, table.indices, strict=True)))
+
+    def _reduce_rows(
+        self, node: Reduce, table: _Table, over: Var, parts: Bindings, is_repeated: bool
+    ) -> Expr:
+        target, dtype, terms = self.target, compute_type(node.dtype), table.size * over.size
+        is_wasteful = is_repeated or (2 * self.number.size < target.workers and table.size > 1)
+        is_too_big = table.size * dtype.itemsize > target.local_bytes // 4
+        is_too_slow = terms > target.tuning.repeated_terms and (is_wasteful or keyed(node) is not None)
+        if node is not self._own and (is_too_big or is_too_slow):
+            raise DoesNotFit(node)
+        bindings = dict(zip(axes(node.shape), table.expr.indices, strict=True)) | dict(parts)
+        body = Rewriter(bindings, self._on_load)(node.body)
+        if table.size >= _MIN_SHARING_ROWS:
+            body = self._share_among_rows(body, table.vars, over)
+        is_many = is_wasteful and terms > target.tuning.whole_reduction
+        if is_many and node is not self._own and gathers_each_term(body, over):
+            raise DoesNotFit(node)
+        if terms <= target.threads and polls_beside_strided_loads(body, over):
+            body = self.prefetch(body)
+        body = self.hoisted(self._prefetch_choices(body), terms, over)
+        if step := self._step_after(body):
+            body = self.prefetch(self._from_tables(body, step))
+        spreading = by_memory(table.vars, over, body, self.number, target)
+        return load(self._combine(node.op, dtype, spreading, node.source, node), indices_of(spreading.rows))
 
     def _reduce_by_keys(self, node: Reduce, table: _Table, own: Pass, is_repeated: bool) -> Expr:
-        is_long = math.prod(sizes_of(own.vars)) > self.target.tuning.repeated_terms
-        if is_repeated and is_long and node is not self._own:
+        if is_repeated and own.terms > self.target.tuning.repeated_terms and node is not self._own:
             raise DoesNotFit(node)
         inline, dtype = Rewriter({}, self._on_load), compute_type(node.dtype)
         value, guard, indices = inline(own.value), inline(own.guard), tuple(map(inline.index, own.indices))
         name, parts = self._numbered(node.op), parts_of(node.op, dtype, self.target)
         local = self.local(name, sizes_of(table.vars), dtype, parts, node.op, node)
         phase = Phase(own.vars, local, indices, value, node.source, 0, guard, is_keyed=True)
-        step = self._step_after(*phase.exprs)
-        self._steps[local], self._tables[table.expr] = step, local
+        step = self._steps[local] = self._step_after(*phase.exprs)
         self._prologue.append(dataclasses.replace(phase, step=step))
-        return load(local, table.indices)
+        return load(local, indices_of(table.vars))
 
-    def reduction(
-        self,
-        op: str,
-        dtype: DType,
-        vars: tuple[Var, ...],
-        over: Var,
-        body: Expr,
-        source: str,
-        node: Node | None = None,
-    ) -> Local:
-        """Adds a phase to the prologue that combines an inlined `body`. Only a `node` can be evicted."""
-        step, rows = self._step_after(body), math.prod(sizes_of(vars))
-        warps = max(1, team_size(rows, over.size, self.target.threads) // WARP)
-        local = self.local(self._numbered(op), sizes_of(vars), dtype, warps, op, node)
-        self._steps[local] = step
-        if node and step:
-            body = self.prefetch(self._from_tables(body, step))
-        self._prologue.append(Phase(vars, local, indices_of(vars), body, source, step, over=over))
+    def reduction(self, op: str, dtype: DType, rows: Sequence[Var], over: Var, body: Expr) -> Local:
+        """Adds a phase to the prologue that combines an inlined `body`."""
+        return self._combine(op, dtype, along_rows(rows, over, body, self.target), self._source)
+
+    def _combine(self, op: str, dtype: DType, own: Spreading, source: str, node: Node | None = None) -> Local:
+        """Only a `node` can be evicted."""
+        rows, over, body, spread = own
+        local = self.local(
+            self._numbered(op), sizes_of(rows), dtype, spread.parts(self.target.threads), op, node
+        )
+        step = self._steps[local] = self._step_after(body)
+        self._prologue.append(
+            Phase(rows, local, indices_of(rows), body, source, step, over=over, spread=spread)
+        )
         return local
 
     def _share_among_rows(self, body: Expr, rows: Sequence[Var], over: Var) -> Expr:

@@ -8,13 +8,12 @@ from jax_mpk.compiler.ir.dtypes import DType, compute_type
 from jax_mpk.compiler.ir.expr import Expr, round_to
 from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, Sorted
 from jax_mpk.compiler.ir.index import Index, flatten, unflatten
-from jax_mpk.compiler.ir.rewrite import walk
+from jax_mpk.compiler.ir.rewrite import COSTLY_OPS, walk
 from jax_mpk.compiler.ir.tasks import DeviceBuffer, Mailbox
 from jax_mpk.compiler.passes.tile import Grid, Tiled
 from jax_mpk.compiler.target import Tuning
 
 _MAX_BARRIERS = 32
-_COSTLY_OPS = frozenset({"sin", "cos", "tan", "pow", "exp", "log", "tanh", "erf", "erfc", "threefry"})
 
 
 class Home(Enum):
@@ -58,6 +57,10 @@ class Homes:
             self._mailboxes[node] = Mailbox(str(node), *fields)
             self._owners[self._mailboxes[node]] = node
         return self._mailboxes[node]
+
+    def cell_bytes(self, node: Node) -> int:
+        """Of one of its elements in memory, roughly."""
+        return (node.dtype if isinstance(node, Input) else self._stored_type(node)).itemsize
 
     def is_sorted(self, buffer: DeviceBuffer) -> bool:
         return isinstance(self._owners.get(buffer), Sorted)
@@ -160,5 +163,5 @@ def _cost_to_recompute(node: Node, cost: Mapping[Node, int]) -> int:
         return 2 * isinstance(node, Reduce)
     parts = walk(node.body)
     gathers = any(index.reads for part in parts if part.op == "load" for index in part.indices)
-    own = 2 * ((gathers and node.size > 1) or any(part.op in _COSTLY_OPS for part in parts))
+    own = 2 * ((gathers and node.size > 1) or any(part.op in COSTLY_OPS for part in parts))
     return min(2, own + sum(cost[part.attr] for part in parts if part.op == "load"))

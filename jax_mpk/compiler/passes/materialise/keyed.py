@@ -30,6 +30,10 @@ class Pass(NamedTuple):
     value: Expr
     guard: Expr
 
+    @property
+    def terms(self) -> int:
+        return math.prod(sizes_of(self.vars))
+
 
 def parts_of(op: str, dtype: DType, target: Target) -> int:
     """Atomics give integers the same bits in any order. Otherwise each warp fills a table of its own."""

@@ -9,17 +9,22 @@ from jax_mpk.compiler.ir.dataflow import Write
 from jax_mpk.compiler.ir.expr import Expr, all_of, apply, load
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, nodes_read
 from jax_mpk.compiler.ir.index import Index, Var, indices_of, sizes_of, unflatten
-from jax_mpk.compiler.ir.relabel import tile_start
-from jax_mpk.compiler.ir.rewrite import Rewriter, loads
+from jax_mpk.compiler.ir.relabel import digits, tile_start
+from jax_mpk.compiler.ir.rewrite import Rewriter, loads, substitute
 from jax_mpk.compiler.ir.tasks import Stage
+from jax_mpk.compiler.loops import MIN_SHARING
+from jax_mpk.compiler.passes.footprint import Footprint, large_loads
 from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Home, Homes
 from jax_mpk.compiler.passes.materialise.keyed import is_worth_keys, keyed_extents
+from jax_mpk.compiler.passes.materialise.transposing import transposed, transposed_bytes
 from jax_mpk.compiler.passes.tile import Tiled
 from jax_mpk.compiler.target import Target
 
 _VECTOR = 8
 _MAX_SURVEYED_NODES = 256
+_MIN_SURVEYED_TERMS = 1 << 17  # fewer are a few loads for each thread, however they lie
+_SHARING_ROWS = 8  # of a task, where they all read the same large operand
 
 
 class _Boxes(NamedTuple):
@@ -40,22 +45,45 @@ def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: in
     # A value set aside is cut like the operand that is made from it, so that both run side by side.
     operand = homes.operands.get((level, node.size, node.shape[-1:])) if homes[node] is Home.ASIDE else node
     by_rows = bool(operand and operand.pin and operand.pin.is_operand and _reduces_its_rows(homes, operand))
-    boxes = _boxes(vars, _terms(tiled, homes, [node], node, node.size), target, by_rows)
+    work = _terms(tiled, homes, [node], node, node.size)
+    large = _large_loads(load(node, indices_of(vars)), node.size * work.each, homes, level, node)
+    boxes = _boxes(vars, work, large, target.workers, target, by_rows)
     task = TaskBuilder(homes, target, boxes.task, level, node.source, own=node)
     indices = tuple(map(Rewriter(boxes.bindings).index, indices_of(vars)))
-    for buffer, at, stored in homes.destinations(node, indices, task.inline(load(node, indices))):
+    value = _coalesced(task, boxes, task.inline(load(node, indices)))
+    for buffer, at, stored in homes.destinations(node, indices, value):
         task.assign(boxes.inside, buffer, at, stored, boxes.owned)
     return task.finish("light", min(target.workers, boxes.task.size))
 
 
-def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level: int) -> Stage:
-    boxes = _boxes(write.vars, _terms(tiled, homes, nodes_read(write.value), None, write.size), target)
+def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level: int, workers: int) -> Stage:
+    work = _terms(tiled, homes, nodes_read(write.value), None, write.size)
+    large = _large_loads(write.value, write.size * work.each, homes, level, None)
+    workers = target.workers if work.reduces else workers
+    if write.rereads:
+        extents = _extents(write.vars, work, large, workers, target)
+        boxes = _boxes_of(write.vars, list(map(_nearest_divisor, sizes_of(write.vars), extents)))
+    else:
+        boxes = _boxes(write.vars, work, large, workers, target)
     task = TaskBuilder(homes, target, boxes.task, level, write.source)
     write = write.rewritten(Rewriter(boxes.bindings))
     indices = task.inline(load(write.result, write.indices)).indices
     guard = apply("and", boxes.owned, task.inline(write.guard))
-    task.assign(boxes.inside, write.result, indices, task.inline(write.value), guard)
+    task.assign(boxes.inside, write.result, indices, _coalesced(task, boxes, task.inline(write.value)), guard)
     return task.finish("write" if write.result.alias else "light", min(target.workers, boxes.task.size))
+
+
+def _large_loads(value: Expr, terms: int, homes: Homes, level: int, own: Node | None) -> Sequence[Footprint]:
+    def body_of(node: Node) -> Expr | None:
+        is_recomputed = isinstance(node, Map | Reduce) and (node is own or not homes.is_loaded(node, level))
+        return node.bodies[0] if is_recomputed else None
+
+    large = large_loads(value, body_of) if terms >= _MIN_SURVEYED_TERMS else ()
+    return [each for each in large if MIN_SHARING * each.elements >= _MIN_SURVEYED_TERMS]
+
+
+def _coalesced(task: TaskBuilder, boxes: _Boxes, value: Expr) -> Expr:
+    return transposed(task, boxes.inside, task.hoisted(value, math.prod(sizes_of(boxes.inside))))
 
 
 def _terms(tiled: Tiled, homes: Homes, nodes: Sequence[Node], own: Node | None, size: int) -> _Terms:
@@ -91,27 +119,76 @@ def _reduces_its_rows(homes: Homes, node: Node) -> bool:
     return False
 
 
-def _extents(vars: Sequence[Var], work: _Terms, target: Target, by_rows: bool) -> list[int]:
+def _extents(
+    vars: Sequence[Var],
+    work: _Terms,
+    large: Sequence[Footprint],
+    workers: int,
+    target: Target,
+    by_rows: bool = False,
+) -> list[int]:
     if work.keyed and not by_rows:
         return keyed_extents(vars, work.keyed, target)
-    least, terms = target.tuning.task_terms, work.each
+    size, least, terms = math.prod(sizes_of(vars)), target.tuning.task_terms, work.each
     fewest = 1 if terms >= least // 2 else ceil_div(least, terms)  # a piece of a long reduction fills a task
-    remaining = max(ceil_div(math.prod(sizes_of(vars)), target.workers), fewest)
+    wanted = max(ceil_div(size, workers), fewest)
     if work.reduces:
-        remaining = min(remaining, target.tuning.reduced_outputs)
+        wanted = min(wanted, target.tuning.reduced_outputs)
     if by_rows:
-        remaining = max(remaining, vars[-1].size)
-    extents: list[int] = []
-    for var in reversed(vars):
-        extent = min(var.size, remaining if extents or remaining < _VECTOR else round_up(remaining, _VECTOR))
-        extents.insert(0, extent)
-        remaining = ceil_div(remaining, extent)
-    return extents
+        wanted = max(wanted, vars[-1].size)
+    order, units = [var for var in reversed(vars) if var.size > 1], dict.fromkeys(vars, 1)
+    crossing = [(each, var) for each in large if (var := each.runs_along(order))]
+    if work.reduces and large:
+        for each, var in crossing[:1]:
+            units[var] = min(var.size, each.run(target.tuning.run_bytes))
+            order.sort(key=lambda other: other is not var)
+        for var in (var for var in order if var not in large[0].access.vars):
+            room = min(_SHARING_ROWS, 2 * wanted // math.prod(units.values()))
+            units[var] = max(n for n in range(1, max(room, 1) + 1) if var.size % n == 0)
+            break
+    elif crossing := [(each, var) for each, var in crossing if var is not order[0]]:
+        held = sum(each.access.attr.dtype.itemsize for each, _ in crossing)
+        wanted = 1 << min(wanted, transposed_bytes(target) // held).bit_length() - 1
+        side = 1 << (wanted.bit_length() - 1) // 2
+        units[crossing[0][1]] = min(crossing[0][1].size, side)
+        order.sort(key=lambda var: (var is not vars[-1], var is not crossing[0][1]))
+    extents = dict(units)
+    for var in order:
+        remaining = ceil_div(wanted, math.prod(extents.values()) // extents[var])
+        unit = _VECTOR if var is vars[-1] and units[var] == 1 and remaining >= _VECTOR else units[var]
+        extents[var] = min(var.size, round_up(remaining, unit))
+    return [extents[var] for var in vars]
 
 
-def _boxes(vars: Sequence[Var], work: _Terms, target: Target, by_rows: bool = False) -> _Boxes:
+def _boxes(
+    vars: Sequence[Var],
+    work: _Terms,
+    large: Sequence[Footprint],
+    workers: int,
+    target: Target,
+    by_rows: bool = False,
+) -> _Boxes:
     """Tasks that cover `vars`."""
-    extents = _extents(vars, work, target, by_rows)
+    if large and not (work.keyed or by_rows) and not large[0].runs_along(vars[-1:]):
+        # A reshape may hide the axis that memory runs along.
+        cut = digits([large[0].address], vars)
+        if len(cut.vars) > sum(var.size > 1 for var in vars):
+            finer = [Footprint(substitute(each.access, cut.join), each.elements) for each in large]
+            boxes = _boxes(cut.vars, work, finer, workers, target)
+            place = Rewriter(boxes.bindings)
+            return boxes._replace(bindings={var: place.index(index) for var, index in cut.join.items()})
+    return _boxes_of(vars, _extents(vars, work, large, workers, target, by_rows))
+
+
+def _nearest_divisor(size: int, extent: int) -> int:
+    """In whole vectors, if it can be."""
+    unit = _VECTOR if size % _VECTOR == 0 and extent >= _VECTOR else 1
+    low = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
+    divisors = (n for n in (*low, *(size // n for n in low)) if n % unit == 0)
+    return min(divisors, key=lambda n: max(n / extent, 2 * extent / n - 1))
+
+
+def _boxes_of(vars: Sequence[Var], extents: Sequence[int]) -> _Boxes:
     counts = [ceil_div(var.size, extent) for var, extent in zip(vars, extents, strict=True)]
     task = Var("task", math.prod(counts))
     inside = [Var(f"b{d}", extent) for d, extent in enumerate(extents)]

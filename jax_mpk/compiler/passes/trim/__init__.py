@@ -1,7 +1,7 @@
 """Trim: drops the work on padding. A sum loses its known zeros, and a node the ranges that nothing reads.
 
 Libraries pad one token to a chunk, or ten rows to a tile, and slice the result. What is left of that is the
-work of the token or the rows alone.
+work of the token or the rows alone. Likewise a slice of a stack, or of an updated array, reads its own source.
 """
 
 import math
@@ -25,7 +25,7 @@ from jax_mpk.compiler.ir.graph import (
 )
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, loads, substitute
-from jax_mpk.compiler.ir.updates import Box, are_apart, box_of
+from jax_mpk.compiler.ir.updates import Box, Updates, are_apart, box_of
 from jax_mpk.compiler.passes.trim.demand import Cutter, holds, size_of, whole
 from jax_mpk.compiler.passes.trim.support import Supports, is_identity
 
@@ -41,7 +41,10 @@ class _Piece(NamedTuple):
 
 
 def trim(graph: Graph) -> Graph:
-    pieces = _cut(graph)
+    forward = Rewriter({}, Updates().forwarded)
+    results = (replace(r, value=forward(r.value)) if isinstance(r, Result) else r for r in graph.results)
+    graph = replace(graph, results=tuple(results))
+    pieces = _cut(graph, forward)
     builder, rebuilt = GraphBuilder(graph.order), dict[Node, list[tuple[_Piece, Expr]]]()
 
     def from_its_piece(access: Expr) -> Expr:
@@ -78,7 +81,7 @@ def trim(graph: Graph) -> Graph:
     return replace(graph, results=tuple(results))
 
 
-def _cut(graph: Graph) -> dict[Map | Reduce | Sorted | Gathered, list[_Piece]]:
+def _cut(graph: Graph, forward: Rewriter) -> dict[Map | Reduce | Sorted | Gathered, list[_Piece]]:
     """The pieces of each node that is still read, from the results back."""
     supports, cutter = Supports(graph.order), Cutter()
     wanted: defaultdict[Node, dict[Box, None]] = defaultdict(dict)
@@ -92,7 +95,8 @@ def _cut(graph: Graph) -> dict[Map | Reduce | Sorted | Gathered, list[_Piece]]:
     pieces: dict[Map | Reduce | Sorted | Gathered, list[_Piece]] = {}
     for node in reversed(graph.order):
         if isinstance(node, Map | Reduce) and node in wanted:
-            pieces[node] = _pieces(node, wanted[node], supports, cutter)
+            own = _pieces(node, wanted[node], supports, cutter)
+            pieces[node] = [piece._replace(body=forward(piece.body)) for piece in own]
             for piece in pieces[node]:
                 want(piece.body)
         elif isinstance(node, Sorted | Gathered) and node in wanted:

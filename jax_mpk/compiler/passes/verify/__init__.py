@@ -6,13 +6,17 @@ It trusts the task IR alone, and imports nothing from another pass.
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import chain, pairwise
+from operator import attrgetter
 
 import numpy as np
 
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
+from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Input
+from jax_mpk.compiler.ir.index import flatten
 from jax_mpk.compiler.ir.plan import PROGRESS_AT, PROGRESS_BYTES, Memory, Schedule
-from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Local, Mailbox, Stage
+from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Local, Mailbox, Phase, Stage
+from jax_mpk.compiler.ir.traversal import post_order
 from jax_mpk.compiler.passes.verify.ranks import rank_faults
 from jax_mpk.compiler.passes.verify.regions import hulls, meeting, region, waits_for_all_writers
 from jax_mpk.compiler.passes.verify.workspace import workspace_faults
@@ -73,15 +77,12 @@ def _check_steps(stage: Stage) -> None:
     """Only the barrier after a step makes what it left in shared memory visible."""
     filled = {phase.buffer: phase.step for phase in sorted(stage.prologue, key=lambda phase: phase.step)}
     for phase in stage.prologue:
-        pending, seen = list(phase.exprs), set(phase.exprs)
-        while pending:
-            part = pending.pop()
-            if isinstance(part.attr, Local):
-                _require(
-                    filled.get(part.attr, -1) < phase.step, stage, "reads {} before it is filled", part.attr
-                )
-            pending += [operand for operand in part.operands if operand not in seen]
-            seen.update(part.operands)
+        for local in (part.attr for part in _parts_of(phase) if isinstance(part.attr, Local)):
+            _require(filled.get(local, -1) < phase.step, stage, "reads {} before it is filled", local)
+
+
+def _parts_of(phase: Phase) -> list[Expr]:
+    return post_order(phase.exprs, attrgetter("operands"))
 
 
 def _check_keyed_phases(stage: Stage, target: Target) -> None:
@@ -189,11 +190,19 @@ def _check_overwrites(schedule: Schedule, position: Mapping[Stage, int], target:
 
 
 def _owns(writer: Stage, write: Access, reader: Stage, read: Access) -> bool:
-    """Whether each task's primitive reads only what that task itself overwrites, in its one epilogue."""
-    if reader is not writer or not writer.call or writer.call.epilogue_runs > 1:
+    """Whether each task reads only what that task itself overwrites, and does so first."""
+    if reader is not writer:
         return False
-    is_streamed = any((raw.attr, raw.indices) == (read.buffer, read.indices) for raw in writer.call.exprs)
-    is_last = all(phase.buffer is not write.buffer for phase in writer.prologue)
+    if writer.call:
+        is_streamed = any((raw.attr, raw.indices) == (read.buffer, read.indices) for raw in writer.call.exprs)
+        is_last = all(phase.buffer is not write.buffer for phase in writer.prologue)
+        is_first = is_streamed and is_last and writer.call.epilogue_runs == 1
+    else:
+        *earlier, last = sorted(writer.prologue, key=lambda phase: phase.step)
+        is_alone = last.buffer is write.buffer and all(phase.step < last.step for phase in earlier)
+        own = [part.indices for part in _parts_of(last) if part.attr is read.buffer]
+        place = flatten(write.indices, write.buffer.shape)
+        is_first = is_alone and all(flatten(indices, read.buffer.shape) is place for indices in own)
     itself = (np.arange(writer.tasks)[:, None] + (0, 1)).astype(np.uint32).tobytes()
     regions = region(writer.task, read), region(writer.task, write)
-    return is_streamed and is_last and waits_for_all_writers(*regions, itself)
+    return is_first and waits_for_all_writers(*regions, itself)
