@@ -9,8 +9,6 @@ A row is SHAPE[:BATCH[:POSITION]], by default at batch 1 and position 128. With 
 import argparse
 import multiprocessing
 import os
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
@@ -23,6 +21,8 @@ import jax_mpk
 from benchmarks.decoder import SHAPES
 from benchmarks.tuned_step import TunedModel
 from jax_mpk.bench import REPEATS, STEPS, ParityError
+from jax_mpk.comparison.flat_step import FlatStep
+from jax_mpk.comparison.loop import Loop
 from jax_mpk.tolerance import relative_error
 
 SPARE_SLOTS = 128
@@ -80,20 +80,10 @@ def check_step(model: TunedModel, step: Callable[..., Any], *args: Any, expected
         raise ParityError(f"The last layer's new values are off by {error:.2g}, and a token ranks {rank}.")
 
 
-def time_step(step: Callable[..., Any], weights: Any, cache: Any, *start: Any) -> tuple[float, Any]:
-    """Microseconds a step, with each loop's dispatch, and the cache that replaces the donated one."""
-
-    def loop(weights: Any, *state: Any) -> Any:
-        return jax.lax.fori_loop(0, STEPS, lambda _, state: step(weights, *state), state)
-
-    compiled, seconds = jax.jit(loop, donate_argnums=1).lower(weights, cache, *start).compile(), []
-    for _ in range(1 + REPEATS):
-        began = time.perf_counter()
-        cache, *last = compiled(weights, cache, *start)
-        jax.block_until_ready(last)
-        seconds.append(time.perf_counter() - began)
-    jax_mpk.check(last)
-    return statistics.median(seconds[1:]) / STEPS * 1e6, cache
+def time_step(step: Callable[..., Any], engine: str, *args: Any) -> float:
+    """Microseconds a step, with each loop's dispatch. The cache, the token and the position are carried."""
+    flat = FlatStep(step, args, donate_argnums=(1, 2, 3))
+    return Loop(flat, engine, STEPS).microseconds(flat.arrays, REPEATS, with_dispatch=True)
 
 
 def measure(row: Row) -> str:
@@ -102,8 +92,7 @@ def measure(row: Row) -> str:
     weights, cache = model.random_arrays()
     start = jnp.arange(model.sizes.batch, dtype=jnp.int32), jnp.int32(row.position)
     check_step(model, ours, weights, cache, *start)
-    xla_us, cache = time_step(model.step, weights, cache, *start)
-    our_us, _ = time_step(ours, weights, cache, *start)
+    xla_us, our_us = (time_step(model.step, engine, weights, cache, *start) for engine in ("xla", "mpk"))
     cells = [row.name, model.sizes.batch, f"{row.position:,}", f"{our_us:,.0f}", f"{xla_us:,.0f}"]
     cells += [f"{xla_us / our_us:.2f}\N{MULTIPLICATION SIGN}", f"{model.weight_bytes() / our_us / 1e6:.2f}"]
     return f"| {' | '.join(map(str, cells))} |"

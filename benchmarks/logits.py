@@ -17,7 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_mpk
-from jax_mpk.bench.timing import time_loops
+from jax_mpk.comparison.flat_step import FlatStep
+from jax_mpk.comparison.loop import Loop
 from jax_mpk.generation.sampling import Sampling, choose
 from jax_mpk.tolerance import FLOAT32_TOLERANCE, relative_error
 
@@ -77,25 +78,17 @@ def check(name: str, ours: Any, xla: Any) -> None:
             raise SystemExit(f"{name} differs from XLA.")
 
 
-def run_case(case: Case, step: Callable[..., Any], steps: int) -> tuple[Any, float, float]:
-    """The result of one step, the seconds that compiling took, and a step's microseconds."""
-
-    def advance(args: tuple[Any, ...], last: Any) -> Any:
-        if case.is_in_place:
-            return step(last, *args[1:])
-        # The barrier keeps XLA from moving the step out of the loop.
-        return step(*jax.lax.optimization_barrier((args, last))[0])
-
-    @partial(jax.jit, donate_argnums=1)
-    def loop(args: tuple[Any, ...], first: Any) -> tuple[Any, jax.Array]:
-        last = jax.lax.fori_loop(0, steps, lambda _, last: advance(args, last), first)
-        return last, jax.tree.leaves(last)[0].ravel()[0]
-
-    args, started = jax.device_put(case.args), time.perf_counter()
-    result = jax.block_until_ready(jax.jit(step)(*args))
+def run_case(case: Case, engine: str, steps: int) -> tuple[Any, float, float]:
+    """The results of one step, the seconds that compiling took, and a step's microseconds."""
+    step = FlatStep(case.step, jax.device_put(case.args), donate_argnums=[0] if case.is_in_place else [])
+    started = time.perf_counter()
+    results = jax.block_until_ready(jax.jit(step.function(engine))(*step.arrays))
     compile_seconds = time.perf_counter() - started
-    seconds, _ = time_loops(partial(loop, args), jax.tree.map(jnp.copy, result), repeats=5)
-    return result, round(compile_seconds, 1), round(seconds / steps * 1e6, 1)
+    return (
+        results,
+        round(compile_seconds, 1),
+        round(Loop(step, engine, steps).microseconds(step.arrays, 5), 1),
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -116,8 +109,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if options.explain:
             print(name, jax_mpk.explain(case.step, *case.args, target=options.explain), sep="\n")
             continue
-        ours, compile_s, mpk_us = run_case(case, jax_mpk.megakernel(case.step), options.steps)
-        xla, _, xla_us = run_case(case, case.step, options.steps)
+        ours, compile_s, mpk_us = run_case(case, "mpk", options.steps)
+        xla, _, xla_us = run_case(case, "xla", options.steps)
         check(name, ours, xla)
         row = {"case": name, "batch": options.batch, "mpk_us": mpk_us, "xla_us": xla_us}
         print(

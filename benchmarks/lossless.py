@@ -39,11 +39,10 @@ def describe(tree: Any) -> str:
 
 def measure(row: Row) -> str:
     model = row.model
-    plain = jax_mpk.megakernel(model.step)
     packed = jax_mpk.megakernel(lambda weights, *state: model.step(jax_mpk.unpack(weights), *state))
     weights, cache = model.random_arrays(drawn_as="float32")
     start = jnp.arange(model.sizes.batch, dtype=jnp.int32), jnp.int32(row.position)
-    plain_us, cache = time_step(plain, weights, cache, *start)
+    plain_us = time_step(model.step, "mpk", weights, cache, *start)
     expected = jax.jit(model.forward)(weights, cache, *start)
     leaves, structure = jax.tree.flatten(weights)
     del weights
@@ -51,7 +50,7 @@ def measure(row: Row) -> str:
         leaves[at] = jax_mpk.pack(leaf)
     weights = structure.unflatten(leaves)
     check_step(model, packed, weights, cache, *start, expected=expected)
-    packed_us, _ = time_step(packed, weights, cache, *start)
+    packed_us = time_step(packed, "mpk", weights, cache, *start)
     cells = [row.name, model.sizes.batch, f"{plain_us:,.0f}", f"{packed_us:,.0f}"]
     cells += [f"{plain_us / packed_us:.2f}\N{MULTIPLICATION SIGN}", describe(weights)]
     return f"| {' | '.join(map(str, cells))} |"

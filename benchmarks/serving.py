@@ -35,8 +35,8 @@ import jax
 from benchmarks import serving_load
 from benchmarks.serving_host import host, shape_of
 from jax_mpk.bench import REPEATS, STEPS, Workload
-from jax_mpk.bench.timing import time_loops
 from jax_mpk.cli.loading import device_name
+from jax_mpk.comparison.loop import time_loops
 from jax_mpk.generation import MAX_ROWS, Sampling
 from jax_mpk.generation.sizing import PAGE_SIZE
 from jax_mpk.generation.step import compile_loop

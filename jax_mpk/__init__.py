@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jax_mpk.api import convert, megakernel
+    from jax_mpk.comparison import compare
     from jax_mpk.compiler.target import Target
     from jax_mpk.errors import UnsupportedError
     from jax_mpk.generation import Engine, generate
@@ -22,6 +23,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "check",
+    "compare",
     "convert",
     "explain",
     "generate",
@@ -39,6 +41,7 @@ _HOMES = {
     "Target": "compiler.target",
     "UnsupportedError": "errors",
     "check": "runtime",
+    "compare": "comparison",
     "convert": "api",
     "explain": "report",
     "generate": "generation",

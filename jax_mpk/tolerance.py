@@ -1,4 +1,4 @@
-"""How far a float result may lie from XLA's. `jax-mpk bench` and the tests both judge by this."""
+"""How far a float result may lie from XLA's. `compare`, `jax-mpk bench` and the tests judge by this."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +6,8 @@ from jax.typing import DTypeLike
 
 # The relative error allowed in float32, against XLA at its highest matmul precision.
 FLOAT32_TOLERANCE = 1e-4
+# Narrow results of fewer values are judged together: on so few, XLA fails the factor of two against itself.
+POOL = 1000
 
 
 def widened(array: np.ndarray) -> np.ndarray:

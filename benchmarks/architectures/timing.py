@@ -13,7 +13,7 @@ from jax import Array
 
 import jax_mpk
 from benchmarks.decoder.draws import Draw
-from jax_mpk.bench.timing import time_loops
+from jax_mpk.comparison.loop import time_loops
 from jax_mpk.report.summary import Report
 from jax_mpk.tolerance import relative_error
 

@@ -76,10 +76,10 @@ def _enter_shard_map(target: Target | None, eqn: Any, inputs: Values) -> Values:
         operands = [x for var, x in zip(inner.invars, shards, strict=True) if var not in whole]
         return stage(body, operands, target, fallback=False)
 
-    return _shard_map(eqn, kernel, inputs)
+    return same_shard_map(eqn, kernel, inputs)
 
 
-def _shard_map(eqn: Any, body: Callable[..., Values], inputs: Values) -> Values:
+def same_shard_map(eqn: Any, body: Callable[..., Values], inputs: Values) -> Values:
     """The same `shard_map` around another body."""
     return jax.shard_map(
         lambda *shards: tuple(body(*shards)),
@@ -156,7 +156,7 @@ class _Fallback:
         if name == "cond":
             return bind(eqn, inputs, branches=tuple(map(self._rewrite, params["branches"])))
         if name == "shard_map":
-            return _shard_map(eqn, functools.partial(self.run, params["jaxpr"]), inputs)
+            return same_shard_map(eqn, functools.partial(self.run, params["jaxpr"]), inputs)
         return bind(eqn, inputs)
 
     def _rewrite(self, body: ClosedJaxpr) -> ClosedJaxpr:

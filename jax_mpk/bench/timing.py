@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import jax
 
 import jax_mpk
+from jax_mpk.comparison.loop import time_loops
 from jax_mpk.generation.step import compile_loop, require_engine
 
 from .parity import Reference
@@ -49,22 +48,6 @@ class Result:
     speedup: float | None  # XLA's time over ours
     devices: int = 1
     fallback: bool = False
-
-
-def time_loops(run: Callable[[State], tuple[State, Any]], state: State, repeats: int) -> tuple[float, State]:
-    """The median seconds of one run, and the last state. `run` gives the next state and a result to wait for.
-
-    As in generate, each run is sent while the one before it is under way, which hides Python's dispatch.
-    """
-    finished = []
-    state, running = run(state)
-    for _ in range(1 + repeats):
-        state, queued = run(state)
-        jax.block_until_ready(running)
-        finished.append(time.perf_counter())
-        running = queued
-    jax_mpk.check(running)
-    return statistics.median(later - earlier for earlier, later in pairwise(finished)), state
 
 
 def _run(loop: Callable[..., Any], weights: Any, inputs: Sequence[Any], cache: State) -> tuple[State, Any]:

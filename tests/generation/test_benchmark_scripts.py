@@ -40,6 +40,6 @@ def test_work_on_logits_is_checked_and_timed(capsys, monkeypatch):
     options = ["--vocabulary", "1000", "--steps", "2", "penalty_set", "top_k_5"]
     logits.main(options)
     assert [json.loads(line)["case"] for line in capsys.readouterr().out.splitlines()] == options[-2:]
-    monkeypatch.setattr(logits.jax_mpk, "megakernel", lambda step: lambda *args: step(*args) + 1)
+    monkeypatch.setattr(logits.jax_mpk, "megakernel", lambda step, **_: lambda *args: [step(*args)[0] + 1])
     with pytest.raises(SystemExit, match="penalty_set differs"):
         logits.main(options)

@@ -4,15 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mpk.tolerance import FLOAT32_TOLERANCE, narrow_tolerance, relative_error, widened
-
-POOL = 1000  # on fewer values, XLA fails the factor of two against itself
-
-
-def to_host(array):
-    """A NumPy array. A PRNG key becomes its data."""
-    is_key = hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(array) if is_key else array)
+from jax_mpk.comparison.agreement import to_host
+from jax_mpk.tolerance import FLOAT32_TOLERANCE, POOL, narrow_tolerance, relative_error, widened
 
 
 def _is_narrow(array):
