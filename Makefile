@@ -9,9 +9,11 @@ BIN := $(VENV)/bin
 # make installs nothing while the environment is newer than these.
 BUILD_INPUTS := pyproject.toml CMakeLists.txt $(shell find ffi csrc -type f)
 TEST_EXTRAS := $(VENV)/.extra-test $(VENV)/.extra-serve
-# CUDA 13 needs driver 580.
+# Kernel parameters over 4 KB need driver 530, and CUDA 13 needs driver 580.
 CUDA := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | \
-  awk -F. '/^[0-9]+\./ { print ($$1 < 580 ? "[cuda12]" : "[cuda13]"); exit }')
+  awk -F. '/^[0-9]+\./ { print ($$1 < 530 ? "old" : $$1 < 580 ? "[cuda12]" : "[cuda13]"); exit }')
+OLD_DRIVER := NVIDIA's driver is older than 530, which kernel parameters over 4 KB need. Upgrade it, or pass \
+  CUDA= for the CPU, or CUDA='[cuda12]' for steps of up to 509 arrays
 CPP_FILES := $(shell find benchmarks ffi csrc tests -name '*.cc' -o -name '*.h' -o -name '*.cu')
 
 # Through the environment, so that the shell never reads the prompt as code.
@@ -56,6 +58,7 @@ $(BIN)/python:
 
 # For the sake of models/, scikit-build-core puts the checkout's parent on sys.path. Nothing there is ours.
 $(VENV)/.package: $(BUILD_INPUTS) | $(BIN)/python
+	$(if $(filter old,$(CUDA)),$(error $(OLD_DRIVER)))
 	$(BIN)/python -m pip install --quiet --editable '.$(CUDA)'
 	@for paths in $(VENV)/lib/*/site-packages/*jax_mpk.pth; do \
 	  grep -vxF "$$(dirname "$$(pwd -P)")" "$$paths" > $@.txt && mv $@.txt "$$paths"; done

@@ -15,7 +15,7 @@ constexpr int kFaultStageShift = 12;
 // then one for each result. The last result is the arena.
 struct LaunchHeader {
   unsigned long long timeout_ns;  // the bound on any one wait
-  unsigned* fault;                // host memory; written only after a fault
+  unsigned* fault;                // host memory; written only after a fault, until it is raised
   unsigned long long chaos_seed;  // nonzero in tests: perturbs timing and order
 };
 
@@ -27,7 +27,9 @@ struct PeersHeader {
 };
 
 // There, a fault word's worker is a rank that was waited for if it is below the number of ranks, and
-// otherwise that number plus a worker. A rank that was only ended by another has this word.
+// otherwise that number plus a worker.
+
+// The word of a launch that was only ended by another: by another rank's, or by an earlier one.
 constexpr unsigned kAlarmed = kNoFault - 1;
 
 // A CPU step exports `mpk_work` with this type. Any number of threads may call it at once on the

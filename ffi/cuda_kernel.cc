@@ -10,6 +10,8 @@ using cuda::ContextOf;
 using cuda::driver;
 
 constexpr uint64_t kDefaultTimeoutNs = 2'000'000'000;
+constexpr size_t kOldParameterBytes = 4096;
+constexpr int kCudaWithLargeParameters = 12010;
 constexpr char kReplan[] = ". Leave out target= to plan for this card";
 
 bool IsCapturing(cuda::Stream stream) {
@@ -65,6 +67,17 @@ size_t ParameterBytes(cuda::Function function) {
 
 }  // namespace
 
+void RequireDriverFor(size_t buffers, int peers) {
+  const size_t pointers = buffers + peers;
+  const size_t bytes = sizeof(LaunchHeader) + (peers ? sizeof(PeersHeader) : 0) + pointers * sizeof(void*);
+  if (bytes <= kOldParameterBytes) return;
+  if (const int version = cuda::DriverVersion(); version < kCudaWithLargeParameters) {
+    Fail("a step with ", buffers, " arrays takes ", bytes, " bytes of kernel parameters. Over 4 KB needs ",
+         "NVIDIA's driver 530 or newer (CUDA 12.1), and this driver is for CUDA ", version / 1000, '.',
+         version % 1000 / 10, ". Upgrade the driver");
+  }
+}
+
 CudaKernel::CudaKernel(Plan plan, std::string_view cubin) : plan_(std::move(plan)), cubin_(cubin) {
   if (plan_.arch == 0) Fail("this step was planned for the CPU, and cannot run on a GPU", kReplan);
 }
@@ -102,17 +115,10 @@ const CudaKernel::Loaded& CudaKernel::LoadedIn(cuda::Context context) {
   return loaded_.emplace(context, fresh).first->second;
 }
 
-void CudaKernel::Prepare(cuda::Stream stream) {
-  const cuda::Context context = ContextOf(stream);
-  const cuda::ScopedContext scope(context);
-  LoadedIn(context);
-}
-
-void CudaKernel::Run(cuda::Stream stream, Launch& launch) {
+const CudaKernel::Loaded& CudaKernel::Prepared(cuda::Stream stream) {
   const cuda::Context context = ContextOf(stream);
   const cuda::ScopedContext scope(context);
   const Loaded& loaded = LoadedIn(context);
-
   if (loaded.fault.IsSet() && !IsCapturing(stream)) {
     // Launches still queued would record the same fault again after it was cleared.
     Check(driver().StreamSynchronize(stream), "finish the step that timed out");
@@ -120,7 +126,13 @@ void CudaKernel::Run(cuda::Stream stream, Launch& launch) {
       Fail("in an earlier call, ", DescribeFault(plan_, fault));
     }
   }
-  Start(stream, launch, loaded.fault.on_device, kDefaultTimeoutNs);
+  return loaded;
+}
+
+void CudaKernel::Prepare(cuda::Stream stream) { Prepared(stream); }
+
+void CudaKernel::Run(cuda::Stream stream, Launch& launch) {
+  Start(stream, launch, Prepared(stream).fault.on_device, kDefaultTimeoutNs);
 }
 
 void CudaKernel::Start(cuda::Stream stream, Launch& launch, unsigned* fault, uint64_t default_timeout_ns) {

@@ -9,15 +9,19 @@
 
 namespace mpk {
 
+// Fails if the driver is too old for the parameters of a step with so many buffers and ranks' mailboxes.
+void RequireDriverFor(size_t buffers, int peers);
+
 class CudaKernel {
  public:
   // Needs no device.
   CudaKernel(Plan plan, std::string_view cubin);
 
-  // Loads the kernel for the stream's device. Fails if the plan does not fit that device.
+  // Loads the kernel for the stream's device. Fails if the plan does not fit that device, or, outside a graph
+  // capture, with an earlier launch's fault.
   void Prepare(cuda::Stream stream);
 
-  // Clears the arena and launches. Outside a graph capture, first reports an earlier launch's fault.
+  // Prepares, clears the arena and launches.
   void Run(cuda::Stream stream, Launch& launch);
 
   // The same for a caller that keeps a fault word of its own.
@@ -35,6 +39,7 @@ class CudaKernel {
     cuda::FaultWord fault;
   };
 
+  const Loaded& Prepared(cuda::Stream stream);
   const Loaded& LoadedIn(cuda::Context context);
   Loaded Load() const;
 

@@ -27,6 +27,7 @@ class CudaRanks {
  public:
   CudaRanks(Plan plan, std::string_view cubin) : kernel_(std::move(plan), cubin) {}
 
+  const Plan& plan() const { return kernel_.plan(); }
   void Prepare(cuda::Stream stream) { kernel_.Prepare(stream); }
 
   // Called on a thread for each rank. The first launch of a run waits until all ranks have loaded the kernel

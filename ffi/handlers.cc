@@ -174,10 +174,16 @@ ffi::Future ExecuteOnCpu(Site<CpuSite>* site, ffi::RunId run, int32_t ordinal, f
   return future;
 }
 
+// XLA runs this stage at the start of every execution, even one that only replays a graph and so never calls
+// the next stage. That is how a fault inside a graph is raised.
 template <typename Kernel>
-ffi::Error InitializeOnCuda(cuda::Stream stream, ffi::RemainingArgs, ffi::RemainingRets,
+ffi::Error InitializeOnCuda(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                             ffi::Dictionary attributes) {
-  return Guarded([&] { Registry<Kernel>::Get().Find(attributes).Prepare(stream); });
+  return Guarded([&] {
+    Kernel& kernel = Registry<Kernel>::Get().Find(attributes);
+    RequireDriverFor(operands.size() + results.size(), kernel.plan().mailbox_bytes ? kernel.plan().ranks : 0);
+    kernel.Prepare(stream);
+  });
 }
 
 ffi::Error ExecuteOnCuda(cuda::Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -3,8 +3,12 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdio>
+#include <cstdlib>
+
 #include "ffi/cpu_pool.h"
 #include "ffi/cuda_driver.h"
+#include "ffi/cuda_kernel.h"
 #include "ffi/handlers.h"
 #include "ffi/step.h"
 
@@ -56,6 +60,14 @@ NB_MODULE(_native, module) {
   module.def("cuda_site_type", [] { return Registration(CudaSiteType()); });
   module.def("set_options", SetOptions);
   module.def("take_faults", TakeFaults, without_gil);
+  module.def("fault_count", FaultCount);
+  // Python's own exit handlers cannot change the status but by skipping the rest of its shutdown.
+  module.def("fail_at_exit", [] {
+    std::atexit([] {
+      std::fflush(nullptr);
+      std::_Exit(EXIT_FAILURE);
+    });
+  });
 
   module.attr("LAUNCH_CONTRACT") = kLaunchContract;
   module.def("headers", [] {
@@ -66,6 +78,7 @@ NB_MODULE(_native, module) {
 
   module.def("usable_cores", UsableCores);
   module.def("driver_version", cuda::DriverVersion, without_gil);
+  module.def("require_driver_for", RequireDriverFor, without_gil);
   nb::class_<cuda::DeviceInfo>(module, "DeviceInfo")
       .def_ro("name", &cuda::DeviceInfo::name)
       .def_ro("arch", &cuda::DeviceInfo::arch)

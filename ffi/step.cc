@@ -15,6 +15,7 @@ constexpr unsigned kFaultWorkerMask = (1u << kFaultStageShift) - 1;
 
 std::atomic<uint64_t> chosen_timeout_ns{0};
 std::atomic<uint64_t> chosen_chaos_seed{0};
+std::atomic<uint64_t> described_faults{0};
 
 std::string LabelOf(const Plan& plan, unsigned stage) {
   std::istringstream lines(plan.labels);
@@ -36,8 +37,10 @@ std::string Waiter(const Plan& plan, unsigned fault, unsigned first_worker) {
 }
 
 std::string TimedOut(const std::string& cause) {
-  return Concat("a megakernel timed out: ", cause, ". That call's results, and any caches donated to it, ",
-                "are invalid. If the device is shared or runs under a sanitizer, raise the bound with ",
+  ++described_faults;
+  return Concat("a megakernel timed out: ", cause, ". That call's results, any caches donated to it, and ",
+                "all that was computed from them are invalid. If the device is shared or runs under a "
+                "sanitizer, raise the bound with ",
                 "JAX_MPK_TIMEOUT_MS or jax_mpk.runtime.options(timeout_ms=...)");
 }
 
@@ -74,7 +77,11 @@ LaunchHeader* Launch::Finish(unsigned* fault, uint64_t default_timeout_ns) {
   return new (words_.data()) LaunchHeader{TimeoutNs(default_timeout_ns), fault, chosen_chaos_seed};
 }
 
-std::string DescribeFault(const Plan& plan, unsigned fault) { return TimedOut(Waiter(plan, fault, 0)); }
+std::string DescribeFault(const Plan& plan, unsigned fault) {
+  return TimedOut(fault == kAlarmed ? "it ran behind a call that waited too long" : Waiter(plan, fault, 0));
+}
+
+uint64_t FaultCount() { return described_faults; }
 
 std::string DescribeFaults(const Plan& plan, const std::vector<unsigned>& faults,
                            const std::vector<int>& ordinals) {

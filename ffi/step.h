@@ -61,4 +61,7 @@ std::string DescribeFault(const Plan& plan, unsigned fault);
 std::string DescribeFaults(const Plan& plan, const std::vector<unsigned>& faults,
                            const std::vector<int>& ordinals);
 
+// How many of those messages this process has made.
+uint64_t FaultCount();
+
 }  // namespace mpk

@@ -70,9 +70,12 @@ def _room_for_more_programs():
 
 @pytest.fixture
 def run_python(request, tmp_path):
-    """Runs a script in a fresh process, which can import the test's neighbours. Returns its output."""
+    """Runs a script in a fresh process, which can import the test's neighbours.
 
-    def run(script, **environment):
+    Returns its output, or its errors if it is meant to end with another `status` than 0.
+    """
+
+    def run(script, status=0, **environment):
         path = os.pathsep.join(filter(None, [str(request.path.parent), os.environ.get("PYTHONPATH")]))
         defaults = {"PYTHONPATH": path, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         command = [str(script)] if isinstance(script, Path) else ["-c", textwrap.dedent(script)]
@@ -84,7 +87,7 @@ def run_python(request, tmp_path):
             text=True,
             timeout=600,
         )
-        assert done.returncode == 0, done.stderr
-        return done.stdout.strip()
+        assert done.returncode == status, done.stderr
+        return (done.stderr if status else done.stdout).strip()
 
     return run

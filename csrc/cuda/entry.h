@@ -117,6 +117,28 @@ MPK_INLINE void work(Worker& w, StageFinder& finder) {
   }
 }
 
+// Whether an earlier launch may have left a fault on the host, whose memory is too far away to read each
+// time.
+__device__ u32 may_have_fault;
+
+// Until the host has reported a fault, every launch shares it: its inputs may be junk.
+MPK_INLINE void inherit_fault(const Worker& w) {
+  if (*static_cast<volatile u32*>(w.launch.header.fault) == kNoFault) {
+    may_have_fault = 0;
+  } else {
+    atomicMin(reinterpret_cast<u32*>(w.arena() + kFaultAt), kAlarmed);
+  }
+}
+
+// By one warp. A buffer that holds a whole vector is aligned to one.
+MPK_INLINE void poison(char* buffer, u64 bytes) {
+  constexpr u32 kWord = kUnwrittenByte * 0x01010101u;
+  const u32 vector[] = {kWord, kWord, kWord, kWord};
+  MPK_ROLLED for (u64 at = lane_id() * 16; at + 16 <= bytes; at += 32 * 16)
+      ptx::store_relaxed<16>(buffer + at, vector);
+  if (lane_id() < bytes % 16) buffer[bytes - 1 - lane_id()] = char(kUnwrittenByte);
+}
+
 // Whoever stored junk has seen the fault by now, so the last store to any result is poison.
 MPK_INLINE void report_fault(const Worker& w) {
   u32 fault = w.fault();
@@ -124,11 +146,10 @@ MPK_INLINE void report_fault(const Worker& w) {
   if (fault == kNoFault) return;
   volatile u32* const on_host = w.launch.header.fault;
   // An alarm ends the launches that follow too, and they must not hide its cause.
-  if (kRanks == 1 || fault < *on_host) *on_host = fault;
-  for (const AddressRow& result : w.table().poisoned) {
-    for (u64 at = lane_id(); at < offset_of(result); at += 32)
-      buffer_pointers()[result.buffer][at] = char(kUnwrittenByte);
-  }
+  if (fault < *on_host) *on_host = fault;
+  if constexpr (kRanks == 1) may_have_fault = 1;
+  MPK_ROLLED for (const AddressRow& result : w.table().poisoned)
+      poison(buffer_pointers()[result.buffer], offset_of(result));
 }
 
 }  // namespace mpk
@@ -138,6 +159,10 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   using namespace mpk;
   Worker w{{}, launch};
   const bool is_loader = threadIdx.x >= kThreads;
+  // Its two trips to memory overlap the other warps' two for the table. Ranks have their alarm instead.
+  u32 may_inherit = 0;
+  if (kRanks == 1 && threadIdx.x == 0)
+    ptx::load_relaxed<4>(&may_inherit, reinterpret_cast<const char*>(&may_have_fault));
   StageFinder finder(w.table(), is_loader ? kStreamingRoutines : 1 << 16);
   for (int at = threadIdx.x; at < kBuffers; at += kThreads + kLoaders)
     buffer_pointers()[at] = launch.buffers[at];
@@ -145,6 +170,7 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
     if (threadIdx.x < kRingTiles) ring::initialize(threadIdx.x);
   }
   if (kRanks > 1 && threadIdx.x == 0) next_tag() = first_tag(launch);
+  if (__builtin_expect(may_inherit, 0)) inherit_fault(w);
   __syncthreads();
   if (!is_loader) {
     work<false>(w, finder);

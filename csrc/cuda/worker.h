@@ -65,7 +65,7 @@ MPK_INLINE u32 check_clock(u32 began, u64 timeout_ns, char* fault_word, int stag
   u32 fault;
   ptx::load_relaxed<4>(&fault, fault_word);
   if (fault == kNoFault && (now - began) % kNonzero <= timeout_ns >> kTickBits) return began;
-  atomicMin(reinterpret_cast<u32*>(fault_word), fault_of_worker(stage, blockIdx.x));
+  if (fault != kAlarmed) atomicMin(reinterpret_cast<u32*>(fault_word), fault_of_worker(stage, blockIdx.x));
   __threadfence();
   return 0;
 }

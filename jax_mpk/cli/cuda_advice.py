@@ -28,7 +28,7 @@ def cure(plugins: Sequence[int], driver: int | None) -> str:
     """Commands that leave one plugin, with its NVRTC. A plugin that the driver supports is kept."""
     supported = [release for release in _RELEASES if driver is None or release <= driver]
     if not supported:
-        return "Install NVIDIA's driver 525 or newer."
+        return "Install NVIDIA's driver 530 or newer."
     chosen = max(set(plugins) & set(supported) or supported)
     removals = [
         f"pip uninstall jax-cuda{release}-plugin jax-cuda{release}-pjrt && "

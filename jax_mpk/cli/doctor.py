@@ -72,7 +72,7 @@ def _checks() -> list[Check]:
         Check(
             "driver",
             _driver,
-            "Install NVIDIA's driver, 525 or newer for CUDA 12 and 580 or newer for CUDA 13; "
+            "Install NVIDIA's driver, 530 or newer for CUDA 12 and 580 or newer for CUDA 13; "
             "`nvidia-smi` should then list the card.",
         ),
         Check("NVRTC", _nvrtc, _install_cuda),
@@ -139,9 +139,16 @@ def _device() -> str:
 
 
 def _driver() -> str:
-    from jax_mpk import runtime
+    from jax_mpk import _native, runtime
+    from jax_mpk.compiler.limits import MAX_BUFFERS
 
-    return _if_needed(_on_gpu(), lambda: f"CUDA {runtime.driver_version()}", "none, and the CPU needs none")
+    def recent() -> str:
+        found = f"CUDA {runtime.driver_version()}"
+        if _on_gpu():
+            _native.require_driver_for(MAX_BUFFERS, 0)
+        return found
+
+    return _if_needed(_on_gpu(), recent, "none, and the CPU needs none")
 
 
 def _nvrtc() -> str:

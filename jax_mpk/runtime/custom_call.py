@@ -19,7 +19,7 @@ from jax_mpk.compiler.importer.compat import register_cpu_types_at_once
 from jax_mpk.compiler.program import Program
 from jax_mpk.runtime.cpu_compiler import compile_cpu
 from jax_mpk.runtime.cuda_compiler import log_and_cubin
-from jax_mpk.runtime.faults import publish_options
+from jax_mpk.runtime.faults import check_at_exit, publish_options
 
 CALL_NAME = "jax_mpk_step"
 # On GPUs, a step that exchanges values has other handlers, since it must stay out of XLA's graphs.
@@ -75,6 +75,7 @@ def register_handlers() -> None:
         jax.ffi.register_ffi_target(CALL_NAME, _native.cpu_handlers(), platform="cpu")
         jax.ffi.register_ffi_target(CALL_NAME, _native.cuda_handlers(), platform="CUDA")
         jax.ffi.register_ffi_target(RANKS_CALL_NAME, _native.cuda_rank_handlers(), platform="CUDA")
+        check_at_exit()
         _registered = True
 
 
@@ -163,12 +164,15 @@ def _run(*operands: Any, step: Step) -> list[Any]:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, step: Step, on_gpu: bool) -> Any:
+    portable = ctx.module_context.lowering_parameters.for_export
     try:
         if on_gpu:
+            if not portable and jax.default_backend() == "gpu":  # the handler would too, but after NVRTC
+                peers = step.ranks if step.mailbox_bytes else 0
+                _native.require_driver_for(len(operands) + len(step.results), peers)
             # A plan for the CPU has no cubin, and the handler refuses it.
             compiled = attributes(step, log_and_cubin(step.source, step.arch)[1] if step.arch else b"")
         else:
-            portable = ctx.module_context.lowering_parameters.for_export
             compiled = attributes(step, compile_cpu(step.source, portable), platform.machine())
     except RuntimeError as error:
         raise jax.errors.JaxRuntimeError(f"jax_mpk: {error}") from None

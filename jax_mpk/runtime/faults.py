@@ -1,8 +1,10 @@
 """The bound on a kernel's waits, and the report when one is passed."""
 
+import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +27,26 @@ def check(*results: Any) -> None:
     jax.block_until_ready(results)
     if faults := _native.take_faults():
         raise jax.errors.JaxRuntimeError("jax_mpk: " + "\n".join(faults))
+
+
+def fault_count() -> int:
+    """How many timeouts this process has raised. Each is raised once, and perhaps in another thread."""
+    return _native.fault_count()
+
+
+def check_at_exit() -> None:
+    """Makes the process fail if it ends with a timeout that nothing has raised."""
+    atexit.register(_check_before_exit, os.getpid())
+
+
+def _check_before_exit(process: int) -> None:
+    if os.getpid() != process:  # a fork has none of CUDA's memory
+        return
+    try:
+        check()
+    except jax.errors.JaxRuntimeError as error:
+        _native.fail_at_exit()
+        print(f"JaxRuntimeError: {error}", file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from support.harnesses import build
 from support.tiers import slow, slow_but_for
 from tiny_checkpoints import CONFIG, write_checkpoint, write_json, write_scripted
 from typer.testing import CliRunner
@@ -363,6 +364,15 @@ def test_the_advice_leaves_one_plugin_that_the_driver_supports(plugins, driver, 
     assert f"`{commands}`" in cuda_advice.cure(plugins, driver)
     found = cuda_advice.problem(plugins, driver)
     assert problem in found if problem else found is None
+
+
+def test_doctor_fails_a_driver_that_is_too_old_for_large_steps(tmp_path, run_python):
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-DDRIVER_VERSION=12000"]
+    build(tmp_path / "libcuda.so.1", *flags, "tests/ffi/fake_driver.cc")
+    script = "from jax_mpk.cli import doctor; doctor._on_gpu = lambda: True; doctor._driver()"
+    assert "needs NVIDIA's driver 530" in run_python(
+        script, status=1, LD_LIBRARY_PATH=tmp_path, JAX_PLATFORMS="cpu"
+    )
 
 
 def test_plugins_are_found_by_their_packages(tmp_path, monkeypatch):

@@ -80,6 +80,29 @@ void TestFaults(CudaKernel& kernel) {
   EXPECT(kernel.TakeFaults().size() == 1 && kernel.TakeFaults().empty());
   Run(kernel);
   EXPECT(Calls() == "wait clear launch ");
+
+  // Before it replays a graph, XLA only prepares.
+  const uint64_t raised = FaultCount();
+  time_out();
+  kernel.Prepare(kOtherDevice);
+  EXPECT(FailsWith("(second) on worker 7", [&] { kernel.Prepare(kStream); }));
+  EXPECT(Calls() == "wait " && FaultCount() == raised + 1);
+  kernel.Prepare(kStream);
+  EXPECT(Calls().empty() && kernel.TakeFaults().empty());
+
+  fake.fault_to_write = kAlarmed;
+  Run(kernel);
+  EXPECT(FailsWith("ran behind a call", [&] { kernel.Prepare(kStream); }));
+}
+
+void TestOldDrivers() {
+  fake.version = 12000;
+  RequireDriverFor(509, 0);
+  EXPECT(FailsWith("4104 bytes of kernel parameters", [] { RequireDriverFor(510, 0); }));
+  EXPECT(FailsWith("530 or newer (CUDA 12.1), and this driver is for CUDA 12.0",
+                   [] { RequireDriverFor(506, 2); }));
+  fake.version = 12010;
+  RequireDriverFor(4000, 8);
 }
 
 }  // namespace
@@ -89,5 +112,6 @@ int main() {
   CudaKernel kernel(kPlan, kCubin);
   TestLaunches(kernel);
   TestFaults(kernel);
+  TestOldDrivers();
   std::puts("passed");
 }

@@ -35,6 +35,7 @@ int Give(T* out, Value value) {
 
 extern "C" {
 
+int cuDriverGetVersion(int* version) { return Give(version, fake.version); }
 int cuGetErrorName(int, const char** name) { return Give(name, "FAKE"); }
 int cuGetErrorString(int, const char** text) { return Give(text, "refused"); }
 int cuDeviceGetName(char* name, int size, int) { return std::strncpy(name, "Fake card", size), 0; }

@@ -6,8 +6,13 @@
 #include <string>
 #include <vector>
 
+#ifndef DRIVER_VERSION
+#define DRIVER_VERSION 13000
+#endif
+
 struct FakeDriver {
   // What the harness sets.
+  int version = DRIVER_VERSION;
   bool capturing = false;
   int blocks_an_sm = 1;
   unsigned fault_to_write = 0xFFFFFFFFu;

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.errors import JaxRuntimeError
 from stored_steps import CONTRACTS, OFFSET, export, holding_source, path_of, stored, with_attributes
-from tiny_step import ARENA_BYTES, X, jitted, program
+from tiny_step import ARENA_BYTES, IN_A_GRAPH, X, jitted, program
 
 import jax_mpk
 from jax_mpk import runtime
@@ -91,3 +91,7 @@ def test_a_stored_step_runs_and_compiles_nothing(contract):
     assert seen.tolist() == [7000, 5, ARENA_BYTES] and runtime.compilation_count() == before
     with pytest.raises(JaxRuntimeError, match=r"stage 1 \(second .stage.\) on worker 3"):
         jax_mpk.check(stored(contract).call(X - 1))
+    captured = jax.jit(stored(contract).call, compiler_options=IN_A_GRAPH)
+    with pytest.raises(JaxRuntimeError, match="earlier call"):
+        for x in (X, X, X - 1, X):
+            jax.block_until_ready(captured(x))

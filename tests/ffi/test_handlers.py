@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.errors import JaxRuntimeError
-from tiny_step import ARENA_BYTES, X, jitted, program
+from tiny_step import ARENA_BYTES, IN_A_GRAPH, X, jitted, program
 
 import jax_mpk
 from jax_mpk import runtime
@@ -146,13 +146,41 @@ def test_a_fault_is_raised_once_and_names_its_task():
 
 
 @pytest.mark.gpu
-def test_the_next_call_raises_an_unchecked_fault():
-    step = jitted()
-    jax.block_until_ready(step(X - 1))
+@pytest.mark.parametrize(
+    "options", [{"xla_gpu_enable_command_buffer": ""}, IN_A_GRAPH], ids=["plain", "graph"]
+)
+def test_the_next_call_raises_an_unchecked_fault(options):
+    step = jax.jit(jitted(), compiler_options=options)
+    for x in (X, X, X - 1):
+        jax.block_until_ready(step(x))
     with pytest.raises(JaxRuntimeError, match="earlier call"):
         jax.block_until_ready(step(X))
     np.testing.assert_array_equal(step(X)[0], X + 1)
     jax_mpk.check()
+
+
+@pytest.mark.gpu
+def test_a_process_whose_last_call_timed_out_fails(run_python):
+    script = """
+        from tiny_step import *
+        loop = lambda x: jax.lax.fori_loop(0, 9, lambda _, x: runtime.call(program(), x)[0], x)
+        print(jax.jit(loop, compiler_options=IN_A_GRAPH)(X - 1))
+    """
+    assert "a megakernel timed out: the task of stage 1" in run_python(script, status=1)
+
+
+@pytest.mark.host
+def test_a_fault_that_is_left_at_exit_fails_the_process_after_its_whole_shutdown(run_python, tmp_path):
+    script = """
+        import atexit
+        log = open("log", "w")
+        atexit.register(log.write, "last words")
+        import jax_mpk, jax_mpk._native
+        jax_mpk.register_handlers()
+        jax_mpk._native.take_faults = lambda: ["a megakernel timed out"]
+    """
+    assert "JaxRuntimeError: jax_mpk: a megakernel timed out" in run_python(script, status=1)
+    assert (tmp_path / "log").read_text() == "last words"
 
 
 @pytest.mark.gpu
@@ -163,9 +191,7 @@ def test_each_call_in_a_program_keeps_its_own_mailbox_until_a_fault():
     def loop(x, length):
         return jax.lax.scan(lambda x, _: tuple(runtime.call(step, x)), x, length=length)[1][-1, 1:]
 
-    both = jax.jit(
-        lambda x: (loop(x, 50), loop(x + 9, 3)), compiler_options={"xla_gpu_graph_min_graph_size": 1}
-    )
+    both = jax.jit(lambda x: (loop(x, 50), loop(x + 9, 3)), compiler_options=IN_A_GRAPH)
     assert np.array([both(X), both(X)]).tolist() == [[[49, 50], [2, 3]], [[99, 100], [5, 6]]]
     with pytest.raises(JaxRuntimeError, match=r"on device 0, the task of stage 1 .* on worker 2"):
         jax_mpk.check(both(X - 1))
@@ -177,7 +203,7 @@ def test_a_step_runs_in_a_cuda_graph():
     def loop(x):
         return jax.lax.scan(lambda x, _: tuple(runtime.call(program(), x)), x, length=50)
 
-    captured = jax.jit(loop, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    captured = jax.jit(loop, compiler_options=IN_A_GRAPH)
     for _ in range(3):
         y, seen = captured(X)
         np.testing.assert_array_equal(y, X + 50)

@@ -12,6 +12,7 @@ from jax_mpk.compiler.program import Output, Program
 
 LENGTH = 8
 ARENA_BYTES = 100
+IN_A_GRAPH = {"xla_gpu_graph_min_graph_size": 1}  # for jit's compiler_options
 X = np.arange(LENGTH, dtype=np.float32)
 
 

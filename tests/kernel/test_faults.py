@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.errors import JaxRuntimeError
 from support.engines import compiled
-from support.plans import arguments, bits, card, decode_step, plan_of, run_shared_step
+from support.plans import arguments, bits, card, decode_step, plan_of, run_shared_step, shared_program
 
 import jax_mpk
 from jax_mpk import runtime
@@ -51,6 +51,55 @@ def test_by_default_a_broken_event_ends_within_5_seconds_and_poisons_the_results
         jax_mpk.check()
     assert seconds < 5
     assert jnp.isnan(logits).all() and (token == -1).all()
+
+
+@functools.cache
+def breakable_step():
+    """A step that takes its table as an argument, a sound table, and one whose first stage has no task."""
+    program, flat = shared_program(), jax.tree.leaves(arguments())
+    *constants, sound = program.constants
+    operands = *program.operands, *range(len(flat), len(flat) + len(program.constants))
+    program = dataclasses.replace(program, operands=operands, constants=())
+    broken = np.array(sound)
+    broken[2] = 0
+    return lambda table: runtime.call(program, *flat, *constants, table), np.array(sound), broken
+
+
+def is_poisoned(array):
+    return (np.asarray(array).reshape(-1).view(np.uint8) == 0xFF).all()
+
+
+@pytest.mark.gpu
+def test_in_a_graph_a_python_loop_raises_and_gives_no_token_after_the_fault():
+    step, sound, broken = breakable_step()
+    step = jax.jit(step, compiler_options={"xla_gpu_graph_min_graph_size": 1})
+    expected = [bits(step(sound)) for _ in range(3)][-1]
+    tables, were_poisoned = jax.block_until_ready(jax.device_put([broken, sound, sound])), []
+    with pytest.raises(JaxRuntimeError, match=r"earlier call.*timed out: the task of stage"):
+        for results in [step(table) for table in tables]:  # all are queued before the first ends
+            were_poisoned += map(is_poisoned, results)
+        jax.block_until_ready(step(sound))
+    assert were_poisoned and all(were_poisoned)
+    assert [bits(step(sound)) for _ in range(2)] == [expected] * 2
+    jax_mpk.check()
+
+
+@pytest.mark.gpu
+def test_in_a_graph_a_scan_gives_no_token_after_the_fault_and_waits_only_once():
+    step, sound, broken = breakable_step()
+    loop = jax.jit(
+        lambda tables: jax.lax.map(lambda table: step(table)[1], tables),
+        compiler_options={"xla_gpu_graph_min_graph_size": 1},
+    )
+    expected = np.asarray(loop(np.stack([sound] * 12)))
+    start = time.monotonic()
+    tokens = np.asarray(loop(np.stack([sound] * 2 + [broken, sound] * 5)))
+    seconds = time.monotonic() - start
+    with pytest.raises(JaxRuntimeError, match=r"earlier call.*timed out: the task of stage"):
+        jax.block_until_ready(loop(np.stack([sound] * 12)))
+    assert (tokens[:2] == expected[:2]).all() and (tokens[2:] == -1).all() and seconds < 8
+    np.testing.assert_array_equal(loop(np.stack([sound] * 12)), expected)
+    jax_mpk.check()
 
 
 @pytest.mark.parametrize("pattern", BFLOAT16_PATTERNS)

@@ -14,6 +14,9 @@ from jax_mpk.compiler.ir.plan import Memory, Schedule
 from jax_mpk.compiler.ir.tasks import Mailbox
 from jax_mpk.compiler.target import WARP
 
+# Bytes. A buffer of tokens is often updated in place. Every SM poisons all, which a large cache makes slow.
+_POISONED_IN_PLACE = 16 << 20
+
 _ROWS = {
     "StageRow": np.dtype(
         [
@@ -60,7 +63,8 @@ class Table:
         poisoned = [
             _address_row(number, buffer.size * buffer.dtype.itemsize)
             for buffer, number in memory.parameters.items()
-            if isinstance(buffer, ResultBuffer) and buffer.alias is None
+            if isinstance(buffer, ResultBuffer)
+            and (buffer.alias is None or buffer.size * buffer.dtype.itemsize <= _POISONED_IN_PLACE)
         ]
         # A warp reads stages and addresses 32 at a time, and one block of stages ahead.
         self._sections = {
