@@ -24,7 +24,10 @@ struct AttentionShape {
   using Weight = typename P::Weight;
   static constexpr int kMembers = P::kMembers, kRows = P::kRows, kQueryPitch = P::kQueryPitch;
   static constexpr int kSlots = P::kSlots, kKeySize = P::kKeySize, kValueSize = P::kValueSize;
-  // The visible tiles are shared among up to kSplits tasks, unless there are at most kSoloTiles.
+  static constexpr bool kKeysAreSlotsLast = P::kKeysAreSlotsLast,
+                        kValuesAreSlotsLast = P::kValuesAreSlotsLast;
+  // The visible tiles are shared among up to kSplits tasks, unless there are at most kSoloTiles. Or else a
+  // task visits every kParts-th, and its readers merge the parts.
   static constexpr int kTileSlots = P::kTileSlots, kSplits = P::kSplits, kSoloTiles = P::kSoloTiles;
   static constexpr int kPitch = kValueSize + 2, kTop = kValueSize, kSum = kValueSize + 1;
   static constexpr int kTiles = (kSlots + kTileSlots - 1) / kTileSlots;
@@ -34,6 +37,7 @@ struct AttentionShape {
 
   static MPK_INLINE TileRange tiles_of(int task, int first, int end) {
     first = clamp<0, kTiles>(first), end = clamp<0, kTiles>(end);
+    if constexpr (P::kParts > 1 || kSplits == 1) return {first, P::kParts, end, false};
     const int working = end - first <= kSoloTiles ? 1 : op_min(kSplits, (end - first) / 2);
     return {first + rank(task), working, end, rank(task) >= working};
   }
@@ -41,18 +45,12 @@ struct AttentionShape {
 
 constexpr int kSliceSize = 64;
 
-// Its keys may go on in a second array, whose query starts at a whole slice. A task visits every kParts-th
-// tile.
+// Its keys may go on in a second array, whose query starts at a whole slice.
 template <class P>
 struct SlicedAttentionShape : AttentionShape<P> {
   static constexpr int kRestSize = P::kRestSize, kRestAt = ceil_div(P::kKeySize, kSliceSize) * kSliceSize;
   static constexpr int kPieceSlots = P::kPieceSlots;
   static constexpr bool kKeysAreValues = P::kKeysAreValues;
-
-  static MPK_INLINE TileRange tiles_of(int, int first, int end) {
-    constexpr int kTiles = AttentionShape<P>::kTiles;
-    return {clamp<0, kTiles>(first), P::kParts, clamp<0, kTiles>(end), false};
-  }
 };
 
 // The slots of a cache that this step replaces, and their new contents.

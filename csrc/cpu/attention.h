@@ -61,8 +61,8 @@ struct Attention : S {
     }
     return [=, &w](int slot, float* logits) {
       typename Keys::Floats key[kSize / Keys::kLanes];
-      read<typename S::Key>(w, key, member, slot, address, patch,
-                            [](auto raw) { return Routine::decode_key(raw, 0); });
+      read<typename S::Key, S::kKeysAreSlotsLast>(w, key, member, slot, address, patch,
+                                                  [](auto raw) { return Routine::decode_key(raw, 0); });
       for (int m = 0; m < S::kRows; ++m) {
         typename Keys::Floats products = {};
         for (int k = 0; k < kSize; k += Keys::kLanes)
@@ -85,8 +85,9 @@ struct Attention : S {
         float logits[S::kRows] = {};
         add_logits(slot, logits);
         typename Values::Floats value[S::kValueSize / Values::kLanes];
-        read<typename S::Value>(w, value, member, slot, value_address, value_patch,
-                                [](auto raw) { return Routine::decode_value(raw, 0); });
+        read<typename S::Value, S::kValuesAreSlotsLast>(
+            w, value, member, slot, value_address, value_patch,
+            [](auto raw) { return Routine::decode_value(raw, 0); });
         for (int m = 0; m < S::kRows; ++m) {
           float* row = sums.data + m * S::kPitch;
           const float power = raise_top(row, score(m, slot, logits[m]));
@@ -112,19 +113,20 @@ struct Attention : S {
     return rescale(score, row[S::kTop]);
   }
 
-  template <class T, class Floats, int kChunks, class Address, class PatchT, class Decode>
+  template <class T, bool kIsSlotsLast, class Floats, int kChunks, class Address, class PatchT, class Decode>
   static MPK_INLINE void read(Worker& w, Floats (&to)[kChunks], int member, int slot, Address address,
                               PatchT patch, Decode decode) {
     constexpr int kLanes = Simd<T>::kLanes;
+    const auto gather = [&](auto element) {
+      T own[kChunks * kLanes];
+      for (int at = 0; at < kChunks * kLanes; ++at) own[at] = element(at);
+      for (int chunk = 0; chunk < kChunks; ++chunk)
+        to[chunk] = Simd<T>::decoded(own + chunk * kLanes, decode);
+    };
     if constexpr (!kSame<PatchT, NoPatch>) {
-      if (patch.is_new(slot)) {
-        T fresh[kChunks * kLanes];
-        for (int at = 0; at < kChunks * kLanes; ++at) fresh[at] = narrow<T>(patch.value(slot, at));
-        for (int chunk = 0; chunk < kChunks; ++chunk)
-          to[chunk] = Simd<T>::decoded(fresh + chunk * kLanes, decode);
-        return;
-      }
+      if (patch.is_new(slot)) return gather([&](int at) { return narrow<T>(patch.value(slot, at)); });
     }
+    if constexpr (kIsSlotsLast) return gather([&](int at) { return *address(w, member, slot, at); });
     for (int chunk = 0; chunk < kChunks; ++chunk)
       to[chunk] = Simd<T>::decoded(address(w, member, slot, chunk * kLanes), decode);
   }

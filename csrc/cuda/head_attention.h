@@ -6,8 +6,8 @@
 #pragma once
 
 #include "attention_shape.h"
+#include "cuda/cache_tile.h"
 #include "cuda/codes.h"
-#include "cuda/ring.h"
 
 namespace mpk {
 
@@ -25,8 +25,8 @@ struct NarrowTerm<float> {
 
 template <class S>
 struct Attention : S {
-  using Keys = Tile<typename S::Key, S::kTileSlots, S::kKeySize>;
-  using Values = Tile<typename S::Value, S::kTileSlots, S::kValueSize>;
+  using Keys = CacheTile<typename S::Key, S::kTileSlots, S::kKeySize, S::kKeysAreSlotsLast>;
+  using Values = CacheTile<typename S::Value, S::kTileSlots, S::kValueSize, S::kValuesAreSlotsLast>;
   using Query = typename S::Query;
   using Weight = typename S::Weight;
   static constexpr int kSteps = S::kTileSlots > 16 ? 2 : 1, kWarpSlots = 16 * kSteps;
@@ -65,9 +65,8 @@ struct Attention : S {
         const int first = tile * S::kTileSlots;
         const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
         ring::produce(w, [&](char* data) {
-          Keys{data}.fill(loader, count, S::kKeySize,
-                          [&](int s, int k) { return key(w, member, first + s, k); });
-          Values{data + Keys::kBytes}.fill(loader, count, S::kValueSize,
+          Keys{data}.fill(loader, count, [&](int s, int k) { return key(w, member, first + s, k); });
+          Values{data + Keys::kBytes}.fill(loader, count,
                                            [&](int s, int v) { return value(w, member, first + s, v); });
         });
       }
@@ -85,8 +84,8 @@ struct Attention : S {
     Rows blocks[kRowBlocks] = {};
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) begin(lane, blocks[block], block, query);
     const int row = warp % kTileWarps * kWarpSlots;
-    const int tiles =
-        mine.stride == 1 ? max(mine.end - mine.first, 0) : ceil_div(mine.end - mine.first, mine.stride);
+    const int span = max(mine.end - mine.first, 0),
+              tiles = mine.stride == 1 ? span : ceil_div(span, mine.stride);
     ring::consume_in_turns<kTurns>(w, tiles, warp / kTileWarps, [&](int turn, char* data) {
       const int lane = lane_id();  // anew, or a register would hold each address for the whole loop
       const Keys keys{data};
@@ -206,7 +205,7 @@ struct Attention : S {
         const u32* own = kIsHeld ? rows.query + 2 * k : loaded;
         if (k % kKeysPerHalf == 0) {
           const u32 column = lane / 16 * Keys::kChunk;
-          ptx::load_matrices<false>(words, keys.from_row(row).address(lane % 16, column, 16 * k));
+          keys.template load_matrices<false>(words, row, lane % 16, column, 16 * k);
         }
         const auto key = [&](int half, int at) {
           return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half],
@@ -281,7 +280,7 @@ struct Attention : S {
       MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
         if (v % kValuesPerHalf == 0) {
           const u32 slot = lane % 8 + lane / 16 * 8, column = lane / 8 % 2 * Values::kChunk;
-          ptx::load_matrices<true>(words, values.from_row(row).address(slot, column, 16 * v));
+          values.template load_matrices<true>(words, row, slot, column, 16 * v);
         }
         const auto value = [&](int half, int at) {
           return decode_pair<typename S::ValueCode, Narrow>(words[half * 2 + at / kValuesPerHalf % 2],

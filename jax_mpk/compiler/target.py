@@ -57,6 +57,7 @@ class Tuning:
     team_cycles: tuple[int, int, int, int] = (200, 30, 10, 40)
     steering_bytes: int = 32 * KB  # of a router's weights for one task, which can then hold them
     steering_time: int = 12_000  # from a router's operand to the experts' first bytes, with room to spare
+    adapter_terms: int = 40_000  # of an adapter's second product, that one task adds up without tensor cores
     held_scales: int = 8192  # by one task
     spare_bytes: int = 8 * KB  # of a product's shared memory, for its generated phases
 
@@ -89,7 +90,8 @@ class Tuning:
     sliced_rows: int = 16  # of one task, for heads that the warps share by slices
     sliced_tile_time: int = 1700  # for one of its tiles
     sliced_solo_tiles: int = 4  # that one task takes sooner than a stage merges their parts
-    sliced_parts: int = 64  # at most; with 128, DeepSeek-V2-Lite's layers take 5 us more at 32,000 slots
+    merging_time: int = 6000  # that parts must save on a full cache, since an empty one pays for their hop
+    attention_parts: int = 64  # at most; with 128, DeepSeek-V2-Lite's layers take 5 us more at 32,000 slots
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
     # Recurrences.

@@ -29,6 +29,7 @@ class Matching:
         self.factorizer = Factorizer(editor, Precision(editor, self.roots))
         # Why a larger pattern that a reduction seemed to be part of did not take it.
         self.declined: dict[Node, str] = {}
+        self.kept_whole: set[Node] = set()  # reductions that are not to be unrolled
         self._contractions: dict[Reduce, Contraction | None] = {}
 
     @property

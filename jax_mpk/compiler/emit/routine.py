@@ -14,7 +14,7 @@ from jax_mpk.compiler.ir.dtypes import C_NAMES, DType, compute_type
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.plan import Memory, Schedule
-from jax_mpk.compiler.ir.tasks import Stage
+from jax_mpk.compiler.ir.tasks import LATE_STEP, Stage
 from jax_mpk.compiler.loops import plan_loops
 from jax_mpk.compiler.target import Target
 
@@ -34,6 +34,7 @@ class RoutinePrinter:
         self._is_fenced = any(wait.producer.kind == "fence" for wait in schedule.waits[stage])
         in_order = sorted(stage.prologue, key=lambda phase: phase.step)
         self._steps = {step: list(phases) for step, phases in groupby(in_order, lambda phase: phase.step)}
+        self._late = [self._steps.pop(step) for step in list(self._steps) if step >= LATE_STEP]
         self._arrays = Arrays(stage, memory)
         self._parts: list[tuple[list[str], Printer | None]] = []
 
@@ -124,8 +125,14 @@ class RoutinePrinter:
         loops = (plan_loops(phases, self.target) for phases in self._steps.values())
         return max((sum(loop.registers for loop in step) for step in loops), default=0)
 
-    def epilogue(self, out: Printer) -> None:
+    def epilogue(self, out: Printer, is_first: str = "true") -> None:
+        """Its first run begins with the late steps of the prologue."""
         out.add("w.mark(kStreamed);")
+        if self._late:
+            with out.block(f"if ({is_first}) {{", sealed=True):
+                for phases in self._late:
+                    print_step(out, phases, self.target)
+                    out.add("w.sync();")
         print_step(out, self._stage.epilogue, self.target)
 
     def decoder(self, name: str, stream: Stream) -> None:

@@ -48,7 +48,8 @@ class Write:
     value: Expr
     guard: Expr
     source: str
-    rereads: bool = False  # whether each element is made from the one that it replaces
+    # Set if each element is made from old ones: that in its own place, or those along these axes from it.
+    rereads: tuple[int, ...] | None = None
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
@@ -74,7 +75,7 @@ def is_heavy(node: Node) -> bool:
 
 @dataclass(frozen=True)
 class Dataflow:
-    """The writes of one result never overlap, and one in place reads no aliased element but its own."""
+    """The writes of one result never overlap, and one in place reads no aliased array unless it `rereads`."""
 
     results: tuple[ResultBuffer, ...]
     writes: tuple[Write, ...]
@@ -109,4 +110,17 @@ class Dataflow:
         for node in self.order:
             takes_a_turn = is_heavy(node) or (node.pin is not None and node.pin.when == "in turn")
             found[node] = max((found[operand] for operand in node.operands), default=0) + takes_a_turn
+        return found
+
+    def is_known_beside(self, node: Node) -> bool:
+        """Whether all that it needs from its own level is done before that level's other operations."""
+        return node in self._known_beside
+
+    @cached_property
+    def _known_beside(self) -> set[Node]:
+        found: set[Node] = set()
+        for node in self.order:
+            recent = [operand for operand in node.operands if self.level[operand] == self.level[node]]
+            if (node.pin and node.pin.when == "beside") or (recent and found.issuperset(recent)):
+                found.add(node)
         return found

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jax_mpk.compiler.ir.dataflow import Dataflow, Note, ResultBuffer, Write, roots_of
+from jax_mpk.compiler.ir.dataflow import Dataflow, Note, ResultBuffer, Write, is_heavy, roots_of
 from jax_mpk.compiler.ir.expr import Expr, load
 from jax_mpk.compiler.ir.graph import GraphBuilder, Map, Node, Pin, body_at
 from jax_mpk.compiler.ir.rewrite import LoadRule, Rewriter
@@ -24,7 +24,8 @@ class Editor(GraphBuilder):
     def redefine(self, node: Node, body: Expr) -> None:
         """Makes `node` a map with this body."""
         head = node.number, node.shape, node.dtype, node.source
-        self._redefined[node] = Map(*head, body, pin=node.pin, is_rounded=node.is_rounded)
+        pin = None if is_heavy(node) else node.pin  # an operation's goes with the operation
+        self._redefined[node] = Map(*head, body, pin=pin, is_rounded=node.is_rounded)
 
     def update(self, node: Node, **fields: Any) -> None:
         self._fields[node] |= fields

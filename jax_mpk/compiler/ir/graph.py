@@ -37,7 +37,8 @@ class Pin:
 
     # "aside" is for work that is expected to be done before its readers could start, so it adds no level.
     # "in an epilogue" adds none either: the operation before it is expected to end with this node.
-    when: Literal["in turn", "aside", "in an epilogue"] = "in turn"
+    # "beside" is for an operation that is done before the others of its level, whose epilogues may read it.
+    when: Literal["in turn", "aside", "in an epilogue", "beside"] = "in turn"
     order: tuple[int, ...] | None = None  # its axes in memory, from the outermost in
     is_operand: bool = False  # whether a primitive copies it, as it lies there
 

@@ -79,6 +79,10 @@ DeviceBuffer = Input | ResultBuffer | Mailbox
 Buffer = DeviceBuffer | Local
 
 
+# The steps from this one on need another stage of their own level, so they follow their task's primitive.
+LATE_STEP = 1000
+
+
 class Spread(NamedTuple):
     """How a block's threads share the rows of a reduction."""
 
@@ -195,6 +199,18 @@ class Stage:
             return frozenset()
         streams = {raw for raws in self.call.streams.values() for raw in raws}
         return frozenset(load.attr for load in loads(*self.call.exprs) if load not in streams)
+
+    @cached_property
+    def late_reads(self) -> frozenset[Buffer]:
+        """The buffers that it needs only after its primitive has run."""
+        early, late = (
+            [e for p in self.prologue if (p.step >= LATE_STEP) == side for e in p.exprs] for side in (0, 1)
+        )
+        return (
+            frozenset(a.attr for a in loads(*late)).difference(a.attr for a in loads(*early))
+            if late
+            else frozenset()
+        )
 
     @cached_property
     def is_routed(self) -> bool:

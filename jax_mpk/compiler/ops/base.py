@@ -86,7 +86,11 @@ class Operation(Node, ABC):
 
     @abstractmethod
     def streamed_bytes(self, anchor: Anchor) -> int:
-        """With each tile read once, and every cache full. Workers are shared out by this."""
+        """With each tile read once, and every cache full."""
+
+    def burden(self, anchor: Anchor) -> int:
+        """The bytes that would take as long to stream. Workers are shared out by this."""
+        return self.streamed_bytes(anchor)
 
     def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
         """May redefine it as light work on another operation, which tiles better."""

@@ -38,9 +38,10 @@ def _ends(flow: Dataflow, operation: Operation, claimed: set[Node]) -> Iterator[
     pending: list[int] = []
 
     def absorb(node: Node, depth: int = 0) -> bool:
-        if node in inside or flow.level[node] < level:
+        is_late = flow.level[node] == level and flow.is_known_beside(node) > flow.is_known_beside(operation)
+        if node in inside or flow.level[node] < level or is_late:
             return True
-        has_own_stage = node.pin and node.pin.when != "in an epilogue"
+        has_own_stage = node.pin and node.pin.when not in ("in an epilogue", "beside")
         if node in claimed or has_own_stage or max(len(inside), depth) > _MAX_NODES:
             return False
         if isinstance(node, Map):

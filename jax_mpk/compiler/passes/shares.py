@@ -34,8 +34,11 @@ def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list
 
 
 def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> dict[Node, int]:
-    """No expert can load until the router is done. So it gets more workers, unless the others hide it."""
-    sizes: dict[Node, int] = {anchor.operation: anchor.operation.streamed_bytes(anchor) for anchor in anchors}
+    """No expert can load until the router is done. So it gets more workers, unless the others hide it.
+
+    An operation that the others' epilogues read gets twice its share.
+    """
+    sizes: dict[Node, int] = {anchor.operation: anchor.operation.burden(anchor) for anchor in anchors}
     routers, total = [operation for operation in sizes if operation in steering], sum(sizes.values())
     hurried = {}
     for router in routers if total / target.bandwidth * 1e9 < target.tuning.steering_time else ():
@@ -44,6 +47,10 @@ def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> 
         )
         if wanted > max(1, target.workers * sizes[router] // total):
             hurried[router] = wanted
+    for operation in (each for each in sizes if each.pin and each.pin.when == "beside" and len(sizes) > 1):
+        hurried[operation] = min(
+            ceil_div(2 * target.workers * sizes[operation], total), target.workers // (2 * len(sizes))
+        )
     workers, total = target.workers - sum(hurried.values()), total - sum(sizes[router] for router in hurried)
     return {
         operation: hurried.get(operation) or max(1, workers * size // total)

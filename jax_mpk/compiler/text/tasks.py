@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jax_mpk.compiler.ir.dtypes import C_NAMES
 from jax_mpk.compiler.ir.plan import Memory, Schedule
-from jax_mpk.compiler.ir.tasks import Local, Phase, Stage
+from jax_mpk.compiler.ir.tasks import LATE_STEP, Local, Phase, Stage
 from jax_mpk.compiler.text.expressions import assignment, cited, field_lines, ranges, type_of
 
 
@@ -52,15 +52,20 @@ def memory_text(memory: Memory) -> str:
 def _body(stage: Stage) -> Iterator[str]:
     for local in stage.locals:
         yield f"{local}: shared {type_of(local)}" + f" in {local.parts} parts" * (local.parts > 1)
-    step = 0
-    for phase in sorted(stage.prologue, key=lambda phase: phase.step):
-        yield from ["barrier"] * (phase.step > step)
-        yield from _phase(phase)
-        step = phase.step
+    in_order = sorted(stage.prologue, key=lambda phase: phase.step)
+    yield from _steps([phase for phase in in_order if phase.step < LATE_STEP])
     if stage.call:
         yield stage.kind
         yield from (f"  {line}" for line in field_lines(stage.call.fields()))
+    late = [phase for phase in in_order if phase.step >= LATE_STEP]
+    yield from [*_steps(late), "barrier"] if late else ()
     for phase in stage.epilogue:
+        yield from _phase(phase)
+
+
+def _steps(phases: Sequence[Phase]) -> Iterator[str]:
+    for before, phase in zip([*phases[:1], *phases], phases, strict=False):
+        yield from ["barrier"] * (phase.step > before.step)
         yield from _phase(phase)
 
 

@@ -1,6 +1,6 @@
 """Builds the node for a softmax that has been matched, and makes its reductions light work on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from jax_mpk.compiler.algebra.contraction import (
@@ -45,7 +45,7 @@ def _attention(editor: Editor, target: Target, logits: Logits, softmax: Softmax)
     assert use.value is not None
     g, m, s, tuning = found.g, found.m, Var("s", found.n.size), target.tuning
     make: Callable[..., Attention] = Attention
-    if len(keys) > 1 or max(keys[0].k.size, use.v.size) > WHOLE_HEAD_SIZE:
+    if is_sliced(keys, use.v):
         streams = [(keys[0].stream, [part.k for part in keys]), (use.value, [use.v])]
         widths = (sum(round_up(k.size, SLICE) for k in ks) * each.dtype.itemsize for each, ks in streams)
         tile_slots, piece_slots = slots_per_tile_and_piece(s.size, max(widths), target)
@@ -103,11 +103,16 @@ def key_parts(logits: Logits) -> list[KeyPart]:
     ]
 
 
+def is_sliced(keys: Sequence[KeyPart], v: Var) -> bool:
+    return len(keys) > 1 or max(keys[0].k.size, v.size) > WHOLE_HEAD_SIZE
+
+
 def _is_a_mask(weight: Expr) -> bool:
     """Any other weight could leave float16's range."""
     return weight is ONE or (weight.op == "select" and weight.args[1:] == (ONE, ZERO))
 
 
 def _fills_matrices(stream: Stream, along: Var) -> bool:
-    """Tensor cores take a cache's rows two chunks at a time."""
-    return along.size * stream.dtype.itemsize % (2 * CHUNK_BYTES) == 0
+    """Tensor cores take a slot's features two chunks at a time, and transpose only 16-bit elements."""
+    is_in_reach = stream.dtype.itemsize == 2 or stream.is_chunked_along(along)
+    return is_in_reach and along.size * stream.dtype.itemsize % (2 * CHUNK_BYTES) == 0

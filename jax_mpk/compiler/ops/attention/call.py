@@ -30,7 +30,8 @@ _NOTED_BYTES = 4 << 20
 class AttentionCall(Call):
     tiling: AttentionTiling
     slicing: Slicing | None
-    groups: int  # with the parts of a sliced one
+    parts: int
+    groups: int  # with their parts
     slot_bytes: int
     tile_slots: int
     task: Var
@@ -60,10 +61,6 @@ class AttentionCall(Call):
         return self.keys[0].stream
 
     @property
-    def parts(self) -> int:
-        return self.slicing.parts if self.slicing else 1
-
-    @property
     def is_partial(self) -> bool:
         return self.parts > 1
 
@@ -84,7 +81,7 @@ class AttentionCall(Call):
     def tile_bytes(self) -> int:
         if not self.slicing:
             return self.tile_slots * self.slot_bytes
-        keys, values, _, slots = self.slicing
+        keys, values, slots = self.slicing
         return slots * SLICE * max(keys * self.key.dtype.itemsize, values * self.value.dtype.itemsize)
 
     @property
@@ -130,9 +127,7 @@ class AttentionCall(Call):
         # Rows that take their pages from one pool can be no fuller, together, than the pool.
         streamed = needed if self.key.address.reads else self.streamed_bytes
         # L2 serves the other rows of a short cache, and those that share a few tasks in step.
-        is_cached = self.s.size <= self.tiling.solo_tiles * self.tile_slots or bool(
-            self.slicing and stage.tasks <= stage.workers
-        )
+        is_cached = self.s.size <= self.tiling.solo_tiles * self.tile_slots or stage.tasks <= stage.workers
         return Work(streamed * (1 if is_cached else row_tiles), needed, busy * streamed / self.streamed_bytes)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
@@ -144,7 +139,7 @@ class AttentionCall(Call):
         first, rest = self.keys[0], self.keys[-1]
         sliced = {}
         if self.slicing:
-            sliced = {"RestSize": rest.k.size * (rest is not first), "Parts": self.parts}
+            sliced = {"RestSize": rest.k.size * (rest is not first)}
             sliced |= {"PieceSlots": self.slicing.piece_slots, "KeysAreValues": not self.slicing.value_slices}
         routine.primitive(
             "SlicedAttention" if sliced else "Attention",
@@ -163,6 +158,9 @@ class AttentionCall(Call):
                 "QueryPitch": self.query.shape[1],
                 "TileSlots": self.tile_slots,
                 "Splits": self.tiling.splits,
+                "Parts": self.parts,
+                "KeysAreSlotsLast": not first.stream.is_chunked_along(first.k),
+                "ValuesAreSlotsLast": not self.value.is_chunked_along(self.v),
                 "SoloTiles": self.tiling.solo_tiles,
                 **sliced,
             },

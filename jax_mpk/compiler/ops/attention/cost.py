@@ -37,7 +37,6 @@ class AttentionTiling:
 class Slicing(NamedTuple):
     key_slices: int
     value_slices: int  # none if the values are the keys' first features, and so share their tile
-    parts: int
     piece_slots: int  # of a tile's, that pass through the ring together
 
     def exchanged_bytes(self, rows: int, tile_slots: int, target: Target) -> int:
@@ -57,18 +56,28 @@ def slots_per_tile(slots: int, slot_bytes: int, tuning: Tuning) -> int:
     return count
 
 
+def _row_bytes(attention: Attention, target: Target) -> int:
+    """Of all the warps' sums for one row."""
+    return (attention.v.size + 2) * F32.itemsize * target.tuning.warps
+
+
+def fewest_row_tiles(attention: Attention, target: Target) -> int:
+    most_rows = target.tuning.product_rows // (1 if attention.keys[0].k.size + attention.v.size <= 128 else 2)
+    return ceil_div(
+        attention.m.size, min(most_rows, target.local_bytes // 2 // _row_bytes(attention, target))
+    )
+
+
 def best_tiling(attention: Attention, workers: int, target: Target) -> AttentionTiling:
     tuning, groups, rows, slots = target.tuning, attention.g.size, attention.m.size, attention.tile_slots
-    most_rows = tuning.product_rows // (1 if attention.keys[0].k.size + attention.v.size <= 128 else 2)
-    row_bytes = (attention.v.size + 2) * F32.itemsize * tuning.warps
-    row_tiles = ceil_div(rows, min(most_rows, target.local_bytes // 2 // row_bytes))
+    row_bytes, row_tiles = _row_bytes(attention, target), fewest_row_tiles(attention, target)
     # What the ring holds before the query arrives costs one SM less to finish than a hop to share it.
     solo_tiles = max(tuning.solo_bytes // (slots * attention.slot_bytes), tuning.solo_slots // slots)
     most_splits = tuning.attention_splits if attention.v.size <= 128 else tuning.wide_head_splits
     splits = min(workers // (groups * row_tiles), attention.tiles // 2, most_splits)
-    splits = max(splits, 1) if attention.tiles > solo_tiles else 1
-    if attention.tiles <= solo_tiles:  # so short that idle workers may as well read it again, for fewer rows
-        row_tiles = max(row_tiles, min(workers // groups // 2, rows))
+    splits = max(splits, 1) if attention.tiles > solo_tiles and attention.parts == 1 else 1
+    # Idle workers may as well read it again, for fewer rows.
+    row_tiles = max(row_tiles, min(workers // (groups * splits) // 2, rows))
     own_rows = ceil_div(rows, row_tiles)
     row_tiles = ceil_div(rows, own_rows)
     most_members = min(tuning.attention_members, target.local_bytes // 2 // (own_rows * row_bytes))

@@ -37,12 +37,13 @@ from jax_mpk.compiler.ir.graph import Node, Reduce, Sorted, axes, nodes_read
 from jax_mpk.compiler.ir.index import Var, flatten
 from jax_mpk.compiler.ir.relabel import invert
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, replace, substitute, walk
-from jax_mpk.compiler.ops.attention.build import key_parts, replace_by_attention
+from jax_mpk.compiler.ops.attention.build import is_sliced, key_parts, replace_by_attention
 from jax_mpk.compiler.ops.attention.computed import store_computed_caches
 from jax_mpk.compiler.ops.attention.cost import (
     MAX_KEY_SIZE,
     MAX_VALUE_SIZE,
     SLICE,
+    WHOLE_HEAD_SIZE,
 )
 from jax_mpk.compiler.ops.attention.logits import Logits, candidates, cut_concatenated_keys, pair_products
 from jax_mpk.compiler.ops.attention.softmax import (
@@ -79,15 +80,16 @@ def match(matching: Matching) -> None:
             taken.update(logits.terms)
 
 
-def _require_streamable(stream: Stream, along: Var, name: str, size: int, limit: int) -> None:
+def _require_streamable(stream: Stream, along: Var, slot: Var, name: str, size: int, limit: int) -> None:
     if size > limit:
         raise _Declined(f"its {name} have {size} features a head, and the limit is {limit}")
     if along in stream.changed.vars:
         raise _Declined(f"the step replaces only some features of its {name}")
     if not stream.is_elementwise or isinstance(stream, LosslessStream):
         raise _Declined(f"its {name} are packed")
-    if not stream.is_chunked_along(along):
-        raise _Declined(f"a slot of its {name} does not lie in whole, aligned runs of {CHUNK_BYTES} bytes")
+    is_slots_last = stream.is_chunked_along(slot) and along.size * stream.dtype.itemsize % CHUNK_BYTES == 0
+    if not (stream.is_chunked_along(along) or is_slots_last):
+        raise _Declined(f"its {name} do not lie in whole, aligned runs of {CHUNK_BYTES} bytes")
 
 
 class _Matcher:
@@ -127,7 +129,7 @@ class _Matcher:
         keys = key_parts(candidate)
         for part in keys:
             features = sum(round_up(each.k.size, SLICE) for each in keys) if candidate.rest else part.k.size
-            _require_streamable(part.stream, part.k, "keys", features, MAX_KEY_SIZE)
+            _require_streamable(part.stream, part.k, found.n, "keys", features, MAX_KEY_SIZE)
         if found.n in found.group_scale.vars or found.scaling == "rounded":
             raise _Declined("its keys are scaled or rounded one by one")
         derived, reductions = self._downstream(logits)
@@ -142,7 +144,14 @@ class _Matcher:
             except _Declined:
                 if self._reads(logits, node.body, derived):
                     raise
-        for softmax in self._share_out(uses, cut):
+        softmaxes = self._share_out(uses, cut)
+        for use in (softmax.weighted for softmax in softmaxes):
+            streams = [(use.value, use.v), *((part.stream, part.k) for part in keys)]
+            if is_sliced(keys, use.v) and not all(own and own.is_chunked_along(k) for own, k in streams):
+                raise _Declined(
+                    f"its slots lie last, and its heads have over {WHOLE_HEAD_SIZE} features or two parts"
+                )
+        for softmax in softmaxes:
             replace_by_attention(self._matching, candidate, softmax)
         for node in cut:
             self._adopt(node, cut[node])
@@ -287,7 +296,7 @@ class _Matcher:
             value, scales = factored.stream.at(inverse.bindings), list(map(opened, factored.scales))
             if any(m in expr.vars for expr in value.exprs):
                 raise _Declined("rows that share their keys do not share their values")
-            _require_streamable(value, v, "values", v.size, MAX_VALUE_SIZE)
+            _require_streamable(value, v, s, "values", v.size, MAX_VALUE_SIZE)
             for scale in scales:
                 if scale.vars.isdisjoint(over) and (value.is_bounded or is_tame(self._editor, scale)):
                     after_the_sum.append(scale)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self, cast
 
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.integers import ceil_div
-from jax_mpk.compiler.ir.dtypes import F32, DType
-from jax_mpk.compiler.ir.expr import Expr
-from jax_mpk.compiler.ir.graph import Change
-from jax_mpk.compiler.ir.index import Var
-from jax_mpk.compiler.ops.attention.cost import AttentionTiling, Slicing, best_tiling
+from jax_mpk.compiler.ir.dataflow import Dataflow
+from jax_mpk.compiler.ir.dtypes import F32, NARROW_FLOATS, DType
+from jax_mpk.compiler.ir.editor import Editor
+from jax_mpk.compiler.ir.expr import Expr, apply, from_index, load, select, within
+from jax_mpk.compiler.ir.graph import Change, Pin, axes
+from jax_mpk.compiler.ir.index import ZERO, Index, Var, indices_of
+from jax_mpk.compiler.ir.rewrite import Rewriter
+from jax_mpk.compiler.ops.attention import softmax
+from jax_mpk.compiler.ops.attention.cost import AttentionTiling, Slicing, best_tiling, fewest_row_tiles
 from jax_mpk.compiler.ops.attention.keys import KeyPart
 from jax_mpk.compiler.ops.attention.task import build_task
 from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
@@ -42,6 +47,9 @@ class Attention(Operation):
     value: Stream  # over g, s, v
     tile_slots: int
     span: tuple[Expr, Expr]  # over g: the first tile to visit, and one past the last
+    parts: int = field(
+        default=1, kw_only=True
+    )  # which count among its groups, and each visit every n-th tile
 
     @property
     def bodies(self) -> tuple[Expr, ...]:
@@ -86,7 +94,58 @@ class Attention(Operation):
         return self.keys[0].slot_bytes + self.v.size * self.value.dtype.itemsize
 
     def streamed_bytes(self, anchor: Anchor) -> int:
-        return self.g.size * self.s.size * self.slot_bytes
+        return self.g.size // self.parts * self.s.size * self.slot_bytes
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return self.parts == 1
+
+    def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
+        """Cuts a long cache into more parts than one task could merge."""
+        if (parts := self._best_parts(workers, target)) < 2:
+            return
+        editor.redefine(self, self._merged(self._in_parts(parts, editor), editor))
+        editor.pin(anchor.output, anchor.output.pin or Pin())
+        if anchor.output.dtype in NARROW_FLOATS:
+            editor.update(anchor.output, is_rounded=True)
+
+    def _best_parts(self, workers: int, target: Target) -> int:
+        tuning, splits = target.tuning, best_tiling(self, workers, target).splits
+        tile_time = self.tile_slots * self.slot_bytes / tuning.attention_rate
+        tasks = workers // (self.g.size * fewest_row_tiles(self, target))
+        parts = self._balanced_parts(tasks, tile_time, target)
+        return parts if self.tiles * tile_time * (1 / splits - 1 / max(parts, 1)) > tuning.merging_time else 1
+
+    def _balanced_parts(self, most: int, tile_time: float, target: Target) -> int:
+        # Each part's sums are cleared, written and read back.
+        part_ns = 3 * self.size * F32.itemsize / target.bandwidth * 1e9
+        balanced = round(math.sqrt(self.tiles * tile_time / part_ns))
+        return min(most, self.tiles, balanced, target.tuning.attention_parts)
+
+    def _in_parts(self, parts: int, editor: Editor) -> Self:
+        g = Var("g", parts * self.g.size)
+        moved = self.changed(Rewriter({self.g: g.index % self.g.size}))
+        span = apply("add", moved.span[0], from_index(g.index // self.g.size)), moved.span[1]
+        shape = g.size, *self.shape[1:]
+        return replace(moved, number=editor.next_number(), shape=shape, g=g, span=span, parts=parts)
+
+    def _merged(self, partial: Self, editor: Editor) -> Expr:
+        """Its own element, from those of its parts."""
+        part, (g, m, column), size = Var("part", partial.parts), axes(self.shape), self.v.size
+        at_g, at_m = indices_of((g, m))
+
+        def of_part(column: Index) -> Expr:
+            return load(partial, (part.index * g.size + at_g, at_m, column))
+
+        own_top = of_part(ZERO + size)
+        top = editor.reduce("max", [g, m], [part], own_top, F32, self.source)
+        is_empty = apply("eq", own_top, softmax.MINUS_INFINITY)
+        factor = select(is_empty, softmax.ZERO, apply("exp", apply("sub", own_top, top)))
+        factor = editor.node([part, g, m], factor, F32, self.source)
+
+        term = apply("mul", of_part(column.index), factor)
+        total = editor.reduce("add", [g, m, column], [part], term, F32, self.source)
+        return select(within(column.index - size, 1), top, total)
 
     def tile(self, anchor: Anchor, workers: int, target: Target) -> AttentionTiling:
         return best_tiling(self, workers, target)

@@ -70,6 +70,7 @@ def build_task(
     return AttentionCall(
         tiling=tiling,
         slicing=slicing,
+        parts=attention.parts,
         groups=attention.g.size,
         slot_bytes=attention.slot_bytes,
         tile_slots=attention.tile_slots,

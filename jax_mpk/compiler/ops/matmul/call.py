@@ -161,7 +161,7 @@ class ProductCall(Call):
         with out.block(header, vars=[self.round]):
             arrays = ", ".join([*operand, scales, sums])
             out.add(f"Primitive::multiply<Self>(w, addresses, task, round, {arrays});")
-            routine.epilogue(out)
+            routine.epilogue(out, "round == 0")
 
 
 def _word_and_table(decoding: Decoding, dtype: DType) -> dict[str, str]:

@@ -22,10 +22,11 @@ from jax_mpk.compiler.formats.weights import K_BLOCK, Format
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load, round_to
-from jax_mpk.compiler.ir.graph import Reduce, axes
+from jax_mpk.compiler.ir.graph import Pin, Reduce, axes
 from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.ops.matmul.adapters import find_adapters
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
 from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
@@ -47,9 +48,15 @@ def normalise(matching: Matching) -> None:
 
 def match(matching: Matching) -> None:
     operands = Operands(matching.editor)
-    for node in matching.reductions():
-        found = _contraction(matching, node)
-        reason = _match(matching, node, found, operands) if found else _unless_small(node, _COMPUTED)
+    adapters = find_adapters(matching)
+    matching.kept_whole.update(adapters)
+    beside = set(adapters.values())
+    # Those come last, when it is known whether a stage stores their x.
+    for node in sorted((n for n in matching.reductions() if n not in adapters), key=beside.__contains__):
+        if found := _contraction(matching, node):
+            reason = _match(matching, node, found, operands, node in beside)
+        else:
+            reason = _unless_small(node, _COMPUTED)
         if reason:
             matching.editor.note(node.source, reason)
     _note_dense_experts(matching.editor, [node for node in matching.nodes() if isinstance(node, Product)])
@@ -67,7 +74,9 @@ def _unless_small(node: Reduce, reason: str) -> str | None:
     return reason if is_large else None
 
 
-def _match(matching: Matching, node: Reduce, found: Contraction, operands: Operands) -> str | None:
+def _match(
+    matching: Matching, node: Reduce, found: Contraction, operands: Operands, is_beside: bool
+) -> str | None:
     """Redefines `node` as a view of a product if its operand can be streamed. Says what is slow, if any."""
     editor, factorizer, target = matching.editor, matching.factorizer, matching.target
     if found.n.size == 1:
@@ -98,21 +107,23 @@ def _match(matching: Matching, node: Reduce, found: Contraction, operands: Opera
     shape = Shape(g.size, m.size, n.size, k.size, 1, 1, format)
     head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
     scales = found.scale, found.group_scale, found.zero.value if found.zero else const(0, F32)
-    if should_be_wide(shape, target):
-        x = operands.stored(product_of(found.others), g, m, k, format.x_dtype, node.source)
-        wide = WideProduct(*head, g, m, n, k, x, stream, format, *scales)
+    x, deferred, pin = product_of(found.others), ONE, Pin("beside") if is_beside else None
+    stored = operands.existing(x, g, m, k, format.x_dtype) if is_beside else None
+    if (stored or not is_beside) and should_be_wide(shape, target):
+        x = operands.stored(x, g, m, k, format.x_dtype, node.source)
+        wide = WideProduct(*head, g, m, n, k, x, stream, format, *scales, pin=pin)
         editor.redefine(node, load(wide, found.indices))
         return None
     depths = feasible_depths(shape, target)
     if not depths:
         return "a contraction too long for 256 tasks to hold uses plain loads"
-    x, deferred = product_of(found.others), ONE
-    whole = Product(*head, g, m, n, k, x, stream, format, *scales)
+    x = stored or x
+    whole = Product(*head, g, m, n, k, x, stream, format, *scales, pin=pin)
     if len(depths) == 1 and (shared := grouped(editor, whole, target)):
         editor.redefine(node, load(shared, found.indices))
         _note_padding(editor, shared)
         return _without_tensor_cores(format, shared.seat.size)
-    if format.x_dtype != F16:  # float16 lacks the range for an unscaled operand
+    if format.x_dtype != F16 and not stored:  # float16 lacks the range for an unscaled operand
         x, deferred = defer_norm(editor, factorizer.precision, node, x, k)
     product = replace(whole, x=x, scale=product_of([found.scale, deferred]))
     pieces = [product]

@@ -12,11 +12,11 @@ from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.dtypes import F32, NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import Expr, apply, load
-from jax_mpk.compiler.ir.graph import Change, Map, Node, Pin, axes, nodes_read
+from jax_mpk.compiler.ir.expr import Expr, apply, const, load, select, within
+from jax_mpk.compiler.ir.graph import Change, Map, Node, Pin, Reduce, axes, nodes_read
 from jax_mpk.compiler.ir.index import Var, indices_of, unflatten
 from jax_mpk.compiler.ir.relabel import tile_start
-from jax_mpk.compiler.ir.rewrite import Rewriter, loads
+from jax_mpk.compiler.ir.rewrite import Rewriter, loads, substitute, walk
 from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_split, best_tiling, is_cheap_to_sum
 from jax_mpk.compiler.ops.matmul.task import Rows, build_task
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _MAX_BRANCHES = 4
 _MAX_STRIDE = 2
+_LEAST_DEPTH = 48  # of float weights that stream in the time of a round's barriers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,6 +49,7 @@ class Product(Operation):
     group_scale: Expr
     zero: Expr
     parts: int = 1  # of a split along k, which count among its groups
+    has_addend: bool = False  # whether light work follows those parts, before they are summed
 
     @property
     def bodies(self) -> tuple[Expr, ...]:
@@ -64,7 +66,7 @@ class Product(Operation):
 
     @property
     def takes_epilogue(self) -> bool:
-        return self.parts == 1
+        return self.parts == 1 or self.has_addend
 
     def is_sibling(self, other: Node) -> bool:
         return isinstance(other, Product) and self._shared() == other._shared()
@@ -95,6 +97,13 @@ class Product(Operation):
     def streamed_bytes(self, anchor: Anchor) -> int:
         return self.cost_shape(anchor).weight_bytes
 
+    def burden(self, anchor: Anchor) -> int:
+        """A shallow product spends its time on its outputs, and a narrow one on its x."""
+        shape = self.cost_shape(anchor)
+        x_bytes = self.g.size * self.m.size * self.k.size * self.format.x_dtype.itemsize
+        column_bytes = shape.output_bytes // self.m.size * _LEAST_DEPTH
+        return max(shape.weight_bytes, x_bytes, column_bytes + 2 * shape.output_bytes)
+
     def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
         """Splits along k a product that is too narrow or too deep for its workers."""
         for total in _large_sums(flow, self, target):
@@ -102,7 +111,7 @@ class Product(Operation):
         if (parts := self._best_split(anchor, workers, target, flow)) == 1:
             return
         for product in dict.fromkeys(product for product, _ in anchor.branches):
-            cast(Product, product)._sum_parts(parts, editor)
+            cast(Product, product)._sum_parts(parts, editor, _taken_addend(anchor, flow, editor))
         is_summed_once = parts <= target.tuning.polled_parts and _is_read_once(flow, anchor.output)
         if not (anchor.output.pin or is_summed_once) and self._needs_summing_stage(
             anchor, parts, target, flow
@@ -122,17 +131,24 @@ class Product(Operation):
         k = Var("k", depth)
         return replace(self.changed(Rewriter({self.k: k.index + start})), number=editor.next_number(), k=k)
 
-    def _sum_parts(self, parts: int, editor: Editor) -> None:
-        """Redefines it as a sum of partial products over equal ranges of k."""
+    def _sum_parts(self, parts: int, editor: Editor, addend: Expr | None) -> None:
+        """Redefines it as a sum of partial products over equal ranges of k. The first takes the addend."""
         groups = self.g.size
         g, k = Var("g", parts * groups), Var("k", self.k.size // parts)
         move = Rewriter({self.g: g.index % groups, self.k: g.index // groups * k.size + k.index})
         shape = g.size, *self.shape[1:]
         partial = replace(self.changed(move), number=editor.next_number(), shape=shape, g=g, k=k, parts=parts)
+        own: Node = partial
+        if addend:
+            own_g, own_m, own_n = at = indices_of(axes(shape))
+            term = substitute(addend, {self.g: own_g % groups, self.m: own_m, self.n: own_n})
+            first = select(within(own_g, groups), term, const(0, F32))
+            body = apply("add", load(replace(partial, has_addend=True), at), first)
+            own = Map(editor.next_number(), shape, F32, self.source, body, pin=Pin("in an epilogue"))
         at_g, at_m, at_n = indices_of(axes(self.shape))
-        total = load(partial, (at_g, at_m, at_n))
+        total = load(own, (at_g, at_m, at_n))
         for part in range(1, parts):
-            total = apply("add", total, load(partial, (at_g + part * groups, at_m, at_n)))
+            total = apply("add", total, load(own, (at_g + part * groups, at_m, at_n)))
         editor.redefine(self, total)
 
     def tile(self, anchor: Anchor, workers: int, target: Target) -> ProductTiling | None:
@@ -146,6 +162,30 @@ class Product(Operation):
 
     def build(self, anchor: Anchor, tiling: Tiling, task: TaskBuilder) -> Call:
         return build_task(self, anchor, cast(ProductTiling, tiling), task)
+
+
+def _taken_addend(anchor: Anchor, flow: Dataflow, editor: Editor) -> Expr | None:
+    """The term of an adapter that its epilogue adds, over its g, m and n. What it was becomes zero."""
+    product = cast(Product, anchor.operation)
+    own, parts = load(product, indices_of((product.g, product.m, anchor.column))), walk(anchor.value)
+    readers = [part for part in parts if any(operand.attr is product for operand in part.operands)]
+    if len(anchor.branches) > 1 or anchor.column is not product.n or len(readers) != 1:
+        return None
+    term = next((arg for arg in readers[0].args if arg is not own), own)
+    if (
+        readers[0].op != "add"
+        or own not in readers[0].args
+        or not isinstance(node := term.attr, Map | Reduce)
+    ):
+        return None
+    is_only_added = sum(operand.attr is node for part in parts for operand in part.operands) == 1
+    if (
+        not (is_only_added and flow.is_known_beside(node) and len(flow.consumers[node]) == 1)
+        or node in flow.roots
+    ):
+        return None
+    editor.redefine(node, const(0, F32))
+    return load(replace(node, number=editor.next_number()), term.indices)
 
 
 def _is_read_once(flow: Dataflow, node: Node) -> bool:

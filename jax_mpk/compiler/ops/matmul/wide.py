@@ -56,6 +56,12 @@ class Operands:
         self._editor = editor
         self._nodes: dict[tuple[Expr, tuple[Var, ...], DType], Node] = {}
 
+    def existing(self, x: Expr, g: Var, m: Var, k: Var, dtype: DType) -> Expr | None:
+        vars = (g, m, k) if g in x.vars else (m, k)
+        return (
+            load(self._nodes[x, vars, dtype], indices_of(vars)) if (x, vars, dtype) in self._nodes else None
+        )
+
     def stored(self, x: Expr, g: Var, m: Var, k: Var, dtype: DType, source: str) -> Expr:
         vars = (g, m, k) if g in x.vars else (m, k)
         if (key := (x, vars, dtype)) not in self._nodes:

@@ -23,7 +23,7 @@ def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], boo
         matcher.match(matching)
     for node in matching.reductions():
         split_long_reduction(editor, node, target)
-    unroll_short_reductions(editor, matching.nodes())
+    unroll_short_reductions(editor, matching.nodes(), matching.kept_whole)
     results, writes = WritePlanner(matching).plan()
     for operation in filter(is_heavy, matching.nodes()):
         search_patched_rows(editor, operation)

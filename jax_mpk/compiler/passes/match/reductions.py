@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import partial, reduce
 
 from jax_mpk.compiler.integers import ceil_div, round_up
@@ -28,7 +28,7 @@ _TASK_BINS = 1024
 _MIN_UNROLLED_OUTPUTS = 512
 
 
-def unroll_short_reductions(editor: Editor, nodes: Sequence[Node]) -> None:
+def unroll_short_reductions(editor: Editor, nodes: Sequence[Node], spared: Container[Node]) -> None:
     """As pointwise work, such as adding up experts, one loads whole vectors and all of them at once.
 
     Each term repeats the code of the unrolled reductions that it is made from, so such nests are bounded.
@@ -37,7 +37,12 @@ def unroll_short_reductions(editor: Editor, nodes: Sequence[Node]) -> None:
     for node in nodes:
         # Work of an earlier level, such as a residual stream, is mostly loaded and not repeated.
         level, count = max((nests[operand] for operand in editor.operands(node)), default=(0, 1))
-        if isinstance(node, Reduce) and editor.body(node) is None and _should_unroll(node, count):
+        if (
+            isinstance(node, Reduce)
+            and editor.body(node) is None
+            and node not in spared
+            and _should_unroll(node, count)
+        ):
             _unroll(editor, node)
             count *= node.length
         nests[node] = (level + 1, 1) if is_heavy(node) or editor.field(node, "pin") else (level, count)

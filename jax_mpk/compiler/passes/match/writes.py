@@ -1,5 +1,6 @@
 """Turns the step's results into writes, in place where a result is an argument with parts replaced."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -23,6 +24,7 @@ from jax_mpk.compiler.passes.match.scatters import by_rows
 
 _NOTED_COPY_BYTES = 1 << 20  # a smaller state may pass through the arena whole, to spare XLA's loop a copy
 _MAX_BRANCHES = 4096
+_MAX_PERMUTED = 256  # places, which one task must hold at once
 _MIN_CUT_ELEMENTS, _MIN_CUT_CHOICES = 1 << 15, 1 << 19
 _MAX_UNDIVIDED, _MAX_FACTOR = 1 << 16, 256
 _MAX_OVERLAPPING_UPDATES = 64  # each write tests all the later ones that may cover it
@@ -33,6 +35,11 @@ class _Update(NamedTuple):
 
     condition: Expr
     box: Box
+
+
+class _Rereading(NamedTuple):
+    along: tuple[int, ...]  # the axes along which elements change places, as beams do
+    sums: list[Node]  # of old values, which must be done before the write begins
 
 
 class WritePlanner:
@@ -77,7 +84,7 @@ class WritePlanner:
             if not _is_small(base):
                 changes = self._changed_parts(shared, parts(), result.source)
                 rereads = (w for w in changes if base in self._inputs_of(*w.exprs))
-                if 2 * sum(w.size for w in rereads if self._sums_behind(w, {base}) is None) <= base.size:
+                if 2 * sum(w.size for w in rereads if not self._rereading(w, {base})) <= base.size:
                     return shared, changes
                 if base in self._bases_of(result.value):
                     self._editor.note(result.source, f"an update of {base.source} copies all of it")
@@ -170,9 +177,9 @@ class WritePlanner:
             return frozenset()
         return frozenset().union(*map(self._inputs_under, self._editor.operands(node)))
 
-    def _sums_behind(self, write: Write, aliased: set[Input]) -> list[Node] | None:
-        """The reductions of old values that it needs, if it reads no others but those that it replaces."""
-        base, sums = write.result.alias, list[Node]()
+    def _rereading(self, write: Write, aliased: set[Input]) -> _Rereading | None:
+        """How it reads old values, if each of its tasks can do with those that the task replaces."""
+        base, sums, along = write.result.alias, list[Node](), set[int]()
         is_a_box = write.guard is TRUE and not any(index.reads for index in write.indices)
         if base is None or _is_small(base) or not is_a_box or not all(map(_divides_well, write.vars)):
             return None
@@ -183,17 +190,22 @@ class WritePlanner:
         for access in filter(is_old, loads(self._editor.inline(write.value, is_old))):
             if isinstance(access.attr, Reduce) and self._editor.body(access.attr) is None:
                 sums.append(access.attr)
-            elif access.attr is not base or not _is_same_element(access.indices, write.indices, base.shape):
+            elif access.attr is not base:
                 return None
-        return sums
+            elif not _is_same_element(access.indices, write.indices, base.shape):
+                pairs = list(zip(access.indices, write.indices, base.shape, strict=True))
+                along.update(at for at, (a, b, size) in enumerate(pairs) if flatten([a], [size]) is not b)
+                if not all(own.lo <= index.lo and index.hi <= own.hi for index, own, _ in pairs):
+                    return None
+        is_short = math.prod(write.vars[axis].size for axis in along) <= _MAX_PERMUTED
+        return _Rereading(tuple(sorted(along)), sums) if is_short else None
 
     def _detached(self, write: Write, aliased: set[Input]) -> Write:
         """Has an earlier stage read whatever old values the write needs, but for those that it replaces."""
-        if not aliased.isdisjoint(self._inputs_of(*write.exprs)):
-            if (sums := self._sums_behind(write, aliased)) is not None:
-                for node in sums:
-                    self._editor.pin(node, self._editor.field(node, "pin") or Pin("aside"))
-                return replace(write, rereads=True)
+        if not aliased.isdisjoint(self._inputs_of(*write.exprs)) and (own := self._rereading(write, aliased)):
+            for node in own.sums:
+                self._editor.pin(node, self._editor.field(node, "pin") or Pin("aside"))
+            return replace(write, rereads=own.along)
 
         def through_the_arena(expr: Expr) -> Expr | None:
             access = expr.args[0] if is_stored_bits(expr) else expr

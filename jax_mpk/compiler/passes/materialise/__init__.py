@@ -59,13 +59,13 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
 
     forwarded = {write: homes.forward(write) for write in flow.writes}
     # States that are updated in place all are so at the end, side by side.
-    in_place = sum(write.size for write in flow.writes if write.rereads)
+    in_place = sum(write.size for write in flow.writes if write.rereads is not None)
     for write, copied in reversed(forwarded.items()):
         request(copied)
         if not copied:
             level = 1 + max((flow.level[node] for node in nodes_read(*write.exprs)), default=0)
-            workers = max(target.workers * write.size // in_place, 1) if write.rereads else target.workers
-            add(partial(write_stage, tiled, homes, target, write, level, workers))
+            workers = target.workers if write.rereads is None else target.workers * write.size // in_place
+            add(partial(write_stage, tiled, homes, target, write, level, max(workers, 1)))
     updaters = set(flow.updaters)
     for output, updating in tiled.grids.items():
         request(output if updating.anchor.operation in updaters else None)
@@ -86,5 +86,5 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
 
 def _heavy_stage(homes: Homes, target: Target, grid: Grid, level: int) -> Stage:
     operation = grid.anchor.operation
-    task = TaskBuilder(homes, target, Var("task", grid.tiling.tasks), level, operation.source)
+    task = TaskBuilder(homes, target, Var("task", grid.tiling.tasks), level, operation.source, operation)
     return task.finish(operation.kind, grid.workers, operation.build(grid.anchor, grid.tiling, task))

@@ -3,12 +3,15 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from operator import itemgetter
+from enum import Flag, auto
+from functools import reduce
+from operator import itemgetter, or_
 from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.integers import round_up
 from jax_mpk.compiler.ir.bits import is_stored_bits
+from jax_mpk.compiler.ir.dataflow import is_heavy
 from jax_mpk.compiler.ir.dtypes import DType, compute_type, is_integer
 from jax_mpk.compiler.ir.editor import levels_of
 from jax_mpk.compiler.ir.expr import TRUE, Expr, load, round_to
@@ -27,7 +30,7 @@ from jax_mpk.compiler.ir.rewrite import (
     substitute,
     walk,
 )
-from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Stage
+from jax_mpk.compiler.ir.tasks import LATE_STEP, Buffer, Local, Mailbox, Phase, Stage
 from jax_mpk.compiler.ir.traversal import Memo
 from jax_mpk.compiler.loops import LONG_LOOP, MIN_SHARING
 from jax_mpk.compiler.ops.base import Anchor, Call
@@ -59,6 +62,13 @@ class DoesNotFit(Exception):
         self.node = node
 
 
+class _Needs(Flag):
+    NOTHING = 0
+    LOADS = auto()
+    LATE_LOADS = auto()
+    LOCALS = auto()
+
+
 class _Table(NamedTuple):
     """An expression in canonical variables, and where the original finds its value among them."""
 
@@ -72,12 +82,12 @@ class _Table(NamedTuple):
 
 
 class TaskBuilder:
-    """`number` counts the stage's tasks, and `own` is the node that a light stage is there to compute."""
+    """`number` counts the stage's tasks, and `own` is the node that the stage is there to compute."""
 
     def __init__(
         self, homes: Homes, target: Target, number: Var, level: int, source: str, own: Node | None = None
     ) -> None:
-        self.target, self.number = target, number
+        self.target, self.number, self._is_heavy = target, number, own is not None and is_heavy(own)
         self._homes, self._level, self._source, self._own = homes, level, source, own
         self._inlined = Memo(self._recompute, lambda access: levels_of(access.attr.body))
         self._sources: dict[Expr, str] = {}
@@ -145,7 +155,7 @@ class TaskBuilder:
         """Adds a phase to the prologue. Its expressions are inlined already."""
         source, value = self._sources.get(value, self._source), self._prefetch_choices(value)
         step = self._step_after(*Phase(tuple(vars), buffer, tuple(indices), value, source, 0, guard).exprs)
-        if step:
+        if step not in (0, LATE_STEP):
             value = self.prefetch(self._from_tables(value, step))
         if isinstance(buffer, Local):
             self._steps[buffer] = step
@@ -183,15 +193,19 @@ class TaskBuilder:
 
         A part with `fewer_than` values or more, such as an outer product, is made from smaller tables.
         """
-        late: set[Expr] = set()
+        needs: dict[Expr, _Needs] = {}
         for part in walk(expr):
-            if isinstance(part.attr, Local) or part.op == "symbol" or not late.isdisjoint(part.operands):
-                late.add(part)
+            own = _Needs.NOTHING
+            if isinstance(part.attr, Local) or part.op == "symbol":
+                own = _Needs.LOCALS
+            elif part.op == "load":
+                own = _Needs.LATE_LOADS if self._is_late(part) else _Needs.LOADS
+            needs[part] = reduce(or_, map(needs.__getitem__, part.operands), own)
 
         def rule(part: Expr) -> Expr | None:
             if not part.reads:
                 return part
-            if part not in late and self._too_long.isdisjoint(part.vars):
+            if needs[part] in (_Needs.LOADS, _Needs.LATE_LOADS) and self._too_long.isdisjoint(part.vars):
                 is_spread = part.args and fewer_than < math.inf and self._table(part).size >= fewer_than
                 return None if is_spread else self.tabulate(part)
             table = self._searched_table(part)
@@ -411,4 +425,13 @@ class TaskBuilder:
         return f"{name}{sum(local.name.startswith(name) for local in self._steps)}"
 
     def _step_after(self, *exprs: Expr) -> int:
-        return max((self._steps[a.attr] + 1 for a in loads(*exprs) if isinstance(a.attr, Local)), default=0)
+        steps = (
+            self._steps[access.attr] + 1
+            if isinstance(access.attr, Local)
+            else LATE_STEP * self._is_late(access)
+            for access in loads(*exprs)
+        )
+        return max(steps, default=0)
+
+    def _is_late(self, access: Expr) -> bool:
+        return self._is_heavy and self._homes.is_beside(access.attr, self._level)

@@ -65,6 +65,11 @@ class Homes:
     def is_sorted(self, buffer: DeviceBuffer) -> bool:
         return isinstance(self._owners.get(buffer), Sorted)
 
+    def is_beside(self, buffer: DeviceBuffer, level: int) -> bool:
+        """Whether it is filled while the operations of this level run."""
+        node = self._owners.get(buffer)
+        return node is not None and self._flow.level[node] == level and self._flow.is_known_beside(node)
+
     def require(self, buffer: DeviceBuffer) -> Node | None:
         """Notes that a finished stage loads `buffer`. Gives the node that must be stored in it, if any."""
         if node := self._owners.get(buffer):

@@ -16,6 +16,7 @@ from jax_mpk.compiler.loops import MIN_SHARING
 from jax_mpk.compiler.passes.footprint import Footprint, large_loads
 from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Home, Homes
+from jax_mpk.compiler.passes.materialise.in_place import from_own_box, owned_extents
 from jax_mpk.compiler.passes.materialise.keyed import is_worth_keys, keyed_extents
 from jax_mpk.compiler.passes.materialise.transposing import transposed, transposed_bytes
 from jax_mpk.compiler.passes.tile import Tiled
@@ -60,16 +61,19 @@ def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level:
     work = _terms(tiled, homes, nodes_read(write.value), None, write.size)
     large = _large_loads(write.value, write.size * work.each, homes, level, None)
     workers = target.workers if work.reduces else workers
-    if write.rereads:
-        extents = _extents(write.vars, work, large, workers, target)
-        boxes = _boxes_of(write.vars, list(map(_nearest_divisor, sizes_of(write.vars), extents)))
-    else:
+    if write.rereads is None:
         boxes = _boxes(write.vars, work, large, workers, target)
+    else:
+        extents = _extents(write.vars, work, large, workers, target)
+        boxes = _boxes_of(write.vars, owned_extents(write, extents, target))
     task = TaskBuilder(homes, target, boxes.task, level, write.source)
     write = write.rewritten(Rewriter(boxes.bindings))
     indices = task.inline(load(write.result, write.indices)).indices
     guard = apply("and", boxes.owned, task.inline(write.guard))
-    task.assign(boxes.inside, write.result, indices, _coalesced(task, boxes, task.inline(write.value)), guard)
+    value = task.inline(write.value)
+    if write.rereads:
+        value = from_own_box(task, boxes.inside, write, value)
+    task.assign(boxes.inside, write.result, indices, _coalesced(task, boxes, value), guard)
     return task.finish("write" if write.result.alias else "light", min(target.workers, boxes.task.size))
 
 
@@ -178,14 +182,6 @@ def _boxes(
             place = Rewriter(boxes.bindings)
             return boxes._replace(bindings={var: place.index(index) for var, index in cut.join.items()})
     return _boxes_of(vars, _extents(vars, work, large, workers, target, by_rows))
-
-
-def _nearest_divisor(size: int, extent: int) -> int:
-    """In whole vectors, if it can be."""
-    unit = _VECTOR if size % _VECTOR == 0 and extent >= _VECTOR else 1
-    low = [n for n in range(1, math.isqrt(size) + 1) if size % n == 0]
-    divisors = (n for n in (*low, *(size // n for n in low)) if n % unit == 0)
-    return min(divisors, key=lambda n: max(n / extent, 2 * extent / n - 1))
 
 
 def _boxes_of(vars: Sequence[Var], extents: Sequence[int]) -> _Boxes:

@@ -1,7 +1,7 @@
 """Trim: drops the work on padding. A sum loses its known zeros, and a node the ranges that nothing reads.
 
 Libraries pad one token to a chunk, or ten rows to a tile, and slice the result. What is left of that is the
-work of the token or the rows alone. Likewise a slice of a stack, or of an updated array, reads its own source.
+work of the token or the rows alone. Likewise a slice of a stack or of an update reads its own source.
 """
 
 import math
