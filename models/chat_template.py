@@ -22,6 +22,8 @@ from .settings import Settings
 
 Message = Mapping[str, Any]  # "role" and "content", and any more that a template reads, such as "tool_calls"
 
+_NAMED = "additional_chat_templates"  # the folder in which transformers 5 saves a template by its name
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any], tool_use: str | None = None) -> None:
@@ -33,17 +35,19 @@ class ChatTemplate:
     def read(
         files: Files, tokenizer_config: Settings, special_tokens: Mapping[str, Any]
     ) -> ChatTemplate | None:
-        source: Any = (
-            files.text("chat_template.jinja")
+        source: Any = files.text("chat_template.jinja") or files.text(f"{_NAMED}/default.jinja")
+        tool_use = files.text(f"{_NAMED}/tool_use.jinja")
+        source = (
+            source
             or tokenizer_config.values.get("chat_template")
             or files.settings("chat_template.json").values.get("chat_template")
+            or tool_use
         )
         if not source:
             return None
-        tool_use = None
         if isinstance(source, list):  # several templates, by name
             named = {str(each.get("name")): each.get("template") for each in source if isinstance(each, dict)}
-            source, tool_use = named.get("default"), named.get("tool_use")
+            source, tool_use = named.get("default"), tool_use or named.get("tool_use")
         if not isinstance(source, str):
             tokenizer_config.refuse("chat_template", "text, or a list with a template named default")
         return ChatTemplate(source, special_tokens, tool_use if isinstance(tool_use, str) else None)

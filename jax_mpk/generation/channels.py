@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 _TURN_OPENER, _BODY_OPENER = "<|start|>assistant", "<|message|>"
@@ -45,19 +46,31 @@ class ChannelSplitter:
 
     def push(self, piece: str, is_last: bool = False) -> Parts:
         """What is now certain."""
-        self._held += piece
         texts, calls = {"reasoning": "", "answer": ""}, []
-        while self._is_in_body or self._read_header(is_last):
-            body = self._read_body(is_last)
+        for _, body in self._bodies(self._held + piece, is_last):
             if self._function and (arguments := _arguments(body)):
                 calls.append(ToolCall(self._function, arguments))
             elif body:
                 texts[self._field] += self._separator + body
                 self._written.add(self._field)
                 self._separator = ""
+        return Parts(texts["reasoning"], texts["answer"], calls)
+
+    def spans(self, piece: str, is_last: bool = False) -> list[tuple[str, bool]]:
+        """As push, but the text as it was written, each span with whether it belongs to the answer."""
+        text, done, spans = self._held + piece, 0, []
+        for start, body in self._bodies(text, is_last):
+            spans += [(text[done:start], False), (body, self._field == "answer" and not self._function)]
+            done = start + len(body)
+        return [*spans, (text[done : None if is_last else len(text) - len(self._held)], False)]
+
+    def _bodies(self, text: str, is_last: bool) -> Iterator[tuple[int, str]]:
+        """What is certain of each message's body, and where in the text it starts."""
+        self._held = text
+        while self._is_in_body or self._read_header(is_last):
+            yield len(text) - len(self._held), self._read_body(is_last)
             if self._is_in_body:
                 break
-        return Parts(texts["reasoning"], texts["answer"], calls)
 
     def _read_header(self, is_last: bool) -> bool:
         """Whether a body begins."""

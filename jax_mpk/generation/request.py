@@ -18,7 +18,8 @@ from .checks import checked_tokens, is_number, positive
 from .sampling import MAX_LOGPROBS, Sampling
 from .served import Served, require_tokenizer, tokenizer_of
 from .statistics import Statistics
-from .streaming import StopStrings, TextStream
+from .stop_strings import StopStrings
+from .streaming import TextStream, end_of
 
 Finish = Literal["stop", "length", "context", "cancelled"]
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -30,6 +31,13 @@ class Logprob(NamedTuple):
     token: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest tokens there, best first
+
+
+class Encoded(NamedTuple):
+    """A prompt's tokens, checked already. The requests that are made from it share them."""
+
+    tokens: list[int]
+    is_templated: bool
 
 
 class Piece(NamedTuple):
@@ -63,7 +71,7 @@ class Request:
     def __init__(
         self,
         model: Served,
-        prompt: Prompt,
+        prompt: Prompt | Encoded,
         *,
         max_tokens: int = 256,
         stop_tokens: Iterable[int] | None = None,
@@ -77,12 +85,14 @@ class Request:
         self.sampling = Sampling(**sampling).seeded()
         self.has_own_seed = sampling.get("seed") is not None
         self.max_tokens, self.logprobs = positive("max_tokens", max_tokens), _checked_logprobs(logprobs)
-        self.prompt, is_templated = _encode(model, prompt, raw, checked_variables(chat_template_kwargs))
+        self.prompt, is_templated = encoded(model, prompt, raw, checked_variables(chat_template_kwargs))
         ends = getattr(model, "stop_tokens", ()) if stop_tokens is None else stop_tokens
         self._stop_tokens = frozenset(checked_tokens(ends, model.vocabulary))
         self._stop_strings = StopStrings(stop)
         tokenizer = require_tokenizer(model) if self._stop_strings else tokenizer_of(model)
         self._stream = tokenizer and TextStream(tokenizer, () if is_templated else self.prompt)
+        if self._stop_strings and is_templated:
+            self._stop_strings.skip_reasoning(end_of(require_tokenizer(model), self.prompt))
 
         self.tokens: list[int] = []
         self.is_cancelled = False
@@ -148,9 +158,9 @@ class Request:
 
     def finish(self, reason: Finish, statistics: Statistics) -> None:
         if self._stream and not self._stop_strings.is_found:
-            rest = self._stop_strings.push(self._stream.finish(cut_short=reason != "stop"))
-            if rest := rest + self._stop_strings.release():
+            if rest := self._stop_strings.push(self._stream.finish(cut_short=reason != "stop"), is_last=True):
                 self._show(Piece(rest))
+            reason = "stop" if self._stop_strings.is_found else reason
         logprobs = None if self.logprobs is None else self._logprobs
         self._outcome = Completion("".join(self._texts), self.tokens, reason, statistics, logprobs)
 
@@ -197,7 +207,9 @@ def is_templated(model: Served, prompt: Any, raw: bool) -> bool:
     return isinstance(prompt, str) and not raw and tokenizer is not None and tokenizer.template is not None
 
 
-def _encode(model: Served, prompt: Any, raw: bool, variables: Mapping[str, Any]) -> tuple[list[int], bool]:
+def encoded(model: Served, prompt: Any, raw: bool, variables: Mapping[str, Any]) -> Encoded:
+    if isinstance(prompt, Encoded):
+        return prompt
     prompt = as_list(prompt)
     if not isinstance(prompt, str | list):
         raise TypeError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}.")
@@ -216,4 +228,4 @@ def _encode(model: Served, prompt: Any, raw: bool, variables: Mapping[str, Any])
         prompt = list(map(as_list, prompt))
     if not prompt:
         raise ValueError("The prompt is empty: the model needs at least one token to continue.")
-    return checked_tokens(prompt, model.vocabulary), templated
+    return Encoded(checked_tokens(prompt, model.vocabulary), templated)

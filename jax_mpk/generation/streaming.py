@@ -1,8 +1,8 @@
-"""Turns tokens into text as they arrive, without ever splitting a character, and finds stop strings."""
+"""Turns tokens into text as they arrive, without ever splitting a character."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from jax_mpk.models import Tokenizer
@@ -62,35 +62,3 @@ class TextStream:
 
 def _is_whole(text: str) -> bool:
     return bool(text) and _INCOMPLETE not in text
-
-
-class StopStrings:
-    """Ends a text before the first of some strings. It holds back whatever could still become one."""
-
-    def __init__(self, strings: str | Iterable[str] | None) -> None:
-        self._strings = [strings] if isinstance(strings, str) else list(strings or ())
-        if not all(isinstance(string, str) and string for string in self._strings):
-            raise ValueError(f"A stop string must be text, and not empty: {strings!r}.")
-        self._held = ""
-        self.is_found = False
-
-    def __bool__(self) -> bool:
-        return bool(self._strings)
-
-    def push(self, piece: str) -> str:
-        """The text that is now known to come before any stop string."""
-        if not self._strings:
-            return piece
-        text = self._held + piece
-        if found := [(at + len(string), at) for string in self._strings if (at := text.find(string)) >= 0]:
-            self._held, self.is_found = "", True
-            return text[: min(found)[1]]
-        starts = (at for at in range(len(text)) if any(one.startswith(text[at:]) for one in self._strings))
-        start = next(starts, len(text))
-        self._held = text[start:]
-        return text[:start]
-
-    def release(self) -> str:
-        """What is held, once the text has ended for another reason."""
-        held, self._held = self._held, ""
-        return held

@@ -63,7 +63,7 @@ def generate(
         frequency_penalty: is taken from it once for each time.
         seed: makes sampling repeatable.
         stop_tokens: ids that end a completion. By default, the checkpoint's.
-        stop: a string, or several, before which the text ends.
+        stop: a string, or several, before which the text ends. A reply's reasoning is not searched.
         logprobs: gives each token's log-probability, and so many of the likeliest tokens', up to 20.
         raw: skips the chat template.
         chat_template_kwargs: variables for the chat template, such as {"enable_thinking": False}.

@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 from jax_mpk.generation import Logprob, Request
 from jax_mpk.generation.channels import ChannelSplitter, Parts, opens_channels
+from jax_mpk.generation.reasoning import ReasoningSplitter
 
 from .errors import ApiError, log
 from .logprobs import Spell, TextLogprobs, chat_logprobs
-from .reasoning import ReasoningSplitter
 from .tool_calls import ToolCallSplitter
 
 Entry = dict[str, Any]  # an element of "choices"

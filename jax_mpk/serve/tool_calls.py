@@ -5,8 +5,7 @@ from __future__ import annotations
 import json
 
 from jax_mpk.generation.channels import ToolCall
-
-from .markers import split_before
+from jax_mpk.generation.markers import split_before
 
 _OPENER, _CLOSER, _SPACES = "<tool_call>", "</tool_call>", " \t\r\n"
 

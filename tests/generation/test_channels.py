@@ -5,7 +5,7 @@ from tiny_checkpoints import write_scripted
 from typer.testing import CliRunner
 
 from jax_mpk.cli import app
-from jax_mpk.generation import Chat
+from jax_mpk.generation import Chat, generate
 from jax_mpk.models import load
 
 REPLY = [
@@ -30,6 +30,14 @@ def test_a_chat_keeps_the_answer_alone(folder):
     reply = chat.send("2 + 2?", on_text=answer.append, on_reasoning=reasoning.append)
     assert (reply.reasoning, reply.text) == ("".join(reasoning), "".join(answer)) == ("Hm.", "Four <")
     assert chat.messages[-1] == {"role": "assistant", "content": "Four <"}
+
+
+def test_a_stop_string_spares_a_chats_reasoning_but_not_a_raw_text(folder):
+    model, options = load(folder), {"engine": "xla", "max_tokens": 9, "stop": ["m", "u"]}
+    reply = Chat(model, capacity=256, **options).send("2 + 2?")
+    assert (reply.reasoning, reply.text, reply.finish) == ("Hm.", "Fo", "stop")
+    assert generate(model, "2 + 2?", **options).text == "".join(REPLY[:3])
+    assert generate(model, "assistant", raw=True, **options).text == "<|channel|>analysis<|"
 
 
 def test_the_command_writes_reasoning_to_stderr(folder):

@@ -40,7 +40,7 @@ def hub(tmp_path):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             name = self.path.split("/")[2]
-            file = tmp_path / "served" / name / self.path.rsplit("/")[-1]
+            file = tmp_path / "served" / name / self.path.split("/", 5)[-1]
             body = file.read_bytes() if file.is_file() else b""
             if file.is_file():
                 status, header = 200, ("ETag", f'"{sha256(body).hexdigest()}"')
@@ -51,7 +51,10 @@ def hub(tmp_path):
             else:
                 status, header = (
                     404,
-                    ("X-Error-Code", "EntryNotFound" if file.parent.exists() else "RepoNotFound"),
+                    (
+                        "X-Error-Code",
+                        "EntryNotFound" if (tmp_path / "served" / name).exists() else "RepoNotFound",
+                    ),
                 )
             self.send_response(status)
             self.send_header(*header)
@@ -106,3 +109,18 @@ def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
     assert offline["open"] == offline["old-503"] == online["open"]
     assert "cannot be reached" in offline["absent"]["result"]
     assert "quantised with NVFP4" in offline["quantised"]["result"]
+
+
+def test_a_template_for_tools_is_downloaded_from_its_folder(hub, tmp_path, run_python):
+    write_checkpoint(served := tmp_path / "served/named")
+    (served / "additional_chat_templates").mkdir()
+    (served / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    program = """
+        from jax_mpk.models import Tokenizer
+        from jax_mpk.models.files import Files
+
+        print(Tokenizer.read(Files("test/named")).template.render([], {"tools": [1]}))
+    """
+    environment = {"HF_ENDPOINT": hub, "HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path / "hub", "HF_TOKEN": ""}
+    environment |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": 1, "HF_HUB_OFFLINE": 0}
+    assert run_python(program, **environment).strip() == "[1]"

@@ -192,6 +192,15 @@ def test_tools_choose_the_template_that_is_named_for_them(tmp_path):
     assert (template.render(HELLO), template.render(HELLO, {"tools": [1]})) == ("plain", "[1]")
 
 
+@pytest.mark.parametrize("default", ["chat_template.jinja", "additional_chat_templates/default.jinja"])
+def test_named_templates_as_transformers_5_saves_them(default, tmp_path):
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / default).write_text("plain")
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    template = read(tmp_path).template
+    assert (template.render(HELLO), template.render(HELLO, {"tools": [1]})) == ("plain", "[1]")
+
+
 def test_a_long_text_is_encoded_as_a_short_one_is():
     tokenizer = Tokenizer(sentencepiece(start=True), ChatTemplate("{{ messages[0].content }}</s>", {}))
     start, word = tokenizer.encode("a")

@@ -112,6 +112,20 @@ def test_reasoning_comes_apart_from_the_answer(chat, start, reasoning, answer):
     assert (message.reasoning_content, message.content) == (reasoning, answer)
 
 
+@pytest.mark.parametrize(
+    ("start", "stop", "reasoning", "answer"),
+    [
+        ("#", ["\n", "m", "ur"], "Hmm.", "Fo"),
+        ("<think>", "e", "Well", "Fiv"),
+        ("assistant", ["a", "e"], "Hm.", "S"),
+    ],
+)
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(chat, start, stop, reasoning, answer):
+    [choice] = chat(stop=stop, **cue(start)).choices
+    assert (choice.message.reasoning_content, choice.message.content) == (reasoning, answer)
+    assert choice.finish_reason == "stop"
+
+
 def test_reasoning_goes_back_to_a_template_that_calls_it_thinking():
     tokenizer = Tokenizer(
         byte_tokenizer(), ChatTemplate("{{ message.thinking }}{{ message.tool_calls }}", {})

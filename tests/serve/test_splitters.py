@@ -5,7 +5,8 @@ import json
 import pytest
 
 from jax_mpk.generation.channels import ChannelSplitter
-from jax_mpk.serve.reasoning import ReasoningSplitter
+from jax_mpk.generation.reasoning import ReasoningSplitter
+from jax_mpk.generation.stop_strings import StopStrings
 from jax_mpk.serve.tool_calls import ToolCallSplitter
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
@@ -125,3 +126,30 @@ def test_channels_are_parted(text, reasoning, answer, calls):
 
 def test_a_call_that_nobody_takes_is_the_answer():
     assert ChannelSplitter().push(f"{TO_F}{{}}", is_last=True) == ("", "{}", [])
+
+
+ANALYSIS = "<|channel|>analysis<|message|>a.b<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("prompt_end", "stop", "kept", "cut"),
+    [
+        ("<think>\n", "\n\n", "a\n\nb\n</think>\n\nc", "\n\nd"),
+        ("", "think", "<think>think</think>I ", "think so"),
+        ("", ">b", "[THINK]a>b[/THINK]b", ""),
+        ("", "a", "<think>a, cut short\n</thi", ""),
+        ("", "\n", "", "\n"),
+        ("", "th", "<", "this"),
+        ("<think></think>", ".", "a", ".b"),
+        ("<|start|>assistant", ".", f"{ANALYSIS}<|channel|>final<|message|>c", ".d"),
+        ("<|start|>assistant", "a", f"{ANALYSIS}<|channel|>final<|message|>c<|end|><|start|>as", ""),
+        ("<|start|>assistant", ".", f'{ANALYSIS} to=functions.f<|message|>{{"x": 1.5}}', ""),
+    ],
+)
+def test_stop_strings_are_sought_in_the_answer_alone(prompt_end, stop, kept, cut):
+    for pieces in cuts_of(kept + cut):
+        strings, shown = StopStrings(stop), ""
+        strings.skip_reasoning(prompt_end)
+        for at, piece in enumerate(pieces, 1):
+            shown += strings.push(piece, at == len(pieces))
+        assert (shown, strings.is_found) == (kept, bool(cut)), pieces

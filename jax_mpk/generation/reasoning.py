@@ -28,6 +28,12 @@ class ReasoningSplitter:
             reasoning, text = self._reason(self._trimmed(text), is_last)
         return reasoning, self._trimmed(text) if self._state == "answer" else ""
 
+    def spans(self, piece: str, is_last: bool = False) -> list[tuple[str, bool]]:
+        """As push, but the text as it was written, each span with whether it belongs to the answer."""
+        text = self._held + piece
+        _, answer = self.push(piece, is_last)
+        return [(text[: len(text) - len(self._held) - len(answer)], False), (answer, True)]
+
     def _open(self, text: str, is_last: bool) -> str:
         start = text.lstrip()
         for opener, closer in _CLOSERS.items():
