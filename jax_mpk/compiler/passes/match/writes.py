@@ -106,7 +106,11 @@ class WritePlanner:
         """The arguments whose memory it might take. A step's state is never its only result."""
         moved = [base for base in self._bases_of(result.value) if self._states.may_alias(base, result)]
         courses = self._states.replaced_by(result).items() if results > 1 and not moved else ()
-        return moved or [base for base, course in courses if course is Course.DECAYED or not _is_small(base)]
+        return moved or [
+            base
+            for base, course in courses
+            if course is Course.DECAYED or (course is Course.SUMMED and not _is_small(base))
+        ]
 
     def _bit_for_bit(self, write: Write) -> Write:
         bits = moved_bits(self._editor, write.value, write.result.dtype)

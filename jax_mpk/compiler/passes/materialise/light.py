@@ -152,7 +152,7 @@ def _extents(
             break
     elif crossing := [(each, var) for each, var in crossing if var is not order[0]]:
         held = sum(each.access.attr.dtype.itemsize for each, _ in crossing)
-        wanted = 1 << min(wanted, transposed_bytes(target) // held).bit_length() - 1
+        wanted = 1 << min(2 * wanted - 1, transposed_bytes(target) // held).bit_length() - 1
         side = 1 << (wanted.bit_length() - 1) // 2
         units[crossing[0][1]] = min(crossing[0][1].size, side)
         order.sort(key=lambda var: (var is not vars[-1], var is not crossing[0][1]))
