@@ -59,6 +59,12 @@ def abstract(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
+def needed_bytes(tree: Any) -> int:
+    """What no way of running a step on these arrays can avoid moving."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Random)]
+    return round(sum(math.prod(a.shape) * jnp.dtype(a.dtype).itemsize * a.traffic for a in arrays))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Architecture(abc.ABC):
     layers: int
@@ -101,8 +107,4 @@ class Architecture(abc.ABC):
         return abstract((self.weights(), self.state(), np.zeros((self.batch, 1), np.int32)))
 
     def needed_bytes(self) -> int:
-        """What no way of running the step can avoid moving."""
-        arrays = [
-            leaf for leaf in jax.tree.leaves((self.weights(), self.state())) if isinstance(leaf, Random)
-        ]
-        return round(sum(math.prod(a.shape) * jnp.dtype(a.dtype).itemsize * a.traffic for a in arrays))
+        return needed_bytes((self.weights(), self.state()))

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -30,18 +30,27 @@ def host_draws(seed: int = 0) -> Draw:
     return draw
 
 
+@cache
+def random_pool() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(_POOL, np.float32)
+
+
+def pool_offset(number: int) -> int:
+    return number * 7919 % _POOL
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def from_pool(shape: tuple[int, ...], dtype: Any, pool: Any, offset: Any, mean: Any, spread: Any) -> Any:
+    values = pool[(jnp.arange(math.prod(shape), dtype=jnp.uint32) + offset) % _POOL]
+    return (values * spread + mean).astype(dtype).reshape(shape)
+
+
 def device_draws() -> Draw:
     """Fills arrays on the device from one pool of random numbers, whatever their shapes."""
-    pool = jnp.asarray(np.random.default_rng(0).standard_normal(_POOL, np.float32))
-    offsets = itertools.count(0, 7919)
-
-    @partial(jax.jit, static_argnums=(0, 1))
-    def fill(shape: tuple[int, ...], dtype: Any, pool: Any, offset: int, mean: float, spread: float) -> Any:
-        values = pool[(jnp.arange(math.prod(shape), dtype=jnp.uint32) + offset) % _POOL]
-        return (values * spread + mean).astype(dtype).reshape(shape)
+    pool, offsets = jnp.asarray(random_pool()), map(pool_offset, itertools.count())
 
     def draw(shape: tuple[int, ...], dtype: Any, mean: float, spread: float) -> Any:
-        return fill(shape, jnp.dtype(dtype), pool, next(offsets) % _POOL, float(mean), float(spread))
+        return from_pool(shape, jnp.dtype(dtype), pool, next(offsets), float(mean), float(spread))
 
     return draw
 

@@ -1,7 +1,7 @@
 """Judges a megakernel's results against XLA's, by the measures of `jax_mpk.tolerance`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ def to_host(array: Any) -> np.ndarray:
 
 def judge(
     step: FlatStep,
-    arrays: Sequence[Any],
+    arrays: Sequence[Any] | Mapping[int, Any],
     ours: Sequence[Any],
     xla: Sequence[Any],
     truth: Sequence[Any],

@@ -11,7 +11,7 @@ from support.engines import compiled
 from support.plans import card
 from support.tiers import slow
 
-from benchmarks.architectures import ARCHITECTURES, timing
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.architectures.__main__ import main
 from benchmarks.architectures.architecture import drawn
 from benchmarks.architectures.mamba2 import chunked_scan
@@ -53,15 +53,9 @@ def test_the_chunked_scan_is_the_recurrence():
 
 
 @pytest.mark.slow
-def test_the_benchmark_times_only_engines_that_agree(capsys, monkeypatch):
-    monkeypatch.setattr("benchmarks.architectures.__main__.read_bandwidth", lambda: 1e9)
-    arguments = ["t5:20", "--tiny", "--layers", "1", "--together"]
-    main(arguments)
-    line = json.loads(capsys.readouterr().out)
-    assert (line["name"], line["layers"], line["position"]) == ("t5", 1, 20)
-    assert line["speedup"] == pytest.approx(line["xla_us"] / line["mpk_us"], rel=0.02, abs=0.01)
-
-    monkeypatch.setattr(timing, "MOST_ERROR", 0)
-    with pytest.raises(SystemExit, match="differ"):
-        main(arguments)
-    assert "mpk_us" not in json.loads(capsys.readouterr().out)
+def test_the_benchmark_checks_and_times_its_rows(capsys):
+    main(["t5:20", "llama4::2", "--tiny", "--layers", "1", "--jobs", "2"])
+    llama, t5 = sorted(map(json.loads, capsys.readouterr().out.splitlines()), key=lambda line: line["name"])
+    assert (t5["name"], t5["layers"], t5["position"], t5["batch"], llama["batch"]) == ("t5", 1, 20, 1, 2)
+    assert t5["agrees"] and llama["agrees"] and t5["allowed"] < llama["allowed"]
+    assert t5["speedup"] == pytest.approx(t5["xla_us"] / t5["mpk_us"], rel=0.02, abs=0.01)
