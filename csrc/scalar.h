@@ -68,16 +68,16 @@ MPK_INLINE T op_div(T a, T b) {
   }
 }
 
-// By a whole number, as a mean does. A true division branches on a GPU; one correction rounds as well.
-MPK_INLINE float divide_by_count(float total, float count) {
 #ifdef __CUDACC__
-  const float inverse = 1 / count, estimate = total * inverse;
-  const float corrected = fmaf(fmaf(-estimate, count, total), inverse, estimate);
-  return corrected == corrected ? corrected : estimate;
-#else
-  return total / count;
-#endif
+// A true division branches, which holds up all the work around it. One correction rounds as well.
+MPK_INLINE float op_div(float a, float b) {
+  float estimate, inverse;
+  asm("div.full.f32 %0, %1, %2;" : "=f"(estimate) : "f"(a), "f"(b));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+  const float correction = fmaf(-estimate, b, a) * inverse;
+  return fabsf(correction) < fabsf(estimate) ? estimate + correction : estimate;
 }
+#endif
 
 template <class T>
 MPK_INLINE T op_rem(T a, T b) {

@@ -164,8 +164,8 @@ class Printer:
             return f"round_to<{C_NAMES[expr.attr]}>({args[0]})"
         if op in _COMPARISONS:
             return f"({args[0]} {_COMPARISONS[op]} {args[1]})"
-        if op == "div" and _is_uneven_count(expr.args[1]):
-            return f"divide_by_count({args[0]}, {args[1]})"
+        if op == "div" and not _is_power_of_two(expr.args[1]):
+            return f"op_div({args[0]}, {args[1]})"
         if (
             op == "exp"
             and expr.dtype == F32
@@ -234,7 +234,6 @@ def _literal(expr: Expr) -> str:
     return f"({text})" if text[0] == "-" else text
 
 
-def _is_uneven_count(expr: Expr) -> bool:
-    """A small whole float32 that is no power of two, by which the compiler would multiply instead."""
-    is_whole = expr.op == "const" and expr.dtype == F32 and 2 < expr.value < 1 << 20 and expr.value % 1 == 0
-    return is_whole and int(expr.value).bit_count() > 1
+def _is_power_of_two(expr: Expr) -> bool:
+    """The compiler multiplies by its inverse instead."""
+    return expr.op == "const" and is_float(expr.dtype) and abs(math.frexp(expr.value)[0]) == 0.5

@@ -12,7 +12,8 @@ from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var, co
 from jax_mpk.compiler.ir.traversal import SHALLOW, Memo, post_order
 
 COSTLY_OPS = frozenset({"sin", "cos", "tan", "pow", "exp", "log", "tanh", "erf", "erfc", "threefry"})
-_COSTLY_OPERATIONS = 8
+_SLOW_OPS = frozenset({"div", "rem", "sqrt", "logistic", "log1p", "expm1"})
+_COSTLY_OPERATIONS = 6
 
 Bindings = Mapping[Var, Index]
 # Given a load whose indices are already rewritten, returns what stands in its place.
@@ -140,7 +141,7 @@ def operations_in(*roots: Expr) -> int:
 def operations_of(part: Expr) -> int:
     if part.op in ("const", "undefined", "symbol", "load"):
         return 0
-    return _COSTLY_OPERATIONS if part.op in COSTLY_OPS else 1
+    return _COSTLY_OPERATIONS if part.op in COSTLY_OPS or part.op in _SLOW_OPS else 1
 
 
 def distinct(expr: Expr, fixed: Var | None = None) -> int:

@@ -11,6 +11,9 @@ from jax_mpk.compiler.ir.rewrite import loads
 from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.target import Target
 
+_FEW_WORKERS = 8
+_BEHIND = 1.1
+
 
 def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list[tuple[Anchor, int]]:
     """The anchors of one level run side by side, with workers in proportion to their bytes.
@@ -52,10 +55,13 @@ def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> 
             ceil_div(2 * target.workers * sizes[operation], total), target.workers // (2 * len(sizes))
         )
     workers, total = target.workers - sum(hurried.values()), total - sum(sizes[router] for router in hurried)
-    return {
-        operation: hurried.get(operation) or max(1, workers * size // total)
-        for operation, size in sizes.items()
-    }
+    shares = {each: hurried.get(each) or max(1, workers * size // total) for each, size in sizes.items()}
+    # Rounding down may have halved a small share.
+    small = [each for each in shares if shares[each] < _FEW_WORKERS and each not in hurried]
+    for each in sorted(small, key=lambda each: shares[each] / sizes[each]):
+        is_behind = workers * sizes[each] > _BEHIND * total * shares[each]
+        shares[each] += is_behind and sum(shares.values()) < target.workers
+    return shares
 
 
 def _steering(flow: Dataflow) -> set[Node]:

@@ -11,7 +11,7 @@ from jax_mpk.compiler.ir.dtypes import BOOL, F32
 from jax_mpk.compiler.ir.expr import FALSE, Expr, const, load, select, within
 from jax_mpk.compiler.ir.index import ZERO, Index, Var, unflatten
 from jax_mpk.compiler.ir.relabel import tile_start
-from jax_mpk.compiler.ir.rewrite import Transform, substitute
+from jax_mpk.compiler.ir.rewrite import Transform, loads, substitute, walk
 from jax_mpk.compiler.ir.tasks import Mailbox
 from jax_mpk.compiler.ops.attention.call import AttentionCall
 from jax_mpk.compiler.ops.attention.cost import SLICE, AttentionTiling
@@ -35,7 +35,7 @@ def build_task(
     task.never_tabulate(s)
 
     def prepared(expr: Expr) -> Expr:
-        return task.prefetch(task.inline(substitute(expr, bindings)))
+        return task.prefetch(_unpolled(task, task.inline(substitute(expr, bindings)), s))
 
     sizes = [round_up(part.k.size, SLICE if slicing else 1) for part in attention.keys]
     pitch = sum(sizes) + CHUNK_BYTES // attention.query_dtype.itemsize
@@ -92,6 +92,17 @@ def build_task(
         tops=tops,
         exchange=exchange if tiling.splits > 1 else None,
     )
+
+
+def _unpolled(task: TaskBuilder, expr: Expr, s: Var) -> Expr:
+    """Receives at once what other stages computed for all slots, as a mask. A poll would stall each tile."""
+
+    def rule(part: Expr) -> Expr | None:
+        if s not in part.vars or not any(isinstance(access.attr, Mailbox) for access in loads(part)):
+            return part
+        return None if any(each.op == "symbol" for each in walk(part)) else task.tabulate(part)
+
+    return Transform(rule)(expr)
 
 
 def _patched(task: TaskBuilder, stream: Stream, s: Var) -> Stream:

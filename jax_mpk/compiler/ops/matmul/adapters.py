@@ -21,7 +21,8 @@ def find_adapters(matching: Matching) -> dict[Reduce, Reduce]:
     for node in matching.reductions():
         if _is_product(node) and node.size * node.length <= target.tuning.adapter_terms * target.workers:
             first = [each for each in _origins(editor, node) if each.length >= _LOW * node.length]
-            if len(first) == 1 and _is_added_to_a_longer_one(editor, consumers, node):
+            is_low = len(first) == 1 and 2 * first[0].size <= node.size
+            if is_low and _is_added_to_a_longer_one(editor, consumers, node):
                 found[node] = first[0]
     return found
 

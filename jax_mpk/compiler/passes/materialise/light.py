@@ -10,7 +10,7 @@ from jax_mpk.compiler.ir.expr import Expr, all_of, apply, load
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, nodes_read
 from jax_mpk.compiler.ir.index import Index, Var, indices_of, sizes_of, unflatten
 from jax_mpk.compiler.ir.relabel import digits, tile_start
-from jax_mpk.compiler.ir.rewrite import Rewriter, loads, substitute
+from jax_mpk.compiler.ir.rewrite import Rewriter, loads, operations_in, substitute
 from jax_mpk.compiler.ir.tasks import Stage
 from jax_mpk.compiler.loops import MIN_SHARING
 from jax_mpk.compiler.passes.footprint import Footprint, large_loads
@@ -25,6 +25,8 @@ from jax_mpk.compiler.target import Target
 _VECTOR = 8
 _MAX_SURVEYED_NODES = 256
 _MIN_SURVEYED_TERMS = 1 << 17  # fewer are a few loads for each thread, however they lie
+_TERM_OPERATIONS = 24  # that take as long as a load
+_ODD_RUN = 256
 _SHARING_ROWS = 8  # of a task, where they all read the same large operand
 
 
@@ -91,7 +93,7 @@ def _coalesced(task: TaskBuilder, boxes: _Boxes, value: Expr) -> Expr:
 
 
 def _terms(tiled: Tiled, homes: Homes, nodes: Sequence[Node], own: Node | None, size: int) -> _Terms:
-    longest, parts, pending, seen = 1, 1, list(nodes), set(nodes)
+    longest, parts, operations, pending, seen = 1, 1, 0, list(nodes), set(nodes)
     by_keys: list[Reduce] = []
     while pending and len(seen) < _MAX_SURVEYED_NODES:
         node = pending.pop()
@@ -99,12 +101,13 @@ def _terms(tiled: Tiled, homes: Homes, nodes: Sequence[Node], own: Node | None, 
             continue
         if isinstance(node, Map):
             parts = max(parts, sum(access.attr in tiled.grids for access in loads(node.body)))
+            operations += operations_in(node.body) * (node.size == size)
             pending += [operand for operand in node.operands if operand not in seen]
             seen.update(node.operands)
         elif isinstance(node, Reduce):
             longest = max(longest, node.length)
             by_keys += [node] * (node.size == size and is_worth_keys(node))
-    return _Terms(max(longest, parts), longest > 1, tuple(by_keys))
+    return _Terms(max(longest, parts, operations // _TERM_OPERATIONS), longest > 1, tuple(by_keys))
 
 
 def _reduces_its_rows(homes: Homes, node: Node) -> bool:
@@ -156,6 +159,10 @@ def _extents(
         side = 1 << (wanted.bit_length() - 1) // 2
         units[crossing[0][1]] = min(crossing[0][1].size, side)
         order.sort(key=lambda var: (var is not vars[-1], var is not crossing[0][1]))
+    elif large and vars[-1].size % _VECTOR and vars[-1].size > _ODD_RUN and len(order) > 1:
+        # With no vectors, each element has its own address, which is cheap only in rows of a power of two.
+        units[order[0]] = _ODD_RUN
+        order.append(order.pop(0))
     extents = dict(units)
     for var in order:
         remaining = ceil_div(wanted, math.prod(extents.values()) // extents[var])

@@ -54,7 +54,7 @@ class Repeats:
     def _time(self, node: Node) -> float:
         if node not in self._terms:
             return self._loading_time(node)
-        return self._terms[node] * operations_in(*node.bodies) / self._target.tuning.operation_rate
+        return self._terms[node] * operations_in(*node.bodies) / self._target.tuning.repeated_rate
 
     def _loading_time(self, node: Node) -> float:
         return min(self._elements[node], node.size) * self._cell_bytes(node) / self._target.tuning.poll_rate
