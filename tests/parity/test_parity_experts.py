@@ -77,15 +77,11 @@ def test_the_benchmark_times_each_engine(capsys):
 EXPERT_BYTES = 2 * 3 * 2048 * 768
 
 
-@pytest.mark.parametrize("variant", [variant for variant in each("mlp") if variant != "mlp=one_hot"])
+@pytest.mark.parametrize("variant", each("mlp"))
 def test_only_the_chosen_experts_are_read(variant):
     report, dense = report_of(variant, "qwen3-30b-a3b"), report_of("default", "qwen3-30b-a3b")
     assert_fast(report)
     assert round((report.bytes_read - dense.bytes_read) / EXPERT_BYTES) == 8 - 1
-
-
-def test_one_hot_dispatch_is_said_to_read_every_expert():
-    assert "reads every expert" in str(report_of("mlp=one_hot", "qwen3-30b-a3b"))
 
 
 @pytest.mark.parametrize(("bins", "count"), [(1, 3), (8, 1), (64, 6), (200, 10)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dataflow import Dataflow
@@ -91,26 +91,38 @@ class GroupedProduct(Product):
         return Rows(group(member(ZERO)), {self.g: group(own)}, is_there(own), strip, call)
 
 
+class Crews(NamedTuple):
+    seats: int
+    expected: int  # that have members
+
+
+def crews_for(rows: int, matrices: int, matrix_bytes: int, uses_mma: bool, target: Target) -> Crews | None:
+    """None unless they can be expected to read much less than the rows would, each on its own."""
+    tuning = target.tuning
+    if not min(tuning.grouped_from_rows, matrices) <= rows <= tuning.most_grouped_rows:
+        return None
+    # An empty seat costs a tensor core nothing, and other arithmetic as much as a member does.
+    roomy = ceil_div(3 * rows, 2 * matrices) + 1
+    seats = min(tuning.product_rows if roomy > tuning.product_rows // 2 + 2 else MMA_COLUMNS, rows)
+    seats = seats if uses_mma and target.has_ring else min(roomy, MMA_COLUMNS, rows)
+    expected = expected_crews(rows, matrices, seats)
+    saved_ns = (rows - expected) * matrix_bytes / target.bandwidth * 1e9
+    is_worthwhile = expected <= tuning.grouped_share * rows and saved_ns >= tuning.grouping_time
+    return Crews(seats, expected) if is_worthwhile and seats > 1 else None
+
+
 def grouped(editor: Editor, product: Product, target: Target) -> GroupedProduct | None:
-    """The product with its rows in crews, if they can be expected to read much less that way."""
+    """The product with its rows in crews, if that pays."""
     g, weight, tuning = product.g, product.weight, target.tuning
     if product.m.size > 1 or not (matrix := choice_of(editor, weight.exprs, g)):
         return None
     choice = choice_of(editor, [*weight.exprs, weight.decode, product.group_scale, product.zero], g)
-    matrices, is_free = matrix.hi + 1, product.format.uses_mma and target.has_ring
-    if choice is None or not min(tuning.grouped_from_rows, matrices) <= g.size <= tuning.most_grouped_rows:
+    shape = Shape(1, 1, product.n.size, product.k.size, 1, 1, product.format)
+    crews = crews_for(g.size, matrix.hi + 1, shape.weight_bytes, product.format.uses_mma, target)
+    if choice is None or crews is None or not _fewest_parts(shape._replace(rows=crews.seats), target):
         return None
-    # An empty seat costs a tensor core nothing, and other arithmetic as much as a member does.
-    roomy = ceil_div(3 * g.size, 2 * matrices) + 1
-    seats = min(tuning.product_rows if roomy > tuning.product_rows // 2 + 2 else MMA_COLUMNS, g.size)
-    seats = seats if is_free else min(roomy, MMA_COLUMNS, g.size)
-    expected = expected_crews(g.size, matrices, seats)
-    shape = Shape(1, seats, product.n.size, product.k.size, 1, 1, product.format)
-    saved_ns = (g.size - expected) * shape.weight_bytes / target.bandwidth * 1e9
-    is_worthwhile = expected <= tuning.grouped_share * g.size and saved_ns >= tuning.grouping_time
+    seats, expected = crews
     crew, seat = Var("crew", most_crews(g.size, choice.hi + 1, seats)), Var("seat", seats)
-    if not is_worthwhile or seats == 1 or not _fewest_parts(shape, target):
-        return None
     members = members_of(editor, choice, g, crew, seat, product.source, tuning)
     own = {field.name: getattr(product, field.name) for field in fields(product)}
     return GroupedProduct(**own, crew=crew, seat=seat, members=members, expected=expected)

@@ -15,6 +15,7 @@ from jax_mpk.compiler.algebra.contraction import (
     product_of,
 )
 from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.algebra.picking import pick_experts
 from jax_mpk.compiler.algebra.ranges import holds, integer_range
 from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream
@@ -31,6 +32,7 @@ from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
 from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
+from jax_mpk.compiler.ops.matmul.picking_cost import picking_pays
 from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
 from jax_mpk.compiler.ops.matmul.wide_cost import should_be_wide
 from jax_mpk.packing import BLOCK
@@ -41,6 +43,7 @@ _COMPUTED = "a matrix that is computed, not just converted and scaled, uses plai
 
 
 def normalise(matching: Matching) -> None:
+    pick_experts(matching, partial(picking_pays, target=matching.target))
     for node in matching.reductions():
         _join_scaled_groups(matching.editor, matching.factorizer, node)
     matching.refresh()
@@ -59,7 +62,7 @@ def match(matching: Matching) -> None:
             reason = _unless_small(node, _COMPUTED)
         if reason:
             matching.editor.note(node.source, reason)
-    _note_dense_experts(matching.editor, [node for node in matching.nodes() if isinstance(node, Product)])
+    _note_dense_experts(matching, [node for node in matching.nodes() if isinstance(node, Product)])
 
 
 def _contraction(matching: Matching, node: Reduce) -> Contraction | None:
@@ -199,6 +202,7 @@ def _join_scaled_groups(editor: Editor, factorizer: Factorizer, node: Reduce) ->
             found
             and found.stream.changed is FALSE
             and found.group_scale is not ONE
+            and len(found.others) == 1  # or the scale is the rows' own, as a one-hot is
             and not isinstance(_streamed(editor, found), str)
         ):
             editor.redefine(node, total)
@@ -290,11 +294,12 @@ def _note_padding(editor: Editor, product: Product) -> None:
         editor.note(product.source, f"all {product.g.size} rows meet a matrix, padding too")
 
 
-def _note_dense_experts(editor: Editor, products: Sequence[Product]) -> None:
+def _note_dense_experts(matching: Matching, products: Sequence[Product]) -> None:
     """Notes each stack of matrices that is read whole, though a router has a column for each of them."""
     routers = {product.n.size for product in products if product.g.size == 1}
     for product in (product for product in products if not product.format.is_lossless):
-        raw = product.weight.raw
+        if (raw := product.weight.raw).attr in matching.declined:
+            continue
         stacked = [index for index in raw.indices[:-2] if index.terms]
         if len(stacked) != 1 or stacked[0].reads or stacked[0].vars != {product.n}:
             continue  # experts share their operand, and the heads of a recurrent state do not
@@ -302,5 +307,5 @@ def _note_dense_experts(editor: Editor, products: Sequence[Product]) -> None:
             product.n in raw.indices[-1].vars | raw.indices[-2].vars
             and (count := stacked[0].hi + 1) in routers
         ):
-            cure = "index the weights by the chosen experts, or use ragged_dot"
-            editor.note(product.source, f"this reads every expert, all {count}: {cure}")
+            cure = "pick their results by top_k's indices, and read them in no other way"
+            matching.editor.note(product.source, f"this reads every expert, all {count}: {cure}")
