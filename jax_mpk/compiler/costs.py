@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from jax_mpk.compiler.integers import ceil_div
-from jax_mpk.compiler.ir.expr import Expr
-from jax_mpk.compiler.ir.graph import Input
+from jax_mpk.compiler.ir.graph import Gathered, Graph, Input, Reduce, Sorted
 from jax_mpk.compiler.ir.index import sizes_of
 from jax_mpk.compiler.ir.plan import Memory, Schedule
-from jax_mpk.compiler.ir.rewrite import walk
-from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Phase, Stage
+from jax_mpk.compiler.ir.rewrite import loads
+from jax_mpk.compiler.ir.tasks import LATE_STEP, Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.base import Work
+from jax_mpk.compiler.step_costs import operations, steps_time
 from jax_mpk.compiler.target import Target
-
-_FREE_OPS = frozenset({"const", "undefined", "symbol"})
-_MAX_DRAWN_KEYS = 16  # csrc/cuda/sort.h finds so few without merging
 
 
 class StageCosts(NamedTuple):
@@ -43,13 +42,7 @@ def find_costs(schedule: Schedule, memory: Memory, target: Target) -> Costs:
     places = {(memory.parameter_of(box), memory.offsets[box]): box for box in _last_to_first(memory)}
     first_tenants = set(places.values())
     stages = {stage: _stage_costs(stage, first_tenants, target) for stage in schedule.stages}
-    hops: dict[Stage, int] = {}
-    for stage in schedule.stages:
-        producers = [wait.producer for wait in schedule.waits[stage]]
-        hops[stage] = max((hops[p] + 1 for p in producers if p is not stage), default=0) + (
-            stage in producers
-        )
-    added, rate = _simulate(schedule, memory, stages, target), target.bandwidth / 1e9
+    (added, hops), rate = _simulate(schedule, memory, stages, target), target.bandwidth / 1e9
     needed = sum(costs.bytes_needed for costs in stages.values())
     around = target.tuning.launch + memory.arena_bytes / rate if stages else 0
     return Costs(stages, hops, added, needed, needed / rate, around + sum(added.values()))
@@ -63,11 +56,9 @@ def _stage_costs(stage: Stage, first_tenants: set[Mailbox], target: Target) -> S
     call, tuning = stage.call, target.tuning
     work = call.work(stage, target) if call else Work(0, 0, 0)
     streamed = {raw.attr for raws in call.streams.values() for raw in raws} if call else set()
-    distinct, requested, polled = Counter[Input](), Counter[Input](), Counter[Mailbox]()
+    distinct, requested = Counter[Input](), Counter[Input]()
     for read in stage.reads:
-        if isinstance(read.buffer, Mailbox) and not (call and read.buffer in call.copied):
-            polled[read.buffer] += _elements(read, stage, by_one_task=True)
-        elif isinstance(read.buffer, Input) and read.buffer not in streamed:
+        if isinstance(read.buffer, Input) and read.buffer not in streamed:
             distinct[read.buffer] += _elements(read, stage, by_one_task=False)
             requested[read.buffer] += _elements(read, stage, by_one_task=True)
     bytes_read, bytes_needed = work.bytes_read, work.bytes_needed
@@ -77,64 +68,52 @@ def _stage_costs(stage: Stage, first_tenants: set[Mailbox], target: Target) -> S
         bytes_needed += once
         bytes_read += max(once, each * stage.tasks) if once > tuning.cached_bytes else once
 
-    operations = sum(map(_operations, stage.prologue))
-    operations += sum(map(_operations, stage.epilogue)) * (call.epilogue_runs if call else 1)
-    polled_bytes = sum(min(count, box.size) * box.cell_bytes for box, count in polled.items())
-    barriers = len({phase.step for phase in stage.prologue}) * tuning.barrier
-    each_ns = barriers + polled_bytes / tuning.poll_rate + operations / tuning.operation_rate
-    each_ns += sum(_latency(phase, target) for phase in stage.prologue)
+    runs, turns = call.epilogue_runs if call else 1, ceil_div(stage.tasks, stage.workers)
+    count = sum(map(operations, stage.prologue)) + sum(map(operations, stage.epilogue)) * runs
+    late = steps_time([phase for phase in stage.prologue if phase.step >= LATE_STEP], stage.task, target)
+    before = steps_time([phase for phase in stage.prologue if phase.step < LATE_STEP], stage.task, target)
+    after = late + runs * steps_time(stage.epilogue, stage.task, target)
     results = [write for write in stage.writes if not isinstance(write.buffer, Mailbox)]
     return StageCosts(
         bytes_read=bytes_read,
         bytes_needed=bytes_needed,
         bytes_written=sum(_elements(write, stage, False) * write.buffer.dtype.itemsize for write in results),
         scratch_bytes=sum(box.nbytes for box in first_tenants.intersection(w.buffer for w in stage.writes)),
-        operations=operations * stage.tasks,
-        busy_ns=work.busy_ns + ceil_div(stage.tasks, stage.workers) * each_ns,
+        operations=count * stage.tasks,
+        busy_ns=work.busy_ns + turns * (before + after) + (turns - 1) * tuning.batch_latency,
     )
 
 
 def _elements(access: Access, stage: Stage, by_one_task: bool) -> int:
     """At most how many distinct elements an access touches."""
-    counters = frozenset().union(*(index.vars for index in access.indices)) - {
-        stage.task if by_one_task else None
-    }
+    counters = frozenset().union(*(index.vars for index in access.indices))
+    if any(isinstance(inner.attr, Local) for index in access.indices for inner in loads(*index.values)):
+        counters |= {stage.task}  # each has a table of its own
+    counters -= {stage.task if by_one_task else None}
     return min(math.prod(index.hi - index.lo + 1 for index in access.indices), math.prod(sizes_of(counters)))
-
-
-def _operations(phase: Phase) -> int:
-    """Work that does not vary within the phase is hoisted out of its loop."""
-    varying = {*phase.vars, phase.over}
-    parts = [part for part in walk(*phase.exprs) if part.op not in _FREE_OPS]
-    return sum(1 if varying.isdisjoint(part.vars) else phase.terms for part in parts)
-
-
-def _latency(phase: Phase, target: Target) -> float:
-    """Of work that a thread can only do in turn: a sort's rounds, a warp's joins, and a search's polls."""
-    tuning = target.tuning
-    if phase.over and phase.sorts:
-        each, (fixed, per_key) = ceil_div(phase.over.size, target.threads), tuning.merge_round
-        is_drawn = phase.vars[0].size <= _MAX_DRAWN_KEYS and phase.over.size >= target.threads
-        return (2 if is_drawn else ((phase.over.size - 1) // each).bit_length()) * (fixed + per_key * each)
-    polls: dict[Expr, int] = {}
-    for part in walk(*phase.exprs):
-        polls[part] = max(map(polls.__getitem__, part.operands), default=0) + isinstance(part.attr, Mailbox)
-    is_ordered = phase.is_keyed and isinstance(phase.buffer, Local) and phase.buffer.parts > 1
-    joins = ceil_div(phase.terms, target.threads) * tuning.ordered_join * is_ordered
-    return joins + max(max(polls.values()) - 1, 0) * tuning.poll_latency
 
 
 def _simulate(
     schedule: Schedule, memory: Memory, costs: Mapping[Stage, StageCosts], target: Target
-) -> dict[Stage, float]:
-    """Memory serves the stages in order, and runs ahead of them by as much as the rings hold."""
+) -> tuple[dict[Stage, float], dict[Stage, int]]:
+    """The time that each stage adds, and its hops.
+
+    Memory serves the stages in order, and runs ahead of them by as much as the rings hold. What a stage needs
+    only for its epilogue is a hop if it comes too late, and otherwise hides behind the stage's own stream.
+    """
     tuning, rate = target.tuning, target.bandwidth / 1e9 * target.tuning.bandwidth_use
     done: dict[Stage, float] = {}
-    added, memory_free, end = {}, 0.0, 0.0
+    hops: dict[Stage, int] = {}
+    added, memory_free, end, free_at = {}, 0.0, 0.0, np.zeros(target.workers)
     for stage, own in costs.items():
-        producers = [wait.producer for wait in schedule.waits[stage]]
-        start = max((done[p] + tuning.hand_off for p in producers if p is not stage), default=0)
-        done[stage] = start + own.busy_ns + tuning.hand_off * (stage in producers)
+        producers = [wait.producer for wait in schedule.waits[stage] if wait.producer is not stage]
+        merges = len(producers) < len(schedule.waits[stage])
+        late = [each for each in producers if each.sent and stage.late_reads.issuperset(each.sent)]
+        early = [each for each in producers if each not in late]
+        mine = (schedule.first_worker[stage] + np.arange(stage.workers)) % target.workers
+        start = max((done[each] + tuning.hand_off for each in early), default=0)
+        start = max(start, float(free_at[mine].max()))
+        done[stage] = start + own.busy_ns + tuning.hand_off * merges
         rereads = (own.bytes_read - own.bytes_needed) * tuning.reread_misses
         traffic = own.bytes_needed + rereads + own.bytes_written + 2 * own.scratch_bytes
         if stage.call:
@@ -145,5 +124,18 @@ def _simulate(
         elif traffic > tuning.cached_bytes:
             memory_free = max(memory_free, start) + traffic / rate
             done[stage] = max(done[stage], memory_free)
+        awaited = [each for each in late if done[each] + 2 * tuning.hand_off > done[stage]]
+        done[stage] = max([done[stage], *(done[each] + 2 * tuning.hand_off for each in awaited)])
+        hops[stage] = max((hops[each] + 1 for each in (*early, *awaited)), default=0) + merges
+        if stage.kind != "fence":
+            free_at[mine] = done[stage] + tuning.batch_latency * (stage.call is None) / 2
         added[stage], end = max(done[stage] - end, 0), max(end, done[stage])
-    return added
+    return added, hops
+
+
+def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
+    """Of the same step under XLA, at its best: a kernel for each reduction, and each byte moved once."""
+    tuning, written = target.tuning, sum(own.bytes_written for own in costs.stages.values())
+    kernels = sum(isinstance(node, Reduce | Sorted | Gathered) for node in imported.order)
+    moving = (costs.bytes_needed + written) / (target.bandwidth / 1e9 * tuning.bandwidth_use)
+    return moving + (kernels + len(imported.computed) + 1) * tuning.xla_kernel

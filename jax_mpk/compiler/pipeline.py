@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mpk.compiler.costs import Costs, find_costs
+from jax_mpk.compiler.costs import Costs, find_costs, xla_time
 from jax_mpk.compiler.emit import MARKS, emit
 from jax_mpk.compiler.importer import import_jaxpr
 from jax_mpk.compiler.ir.dataflow import Dataflow, Note
@@ -67,8 +67,12 @@ class Plan:
             return find_costs(self.schedule, self.memory, self.target)
 
     @cached_property
+    def xla_ns(self) -> float:
+        return xla_time(self.imported, self.costs, self.target)
+
+    @cached_property
     def slow_paths(self) -> tuple[Note, ...]:
-        return find_slow_paths(self.tasks, self.schedule, self.costs, self.target)
+        return find_slow_paths(self.tasks, self.schedule, self.costs, self.xla_ns, self.target)
 
 
 def compile_jaxpr(jaxpr: Any, target: Target, platform: str | None = None) -> Program:

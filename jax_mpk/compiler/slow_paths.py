@@ -22,14 +22,16 @@ _NOTED_SCRATCH_BYTES = 32 << 20
 _NOTED_NS = 10_000
 _NOTED_SHARE = 0.02  # of its time
 _NOTED_HOPS = 12
-_WARNED_NS = 200_000
+_WARNED_RATIO = 1.1  # both times are estimates
 _FAR = 3  # times what is needed
 _LONG_SORT = 16_384  # keys in one row
 _WARNED_SORT_SHARE = 0.05
 _LAUNCH_SHARE = 0.6  # of a step that is little more than its launch
 
 
-def find_slow_paths(tasks: Tasks, schedule: Schedule, costs: Costs, target: Target) -> tuple[Note, ...]:
+def find_slow_paths(
+    tasks: Tasks, schedule: Schedule, costs: Costs, xla_ns: float, target: Target
+) -> tuple[Note, ...]:
     """Those that are a warning come first."""
     lines: defaultdict[str, list[Stage]] = defaultdict(list)
     for stage in schedule.stages:
@@ -42,7 +44,7 @@ def find_slow_paths(tasks: Tasks, schedule: Schedule, costs: Costs, target: Targ
         notes += [Note(source, text) for text in _excesses(stages, costs, target)]
     notes += [*_scratch(costs), *_copied_state(tasks, costs), *_long_chains(schedule)]
     if target.has_ring:
-        notes += _far_above_floor(lines, costs, target)
+        notes += _slower_than_xla(lines, costs, xla_ns)
         notes += [*_long_sorts(lines, costs), *_little_but_a_launch(lines, costs, target)]
     return tuple(sorted(dict.fromkeys(notes), key=lambda note: not note.is_warning))
 
@@ -111,14 +113,12 @@ def _long_chains(schedule: Schedule) -> Iterator[Note]:
         yield Note(source, f"a chain of {hops} hops runs one after another, while memory idles")
 
 
-def _far_above_floor(lines: dict[str, list[Stage]], costs: Costs, target: Target) -> Iterator[Note]:
-    """No plan avoids a hop for each heavy level, so a small model is not at fault for those."""
-    levels = len({stage.level for stage in costs.stages if stage.call})
-    least = costs.floor_ns + levels * target.tuning.hop
-    if costs.estimate_ns > _FAR * least + _WARNED_NS:
+def _slower_than_xla(lines: dict[str, list[Stage]], costs: Costs, xla_ns: float) -> Iterator[Note]:
+    if costs.estimate_ns > _WARNED_RATIO * xla_ns + _NOTED_NS:
         text = (
             f"this is the costliest part of a step that should take about {costs.estimate_ns / 1e3:,.0f} us, "
-            f"against a memory floor of {costs.floor_ns / 1e3:,.0f}: XLA may be faster, and explain says why"
+            f"against a memory floor of {costs.floor_ns / 1e3:,.0f} and about {xla_ns / 1e3:,.0f} under XLA: "
+            "XLA may be faster, and explain says why"
         )
         yield Note(_costliest(lines, costs), text, is_warning=True)
 

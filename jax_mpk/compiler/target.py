@@ -127,10 +127,14 @@ class Tuning:
     launch: int = 9000  # measured: the gaps around the kernel in XLA's loop
     hand_off: int = 1250  # fitted to small models, whose layers are all hops
     barrier: int = 150  # with the latency of the step before it
+    phase_time: int = 60  # for the code of a loop that runs once
+    batch_latency: int = 800  # of a loop's loads from device memory
+    load_rate: int = 50  # of generated code, from L2
+    xla_kernel: int = 2000  # what each adds to a step under XLA, beyond its bytes
     drain: int = 300  # from a stage's last byte to its last store
     bandwidth_use: float = 0.94  # Qwen3-8B streams at 2.99 TB/s, and a plain read at 3.17
     reread_misses: float = 0.32  # of L2; fitted to 32 and 64 rows
-    operation_rate: float = 110  # of generated code; fitted to a scatter of 4,096 ids into 128,256
+    operation_rate: float = 90  # of generated code
     merge_round: tuple[int, int] = (180, 30)  # of a sort: its search, and each of a thread's keys
     ordered_join: int = 80  # of a warp's 32 floats with a table
     poll_latency: int = 400  # of a load whose address another has just brought
