@@ -218,11 +218,13 @@ _CARDS = {
     card.name: card
     for card in (
         Target("a100", "cuda", 80, 108, 163 * KB, 2.04e12),
+        Target("rtx3090", "cuda", 86, 82, 99 * KB, 0.94e12),
         Target("l40s", "cuda", 89, 142, 99 * KB, 0.86e12),
         Target("rtx4090", "cuda", 89, 128, 99 * KB, 1.01e12),
         Target("h100", "cuda", 90, 132, 227 * KB, 3.17e12),
         Target("h200", "cuda", 90, 132, 227 * KB, 4.8e12),
         Target("b200", "cuda", 100, 148, 227 * KB, 8.0e12),
+        Target("rtx5090", "cuda", 120, 170, 99 * KB, 1.79e12),
     )
 }
 

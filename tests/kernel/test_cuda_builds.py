@@ -19,7 +19,7 @@ from jax_mpk.runtime.linker import find_linker
 pytestmark = pytest.mark.host
 
 REGISTERS_PER_SM = 65_536
-ARCHES = {"a100": 80, "rtx4090": 89, "h100": 90, "b200": 100}
+ARCHES = {"a100": 80, "rtx3090": 86, "rtx4090": 89, "h100": 90, "b200": 100, "rtx5090": 120}
 
 
 def assert_builds_and_fits(program, card):
@@ -46,7 +46,9 @@ def program_for(
     ("card", "shape", "batch"),
     [
         ("a100", "smollm2-135m", 1),
+        ("rtx3090", "qwen3-8b", 1),
         ("rtx4090", "qwen3-8b", 16),
+        ("rtx5090", "llama-3.2-1b", 8),
         ("h100", "llama-3.2-1b", 1),
         ("b200", "qwen3-0.6b", 8),
         ("h100", "qwen3-8b", 64),
