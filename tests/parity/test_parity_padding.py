@@ -39,6 +39,10 @@ TRIMMED = {
     "a concatenation": lambda x, w: (jnp.concatenate([jnp.zeros((LONG, 8)), x]) * 2).sum(0),
     "nothing but padding": lambda x, w: (padded(x) @ w)[50:60] + x[0],
     "a triangle": through_a_triangle,
+    "rows divided by their norms": lambda x, w: (
+        padded(x * 0) / jnp.sqrt(padded(x * 0).sum(1) + 4)[:, None]
+    ).sum(0),
+    "a negation under a mask": lambda x, w: jnp.where(jnp.arange(LONG)[:, None] < 99, -padded(x), 0).sum(0),
     "ragged rows": through_ragged_dot,
 }
 KEPT = {
@@ -50,6 +54,16 @@ KEPT = {
     "a bias after the padding": lambda x, w: (padded(x) + 1).sum(0),
     "a power of the padding": lambda x, w: jnp.exp(padded(x - x)).sum(0),
     "a divisor": lambda x, w: (2 / (padded(x - x + 1) + 1)).sum(0),
+    "padding over padding": lambda x, w: jnp.isnan(padded(x) / padded(x)).sum(0),
+    "the same in integers": lambda x, w: jax.lax.div(*[padded(x.astype(int))] * 2).sum(0),
+    "padding over zeros in data": lambda x, w: jnp.isnan(padded(x) / (w[0] - w[0, 0]))[9:11],
+    "padding over a constant zero": lambda x, w: jax.lax.div(padded(x.astype(int)), 0).sum(0),
+    "padding times its logarithm": lambda x, w: jnp.isnan(padded(x) * jnp.log(padded(x)))[9:11],
+    "padding times infinite padding": lambda x, w: jnp.isnan(padded(x) * padded(x, 1, jnp.inf)).sum(0),
+    "rows times the inverse of their peaks": lambda x, w: jnp.isnan(
+        padded(x) * (1 / padded(x).max(1, keepdims=True))
+    )[9:11],
+    "the inverse of negated padding": lambda x, w: (1 / -padded(x))[9:11],
 }
 
 

@@ -8,7 +8,7 @@ import jax
 import pytest
 from support.decoding import check_form
 from support.engines import compiled
-from support.random_programs import campaign_seeds, check_random_surroundings
+from support.random_programs import campaign_seeds, check_random_program, check_random_surroundings
 from support.tiers import slow_but_for
 
 from benchmarks.decoder import SPELLINGS, Form, Sizes
@@ -48,6 +48,12 @@ def test_random_program(seed):
 @pytest.mark.parametrize("seed", campaign_seeds())
 def test_random_program_campaign(seed):
     check_seed(seed)
+
+
+@pytest.mark.parametrize("seed", slow_but_for([0, *campaign_seeds()[::3]], quick=[0]))
+@pytest.mark.parametrize("move", ["look_up", "padding"])
+def test_random_moves_of_one_kind(move, seed):
+    check_random_program(partial(compiled, target=target_for(seed // 3)), seed, only=[move])
 
 
 @pytest.mark.slow

@@ -99,6 +99,16 @@ def gathers(x, rows, small):
     ], (x[rows], x[:, ints(4, 0, 1)], jnp.diagonal(x))
 
 
+@case(CASES, numbers(64, limit=99), numbers(9, 8, limit=99))
+def gathers_by_computed_indices(table, rows):
+    def distances(n):
+        return jnp.clip(jnp.arange(n)[:, None] - jnp.arange(n), -4, 4) + 4
+
+    at = jnp.arange(16)
+    indices = [jnp.minimum(at, 10), abs(at - 7), at * at % 11, at ^ 5, (at - 6) // 4, (at * 0.3).astype(int)]
+    return [(table[i], rows[i]) for i in indices], table[distances(8)], rows[distances(33)].sum(1)
+
+
 @case(CASES, numbers(4, 6, 3, limit=99), ints(3, -1, 7, -9), ints(1, 255, 4, dtype=np.uint8))
 def scatters(x, slots, small):
     new, windows = -x[:, 0], lax.ScatterDimensionNumbers((1, 2), (2,), (1, 0))

@@ -14,11 +14,16 @@ import pytest
 from jax import lax
 
 from support.comparison import assert_correct, in_float32, under_xla
+from support.scalar_cases import ARITHMETIC, BITWISE, COMPARISONS, FLOAT_FUNCTIONS, ROUNDINGS, SHIFTS
 from support.surroundings import draw, surround
 
 _SIZES = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 33, 64)
 _WIDTHS = (1, 6, 31, 48, 64, 129, 200, 256, 515)
 _LARGEST = 40_000
+_ON_NUMBERS = [lax.neg, lax.abs, lax.sign, lax.square, *ARITHMETIC, *COMPARISONS]
+_ON_INTEGERS = [*_ON_NUMBERS, *BITWISE, *SHIFTS, lax.bitwise_not, lax.clz, lax.population_count]
+_ON_FLOATS = [*_ON_NUMBERS, *ROUNDINGS, *FLOAT_FUNCTIONS, lax.lgamma, lax.atan2, lax.pow, lax.reciprocal]
+_BINARY = [*ARITHMETIC, *COMPARISONS, *BITWISE, *SHIFTS, lax.atan2, lax.pow]
 
 
 def campaign_seeds():
@@ -183,6 +188,71 @@ class _Builder:
             return jnp.take(x, self.fetch((3,), size), axis, mode="fill", fill_value=0.5)
         return jnp.take(x, self.fetch((2, size), "normal").argmax(1), axis, mode="clip")
 
+    def computed(self, shape, size, depth=3):
+        """Indices made from positions alone, as a relative-position bias's are. Some are out of range."""
+        choose, number = self.random.choice, self.random.randint(1, size)
+        if depth == 0 or self.random.random() < 0.15:
+            return lax.broadcasted_iota("int32", shape, self.random.randrange(len(shape)))
+        i = self.computed(shape, size, depth - 1)
+
+        def other():
+            return self.computed(shape, size, depth - 1)
+
+        return choose([
+            lambda: i - other(),
+            lambda: i * choose((-1, 2, 3)) + number,
+            lambda: i * other() % number,
+            lambda: (i - number) // choose((2, 3, 8)),
+            lambda: jnp.clip(i - other(), -number, number) + number,
+            lambda: choose((jnp.minimum, jnp.maximum))(i, choose((number, other()))),
+            lambda: abs(i - number),
+            lambda: choose((jnp.bitwise_and, jnp.bitwise_xor, jnp.bitwise_or))(i, number),
+            lambda: choose((jnp.left_shift, jnp.right_shift))(i, choose((1, 2))),
+            lambda: jnp.where(i < number, i, other() // 2),
+            lambda: (i * 0.375).astype("int32"),
+            lambda: 32 - lax.clz(i),
+            lambda: i.astype(choose(("int8", "uint8", "int16"))).astype("int32"),
+            lambda: i + self.fetch((), size),
+        ])()  # fmt: skip
+
+    def look_up(self):
+        """A gather or a scatter by computed indices: of a value, of a matrix or of attention's cache."""
+        x, kind = self.pick(), self.random.randrange(6)
+        axis, mode = self.axis(x), self.random.choice(("clip", "fill"))
+        shape = tuple(self.random.choice(_SIZES) for _ in range(self.random.randint(1, 2)))
+        if kind == 0:
+            return jnp.take_along_axis(x, self.computed(x.shape, x.shape[axis]), axis, mode="clip")
+        if kind == 1:
+            return x.ravel().at[self.computed(shape, x.size)].max(self.fitted(shape)).reshape(x.shape)
+        if kind == 2:
+            matrix, depth = self.fetch((200, 256), "normal"), self.random.choice((64, 256))
+            rows = jnp.take(matrix, self.computed((depth,), 200), axis % 2, mode="clip")
+            return self.fitted((2, len(rows))) @ rows * len(rows) ** -0.5
+        if kind == 3:
+            keys = self.fetch((self.random.choice((33, 256)), 64), "normal")
+            bias = self.fetch((32,), "normal")[self.computed((4, len(keys)), 32)]
+            return jax.nn.softmax(self.fitted((4, 64)) @ keys.T / 8 + bias) @ keys + 0.5
+        fill = {"fill_value": 0.5} if mode == "fill" else {}
+        return jnp.take(x, self.computed(shape, x.shape[axis]), axis, mode=mode, **fill)
+
+    def padding(self):
+        """A pointwise primitive on padded arguments. What is not finite becomes a number of its own."""
+        choose, size, length = self.random.choice, self.random.randint(1, 5), self.random.choice((40, 300))
+        on_integers = self.random.random() < 0.3
+        function = choose(_ON_INTEGERS if on_integers else _ON_FLOATS)
+        fills = (0, 0, 0, 1, -1) if on_integers else (0, 0, 0, 1, -1, np.inf, -np.inf, np.nan)
+
+        def padded():
+            x = self.fetch((size, 3), 9) if on_integers else self.fetch((size, 3), 3) / 4 + 0.125
+            low = choose((0, 0, 2))
+            return jnp.pad(x, ((low, length - low - size), (0, 0)), constant_values=choose(fills))
+
+        y = function(*(padded() for _ in range(1 + (function in _BINARY)))).astype("float32")
+        if self.random.random() < 0.5:
+            y = jnp.nan_to_num(y, nan=0.75, posinf=1.5, neginf=-1.25)
+        y = choose([y[-2:], y[: size + 4], y.sum(0), y.max(0), y.min(0)])
+        return (jnp.tanh(jnp.nan_to_num(y, nan=3, posinf=5, neginf=-5) / 4) + 2).astype(self.states[0].dtype)
+
     def update(self):
         """Mostly of a donated state. Its old value stays among those that later steps read."""
         which = self.random.randrange(len(self.states)) if self.random.random() < 0.8 else None
@@ -229,7 +299,7 @@ class _Builder:
             lambda: lax.dynamic_index_in_dim(x, own, axis),
         ])()  # fmt: skip
 
-    def run(self):
+    def run(self, only=()):
         moves = [self.view, self.matmul, self.update] * 2 + [
             self.assemble,
             self.unary,
@@ -237,12 +307,14 @@ class _Builder:
             self.masked,
         ]
         moves += [self.reduce, self.reduce, self.attend, self.read, self.scan, self.rank, self.scatter]
+        moves += [self.look_up, self.padding] * 2
         moves += [self.exchange] * 6 * (self.ranks > 1)
+        moves = [getattr(self, name) for name in only] or moves
         for _ in range(self.random.randint(6, 18)):
             value = self.random.choice(moves)()
             if value.size <= _LARGEST and value.ndim <= 4:
                 self.values.append(value)
-        results = [*self.random.sample(self.values, 2), *self.values[-2:]]
+        results = self.values[1:] if only else [*self.random.sample(self.values, 2), *self.values[-2:]]
         # A lone sum may come out near zero, where no relative error is meaningful.
         return self.states, [x if x.size > 16 else abs(x) + 1 for x in results]
 
@@ -255,8 +327,11 @@ def _shape(chooser):
             return shape
 
 
-def random_program(seed, ranks=1):
-    """`program(states, arguments) -> (states, results)`, and NumPy arguments for it. Ranks lie along "r"."""
+def random_program(seed, ranks=1, only=()):
+    """`program(states, arguments) -> (states, results)`, and NumPy arguments for it. Ranks lie along "r".
+
+    With the names of `only` some moves, it returns the value of each.
+    """
     chooser, generator = random.Random(-1 - seed), np.random.default_rng(seed)
     dtype = chooser.choice([np.float32] * 4 + [jnp.bfloat16, np.float16])
     states = [generator.normal(size=_shape(chooser)).astype(dtype) for _ in range(chooser.randint(1, 2))]
@@ -272,9 +347,9 @@ def random_program(seed, ranks=1):
 
     def program(states, arguments):
         supply = iter(arguments)
-        return _Builder(seed, states, lambda shape, kind: next(supply), ranks).run()
+        return _Builder(seed, states, lambda shape, kind: next(supply), ranks).run(only)
 
-    jax.make_jaxpr(lambda states: _Builder(seed, states, invent, ranks).run(), axis_env=[("r", ranks)])(
+    jax.make_jaxpr(lambda states: _Builder(seed, states, invent, ranks).run(only), axis_env=[("r", ranks)])(
         states
     )
     return program, (states, arguments)
@@ -295,8 +370,8 @@ def _check(ours, program, args):
         assert_correct(results, unfused, float32_run, before)
 
 
-def check_random_program(engine, seed):
-    program, args = random_program(seed)
+def check_random_program(engine, seed, only=()):
+    program, args = random_program(seed, only=only)
     _check(engine(program), program, args)
 
 

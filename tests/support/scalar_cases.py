@@ -35,15 +35,22 @@ def _on_each(ops, x):
     return {op.__name__: op(x) for op in ops}
 
 
-_COMPARISONS = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge, lax.max, lax.min]
-_BITWISE = [lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor]
-_SHIFTS = [lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic]
+ARITHMETIC = [lax.add, lax.sub, lax.mul, lax.div, lax.rem]
+ROUNDINGS = [lax.floor, lax.ceil, lax.round, jnp.rint, lax.is_finite]
+FLOAT_FUNCTIONS = [
+    *(lax.exp, lax.exp2, lax.expm1, lax.log, lax.log1p, lax.logistic, lax.sqrt, lax.rsqrt, lax.cbrt),
+    *(lax.sin, lax.cos, lax.tan, lax.asin, lax.acos, lax.atan, lax.sinh, lax.cosh, lax.tanh, jnp.log2),
+    *(lax.asinh, lax.acosh, lax.atanh, lax.erf, lax.erfc, lax.erf_inv),
+]
+COMPARISONS = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge, lax.max, lax.min]
+BITWISE = [lax.bitwise_and, lax.bitwise_or, lax.bitwise_xor]
+SHIFTS = [lax.shift_left, lax.shift_right_logical, lax.shift_right_arithmetic]
 
 
 def _integer_ops(*arrays):
     def of(x):
         unary = [lax.neg, lax.sign, lax.bitwise_not, lax.clz, lax.population_count, lax.square]
-        binary = [lax.add, lax.sub, lax.mul, lax.div, lax.rem, *_COMPARISONS, *_BITWISE, *_SHIFTS]
+        binary = [*ARITHMETIC, *COMPARISONS, *BITWISE, *SHIFTS]
         others = {"abs": jnp.abs(x), "cube": x**3, "floor": x // 3, "clamp": lax.clamp(x[2], x, x[3])}
         return _on_pairs(binary, x) | _on_each(unary, x) | others
 
@@ -52,8 +59,8 @@ def _integer_ops(*arrays):
 
 def _exact_float_ops(*arrays):
     def of(x):
-        unary = [lax.neg, lax.abs, lax.sign, lax.floor, lax.ceil, lax.round, jnp.rint, lax.is_finite]
-        return _on_pairs(_COMPARISONS[:6], x) | _on_each(unary, x)
+        unary = [lax.neg, lax.abs, lax.sign, *ROUNDINGS]
+        return _on_pairs(COMPARISONS[:6], x) | _on_each(unary, x)
 
     return {str(x.dtype): of(x) for x in arrays}
 
@@ -61,16 +68,15 @@ def _exact_float_ops(*arrays):
 def _float_arithmetic(*arrays):
     def of(x):
         powers = {f"x**{n}": x**n for n in (0, 1, 2, 5, -1, -2, 0.5, -0.5, 2.0, -1.0)}
-        return _on_pairs([lax.add, lax.sub, lax.mul, lax.div, lax.max, lax.min, lax.rem], x) | powers
+        return _on_pairs([*ARITHMETIC, lax.max, lax.min], x) | powers
 
     return {str(x.dtype): of(x) for x in arrays}
 
 
 def _float_functions(x):
-    unary = [lax.exp, lax.exp2, lax.expm1, lax.log, lax.log1p, lax.logistic, lax.sqrt, lax.rsqrt, lax.cbrt]
-    unary += [lax.sin, lax.cos, lax.tan, lax.asin, lax.acos, lax.atan, lax.sinh, lax.cosh, lax.tanh, jnp.log2]
-    unary += [lax.asinh, lax.acosh, lax.atanh, lax.erf, lax.erfc, lax.erf_inv]
-    return _on_each(unary, x) | _on_pairs([lax.atan2, lax.pow], x) | {"lgamma": lax.lgamma(abs(x) + 3)}
+    return (
+        _on_each(FLOAT_FUNCTIONS, x) | _on_pairs([lax.atan2, lax.pow], x) | {"lgamma": lax.lgamma(abs(x) + 3)}
+    )
 
 
 def _conversions(targets):
@@ -108,7 +114,7 @@ CASES += [
 
 @case(CASES, np.asarray([True, False]))
 def booleans(x):
-    ops = [*_COMPARISONS, *_BITWISE, jnp.add, jnp.multiply]
+    ops = [*COMPARISONS, *BITWISE, jnp.add, jnp.multiply]
     return (
         _on_pairs(ops, x),
         ~x,

@@ -86,7 +86,7 @@ FUNCTIONS = {
     "neg": np.negative,
     "max": np.maximum,
     "min": np.minimum,
-    "pow": np.power,
+    "pow": np.float_power,
     "sign": lambda x: np.where(x == 0, x, np.sign(x)),
     "eq": np.equal,
     "ne": np.not_equal,

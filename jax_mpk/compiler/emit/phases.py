@@ -65,7 +65,7 @@ def _fetch(
         fetched[access] = out.fresh("fetch", place.name, "fetched")
         function = f"fetch<{width}>({name}, {place.name}, [&](int row, int step, int held) {{"
         opening, start = f"auto {fetched[access]} = {function}", first_lane.index(place.at)
-        if not start.reads:
+        if not start.values:  # which would get names, and need the lambda's own scope for them
             out.add(f"{opening} return {out.index(start)}; }});")
             continue
         with out.block(opening, "});", sealed=True):

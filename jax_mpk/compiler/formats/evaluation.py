@@ -56,8 +56,11 @@ _OPERATIONS: dict[str, Callable[..., Values]] = {
 }
 
 
-def evaluate(decode: Expr, elements: Values) -> Values:
-    """Raises KeyError for what only the compiled code can be trusted with."""
+def evaluate(
+    decode: Expr, elements: Values, functions: dict[str, Callable[..., Values]] | None = None
+) -> Values:
+    """Raises KeyError for what only the compiled code can be trusted with, unless it is in `functions`."""
+    operations = _OPERATIONS | (functions or {})
     values: dict[Expr, Values] = {}
 
     def number(index: Index) -> Values:
@@ -87,7 +90,7 @@ def evaluate(decode: Expr, elements: Values) -> Values:
         elif expr.op == "cast" and is_float(args[0].dtype) and not is_float(expr.dtype):
             raise KeyError("a conversion that saturates")
         else:
-            value = _OPERATIONS[expr.op](*args)
+            value = operations[expr.op](*args)
         values[expr] = value.astype(expr.dtype)
     return values[decode].astype(np.float64)
 

@@ -137,7 +137,7 @@ def _piece(node: Map | Reduce, box: Box, supports: Supports, cutter: Cutter) -> 
     known = supports.within(body)
     if isinstance(node, Reduce) and (found := known.get(body)) and is_identity(found.fill, node):
         if found.ranges is None:
-            return _Piece(box, vars, (), found.fill)
+            return _Piece(box, vars, (), identity(node.op, node.dtype))
         terms = tuple(found.ranges.get(var, (0, var.hi)) for var in over)
         kept, bindings = _narrowed(over, cutter.aligned(body, over, terms))
         if 2 * math.prod(sizes_of(kept)) <= node.length:

@@ -1,26 +1,27 @@
 """Carries known constants forward: where a value can differ from its padding."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from jax_mpk.compiler.ir.dtypes import BOOL
+from jax_mpk.compiler.ir.dtypes import BOOL, is_float
 from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, const
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, body_at, identity
 from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.rewrite import walk
 from jax_mpk.compiler.ir.updates import Box
+from jax_mpk.compiler.passes.trim.fills import applied, are_alike, value_of
 
 # The lowest and highest value of some variables; the others may have any. None holds no point at all.
 Ranges = Mapping[Var, tuple[int, int]] | None
 
-_KEEP_ZERO = frozenset({"neg", "abs", "cast", "round", "sqrt", "tanh", "sin", "erf", "expm1", "log1p", "div"})
+_IDEMPOTENT = frozenset({"max", "min", "and", "or"})
 _MAX_MASK_DEPTH = 6
 
 
 class Support(NamedTuple):
-    """Outside `ranges`, the value is the constant `fill`. Zero times anything counts as zero."""
+    """Outside `ranges`, the value is `fill`, an expression of constants."""
 
     fill: Expr
     ranges: Ranges
@@ -34,16 +35,16 @@ class Supports:
                 continue
             found = self.within(node.body).get(node.body)
             if found and isinstance(node, Reduce):
-                found = found if is_identity(found.fill, node) else None
+                found = _reduced(node, found)
             if found:
                 own = found.ranges and {v: found.ranges[v] for v in axes(node.shape) if v in found.ranges}
                 if own != {}:
                     self._nodes[node] = Support(found.fill, own)
 
-    def box_of(self, node: Node) -> Box | None:
-        """The box outside which a node is a constant, if it has one."""
+    def box_of(self, node: Reduce) -> Box | None:
+        """The box outside which a reduction has no terms, if it has one."""
         found = self._nodes.get(node)
-        if found is None or found.ranges is None:
+        if found is None or found.ranges is None or not is_identity(found.fill, node):
             return None
         return tuple(found.ranges.get(var, (0, var.hi)) for var in axes(node.shape))
 
@@ -65,19 +66,11 @@ class Supports:
             return Support(expr, None)
         if op == "load":
             return self._loaded(expr)
-        if op == "select":
-            return _selected(expr, args[1], args[2])
-        zero = const(0, expr.dtype)
         if op == "cast" and expr.args[0].dtype == BOOL:
-            return Support(zero, _where(expr.args[0], True))
-        zeros = [arg.ranges if arg and arg.fill.value == 0 else {} for arg in args]
-        if op in ("mul", "and"):
-            return Support(zero, _meet(zeros))
-        if op in ("add", "sub", "or", "max", "min"):
-            return Support(zero, _hull(zeros))
-        if op == "exp" and args[0] and args[0].fill.value == -math.inf:
-            return Support(zero, args[0].ranges)
-        return Support(zero, zeros[0]) if op in _KEEP_ZERO else None
+            return Support(const(0, expr.dtype), _where(expr.args[0], True))
+        if op == "select":
+            return _selected(expr, args[1], args[2]) or _computed(expr, args)
+        return _multiplied(expr, args) if op in ("mul", "and") else _computed(expr, args)
 
     def _loaded(self, access: Expr) -> Support | None:
         found = self._nodes.get(access.attr)
@@ -89,16 +82,42 @@ class Supports:
 
 
 def is_identity(fill: Expr, node: Reduce) -> bool:
-    return bool(fill.value == identity(node.op, node.dtype).value)
+    start = identity(node.op, node.dtype)
+    return fill is start or value_of(fill) == start.value == 0
+
+
+def _reduced(node: Reduce, terms: Support) -> Support | None:
+    if node.op in _IDEMPOTENT:
+        return terms
+    return Support(identity(node.op, node.dtype), terms.ranges) if is_identity(terms.fill, node) else None
+
+
+def _computed(expr: Expr, args: Sequence[Support | None]) -> Support | None:
+    """Where all of its operands are padding."""
+    known = [arg for arg in args if arg]
+    if not args or len(known) < len(args) or (ranges := _hull(arg.ranges for arg in known)) == {}:
+        return None
+    fill = applied(expr, [arg.fill for arg in known])
+    return Support(fill, ranges) if fill else None
+
+
+def _multiplied(expr: Expr, args: Sequence[Support | None]) -> Support | None:
+    """Zero times data counts as zero, but not zero times padding that is infinite or NaN."""
+    both, known = _computed(expr, args), [arg for arg in args if arg]
+    zeros = [arg.ranges for arg in known if value_of(arg.fill) == 0]
+    if not zeros or (is_float(expr.dtype) and not all(math.isfinite(value_of(arg.fill)) for arg in known)):
+        return both
+    return Support(both.fill if both else const(0, expr.dtype), _meet(zeros))
 
 
 def _selected(choice: Expr, yes: Support | None, no: Support | None) -> Support | None:
     condition = choice.args[0]
     if choice.args[2].op == "undefined":
         return Support(yes.fill, _meet([yes.ranges, _where(condition, True)])) if yes else None
-    for fill in dict.fromkeys(arm.fill for arm in (no, yes) if arm):
+    fills = dict.fromkeys(arm.fill for arm in (no, yes) if arm)
+    for fill in sorted(fills, key=lambda fill: fill.op != "const" and value_of(fill) != 0):
         parts = (
-            _meet([arm.ranges if arm and arm.fill is fill else {}, _where(condition, holds)])
+            _meet([arm.ranges if arm and are_alike(arm.fill, fill) else {}, _where(condition, holds)])
             for arm, holds in ((yes, True), (no, False))
         )
         if (ranges := _hull(parts)) != {}:
