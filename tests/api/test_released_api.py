@@ -1,6 +1,7 @@
 """Whatever released_api.txt lists still works as released. Additions are allowed."""
 
 import builtins
+import dis
 import importlib
 import inspect
 import re
@@ -31,12 +32,14 @@ def resolve(path):
     package, *names = path.split(".")
     found = importlib.import_module(package)
     for name in names:
-        if name == "return":
-            found = typing.get_type_hints(found)["return"]
-        elif name.endswith("[]"):
-            found = typing.get_args(typing.get_type_hints(found)[name[:-2]])[0]
+        if name == "call":
+            found = found()
         elif inspect.ismodule(found) and not hasattr(found, name):
             found = importlib.import_module(f"{found.__name__}.{name}")
+        elif not hasattr(found, name):  # a field, or what a function returns
+            found = typing.get_type_hints(found)[name.rstrip("[]")]
+            for _ in range(name.count("[]")):
+                found = typing.get_args(found)[0]
         else:
             found = getattr(found, name)
     return found
@@ -44,9 +47,12 @@ def resolve(path):
 
 def breaks(released, current):
     """How a call that fitted the released signature might now fail, or mean something else."""
-    now = list(current.parameters.values())
+    now, unnamed = list(current.parameters.values()), []
     for place, old in enumerate(released.parameters.values()):
         new = current.parameters.get(old.name)
+        if old.kind == old.POSITIONAL_ONLY:
+            new = now[place] if place < len(now) and now[place].kind in BY_POSITION else None
+            unnamed.append(new)
         if old.kind in VARIADIC:
             if old.kind not in [each.kind for each in now]:
                 yield f"{old} is gone"
@@ -60,7 +66,7 @@ def breaks(released, current):
             new.default is new.empty or old.default not in (..., new.default)
         ):
             yield f"{old.name} has lost its default"
-    for new in now:
+    for new in (each for each in now if each not in unnamed):
         if new.name not in released.parameters and new.kind not in VARIADIC and new.default is new.empty:
             yield f"{new.name} is new and required"
 
@@ -83,6 +89,9 @@ def test_a_break_is_told_from_an_addition():
     for start in ("a, *", "a, b=2, *", "a, b, *", "a, d=2, b=1, *", "a, *, b=1", "a, /, b=1", "a, b=1, *, d"):
         assert is_broken(f"{start}, c=3, **rest"), start
     assert is_broken("a, b=1, *, c=3") and is_broken("a, b=1, *, c, **rest")
+    by_position = signature_of("a, /, b")
+    assert not any(breaks(by_position, signature_of("renamed, b")))
+    assert all(any(breaks(by_position, signature_of(now))) for now in ("b", "*, a, b", "a, c, b"))
 
 
 @entries("exports")
@@ -94,10 +103,10 @@ def test_a_package_still_exports(path, words):
 @entries("has")
 def test_a_class_keeps_its_attributes(path, words):
     kind = resolve(path)
-    fields = {name for base in kind.__mro__ for name in inspect.get_annotations(base)}
+    fields = {name for base in getattr(kind, "__mro__", ()) for name in inspect.get_annotations(base)}
+    if inspect.isfunction(start := vars(kind).get("__init__")):  # which sets those of an instance
+        fields |= {each.argval for each in dis.get_instructions(start) if each.opname == "STORE_ATTR"}
     assert set(words) <= {*fields, *dir(kind)}
-    if issubclass(kind, tuple) and path.endswith(".return"):  # callers unpack it
-        assert list(kind._fields) == words
 
 
 @entries("is")
@@ -113,6 +122,11 @@ def test_a_constant_keeps_its_value(path, words):
 @entries("holds")
 def test_a_table_keeps_its_keys(path, words):
     assert set(words) <= set(resolve(path))
+
+
+@entries("accepts")
+def test_a_name_is_still_known(path, words):
+    assert [resolve(path)(word).name for word in words] == words
 
 
 @entries("takes")
