@@ -129,7 +129,7 @@ def _yarn(rope: Settings, frequencies: np.ndarray) -> tuple[np.ndarray, float]:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 
     first, last = pair_that_turns(rope.number("beta_fast", 32)), pair_that_turns(rope.number("beta_slow", 1))
-    if rope.flag("truncate", True):
+    if rope.over(truncate=True).flag("truncate"):  # a null is false
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     kept = 1 - (np.arange(pairs) - first) / ((last - first) or 1e-3)

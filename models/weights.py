@@ -186,7 +186,9 @@ def _require_match(wanted: dict[str, _Wanted], named: dict[str, Tensor]) -> None
     }
     if any(faults.values()):
         listed = "; ".join(f"{fault}: {', '.join(keys)}" for fault, keys in faults.items() if keys)
-        raise CheckpointError(f"The weights do not match config.json ({listed}).")
+        is_headless = listed == f"missing: {_HEAD}"
+        cure = ": set tie_word_embeddings if the embedding serves as the head" if is_headless else ""
+        raise CheckpointError(f"The weights do not match config.json ({listed}){cure}.")
 
 
 def _is_optional(tensor: Tensor) -> bool:

@@ -8,6 +8,7 @@ import pkgutil
 
 from ..decoder import Config, Decoder
 from ..errors import CheckpointError
+from ..model_settings import ModelSettings
 from ..settings import Settings
 
 
@@ -31,4 +32,8 @@ def read_architecture(settings: Settings) -> tuple[type[Decoder], Config]:
             f"The architecture {model_type!r} is not supported, only {', '.join(families())}."
         )
     family = families()[model_type]
+    settings = ModelSettings(settings.values, settings.source)
+    for own in (settings, settings.section("text_config")):
+        if not own.flag("is_causal", True):
+            own.refuse("is_causal", "true in a model that generates text")
     return family, family.read_config(settings)

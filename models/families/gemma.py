@@ -39,29 +39,28 @@ class Gemma(Llama):
     def read_config(cls, settings: Settings) -> LlamaConfig:
         model_type = settings.values["model_type"]
         if model_type == "gemma3":
-            settings = settings.section("text_config")
+            settings = settings.over(text_config={}).text_model()
         if model_type == "gemma2":
             settings = settings.over(**_GEMMA2)
             config = read_llama_config(settings, lambda layer: layer % 2 == 0)
-            config = replace(config, score_cap=settings.optional_number("attn_logit_softcapping"))
+            config = replace(config, score_cap=settings.cap("attn_logit_softcapping"))
         else:
             settings = settings.over(**_GEMMA3)
-            bases = (settings.number(key, _GEMMA3[key]) for key in ("rope_theta", "rope_local_base_freq"))
-            settings = with_unscaled_windows(settings, *bases)
-            period = settings.integer("sliding_window_pattern", 6)
+            settings = with_unscaled_windows(settings, "rope_local_base_freq")
+            period = 1 if "layer_types" in settings else settings.integer("sliding_window_pattern", 6)
             config = replace(
                 read_llama_config(settings, lambda layer: (layer + 1) % period > 0), qk_norm=True
             )
             if read_rope(settings, "full_attention").values["rope_type"] == "linear":
                 # Gemma 3 is published with this scaling, and with the length that it gives.
-                config = replace(config, context=settings.integer("max_position_embeddings"))
+                config = replace(config, context=settings.length("max_position_embeddings"))
         if settings.flag("use_bidirectional_attention"):
             settings.refuse("use_bidirectional_attention", "false in a model that generates text")
         return replace(
             config,
             activation=settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
             score_scale=settings.number("query_pre_attn_scalar") ** -0.5,
-            logit_cap=settings.optional_number("final_logit_softcapping"),
+            logit_cap=settings.cap("final_logit_softcapping"),
             norm_offset=1.0,
         )
 

@@ -28,6 +28,7 @@ def read_gemma4_config(settings: Settings) -> Gemma4Config:
     settings = settings.text_model().over(**_DEFAULTS | (_UNIFIED if is_unified else {}))
     if "rope_parameters" not in settings:
         settings = settings.changed(rope_parameters=_ROPE)
+    settings = settings.over(rope_theta=None)  # there is no usual base to fall back on
     if settings.values.get("use_bidirectional_attention") not in (None, False, "vision"):
         settings.refuse("use_bidirectional_attention", 'null or "vision" in a model that generates text')
     count = settings.integer("num_hidden_layers")
@@ -43,19 +44,21 @@ def read_gemma4_config(settings: Settings) -> Gemma4Config:
         )
         for kind, (_, size) in set(zip(config.layers, kv_shapes, strict=True))
     }
+    own_inputs = "hidden_size_per_layer_input"
+    layer_input_width = settings.integer(own_inputs, least=0) if own_inputs in settings else 0
     return extend(
         config,
         Gemma4Config,
         layers=tuple(kinds[kind, size] for kind, (_, size) in zip(config.layers, kv_shapes, strict=True)),
         activation=settings.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
-        logit_cap=settings.optional_number("final_logit_softcapping"),
+        logit_cap=settings.cap("final_logit_softcapping"),
         routing=_routing(settings) if settings.flag("enable_moe_block") else None,
         cache_owners=_cache_owners(settings, config, kv_shapes),
         score_scale=1.0,
         kv_shapes=kv_shapes,
         keys_are_values=settings.flag("attention_k_eq_v"),
-        layer_input_width=settings.integer("hidden_size_per_layer_input", 0, least=0),
-        layer_input_vocabulary=settings.integer("vocab_size_per_layer_input", 262_144, least=0),
+        layer_input_width=layer_input_width,
+        layer_input_vocabulary=layer_input_width and settings.integer("vocab_size_per_layer_input", 262_144),
         borrowers_mlp_width=config.mlp_width * (2 if settings.flag("use_double_wide_mlp") else 1),
     )
 

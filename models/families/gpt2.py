@@ -84,6 +84,12 @@ class GPT2(Decoder):
 
     @classmethod
     def read_config(cls, settings: Settings) -> GPT2Config:
+        settings = settings.renamed(
+            n_embd="hidden_size",
+            n_head="num_attention_heads",
+            n_layer="num_hidden_layers",
+            n_positions="max_position_embeddings",
+        )
         width, heads = settings.integer("n_embd"), settings.integer("n_head")
         if width % heads:
             settings.refuse("n_head", f"a divisor of the width, {width}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,8 @@ from ..cuts import split_parameter
 from ..decoder import Config
 from ..experts import MOST_EXPERTS, Experts, Project, Router, Routing
 from ..layers import Bare, Factory
-from ..settings import Settings
+from ..rope_settings import with_usual_rope
+from ..settings import Settings, is_unlimited
 from ..views import transposed_experts
 from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_llama_config
 
@@ -84,18 +86,17 @@ class GptOss(Llama):
 
     @classmethod
     def read_config(cls, settings: Settings) -> GptOssConfig:
-        if "rope_parameters" not in settings and "rope_scaling" not in settings:
-            settings = settings.changed(rope_scaling=_YARN)
-        settings = settings.over(**_DEFAULTS)
+        settings = with_usual_rope(settings, _YARN).renamed(num_local_experts="num_experts").over(**_DEFAULTS)
         config = read_llama_config(settings, lambda layer: layer % 2 == 0)
         experts = settings.integer("num_local_experts", most=MOST_EXPERTS)
         chosen = settings.integer("num_experts_per_tok", most=experts)
+        limit = settings.values.get("swiglu_limit")
         return extend(
             config,
             GptOssConfig,
             routing=Routing(experts, chosen, config.mlp_width, normalised=True),
             swiglu_alpha=settings.number("swiglu_alpha", 1.702),
-            swiglu_limit=settings.number("swiglu_limit", 7),
+            swiglu_limit=math.inf if is_unlimited(limit) else settings.number("swiglu_limit", 7),
         )
 
 

@@ -11,7 +11,7 @@ from ..attention import LayerKind, Span
 from ..caches import LayerCache
 from ..layers import Factory, gate_halves, scaled
 from ..settings import Settings
-from .llama import Attention, GatedMLP, Llama, LlamaConfig, extend, read_llama_config
+from .llama import Attention, GatedMLP, Llama, LlamaConfig, extend, read_uniform_config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +67,7 @@ class Granite(Llama):
     def read_config(cls, settings: Settings) -> GraniteConfig:
         settings = settings.over(max_position_embeddings=2048)
         return extend(
-            read_llama_config(settings, lambda layer: False),
+            read_uniform_config(settings),
             GraniteConfig,
             mlp_bias=settings.flag("mlp_bias"),
             score_scale=settings.number("attention_multiplier", 1),
@@ -85,6 +85,7 @@ class Granite4(Granite):
 
     @classmethod
     def read_config(cls, settings: Settings) -> GraniteConfig:
+        settings = settings.renamed(layer_types="layers_block_type")
         types = settings.values.get("layer_types")
         if not isinstance(types, list) or any(name not in ("attention", "full_attention") for name in types):
             settings.refuse("layer_types", "all attention, since Granite's Mamba layers are not supported")

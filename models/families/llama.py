@@ -17,7 +17,7 @@ from ..layers import ACTIVATIONS, Factory, RMSNorm, Table, look_up
 from ..media import MEDIA_TENSORS
 from ..rope_settings import LAYER_TYPES, scaled_context
 from ..rotary import read_rotary
-from ..settings import Settings
+from ..settings import Settings, is_unlimited
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,13 +119,16 @@ class Llama(Decoder):
         model_type = settings.values["model_type"]
         settings = settings.over(**_DEFAULTS[model_type])
         if model_type == "llama":
-            config = read_llama_config(settings, lambda layer: False)
-            return replace(config, mlp_bias=settings.flag("mlp_bias"))
+            return replace(read_uniform_config(settings), mlp_bias=settings.flag("mlp_bias"))
         if model_type == "mistral":
             return read_llama_config(settings, lambda layer: "sliding_window" in settings)
         windowed = settings.flag("use_sliding_window") and "sliding_window" in settings
-        first_windowed = settings.integer("max_window_layers", 28, least=0)
-        config = read_llama_config(settings, lambda layer: windowed and layer >= first_windowed)
+        if windowed:
+            config = read_llama_config(
+                settings, lambda layer: layer >= settings.length("max_window_layers", 28, least=0)
+            )
+        else:
+            config = read_uniform_config(settings)
         if model_type == "qwen2":
             return replace(config, qkv_bias=True, out_bias=False)
         return replace(config, qk_norm=True)
@@ -148,6 +151,16 @@ def extend(config: LlamaConfig, kind: type[Extended], **values: Any) -> Extended
     return kind(**vars(config) | values)
 
 
+def read_uniform_config(
+    settings: Settings, slides: bool = False, partial_rotary: bool = False
+) -> LlamaConfig:
+    """For a model whose layers are all of one kind. transformers would obey layer_types only in part."""
+    types = settings.values.get("layer_types")
+    if isinstance(types, list) and any(name != LAYER_TYPES[slides] for name in types):
+        settings.refuse("layer_types", f"all {LAYER_TYPES[slides]}, as this model's other settings have it")
+    return read_llama_config(settings, lambda layer: slides, partial_rotary)
+
+
 def read_llama_config(
     settings: Settings, slides: Callable[[int], bool], partial_rotary: bool = False
 ) -> LlamaConfig:
@@ -163,17 +176,18 @@ def read_llama_config(
         types = [LAYER_TYPES[slides(layer)] for layer in range(count)]
     if not isinstance(types, list) or len(types) != count or any(name not in LAYER_TYPES for name in types):
         settings.refuse("layer_types", f"a list of {count}, each {' or '.join(LAYER_TYPES)}")
+    rotaries = {name: read_rotary(settings, head_size, name, partial_rotary) for name in dict.fromkeys(types)}
+    # A windowed layer never looks far, so it limits the context only where there is no other kind.
+    context = scaled_context(settings, min(rotaries, key=LAYER_TYPES.index))
+    if is_unlimited(settings.values.get("sliding_window")):
+        settings = settings.changed(sliding_window=context)
     kinds = {
-        name: LayerKind(
-            read_rotary(settings, head_size, name, partial_rotary),
-            settings.integer("sliding_window") if name == "sliding_attention" else None,
-        )
-        for name in dict.fromkeys(types)
+        name: LayerKind(rotary, settings.integer("sliding_window") if name == "sliding_attention" else None)
+        for name, rotary in rotaries.items()
     }
     return LlamaConfig(
         vocabulary=settings.integer("vocab_size"),
-        # A windowed layer never looks far, so it limits the context only where there is no other kind.
-        context=scaled_context(settings, min(kinds, key=LAYER_TYPES.index)),
+        context=context,
         width=width,
         mlp_width=settings.integer("intermediate_size"),
         heads=heads,

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 
 from ..attention import Span
 from ..layers import scaled
-from ..rope_settings import read_rope
+from ..rope_settings import read_rope, with_usual_rope
 from ..settings import Settings
-from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_llama_config
+from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_uniform_config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +47,10 @@ class Ministral3(Llama):
         settings = settings.text_model().over(model_type=usual)
         if settings.choice("model_type", ("ministral3", "mistral")) == "mistral":
             return extend(Llama.read_config(settings), MinistralConfig)
-        if "rope_parameters" not in settings and "rope_scaling" not in settings:
-            settings = settings.changed(rope_parameters=_YARN)
-        settings = settings.over(**_DEFAULTS)
+        settings = with_usual_rope(settings, _YARN).over(**_DEFAULTS)
         rope = read_rope(settings, "full_attention")
         return extend(
-            read_llama_config(settings, lambda layer: "sliding_window" in settings),
+            read_uniform_config(settings, "sliding_window" in settings),
             MinistralConfig,
             query_growth=rope.number(_GROWTH) if rope.values.get(_GROWTH) else 0.0,
             trained=rope.integer("original_max_position_embeddings"),

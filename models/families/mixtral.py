@@ -7,7 +7,7 @@ from typing import Any
 
 from ..experts import MOST_EXPERTS, Routing
 from ..settings import Settings
-from .llama import Llama, LlamaConfig, read_llama_config
+from .llama import Llama, LlamaConfig, read_uniform_config
 
 
 class Mixtral(Llama):
@@ -16,8 +16,8 @@ class Mixtral(Llama):
 
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:
-        settings = settings.over(**_MIXTRAL)
-        config = read_llama_config(settings, lambda layer: "sliding_window" in settings)
+        settings = settings.renamed(num_local_experts="num_experts").over(**_MIXTRAL)
+        config = read_uniform_config(settings, "sliding_window" in settings)
         experts = settings.integer("num_local_experts", most=MOST_EXPERTS)
         chosen = settings.integer("num_experts_per_tok", most=experts)
         return replace(config, routing=Routing(experts, chosen, config.mlp_width, normalised=True))
@@ -30,9 +30,9 @@ class Qwen3Moe(Llama):
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:
         # transformers 5 writes the count under Mixtral's key.
-        settings = settings.over(num_experts=settings.values.get("num_local_experts", 128), **_QWEN3)
+        settings = settings.renamed(num_experts="num_local_experts").over(**_QWEN3)
         windowed = settings.flag("use_sliding_window") and "sliding_window" in settings
-        config = read_llama_config(settings, lambda layer: windowed)
+        config = read_uniform_config(settings, windowed)
         experts = settings.integer("num_experts", most=MOST_EXPERTS)
         period, listed = settings.integer("decoder_sparse_step", 1), settings.integers("mlp_only_layers")
         routing = Routing(
@@ -58,6 +58,7 @@ _QWEN3: dict[str, Any] = {
     "max_position_embeddings": 32_768,
     "num_key_value_heads": 4,
     "sliding_window": 4096,
+    "num_experts": 128,
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 768,
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +15,7 @@ from ..decoder import MAX_LAYERS, Decoder, Recurrent, Stateless
 from ..experts import MOST_EXPERTS, Experts, Router, Routing
 from ..layers import ACTIVATIONS, Bare, Factory, Table, look_up, normalise
 from ..recurrence import ShortConvolution, selective_scan
-from ..settings import Settings
+from ..settings import Settings, is_unlimited
 from .hybrid import PREDICTOR_TENSORS, read_hybrid_config
 from .llama import Attention, LlamaConfig, extend
 
@@ -188,7 +187,7 @@ class NemotronH(Decoder):
 
     @classmethod
     def read_config(cls, settings: Settings) -> NemotronConfig:
-        settings = settings.over(**_DEFAULTS)
+        settings = settings.renamed(n_routed_experts="num_local_experts").over(**_DEFAULTS)
         types, mamba = _read_layer_types(settings), _read_mamba(settings)
         memory = (mamba.heads, mamba.head_size, mamba.key_size)
         kinds = {
@@ -212,7 +211,7 @@ class NemotronH(Decoder):
 
 def _read_layer_types(settings: Settings) -> list[str]:
     """num_hidden_layers may cut the list short."""
-    listed = [key for key in ("layers_block_type", "layer_types") if key in settings]
+    listed = [key for key in ("layer_types", "layers_block_type") if key in settings]
     key = listed[0] if listed else "hybrid_override_pattern"
     names = _OLD_NAMES | {name: name for name in _LETTERS.values()} if listed else _LETTERS
     given = settings.values.get(key)
@@ -231,7 +230,7 @@ def _read_mamba(settings: Settings) -> MambaSizes:
     if heads % groups:
         settings.refuse(groups_key, f"a divisor of Mamba's {heads} heads")
     for key in ("time_step_limit", "mamba_dt_limit"):
-        if settings.values.get(key) not in (None, [0, math.inf], [0, {"__float__": "Infinity"}]):
+        if key in settings and not _limits_nothing(settings.values[key]):
             settings.refuse(key, "0 and infinity, since limits on the time step are not supported")
     return MambaSizes(
         heads,
@@ -241,8 +240,16 @@ def _read_mamba(settings: Settings) -> MambaSizes:
         settings.integer("mamba_d_conv" if "mamba_d_conv" in settings else "conv_kernel", least=2, most=64),
         settings.choice("mamba_hidden_act", ACTIVATIONS, "silu"),
         settings.flag("use_bias"),
-        settings.flag("mamba_conv_bias", settings.flag("use_conv_bias", True)),
+        settings.flag("mamba_conv_bias" if "mamba_conv_bias" in settings.values else "use_conv_bias", True),
     )
+
+
+def _limits_nothing(limits: Any) -> bool:
+    """A time step is positive. JavaScript writes infinity as null."""
+    match limits:
+        case [int() | float() as least, most]:
+            return least <= 0 and (most is None or is_unlimited(most))
+    return False
 
 
 def _read_routing(settings: Settings, types: list[str]) -> SigmoidRouting:

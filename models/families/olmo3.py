@@ -63,5 +63,7 @@ class Olmo3(Llama):
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:
         settings = settings.over(max_position_embeddings=2048, rms_norm_eps=1e-5, sliding_window=4096)
-        base = settings.section("rope_parameters").number("rope_theta", settings.number("rope_theta", 5e5))
-        return read_llama_config(with_unscaled_windows(settings, base, base), lambda layer: layer % 4 != 3)
+        if "rope_theta" in (single := settings.section("rope_parameters")):
+            settings = settings.changed(rope_theta=single.number("rope_theta"))
+        settings = with_unscaled_windows(settings.over(rope_theta=5e5))
+        return read_llama_config(settings, lambda layer: layer % 4 != 3)

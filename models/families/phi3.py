@@ -12,7 +12,7 @@ from ..attention import Span, attend
 from ..caches import LayerCache
 from ..layers import Factory, gate_halves
 from ..settings import Settings
-from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
+from .llama import Llama, LlamaConfig, LlamaLayer, read_uniform_config
 
 
 class FusedAttention(nnx.Module):
@@ -56,7 +56,7 @@ class Phi3(Llama):
         settings = settings.over(
             max_position_embeddings=4096, original_max_position_embeddings=4096, rms_norm_eps=1e-5
         )
-        config = read_llama_config(settings, lambda layer: "sliding_window" in settings, partial_rotary=True)
+        config = read_uniform_config(settings, "sliding_window" in settings, partial_rotary=True)
         # Those with a long context declare a window that is longer still.
         if (window := config.layers[0].window) and window >= config.context:
             config = replace(config, layers=tuple(replace(kind, window=None) for kind in config.layers))

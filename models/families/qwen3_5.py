@@ -126,7 +126,7 @@ class Qwen35(Llama):
         taps = settings.integer("linear_conv_kernel_dim", least=2, most=64)
         channels = 2 * key_heads * key_size + heads * size
         kind = Recurrent(inputs=(taps - 1, channels), memory=(heads, key_size, size))
-        period = settings.integer("full_attention_interval", 4)
+        period = 1 if "layer_types" in settings else settings.integer("full_attention_interval", 4)
         settings = with_layer_types(settings, range(period - 1, MAX_LAYERS, period), "linear_attention")
         config = read_hybrid_config(settings, {"linear_attention": kind}, partial_rotary=True)
         if has_experts:

@@ -8,11 +8,17 @@ from typing import Any
 from ..decoder import Config
 from ..settings import Settings
 from ..views import transposed_experts
-from .llama import Llama, LlamaConfig, read_llama_config
+from .llama import Llama, LlamaConfig, read_uniform_config
 from .mixtral import Qwen3Moe
 
 # What transformers assumes for a key that config.json leaves out.
 _DEFAULTS: dict[str, Any] = {"max_position_embeddings": 128_000, "rope_theta": 5e5}
+_EXPERTS: dict[str, Any] = {
+    "num_key_value_heads": 16,
+    "num_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+}
 
 
 class Qwen3VL(Llama):
@@ -22,7 +28,7 @@ class Qwen3VL(Llama):
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:
         settings = settings.text_model().over(head_dim=128, **_DEFAULTS)
-        return replace(read_llama_config(settings, lambda layer: False), qk_norm=True)
+        return replace(read_uniform_config(settings), qk_norm=True)
 
 
 class Qwen3VLMoe(Llama):
@@ -42,5 +48,5 @@ class Qwen3VLMoe(Llama):
 
     @classmethod
     def read_config(cls, settings: Settings) -> LlamaConfig:
-        text = settings.text_model().over(num_experts_per_tok=4, moe_intermediate_size=1408, **_DEFAULTS)
-        return Qwen3Moe.read_config(text.changed(norm_topk_prob=True))
+        text = settings.text_model().over(**_DEFAULTS | _EXPERTS)
+        return Qwen3Moe.read_config(text.changed(norm_topk_prob=True, use_sliding_window=False))

@@ -1,5 +1,7 @@
 """The spellings of config.json, and the table of real shapes."""
 
+import json
+import math
 import sys
 from pathlib import Path
 
@@ -138,6 +140,75 @@ def test_windows_without_layer_types(changes, windows):
 def test_a_bad_config_names_its_fault(changes, cause):
     with pytest.raises(CheckpointError, match=cause):
         read(CONFIG | changes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "changes", "key"),
+    [
+        *(
+            (shape, {"rope_theta": None}, "rope_theta")
+            for shape in ("mixtral-8x7b", "gemma-3-1b", "olmo-3-7b")
+        ),
+        ("gemma-3-1b", {"rope_local_base_freq": None}, "rope_local_base_freq"),
+        ("gemma-4-31b", {"rope_theta": None, "rope_parameters": YARN}, "rope_theta"),
+        ("qwen3.5-27b", {"rope_parameters": {"partial_rotary_factor": None}}, "partial_rotary_factor"),
+        ("phi-4-mini", {"original_max_position_embeddings": None}, "original_max_position_embeddings"),
+        ("mixtral-8x7b", {"rms_norm_eps": None}, "rms_norm_eps"),
+        ("gpt-oss-20b", {"swiglu_limit": None}, "swiglu_limit"),
+        ("gpt-oss-20b", {"attention_bias": None}, "attention_bias"),
+        ("gpt2", {"scale_attn_weights": None}, "scale_attn_weights"),
+        ("qwen3-8b", {"is_causal": False}, "is_causal"),
+        ("qwen3-8b", {"layer_types": ["sliding_attention"] * 36}, "layer_types"),
+    ],
+)
+def test_what_could_mean_another_model_is_refused_by_its_key(shape, changes, key):
+    with pytest.raises(CheckpointError, match=key):
+        read(SHAPES[shape] | changes)
+
+
+TRAINED = "original_max_position_embeddings"
+LONGROPE = SHAPES["phi-4-mini"]["rope_scaling"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "spelling", "meaning"),
+    [
+        ("qwen3-8b", {"rope_scaling": YARN, TRAINED: 512}, {"rope_scaling": YARN | {TRAINED: 512}}),
+        ("llama-3.2-1b", {TRAINED: 64}, {"rope_scaling": LLAMA3 | {"type": "llama3", "factor": 32}}),
+        ("phi-4-mini", {"rope_scaling": LONGROPE | {TRAINED: 64}}, {TRAINED: 4096}),
+        ("olmo-3-7b", {TRAINED: 512}, {}),  # a layer type's own scaling keeps its length
+        (
+            "qwen3-8b",
+            {"rope_scaling": YARN | {"truncate": None}},
+            {"rope_scaling": YARN | {"truncate": False}},
+        ),
+        ("gpt-oss-20b", {"rope_scaling": {}}, {}),
+        ("mistral-7b", {"head_dim": None, "attention_bias": None, "rope_scaling": None}, {}),
+        ("gpt2", {"num_attention_heads": 6}, {"n_head": 6}),
+        ("qwen3-30b-a3b", {"num_experts": 64, "num_local_experts": 32}, {"num_experts": 32}),
+        ("qwen3-vl-8b", {"text_config": {"rope_theta": 9}}, {}),
+    ],
+)
+def test_a_null_or_a_second_key_means_what_it_does_to_transformers(shape, spelling, meaning):
+    assert read(SHAPES[shape] | spelling) == read(SHAPES[shape] | meaning)
+
+
+@pytest.mark.parametrize(
+    "endless", [1e308, sys.float_info.max, 3.4e38, 2**63 - 1, math.inf, {"__float__": "Infinity"}, "inf"]
+)
+def test_spellings_of_no_limit(endless):
+    nemotron, gemma = SHAPES["nemotron-3-nano"], SHAPES["gemma-2-2b"]
+    assert read(nemotron | {"time_step_limit": [0.0, endless]}) == read(nemotron)
+    caps = ("attn_logit_softcapping", "final_logit_softcapping")
+    assert read(gemma | dict.fromkeys(caps, endless)) == read(gemma | dict.fromkeys(caps))
+    assert read(gemma | {"sliding_window": endless}).layers[0].window == read(gemma).context
+    assert read(gemma | {"max_position_embeddings": endless}).context == 2**31 - 1
+    assert read(SHAPES["gpt-oss-20b"] | {"swiglu_limit": endless}).swiglu_limit == math.inf
+
+
+def test_whole_numbers_may_be_spelled_as_floats():
+    for shape in SHAPES.values():
+        assert repr(read(json.loads(json.dumps(shape), parse_int=float))) == repr(read(shape))
 
 
 @pytest.mark.parametrize("name", SHAPES)
