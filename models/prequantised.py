@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -11,6 +11,7 @@ from .coded import MXFP4_GROUP, Format
 from .errors import CheckpointError
 from .files import Files
 from .layouts import Awq, Bytes, FirstGptq, Gptq, Layout, Mxfp4, PackedIntegers, PackedMxfp4
+from .scheme_keys import ANY, KEYS, require_known
 from .schemes import HEAD, Rule, Scheme, Storage, matching, named
 from .settings import Settings
 
@@ -44,22 +45,31 @@ _PLAIN_HEAD = Rule(named(HEAD), None)
 
 
 def read_scheme(config: Settings, files: Files | None = None) -> Scheme | None:
-    """None for a checkpoint that is not quantised."""
+    """None for a checkpoint that is not quantised.
+
+    Its first declaration decides. The others are read too, since a maker may put an option in only one.
+    """
+    first = None
+    for declared, usual_method in _declarations(config, files):
+        usual_method = "ModelOpt" if "quant_algo" in declared else usual_method
+        scheme = _read(declared, first.name if first and usual_method != "ModelOpt" else usual_method)
+        first = first or scheme
+    return first
+
+
+def _declarations(config: Settings, files: Files | None) -> Iterator[tuple[Settings, str]]:
     for settings in (config, config.section("text_config")):
-        for key in _CONFIG_KEYS:
-            if settings.values.get(key):
-                declared = settings.section(key)
-                return _read(declared, "ModelOpt" if "quant_algo" in declared else _UNNAMED)
+        yield from ((settings.section(key), _UNNAMED) for key in _CONFIG_KEYS if settings.values.get(key))
     if files is None:
-        return None
+        return
     for file, usual_method in _FILES.items():
         declared = files.settings(file)
         if file == "hf_quant_config.json" and "quantization" in declared:
+            require_known(declared, {"quantization": ANY, "producer": ANY})
             declared = declared.section("quantization")
         # ModelOpt writes its file with nulls for a model that it left as it was.
         if any(declared.values.values()):
-            return _read(declared, usual_method)
-    return None
+            yield declared, usual_method
 
 
 def published_scheme(name: str, has_experts: bool) -> Scheme:
@@ -70,11 +80,13 @@ def published_scheme(name: str, has_experts: bool) -> Scheme:
 
 
 def _read(declared: Settings, usual_method: str) -> Scheme:
-    method = str(declared.values.get("quant_method") or usual_method)
+    method = str(declared.values.get(_first(declared, "quant_method", "method")) or usual_method)
     name = method.lower().replace("_", "-")
     if name not in _METHODS:
         _refuse(declared, declared.values.get("quant_algo") or method)
-    return Scheme(name, declared.source, tuple(_METHODS[name](declared)))
+    rules = tuple(_METHODS[name](declared))
+    require_known(declared, KEYS[name])
+    return Scheme(name, declared.source, rules)
 
 
 def _refuse(declared: Settings, scheme: object) -> NoReturn:
@@ -85,8 +97,13 @@ def _refuse(declared: Settings, scheme: object) -> NoReturn:
 
 
 def _first(declared: Settings, *keys: str) -> str:
-    """Of the names that a setting has had, the one that is used here."""
-    return next((key for key in keys if key in declared), keys[0])
+    """Of the names that a setting has had, the one that is used here. Any others must agree with it."""
+    first, *others = [key for key in keys if key in declared] or keys[:1]
+    for key in others:
+        ours, theirs = (declared.values[each] for each in (first, key))
+        if ours != theirs and str(ours).lower() != str(theirs).lower():
+            declared.refuse(key, f"the same as {first}")
+    return first
 
 
 def _word(declared: Settings, default: str, *keys: str) -> str:
@@ -94,8 +111,7 @@ def _word(declared: Settings, default: str, *keys: str) -> str:
     return str(declared.values[key]).lower() if key in declared else default
 
 
-def _names(declared: Settings, *keys: str) -> list[str]:
-    key = _first(declared, *keys)
+def _names(declared: Settings, key: str) -> list[str]:
     names = declared.values.get(key) or []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         declared.refuse(key, "a list of names")
@@ -104,7 +120,7 @@ def _names(declared: Settings, *keys: str) -> list[str]:
 
 def _left_out(declared: Settings) -> list[Rule]:
     keys = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
-    return [Rule(named(name), None) for name in _names(declared, *keys)]
+    return [Rule(named(name), None) for key in keys for name in _names(declared, key)]
 
 
 def _group(declared: Settings, default: int | None = 128) -> int:
@@ -125,45 +141,64 @@ def _blocks(declared: Settings, key: str) -> Format:
     return Format("fp8", group=sizes[1], rows=sizes[0])
 
 
+def _bits(declared: Settings, method: str, default: int | None = None) -> int:
+    if (numbers := _word(declared, "int", "data_type")) != "int":
+        _refuse(declared, f"{method} of {numbers}")
+    return declared.integer(_first(declared, "bits", "w_bit"), default)
+
+
 def _awq_storage(declared: Settings) -> Storage:
-    if (bits := declared.integer(_first(declared, "bits", "w_bit"), 4)) != 4:
+    """Its zero points are stored even where they are said to be absent, and are then in the middle."""
+    if (bits := _bits(declared, "AWQ", 4)) != 4:
         _refuse(declared, f"{bits}-bit AWQ")
     return Storage(Awq, Format("int4", _group(declared), has_zeros=True))
 
 
 def _awq(declared: Settings) -> Iterable[Rule]:
-    version = _word(declared, "gemm", "version", "checkpoint_format", "format")
+    # transformers lets the first win.
+    keys = ("version",) if "version" in declared else ("checkpoint_format", "format")
+    version = _word(declared, "gemm", *keys)
     if version != "gemm" or _word(declared, "", "backend") == "llm-awq":
         _refuse(declared, f"AWQ in the {'llm-awq' if version == 'gemm' else version} layout")
-    if not declared.flag("zero_point", True):
-        _refuse(declared, "AWQ without zero points")
-    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, _awq_storage(declared))]
+    return _packed(declared, "AWQ", _awq_storage)
 
 
 def _gptq_storage(declared: Settings, layout: type[Layout]) -> Storage:
     group, has_zeros = _group(declared), not declared.flag("sym", True)
-    format = _integers(declared, "GPTQ", declared.integer("bits"), group, has_zeros)
+    format = _integers(declared, "GPTQ", _bits(declared, "GPTQ"), group, has_zeros)
     is_ordered = declared.flag("desc_act") and not declared.flag("static_groups") and group > 0
     return Storage(layout, replace(format, is_ordered=is_ordered))
 
 
 def _gptq(declared: Settings) -> Iterable[Rule]:
     layouts = {"gptq": FirstGptq, "gptq_v2": Gptq}
-    version = _word(declared, "gptq", "checkpoint_format", "format")
+    # transformers lets the first win.
+    version = _word(declared, _word(declared, "gptq", "format"), "checkpoint_format")
     if declared.flag("is_marlin_format") or version not in layouts:
         _refuse(declared, f"GPTQ in the {'marlin' if version in layouts else version} layout")
+    return _packed(declared, "GPTQ", lambda own: _gptq_storage(own, layouts[version]))
+
+
+def _packed(declared: Settings, method: str, storage: Callable[[Settings], Storage]) -> Iterable[Rule]:
+    """The keys that GPTQModel gives both GPTQ and AWQ."""
     if (words := _word(declared, "int32", "pack_dtype")) != "int32":
-        _refuse(declared, f"GPTQ in words of {words}")
+        _refuse(declared, f"{method} in words of {words}")
     if not declared.flag("lm_head"):
         yield _PLAIN_HEAD
     exceptions = declared.section("dynamic")
     for key in exceptions.values:
         modules = matching(key.removeprefix("-:").removeprefix("+:"), exceptions.source)
-        is_left = key.startswith("-:")
-        own = declared if is_left else exceptions.section(key).over(**declared.values)
-        yield Rule(modules, None if is_left else _gptq_storage(own, layouts[version]))
+        yield Rule(
+            modules, None if key.startswith("-:") else storage(_own(declared, exceptions.section(key)))
+        )
     yield from _left_out(declared)
-    yield Rule(_ALL, _gptq_storage(declared, layouts[version]))
+    yield Rule(_ALL, storage(declared))
+
+
+def _own(declared: Settings, exception: Settings) -> Settings:
+    """What holds for the modules that have settings of their own."""
+    given = {key: value for key, value in exception.values.items() if key in exception}
+    return Settings({**declared.values, **given}, exception.source)
 
 
 def _auto_round(declared: Settings) -> Iterable[Rule]:
@@ -183,7 +218,7 @@ def _auto_round(declared: Settings) -> Iterable[Rule]:
 
     exceptions = declared.section("extra_config")
     for key in exceptions.values:
-        yield Rule(named(key), storage(exceptions.section(key).over(**declared.values)))
+        yield Rule(named(key), storage(_own(declared, exceptions.section(key))))
     yield from (_PLAIN_HEAD, Rule(_ALL, storage(declared)))
 
 
@@ -195,15 +230,15 @@ def _fp8(declared: Settings) -> Iterable[Rule]:
 
 
 def _modelopt(declared: Settings) -> Iterable[Rule]:
-    whole, blocks = Format("fp8"), Format("fp8", group=128, rows=128)
-    formats = {"FP8": whole, "FP8_PER_CHANNEL_PER_TOKEN": whole, "FP8_PB_WO": blocks}
     if "quantization" in declared:
         declared = declared.section("quantization")
     if "quant_algo" not in declared:  # only its cache was to be quantised
         return []
-    if (algorithm := _word(declared, "", "quant_algo").upper()) not in formats:
+    algorithm = _word(declared, "", "quant_algo").upper()
+    if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"):
         _refuse(declared, algorithm)
-    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, formats[algorithm]))]
+    side = _group(declared) if algorithm == "FP8_PB_WO" else 0
+    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, Format("fp8", side, side or 1)))]
 
 
 def _mxfp4(declared: Settings) -> Iterable[Rule]:
