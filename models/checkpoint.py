@@ -65,7 +65,7 @@ def load(
     require_count(devices)
     first_devices(devices)
     files = Files(name_or_folder, revision)
-    settings = files.settings("config.json", required=True)
+    settings = files.config()
     family, config = read_architecture(settings)
     scheme = read_scheme(settings, files)
     chosen = _declared_dtype(settings) if chosen is None else chosen
@@ -112,7 +112,7 @@ def load_abstract(
 ) -> Decoder:
     """A checkpoint's model with shapes in place of weights. Reads no weights and no tokenizer."""
     files = Files(name_or_folder)
-    settings = files.settings("config.json", required=True)
+    settings = files.config()
     family, config = read_architecture(settings)
     scheme = read_scheme(settings, files)
     files.warn_of_hub_failure()

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import warnings
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
+from typing import NoReturn
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from .errors import CheckpointError, first_line
+from .other_formats import ADAPTER, ADAPTER_CONFIG, ADAPTER_FILES, GGUF, MERGE, recognise
 from .settings import Settings
 
 _LFS_POINTER = b"version https://git-lfs"
+_MOST_LISTED = 2000  # a mistaken folder may be a whole home directory
 
 
 class Files:
@@ -32,6 +37,10 @@ class Files:
                 "The model's name is empty: give a folder or a name on the Hugging Face hub."
             )
         if os.path.isfile(self._folder):
+            if _read(self._folder, 4) == b"GGUF":  # Ollama's files have no suffix
+                raise GGUF.refusal(self.name, "see its first bytes")
+            if found := recognise([self._folder.name]):
+                raise found[0].refusal(self.name, "see its name")
             raise CheckpointError(f"{self.name} is a file: give the folder that holds config.json instead.")
         self._on_hub = not os.path.isdir(self._folder)
         if not self._on_hub:
@@ -42,6 +51,9 @@ class Files:
             raise CheckpointError(f"The folder {self.name} does not exist.")
         config = self._download("config.json")
         if config is None:
+            if not (self._unreachable or self._hub_failure) and self._download(ADAPTER_CONFIG):
+                raise ADAPTER.refusal(self.name, f"see {ADAPTER_CONFIG}")
+            self.refuse_other_formats()
             raise self.missing("config.json", " on the Hugging Face hub, and is not a folder: check the name")
         # The hub's cache names this folder for its commit. Pinning it keeps all files of one version.
         self._folder, self._revision = config.parent, config.parent.name
@@ -75,6 +87,48 @@ class Files:
             )
         return CheckpointError(f"{self.name} has no {file}{cure}.")
 
+    def config(self) -> Settings:
+        """config.json, once it is sure to describe the whole of a Hugging Face checkpoint."""
+        settings = self.settings("config.json")
+        if "model_type" not in settings:
+            weights = [path for path in self.paths() if fnmatchcase(f"/{path}", "*/model*.safetensors")]
+            if not weights:
+                self.refuse_other_formats()
+            elif all("/" in path for path in weights):
+                raise CheckpointError(
+                    f"{self.name} is no checkpoint, but holds {weights[0]}: give that file's folder instead."
+                )
+            self.require("config.json")
+        # transformers finds an adapter by its config, so that is all that the hub is asked for.
+        adapters = [file for file in ADAPTER_FILES if os.path.isfile(self._folder / file)]
+        if adapters or self.find(ADAPTER_CONFIG):
+            self.refuse_adapter(adapters[0] if adapters else ADAPTER_CONFIG)
+        return settings
+
+    def refuse_adapter(self, evidence: str) -> NoReturn:
+        raise CheckpointError(
+            f"{self.name} holds a PEFT adapter (see {evidence}), which is not supported: {MERGE}, "
+            "or load a copy without the adapter if its weights already have it."
+        )
+
+    def refuse_other_formats(self) -> None:
+        """For a checkpoint that lacks a file: raises if that is because it has another format."""
+        if found := recognise(self.paths()):
+            raise found[0].refusal(self.name, f"see {found[1]}")
+
+    def paths(self) -> list[str]:
+        """Some of what the checkpoint holds, to explain an error by. Empty if the hub does not say."""
+        if not self._on_hub:
+            levels = (self._folder.glob(pattern) for pattern in ("*", "*/*", "*/*/*"))
+            found = itertools.islice(itertools.chain(*levels), _MOST_LISTED)
+            return sorted(path.relative_to(self._folder).as_posix() for path in found)
+        if self._unreachable or self._hub_failure:
+            return []
+        try:
+            return huggingface_hub.list_repo_files(self.name, revision=self._revision)
+        except Exception:  # a mirror may serve files and no lists
+            return []
+
     def warn_of_hub_failure(self) -> None:
         if self._hub_failure:
             message = f"Using only the files on this computer, since {self.name} {self._hub_failure}."
@@ -90,11 +144,9 @@ class Files:
         except UnicodeDecodeError as error:
             raise CheckpointError(f"{path} is not UTF-8 text (see byte {error.start}).") from None
 
-    def settings(self, file: str, *, required: bool = False) -> Settings:
-        """A JSON file's contents. An optional file that is absent reads as empty."""
+    def settings(self, file: str) -> Settings:
+        """A JSON file's contents. A file that is absent reads as empty."""
         text = self.text(file)
-        if text is None and required:
-            raise self.missing(file)
         try:
             values = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from .coded import FP8_SHRINKAGE, MXFP4_GROUP, Format, Planes
-from .coded_tensors import CodedTensor
+from .coded_tensors import CodedTensor, stack_coded
 from .errors import CheckpointError
 from .tensors import FLOAT_FORMATS, StoredTensor
 
@@ -28,6 +28,7 @@ class Layout:
     """One matrix, as its tensors lie if it has this format. A subclass checks them as it is made."""
 
     main: ClassVar[str]  # how the key of its largest tensor ends
+    takes_stacks: ClassVar[bool] = False  # of experts, by itself. Otherwise a `Stacked` reads them
 
     stored: Mapping[str, StoredTensor]
     stem: str  # what all its keys begin with
@@ -173,26 +174,36 @@ class FirstGptq(Gptq):
     zero_bias = 1
 
 
-class PackedIntegers(Layout):
-    """compressed-tensors' words [out, in / 8], with zero points [out / 8, groups]. Or words of bytes."""
+class Compressed(Layout):
+    """compressed-tensors adds suffixes to the parameter's own key: up_proj.weight, or a stack's up_proj."""
 
-    main = ".weight_packed"
+    main = "_packed"
+
+    @property
+    def name(self) -> str:
+        return self.stem
+
+
+class PackedIntegers(Compressed):
+    """compressed-tensors' words [out, in / 8], with zero points [out / 8, groups]. Or words of bytes."""
 
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         self.words, per_word = self.take_main("I32", 2), 32 // self.format.bits
-        outputs, inputs = self.take(".weight_shape", ("I64", "I32"), (2,)).read_as_stored().tolist()
+        outputs, inputs = self.words.shape[0], self.words.shape[1] * per_word
+        if self.has("_shape"):  # a stack may have none, or one for all its experts
+            *_, outputs, inputs = self.take("_shape", ("I64", "I32"), (2,), (3,)).read_as_stored().tolist()
         if self.words.shape != (outputs, -(-inputs // per_word)) or inputs * self.format.bits % 8:
             raise Mismatch(
                 f"{self.words.key} does not hold {outputs} by {inputs} numbers of {self.format.bits} bits"
             )
         self.grid, self.zeros = self.format.grid(outputs, inputs), None
-        scales = self.take(".weight_scale", FLOAT_FORMATS, *_spellings(self.format, self.grid))
-        if self.format.has_zeros or self.has(".weight_zero_point"):
-            suffix, packed = ".weight_zero_point", (-(-outputs // per_word), self.grid[1])
+        scales = self.take("_scale", FLOAT_FORMATS, *_spellings(self.format, self.grid))
+        if self.format.has_zeros or self.has("_zero_point"):
+            suffix, packed = "_zero_point", (-(-outputs // per_word), self.grid[1])
             is_packed = self.has(suffix) and self.stored[self.stem + suffix].format == "I32"
             self.zeros = self.take(suffix, ("I32", "I8"), packed if is_packed else scales.shape)
             self.require_centred(self.zeros.key, self._zeros(self.zeros))
-        self.take_groups(".weight_g_idx", inputs)
+        self.take_groups("_g_idx", inputs)
         return (outputs, inputs), scales
 
     def repack(self) -> Planes:
@@ -207,20 +218,16 @@ class PackedIntegers(Layout):
         return _on_grid((zeros + 8).view(np.uint8) if self.format.code == "int4" else zeros, self.grid)
 
 
-class Bytes(Layout):
+class Bytes(Compressed):
     """int8 or float8_e4m3fn in the matrix's own place, with scales by tensor, output or block."""
 
-    main = ""
+    main, takes_stacks = "", True
 
     @classmethod
     def stem_of(cls, key: str, stored: Mapping[str, StoredTensor]) -> str | None:
         is_scaled = key + "_scale" in stored or key + "_scale_inv" in stored
         is_quantised = is_scaled or stored[key].format not in FLOAT_FORMATS
         return key if is_quantised and key.endswith((".weight", "_proj")) else None
-
-    @property
-    def name(self) -> str:
-        return self.stem
 
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         self.values = self.take_main("F8_E4M3" if self.format.code == "fp8" else "I8", 2, 3)
@@ -247,7 +254,7 @@ class Bytes(Layout):
 class Mxfp4(Layout):
     """Bytes [..., out, groups, 16] of float4_e2m1fn, and an exponent for each group."""
 
-    main = "_blocks"
+    main, takes_stacks = "_blocks", True
 
     def tensors(self) -> dict[str, CodedTensor]:
         """The rows of gates and ups alternate."""
@@ -269,19 +276,48 @@ class Mxfp4(Layout):
         return Planes(self.values.read_as_stored().reshape(*self.shape[:-1], -1), exponents)
 
 
-class PackedMxfp4(Mxfp4):
+class PackedMxfp4(Compressed, Mxfp4):
     """compressed-tensors' names for the same, with bytes [out, in / 2]."""
 
-    main = ".weight_packed"
+    takes_stacks = False
 
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         self.values = self.take_main("U8", 2)
         outputs, inputs = self.values.shape[0], 2 * self.values.shape[1]
         if inputs % MXFP4_GROUP:
             raise Mismatch(f"{self.values.key} has no whole groups of {MXFP4_GROUP} inputs")
-        return (outputs, inputs), self.take(
-            ".weight_scale", ("U8", "F8_E8M0"), (outputs, inputs // MXFP4_GROUP)
-        )
+        return (outputs, inputs), self.take("_scale", ("U8", "F8_E8M0"), (outputs, inputs // MXFP4_GROUP))
+
+
+class Stacked:
+    """Experts in a layout of single matrices: each of its tensors has one more axis, in front."""
+
+    def __init__(
+        self, layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Format
+    ) -> None:
+        own = {key: tensor for key, tensor in stored.items() if key.startswith(stem)}
+        count = own[stem + layout.main].shape[0]
+        # The others, such as the shape, are for all experts. The layout checks them as any matrix's.
+        each = {key: part for key, part in own.items() if len(part.shape) > 1 and part.shape[0] == count}
+        self.experts = [
+            layout(own | {key: tensor.row(index) for key, tensor in each.items()}, stem, format)
+            for index in range(count)
+        ]
+        # A family rearranges its stacks under this name, so none is mistaken for one in another order.
+        self.name, self.keys = self.experts[0].name.removesuffix(".weight"), self.experts[0].keys
+
+    def tensors(self) -> dict[str, CodedTensor]:
+        parts = [part for expert in self.experts for part in expert.tensors().values()]
+        return {self.name: stack_coded(self.name, parts)}
+
+
+def read_matrix(
+    layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Format
+) -> Layout | Stacked:
+    shape = stored[stem + layout.main].shape
+    if ".experts." in stem and len(shape) == 3 and shape[0] and not layout.takes_stacks:
+        return Stacked(layout, stored, stem, format)
+    return layout(stored, stem, format)
 
 
 def _spellings(format: Format, grid: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .coded import Format
 from .errors import CheckpointError
-from .layouts import Layout, Mismatch
+from .layouts import Layout, Mismatch, Stacked, read_matrix
 from .tensors import StoredTensor, Tensor
 
 HEAD = "lm_head"
@@ -46,7 +46,8 @@ class Scheme:
         """The format of a module that is named without its checkpoint's prefix, before any file is read."""
         names = [module] if module == HEAD else [prefix + module for prefix in _PREFIXES]
         if ".experts." in module:
-            names += [name.replace(".experts.", ".experts.0.") for name in names]
+            fused = [re.sub(r"\.(gate|up)_proj$", ".gate_up_proj", name) for name in names]
+            names += [name.replace(".experts.", ".experts.0.") for name in names] + fused
         storage = next((rule.storage for rule in self.rules if any(map(rule.modules.match, names))), None)
         return storage and storage.format.evened(inputs)
 
@@ -71,19 +72,19 @@ class Scheme:
                 if tensors.setdefault(name, tensor) is not tensor:
                     raise CheckpointError(f"The checkpoint holds {name} twice, quantised and not.")
             # AutoGPTQ saves a bias of zeros for a layer that has none.
-            bias = stored.get(matrix.stem + ".bias")
+            bias = stored.get(matrix.name.removesuffix(".weight") + ".bias")
             if bias and not bias.read(bias.dtype).any():
                 tensors[bias.key] = bias.as_optional()
         return tensors
 
     def _matrix(
         self, key: str, stored: Mapping[str, StoredTensor], storages: list[Storage], unused: str
-    ) -> Layout | None:
+    ) -> Layout | Stacked | None:
         mismatches = []
         for layout, format in storages:
             if (stem := layout.stem_of(key, stored)) is not None:
                 try:
-                    return layout(stored, stem, format)
+                    return read_matrix(layout, stored, stem, format)
                 except Mismatch as mismatch:
                     mismatches.append(mismatch)
         if mismatches and not re.search(unused, key):

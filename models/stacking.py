@@ -77,9 +77,8 @@ def stack_experts(stored: dict[str, Tensor]) -> dict[str, Tensor]:
             for which, half in enumerate(("gate", "up")):
                 tensors[name.replace("gate_up_proj", f"{half}_proj.weight")] = _half(key, tensor, which)
         else:
-            tensors[
-                name + ".weight" if name.endswith((".experts.up_proj", ".experts.down_proj")) else name
-            ] = tensor
+            is_stack = re.search(r"\.experts\.(gate|up|down)_proj$", name)
+            tensors[name + ".weight" if is_stack else name] = tensor
 
     for name, parts in singles.items():
         for index in range(len(parts)):

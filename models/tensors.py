@@ -15,12 +15,14 @@ from safetensors import SafetensorError, safe_open
 
 from .errors import CheckpointError, first_line
 from .files import Files
+from .other_formats import recognise
 
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 _DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
 _DTYPES |= {"F8_E4M3": jnp.float8_e4m3fn, "F8_E8M0": jnp.float8_e8m0fnu}
 _DTYPES |= {"U8": jnp.uint8, "I8": jnp.int8, "I32": jnp.int32, "I64": jnp.int64}
 _BLOCK_VALUES = 4 << 20
+_ADAPTED = re.compile(r"\.(lora_[AB]|base_layer)\.")  # as a model is saved with its adapter unmerged
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -66,6 +68,11 @@ class StoredTensor:
 
     def read_as_stored(self) -> np.ndarray:
         return self._read(0, self.shape)
+
+    def row(self, index: int) -> StoredTensor:
+        """One expert's part of a stack."""
+        offset = self.offset + index * math.prod(self.shape[1:]) * _bits(self.format) // 8
+        return replace(self, key=f"{self.key}[{index}]", shape=self.shape[1:], offset=offset)
 
     def as_optional(self) -> StoredTensor:
         return replace(self, is_optional=True)
@@ -113,6 +120,8 @@ def list_tensors(files: Files) -> dict[str, StoredTensor]:
                 tensors |= reversed(own.items())
         except (SafetensorError, OSError) as error:
             raise _damaged(path, error) from None
+    if adapted := next(filter(_ADAPTED.search, tensors), None):
+        files.refuse_adapter(adapted)
     return tensors
 
 
@@ -129,16 +138,27 @@ def _damaged(path: Path, error: Exception) -> CheckpointError:
 
 
 def _shards(files: Files) -> list[Path]:
-    if single := files.find(_SINGLE):
-        return [single]
-    if not files.find(_INDEX):
-        raise files.missing(
-            _SINGLE,
-            f" or {_INDEX}, and pickled weights such as pytorch_model.bin are never read: "
-            "convert them to safetensors",
-        )
-    index = files.settings(_INDEX)
+    config = files.settings("config.json")
+    own = config.values.get("transformers_weights")  # a file to read in place of the usual ones
+    if own is not None and not str(own).endswith((".safetensors", ".safetensors.index.json")):
+        config.refuse("transformers_weights", "the name of a .safetensors file, or of their index")
+    file = own or next((file for file in (_SINGLE, _INDEX) if files.find(file)), None)
+    if file is None:
+        raise _no_weights(files)
+    path = files.require(file)
+    if not file.endswith(".json"):
+        return [path]
+    index = files.settings(file)
     names = list(index.section("weight_map").values.values())
     if not names or not all(isinstance(name, str) and name.endswith(".safetensors") for name in names):
         index.refuse("weight_map", "a map from tensors to .safetensors files")
     return [files.require(name) for name in sorted(set(names))]
+
+
+def _no_weights(files: Files) -> CheckpointError:
+    others = [path for path in files.paths() if path.endswith(".safetensors") and "/" not in path]
+    if not others or recognise(others):
+        files.refuse_other_formats()
+        return files.missing(_SINGLE, f" or {_INDEX}: download its weights too")
+    cure = f"restore the index of {others[0]}" if "-of-" in others[0] else f"rename {others[0]} to {_SINGLE}"
+    return files.missing(_SINGLE, f" or {_INDEX}: {cure}")

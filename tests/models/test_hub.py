@@ -39,6 +39,8 @@ def hub(tmp_path):
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
+            if self.path.startswith("/api/models/"):
+                return self.list_files(tmp_path / "served" / self.path.split("/")[4])
             name = self.path.split("/")[2]
             file = tmp_path / "served" / name / self.path.split("/", 5)[-1]
             body = file.read_bytes() if file.is_file() else b""
@@ -66,6 +68,14 @@ def hub(tmp_path):
 
         do_HEAD = do_GET
 
+        def list_files(self, folder):
+            files = [
+                {"type": "file", "path": each.name, "size": 1, "oid": COMMIT} for each in folder.glob("*")
+            ]
+            self.send_response(200 if files else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(files).encode())
+
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
         yield f"http://127.0.0.1:{server.server_port}"
@@ -81,9 +91,13 @@ def write_as_downloaded(cache, name):
 
 def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
     home, downloaded = tmp_path / "home", ["old-503", "old-429", "old-500", "gated-since"]
-    for name in ("open", "quantised", "new-503", "old-503"):
+    for name in ("open", "quantised", "adapted", "new-503", "old-503"):
         write_checkpoint(tmp_path / "served" / name, shards=2)
     write_json(tmp_path / "served/quantised/hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}})
+    others = {"adapted": "adapter_config.json", "adapter": "adapter_config.json", "gguf": "tiny-Q4_K_M.gguf"}
+    for name, file in others.items():
+        (tmp_path / "served" / name).mkdir(exist_ok=True)
+        write_json(tmp_path / "served" / name / file, {})
     for name in downloaded:
         write_as_downloaded(home / "hub", name)
 
@@ -92,11 +106,14 @@ def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
         environment |= {"NO_PROXY": "127.0.0.1", "HF_HUB_DISABLE_TELEMETRY": 1, "HF_HUB_OFFLINE": offline}
         return json.loads(run_python(OUTCOMES.format(names=names), **environment))
 
-    online = outcomes("open", "gated", "absent", "quantised", "new-503", *downloaded, offline=0)
+    online = outcomes("open", "gated", "absent", "quantised", "new-503", *others, *downloaded, offline=0)
     assert online["open"] == {"result": [END], "warning": "", "waited": 0}
     assert "is gated: accept its terms at https://huggingface.co/test/gated" in online["gated"]["result"]
     assert "neither a folder nor a model" in online["absent"]["result"]
     assert "quantised with NVFP4" in online["quantised"]["result"]
+    assert "holds a PEFT adapter" in online["adapted"]["result"]
+    assert "is a PEFT adapter without its base model" in online["adapter"]["result"]
+    assert "is a GGUF model (see tiny-Q4_K_M.gguf)" in online["gguf"]["result"]
     assert "the hub answered 503" in online["new-503"]["result"]  # it may have the file, so none is guessed
     for name in downloaded:
         assert online[name]["result"] == [END]
@@ -105,10 +122,11 @@ def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
     if int(huggingface_hub.__version__.split(".")[0]) >= 2:  # older clients try again whatever they are asked
         assert online["old-503"]["waited"] == 0
 
-    offline = outcomes("open", "absent", "quantised", "old-503", offline=1)
+    offline = outcomes("open", "absent", "quantised", "adapted", "old-503", offline=1)
     assert offline["open"] == offline["old-503"] == online["open"]
     assert "cannot be reached" in offline["absent"]["result"]
     assert "quantised with NVFP4" in offline["quantised"]["result"]
+    assert "holds a PEFT adapter" in offline["adapted"]["result"]
 
 
 def test_a_template_for_tools_is_downloaded_from_its_folder(hub, tmp_path, run_python):

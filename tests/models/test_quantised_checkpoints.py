@@ -11,7 +11,7 @@ from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_jso
 
 from jax_mpk import generate
 from jax_mpk.models import CheckpointError, abstract_model, load, load_abstract
-from jax_mpk.models.coded import CodedMatrix
+from jax_mpk.models.coded import CodedMatrix, Planes, dequantised
 
 QUERY = "model.layers.0.self_attn.q_proj."
 QUICK = {"awq", "gptq with zero points", "gptq v2, ordered, a short last group", "fp8 by block", "modelopt"}
@@ -77,6 +77,57 @@ def test_experts_stored_as_stacks_and_a_quantised_router(tmp_path):
         plain[key] = matrix.astype("f")
     ours = assert_alike(write_pair(tmp_path, CASES["fp8 by block"].declared, stored, plain, **EXPERTS))
     assert ours.layers[0].mlp.experts.up_proj.quantize == "fp8" and ours.layers[0].mlp.gate.quantize is None
+
+
+def stacked(name, spelling, left_out=()):
+    """A Mixtral's tensors with each stack of experts in a case's layout, and as plain numbers."""
+    rng, stored, plain = np.random.default_rng(0), expert_tensors(), expert_tensors()
+    for stack, shape in {"gate_up_proj": (384, 128), "down_proj": (128, 192)}.items():
+        key, experts = f"model.layers.0.mlp.experts.{stack}", [CASES[name].draw(rng, shape) for _ in range(4)]
+        plain[key] = np.array([matrix for _, matrix in experts], "f", order="C")
+        for part in experts[0][0].keys() - {"bias", *left_out}:
+            stored[key + f".{part}".replace(".weight", spelling)] = np.array(
+                [own[part] for own, _ in experts]
+            )
+    return stored, plain
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling", "left_out"),
+    [
+        ("compressed w4a16", "", ["weight_shape"]),
+        ("compressed w4a16, asymmetric and ordered", "", []),
+        ("compressed w8a16", ".weight", []),
+        ("compressed mxfp4", "", []),
+        ("compressed w8a8", "", []),
+        ("awq", "", []),
+        ("gptq v2, ordered, a short last group", "", []),
+    ],
+)
+def test_packed_stacks_of_experts(name, spelling, left_out, tmp_path):
+    stored, plain = stacked(name, spelling, left_out)
+    folder = write_checkpoint(tmp_path, stored, quantization_config=CASES[name].declared, **SIZES | EXPERTS)
+    experts, stem = load(folder, "float32").layers[0].mlp.experts, "model.layers.0.mlp.experts."
+    expected = *np.split(plain[stem + "gate_up_proj"], 2, 1), plain[stem + "down_proj"]
+    for matrix, numbers in zip(
+        (experts.gate_proj, experts.up_proj, experts.down_proj), expected, strict=True
+    ):
+        planes = Planes(*(None if plane is None else plane[...] for plane in matrix.planes))
+        np.testing.assert_array_equal(
+            jax.jit(dequantised, static_argnums=(0, 2))(matrix.format, planes, "f"), numbers
+        )
+
+
+def test_a_packed_stack_that_cannot_be_read_is_refused(tmp_path):
+    stored, _ = stacked("compressed w4a16", ".weight")
+    write = partial(write_checkpoint, tmp_path, quantization_config=CASES["compressed w4a16"].declared)
+    with pytest.raises(
+        CheckpointError, match="an arrangement that is not supported"
+    ):  # its own lie otherwise
+        load(write(stored, **SIZES | EXPERTS | {"model_type": "gpt_oss"}))
+    key = "model.layers.0.mlp.experts.down_proj.weight_scale"
+    with pytest.raises(CheckpointError, match=r"weight_scale is \[3, 128, 6\]"):
+        load(write(stored | {key: stored[key][:3]}, **SIZES | EXPERTS))
 
 
 @pytest.mark.slow

@@ -67,6 +67,27 @@ def test_compressed_tensors(format, weights, tmp_path):
     np.testing.assert_array_equal(ours, compressor.decompress(stored, scheme)["weight"].float())
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_compressed_tensors_stack_of_experts(symmetric, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+
+    torch.manual_seed(0)
+    weights = QuantizationArgs(num_bits=4, group_size=32, symmetric=symmetric)
+    scheme, grid = QuantizationScheme(targets=["Linear"], weights=weights), (3, 96, 8)
+    state = {"weight": torch.randn(3, *SHAPE), "weight_scale": 2.0 ** torch.randint(-3, 0, grid)}
+    if not symmetric:
+        state["weight_zero_point"] = torch.randint(-8, 8, grid, dtype=torch.int8)
+    compressor = BaseCompressor.get_value_from_registry("pack-quantized")
+    stored = compressor.compress(state, scheme)
+    declared = QuantizationConfig(config_groups={"group_0": scheme}, format="pack-quantized")
+    stack = "mlp.experts.down_proj"
+    tensors = {key.replace("weight", stack): tensor for key, tensor in stored.items()}
+    ours = decoded(tmp_path, declared.model_dump(mode="json"), tensors)[stack]
+    np.testing.assert_array_equal(ours, compressor.decompress(stored, scheme)["weight"].float())
+
+
 def test_transformers_fp8_by_block(tmp_path):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
