@@ -13,7 +13,7 @@ from .settings import Settings
 # it holds; or `Each`. A null sets nothing, so it is safe under any key.
 Keys = dict[str, Any]
 ANY = None
-_OFF = (False, "", [], {})
+_OFF: tuple[Any, ...] = (False, "", [], {})
 
 
 @dataclass(frozen=True)
