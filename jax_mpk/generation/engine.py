@@ -356,6 +356,7 @@ class Engine:
             totals.tokens += sum(len(outcome.tokens) for outcome in outcomes)
             totals.bytes_read += round(work.steps * self._bytes_per_step(work))
             if any(NO_TOKEN in outcome.tokens for outcome in outcomes):
+                self._runner.require_no_timeout()
                 self._runner.scrub()
             for job, outcome in zip(jobs, outcomes, strict=True):
                 self._deliver(job, outcome)

@@ -98,7 +98,7 @@ class Runner:
     def allocate(self) -> list[Any]:
         """The pools, one for each model."""
         if self._held_pools is None:
-            self._held_pools = self._programs.empty_pools()
+            self._held_pools, self._faults = self._programs.empty_pools(), jax_mpk.runtime.fault_count()
         return self._held_pools
 
     @in_order
@@ -113,6 +113,13 @@ class Runner:
     @in_order
     def scrub(self) -> None:
         self._held_pools = without_nans(self.allocate())
+
+    def require_no_timeout(self) -> None:
+        """A timeout is raised once, perhaps to another engine or thread. Its NaNs spoil the pool."""
+        if jax_mpk.runtime.fault_count() != self._faults:
+            raise jax.errors.JaxRuntimeError(
+                "jax_mpk: a megakernel timed out, and another call was told where."
+            )
 
     def compile_prefill(self, size: int, start: int) -> None:
         for prefill in self._programs.prefills:

@@ -30,8 +30,8 @@ def check(*results: Any) -> None:
 
 
 def fault_count() -> int:
-    """How many timeouts this process has raised. Each is raised once, and perhaps in another thread."""
-    return _native.fault_count()
+    """How many timeouts this process has raised, where one caller can be told of another's: on a GPU."""
+    return 0 if jax.default_backend() == "cpu" else _native.fault_count()
 
 
 def check_at_exit() -> None:

@@ -216,6 +216,18 @@ def test_after_a_timeout_the_rows_on_the_device_fail_and_the_rest_go_on(model, m
     assert_empty(engine)
 
 
+def test_a_timeout_that_another_thread_was_told_of_leaves_no_junk_in_the_prefix_cache(model, monkeypatch):
+    engine = Engine(model, **SIZES)
+    request = submit(engine, PROMPT, 60)
+    run_until(engine, lambda: request.tokens)
+    pools = engine._runner.allocate()
+    pools[:] = jax.tree.map(lambda pool: pool * np.nan, pools)
+    monkeypatch.setattr(jax_mpk.runtime, "fault_count", lambda: -1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="timed out"):
+        request.result()
+    assert_greedy(model, PROMPT, submit(engine, PROMPT, 20).result().tokens)
+
+
 def test_a_listener_that_raises_fails_only_its_own_request(model, engine):
     faulty, sound = submit(engine, [1], 30, on_update=lambda: 1 / 0), submit(engine, [2], 30)
     assert_greedy(model, [2], sound.result().tokens)
