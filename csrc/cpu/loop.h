@@ -41,18 +41,19 @@ MPK_INLINE void join(Local<T> table, int, bool lands, int at, T value) {
 }
 
 // Nothing is gained by loading early here.
-template <int kLanes, class ArrayT, class IndexOf>
+template <int kLanes, bool kIsGuarded, class ArrayT, class IndexOf>
 struct Fetch {
   ArrayT array;
   IndexOf index_of;
 
   MPK_INLINE auto get(Worker& w, int row, int step, int) const {
-    return load<kLanes>(w, array, index_of(row, step, 0));
+    const auto index = index_of(row, step, 0);
+    return kIsGuarded && index < 0 ? pack_for<kLanes>(array) : load<kLanes>(w, array, index);
   }
 };
 
-template <int kLanes, class LoopT, class ArrayT, class IndexOf>
-MPK_INLINE Fetch<kLanes, ArrayT, IndexOf> fetch(const LoopT&, ArrayT array, IndexOf index_of) {
+template <int kLanes, bool kIsGuarded = false, class LoopT, class ArrayT, class IndexOf>
+MPK_INLINE Fetch<kLanes, kIsGuarded, ArrayT, IndexOf> fetch(const LoopT&, ArrayT array, IndexOf index_of) {
   return {array, index_of};
 }
 

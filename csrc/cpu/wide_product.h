@@ -36,7 +36,8 @@ struct WideProduct {
         for (int n = 0; n < S::kWidth; ++n) {
           const int column = branch * S::kPaddedWidth + n, part = k % S::kPackedK + n % S::kPackedN;
           const auto stored = *address(w, round, branch, n / S::kPackedN, k / S::kPackedK);
-          weights[column] = S::scale(scales, round, column, k)(Routine::decode(widen(stored), part));
+          weights[column] =
+              S::scaled(Routine::decode(widen(stored), part), S::scale(scales, round, column, k));
         }
       }
       for (int row = 0; row < S::kRows; ++row) {

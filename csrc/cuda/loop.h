@@ -129,8 +129,8 @@ MPK_INLINE void join(Local<T> table, int step, bool lands, int at, T value) {
   }
 }
 
-// One batch of a loop's loads from one array, held in registers.
-template <int kLanes, class LoopT, class T, Space kSpace, class IndexOf>
+// One batch of a loop's loads from one array, held in registers. If guarded, a negative index skips a load.
+template <int kLanes, bool kIsGuarded, class LoopT, class T, Space kSpace, class IndexOf>
 struct Fetch {
   using Vector = Pack<T, kLanes, kSpace == Space::kMailbox>;
 
@@ -140,7 +140,9 @@ struct Fetch {
   Vector vectors[LoopT::kHeld];
 
   MPK_INLINE void issue(int held) {
-    const char* from = array.address(index_of(loop.row(), loop.step(held), held));
+    const auto index = index_of(loop.row(), loop.step(held), held);
+    if (kIsGuarded && index < 0) return;
+    const char* from = array.address(index);
     if constexpr (kSpace == Space::kMailbox) {
       ptx::load_relaxed<Vector::kBytes>(vectors[held].words, from);
     } else {
@@ -163,9 +165,9 @@ struct Fetch {
   MPK_INLINE Vector get(Worker&, int, int, int held) const { return vectors[held]; }
 };
 
-template <int kLanes, class LoopT, class T, Space kSpace, class IndexOf>
+template <int kLanes, bool kIsGuarded = false, class LoopT, class T, Space kSpace, class IndexOf>
 MPK_INLINE auto fetch(const LoopT& loop, Array<T, kSpace> array, IndexOf index_of) {
-  Fetch<kLanes, LoopT, T, kSpace, IndexOf> fetched{loop, array, index_of, {}};
+  Fetch<kLanes, kIsGuarded, LoopT, T, kSpace, IndexOf> fetched{loop, array, index_of, {}};
   MPK_UNROLL for (int held = 0; held < LoopT::kHeld; ++held) {
     if (loop.has_step(held)) fetched.issue(held);
   }

@@ -22,9 +22,14 @@ struct ProductBlocks : ProductStream<S> {
   static constexpr int kBlock = S::kBlock, kBlocks = (S::kDepth + kBlock - 1) / kBlock;
   static constexpr int kTileBlocks = S::kTileDepth / kBlock;
   // Matrices are loaded in halves of words, and a half holds this many weights along k and along n.
-  static constexpr bool kHasWords = kUsesMma && sizeof(Weight) == 4;
-  static constexpr int kPerHalf = kUsesMma ? 16 / Code::kBits : 1;
-  static constexpr int kAlongK = !kUsesMma ? 1 : S::kIsKMajor || S::kPackedK > 2 ? kPerHalf : S::kPackedK;
+  // But weights that are rounded to X are read and converted one by one, as for float arithmetic.
+  static constexpr bool kIsConverted = kSame<Weight, float> || S::kScaling == Scaling::kRounded;
+  static constexpr bool kLoadsMatrices = kUsesMma && !kIsConverted;
+  static constexpr bool kHasWords = kLoadsMatrices && sizeof(Weight) == 4;
+  static constexpr int kPerHalf = kLoadsMatrices ? 16 / Code::kBits : 1;
+  static constexpr int kAlongK = !kLoadsMatrices                   ? 1
+                                 : S::kIsKMajor || S::kPackedK > 2 ? kPerHalf
+                                                                   : S::kPackedK;
   static constexpr int kAlongN = kPerHalf / kAlongK;
   // A group is eight columns, kAlongN apart.
   static constexpr int kBranchGroups = kWidth / 8, kGroups = S::kBranches * kBranchGroups;
@@ -38,6 +43,7 @@ struct ProductBlocks : ProductStream<S> {
     float of_group[kGroups][kRows];                 // in float
   };
 
+  static constexpr bool kScalesRuns = S::kScaleSpan != 0 && S::kScaling == Scaling::kAfter;
   static constexpr int kTiles = (kBlocks + kTileBlocks - 1) / kTileBlocks;
   static constexpr bool kLoadsPairs = sizeof(Weight) == 2 && kGroups % 2 == 0;
   static constexpr int kFragments = 4 * kAlongK;  // of eight along k, in a block
@@ -125,8 +131,10 @@ struct ProductBlocks : ProductStream<S> {
                                         u32 slice, u32 k, Scale scale, Spilled spilled) {
     if constexpr (S::kIsLossless) {
       multiply_lossless<Routine>(sums, lane, x, tile, opened, slice, k, scale, spilled);
-    } else if constexpr (kUsesMma) {
+    } else if constexpr (kLoadsMatrices) {
       multiply_on_tensor_cores(sums, lane, x, tile, slice, k, scale);
+    } else if constexpr (kUsesMma) {
+      multiply_converted<Routine>(sums, lane, x, tile, slice, k, scale);
     } else {
       multiply_in_float<Routine>(sums, lane, x, tile, k, scale);
     }
@@ -204,7 +212,7 @@ struct ProductBlocks : ProductStream<S> {
   static MPK_INLINE void multiply_pair(Sums& sums, float (&run)[kRowBlocks][4], int pair, int at,
                                        const u32* a, const u32 (&rows)[kRowBlocks][kFragments]) {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) {
-      ptx::mma<X>(S::kScaleSpan ? run[block] : sums.of_pair[pair][block][at / 2 % kChains], a[0], a[1], a[2],
+      ptx::mma<X>(kScalesRuns ? run[block] : sums.of_pair[pair][block][at / 2 % kChains], a[0], a[1], a[2],
                   a[3], rows[block][at], rows[block][at + 1]);
     }
   }
@@ -212,7 +220,7 @@ struct ProductBlocks : ProductStream<S> {
   template <class Scale>
   static MPK_INLINE void add_run(Sums& sums, const float (&run)[kRowBlocks][4], int pair, int k,
                                  Scale scale) {
-    MPK_UNROLL for (int side = 0; S::kScaleSpan && side < 2 && 2 * pair + side < kGroups; ++side) {
+    MPK_UNROLL for (int side = 0; kScalesRuns && side < 2 && 2 * pair + side < kGroups; ++side) {
       const float factor = scale(2 * pair + side, k).factor;
       MPK_UNROLL for (int at = 0; at < 2 * kRowBlocks; ++at) {
         float& sum = sums.of_pair[pair][at / 2][0][2 * side + at % 2];
@@ -292,29 +300,61 @@ struct ProductBlocks : ProductStream<S> {
     }
   }
 
+  template <class Routine, class Scale>
+  static MPK_INLINE void multiply_converted(Sums& sums, u32 lane, const X* x, char* tile, u32 slice, u32 k,
+                                            Scale scale) {
+    static_assert(kBlock == 32 && !(kScalesRuns && S::kHasZeros));
+    u32 rows[kRowBlocks][kFragments];
+    MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
+    MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      float run[kRowBlocks][4] = {};
+      u32 a[2 * kFragments] = {};
+      MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
+        const auto factor = scale(group, 0);
+        MPK_UNROLL for (int at = 0; at < kFragments; ++at) {
+          float2 two = decode_two < Routine,
+                 kSame<Weight, float> &&
+                     S::kScaling == Scaling::kAfter > (lane, tile, group, k, at * 8, slice);
+          if constexpr (S::kScaling == Scaling::kRounded) two = {factor(two.x), factor(two.y)};
+          a[2 * at + group % 2] = ptx::narrow_pair<X>(two);
+        }
+      }
+      MPK_UNROLL for (int at = 0; at < kFragments; at += 2)
+          multiply_pair(sums, run, pair, at, a + 2 * at, rows);
+      add_run(sums, run, pair, 0, scale);
+    }
+  }
+
   // A lane's column of a group, at its two k of the eight from `k + step`.
-  template <class Routine>
-  static MPK_INLINE float2 decode_two(u32 lane, char* tile, int group, u32 k, u32 step) {
-    const u32 first_n = group % kBranchGroups * 8, n = lane / 4, at = lane % 4 * 2;
+  // With kIsRaw, their decoding is only the rounding that the caller does anyway.
+  template <class Routine, bool kIsRaw = false>
+  static MPK_INLINE float2 decode_two(u32 lane, char* tile, int group, u32 k, u32 step, u32 slice = 0) {
+    // A constant step must share no bit with the column, and a slice's columns may.
+    constexpr bool kIsWhole = kWidth == S::kPaddedWidth || S::kIsKMajor;
+    const u32 own = slice * kWidth + group % kBranchGroups * 8;
+    const u32 first_n = kIsWhole ? own : 0, n = lane / 4 + (kIsWhole ? 0 : own), at = lane % 4 * 2;
     const Branch part = branch_of(tile, group).from_row(S::kIsKMajor ? first_n : k / S::kPackedK);
+    const auto decode = [](auto stored, int place) {
+      return kIsRaw ? float(stored) : Routine::decode(stored, place);
+    };
     if constexpr (S::kPackedK > 2) {
       const u32 word = (step + at) / S::kPackedK, first = (step + at) % S::kPackedK;
       const auto stored = S::kIsKMajor ? part.template get<1>(n, k / S::kPackedK + word)
                                        : part.template get<1>(word, first_n + n);
-      return {Routine::decode(stored[0], first), Routine::decode(stored[0], first + 1)};
+      return {decode(stored[0], first), decode(stored[0], first + 1)};
     } else if constexpr (S::kPackedK == 2) {
       const auto both = (S::kIsKMajor ? part.template get<1>(n, (k + at) / 2, step / 2)
                                       : part.template get<1>((step + at) / 2, n, first_n))[0];
-      return {Routine::decode(both, 0), Routine::decode(both, 1)};
+      return {decode(both, 0), decode(both, 1)};
     } else if constexpr (S::kIsKMajor) {
       const auto both = part.template get<2>(n, k + at, step);
-      return {Routine::decode(both[0], 0), Routine::decode(both[1], 0)};
+      return {decode(both[0], 0), decode(both[1], 0)};
     } else {
-      const auto decode = [&](u32 row) {
+      const auto of_row = [&](u32 row) {
         const auto stored = part.from_row(step).template get<1>(row, n / S::kPackedN, first_n / S::kPackedN);
-        return Routine::decode(stored[0], n % S::kPackedN);
+        return decode(stored[0], n % S::kPackedN);
       };
-      return {decode(at), decode(at + 1)};
+      return {of_row(at), of_row(at + 1)};
     }
   }
 

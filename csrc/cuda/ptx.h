@@ -197,6 +197,15 @@ MPK_INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u3
 #undef MPK_MMA
 }
 
+// Both rounded in one instruction, the first to the low half.
+template <class T>
+MPK_INLINE u32 narrow_pair(float2 two) {
+  u32 pair;
+  if constexpr (kSame<T, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(two.y), "f"(two.x));
+  if constexpr (kSame<T, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(two.y), "f"(two.x));
+  return pair;
+}
+
 // a * b + c, on two narrow floats at once.
 template <class T>
 MPK_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {

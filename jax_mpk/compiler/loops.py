@@ -1,13 +1,13 @@
 """Maps one step's phases onto threads: which share a loop, how wide its vectors are, what it fetches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 
 from jax_mpk.compiler.integers import ceil_div
-from jax_mpk.compiler.ir.expr import Expr, from_index, within
+from jax_mpk.compiler.ir.expr import Expr, all_of, apply, from_index, within
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of, unflatten
 from jax_mpk.compiler.ir.layout import element_bytes, locate
 from jax_mpk.compiler.ir.rewrite import Rewriter, Transform, distinct, loads, walk
@@ -20,6 +20,7 @@ MIN_SHARING = 8  # terms for each value of a part of them, from which that part 
 _MAX_UNROLLED_OPS = 2048
 _MAX_UNROLLED_JOINS = 16
 _MAX_WAVES = 2
+_MAX_GUARDS = 4
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Loop:
     phases: tuple[Phase, ...]  # a reduction is here once for each row of a thread's block
     # Loads from memory that are issued together, before any is used. A wave may give the next its addresses.
     waves: tuple[tuple[Expr, ...], ...]
+    guards: Mapping[Expr, Expr]  # of those that only some steps need, as a cache's new rows are
     team: int
     unroll: int
     registers: int
@@ -107,7 +109,10 @@ def _loop(
     unroll = ceil_div(steps, ceil_div(steps, max(most, 1)))
     waves = tuple(tuple(wave) for _, wave in groupby(fetches, wave_of.__getitem__))
     resident = unroll == steps and row.size * team <= threads and len(waves) <= 1
-    return Loop(row, step, lane, moved, waves, team, unroll, unroll * per_step, resident, bool(across))
+    guards = _guards(exprs, lane) if is_long else {}
+    return Loop(
+        row, step, lane, moved, waves, guards, team, unroll, unroll * per_step, resident, bool(across)
+    )
 
 
 def _waves(exprs: Sequence[Expr], is_long: bool) -> dict[Expr, int]:
@@ -121,6 +126,20 @@ def _waves(exprs: Sequence[Expr], is_long: bool) -> dict[Expr, int]:
         if trips < (_MAX_WAVES if is_long else 1):
             found[access] = trips
     return found
+
+
+def _guards(exprs: Sequence[Expr], lane: Var) -> dict[Expr, Expr]:
+    """For each load under selects, those of their conditions that are known before any fetch."""
+    under: dict[Expr, tuple[Expr, ...]] = dict.fromkeys(exprs, ())
+    for part in reversed(walk(*exprs)):
+        test = part.args[0] if part.op == "select" and lane not in part.args[0].vars else None
+        is_known = test is not None and all(isinstance(access.attr, Local) for access in loads(test))
+        for at, operand in enumerate(part.operands):
+            own = under[part]
+            if test and is_known and at and len(own) < _MAX_GUARDS:
+                own = (*own, test if at == 1 else apply("not", test))
+            under[operand] = tuple(each for each in under.get(operand, own) if each in own)
+    return {part: all_of(tests) for part, tests in under.items() if part.op == "load" and tests}
 
 
 def _is_large(access: Expr, loop: Sequence[Var]) -> bool:

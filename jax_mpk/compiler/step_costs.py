@@ -37,7 +37,7 @@ def _step_time(phases: Sequence[Phase], task: Var, target: Target) -> float:
     tuning = target.tuning
     long = [p for p in phases if p.terms >= LONG_LOOP * target.threads and not (p.sorts or p.is_keyed)]
     short = [phase for phase in phases if phase not in long]
-    moved = {access: distinct(access, task) for access in loads(*(e for p in short for e in p.exprs))}
+    moved = {access: min(distinct(access, task), p.terms) for p in short for access in loads(*p.exprs)}
     nbytes = sum(n * element_bytes(a.attr) for a, n in moved.items() if not isinstance(a.attr, Local))
     time = tuning.barrier + len(phases) * tuning.phase_time + nbytes / tuning.poll_rate
     time += sum(map(operations, phases)) / tuning.operation_rate + sum(_latency(p, target) for p in short)

@@ -40,13 +40,16 @@ class Tuning:
     # Products.
     held_registers: int = 104  # for a prologue's loads, and for weights so few that they wait for x there
     product_rows: int = 16  # the side of a tensor core's tile; float arithmetic has registers for half
+    float_rows: int = 8  # more go to tensor cores, even if x or the weights must be converted for them
     product_columns: int = 128  # of one tile, at most
     ring_rate: int = 110  # from the ring into products
     overlapped_bytes: int = (
         2048 * KB
     )  # of a task's weights, beyond which that rate stops counting for a split
+    float_rate: int = 150  # instructions of a product that uses no tensor cores
     catch_up: float = 1.4  # how far beyond its fair share of bandwidth one SM can pull
     round_time: int = 120  # the barriers and the epilogue between two tiles of columns
+    epilogue_time: int = 300  # of a round, where nothing hides it
     tile_time: int = 20  # the wait for one tile of the ring
     # How much longer memory takes in runs that are not a multiple of 32 bytes, of 64, or are under 128.
     # A probe of [in, out] matrices needs strips of 64 bytes for full speed.

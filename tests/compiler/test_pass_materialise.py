@@ -15,11 +15,11 @@ def test_light_work_is_inlined_and_its_reductions_go_to_shared_memory():
         """
         stage 0: light, level 1, task < 1
           max0: shared float[] in 2 parts
-          table1: shared float[256]
+          table0: shared float[256]
           max0[] = max over r < 256 of argument0[r]
-          table1[j0] = argument0[j0] for j0 < 256
+          table0[j0] = argument0[j0] for j0 < 256
           barrier
-          result0[b0] = exp(table1[b0] - max0[]) for b0 < 256
+          result0[b0] = exp(table0[b0] - max0[]) for b0 < 256
         """,
     )
 
@@ -37,9 +37,9 @@ def test_each_task_of_a_product_repeats_the_norm_before_it():
     assert "add0[] = add over r < 512 of argument0[r]" in stages_text(passes.tasks.stages)
 
 
-def test_a_reduction_too_large_to_repeat_gets_a_stage_and_a_note():
+def test_a_reduction_too_large_to_repeat_gets_a_stage():
     passes = Passes(lambda x, w: jnp.abs(x).max(0) @ w, array(256, 512), array(512, 8192))
-    assert kinds(passes) == ["light", "product"] and "too large to repeat" in passes.tasks.notes[0].text
+    assert kinds(passes) == ["light", "product"]
 
 
 def test_an_address_that_needs_a_reduction_comes_from_an_earlier_stage_with_no_note():

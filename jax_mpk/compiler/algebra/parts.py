@@ -53,17 +53,25 @@ def parts_of(editor: Editor, result: Result) -> Sequence[Part]:
     return [whole] if pending else parts
 
 
+def _passed_on(value: Expr) -> Expr | None:
+    """What a conversion converts, or what a gather takes wherever it does not fill."""
+    if value.op in ("round", "cast"):
+        return value.args[0]
+    is_filled = value.op == "select" and value.args[0].reads and value.args[2].op == "const"
+    return value.args[1] if is_filled else None
+
+
 def _opened(editor: Editor, value: Expr) -> Expr | None:
-    if value.op not in ("round", "cast"):
+    if (passed := _passed_on(value)) is None:
         return editor.open(value)
-    inner = _opened(editor, value.args[0])
-    return inner and rebuild(value, [inner], [])
+    inner = _opened(editor, passed)
+    return inner and rebuild(value, [inner if arg is passed else arg for arg in value.args], [])
 
 
 def _cut(part: Part) -> Sequence[Part]:
     choice = part.origin
-    while choice.op in ("round", "cast"):
-        (choice,) = choice.args
+    while passed := _passed_on(choice):
+        choice = passed
     tests = chain("and", choice.args[0]) if choice.op == "select" else ()
     for test in (test for test in tests if test.op == "within" and len(test.indices[0].terms) == 1):
         ((atom, scale),), first, unit, shift = test.indices[0].terms, -test.indices[0].offset, 1, 0

@@ -63,15 +63,18 @@ def _fetch(
     for access in wave:
         place, width = out.place(access), loop.lane.size if loop.lane in access.vars else 1
         fetched[access] = out.fresh("fetch", place.name, "fetched")
-        function = f"fetch<{width}>({name}, {place.name}, [&](int row, int step, int held) {{"
+        guard = loop.guards.get(access)
+        function = f"fetch<{width}{', /*guarded=*/true' * bool(guard)}>({name}, {place.name}, "
+        function += "[&](int row, int step, int held) {"
         opening, start = f"auto {fetched[access]} = {function}", first_lane.index(place.at)
-        if not start.values:  # which would get names, and need the lambda's own scope for them
+        if not (start.values or guard):  # which would get names, and need the lambda's own scope for them
             out.add(f"{opening} return {out.index(start)}; }});")
             continue
         with out.block(opening, "});", sealed=True):
             for inner in (inner for inner in loads(*start.values) if inner in earlier):
                 _define_element(out, inner, f"{earlier[inner]}.get(w, row, step, held)", "0")
-            out.add(f"return {out.index(start)};")
+            at = f"{out.value(guard)} ? {out.index(start)} : -1" if guard else out.index(start)
+            out.add(f"return {at};")
     return fetched
 
 

@@ -12,12 +12,13 @@ import numpy as np
 from jax_mpk.compiler.emit.arrays import Arrays, Place
 from jax_mpk.compiler.emit.comments import is_comment
 from jax_mpk.compiler.ir.bits import is_stored_bits
-from jax_mpk.compiler.ir.dtypes import BOOL, C_NAMES, F32, I32, is_float
+from jax_mpk.compiler.ir.dtypes import BOOL, C_NAMES, F32, I32, DType, is_float
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var
+from jax_mpk.compiler.ir.layout import stored_type
 from jax_mpk.compiler.ir.rewrite import walk
 from jax_mpk.compiler.ir.tasks import Local
-from jax_mpk.compiler.ir.traversal import SHALLOW
+from jax_mpk.compiler.ir.traversal import SHALLOW, post_order
 
 _FLOAT_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -161,7 +162,11 @@ class Printer:
         if op == "select":
             return "({} ? {} : {})".format(*args)
         if op == "round":
-            return f"round_to<{C_NAMES[expr.attr]}>({args[0]})"
+            return (
+                args[0]
+                if _is_stored_as(expr.args[0], expr.attr)
+                else f"round_to<{C_NAMES[expr.attr]}>({args[0]})"
+            )
         if op in _COMPARISONS:
             return f"({args[0]} {_COMPARISONS[op]} {args[1]})"
         if op == "div" and not _is_power_of_two(expr.args[1]):
@@ -232,6 +237,13 @@ def _literal(expr: Expr) -> str:
         expr.dtype == F32
     )
     return f"({text})" if text[0] == "-" else text
+
+
+def _is_stored_as(expr: Expr, dtype: DType) -> bool:
+    """Whether it is only ever an element in memory, which rounding to its own type would not change."""
+    arms = post_order([expr], lambda part: part.args[1:] if part.op == "select" else ())
+    leaves = (arm for arm in arms if arm.op not in ("select", "undefined"))
+    return all(arm.op == "load" and stored_type(arm.attr) == dtype for arm in leaves)
 
 
 def _is_power_of_two(expr: Expr) -> bool:

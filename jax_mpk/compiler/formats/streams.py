@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_mpk.compiler.formats.codes import Code, Decoding, is_word, part_of, recognise
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
-from jax_mpk.compiler.ir.expr import Expr, load, select, symbol, within
+from jax_mpk.compiler.ir.expr import Expr, load, round_to, select, symbol, within
 from jax_mpk.compiler.ir.graph import Change, Input, Node
 from jax_mpk.compiler.ir.index import Index, Var, flatten
 from jax_mpk.compiler.ir.rewrite import Bindings, Rewriter
@@ -49,8 +49,10 @@ class Stream:
     def decodes_to(self, dtype: DType) -> bool:
         """Whether tensor cores can take its numbers in this type, exactly."""
         code, _, table = self.decoding
-        if dtype not in (BF16, F16) or code.kind == "Other":
+        if dtype not in (BF16, F16):
             return False
+        if code.kind == "Other":
+            return self.dtype == F32 and self.decode is round_to(element(F32), dtype)
         if code.kind == "Verbatim":
             return dtype == self.dtype
         with np.errstate(over="ignore"):

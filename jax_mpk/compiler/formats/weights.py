@@ -34,6 +34,7 @@ class Format(NamedTuple):
     zeros: Zeros = "none"
     # In which a task holds its scales and zero points, where they are too many to allow each a float.
     scale_dtype: DType | None = None
+    x_terms: int = 1  # how many of its rows make one of the program's
 
     @property
     def uses_mma(self) -> bool:
@@ -48,6 +49,8 @@ class Format(NamedTuple):
     @property
     def along_k(self) -> int:
         """How many neighbours along k a lane gives a tensor core from half a word."""
+        if self.scaling == "rounded":
+            return 1
         if self.itemsize == 4:
             return max(self.packed_k // 2, 1)
         return self.packed_k * (2 // self.itemsize if self.k_major else 1)
@@ -94,7 +97,7 @@ class Format(NamedTuple):
             return K_BLOCK
         return max(
             K_BLOCK * self.packed_k // (2 if self.packed_k > 2 else 1),
-            self.chunk_depth * (4 if self.uses_mma else 1),
+            self.chunk_depth * (4 if self.uses_mma and self.scaling == "after" else 1),
         )
 
     @property

@@ -88,7 +88,7 @@ class Operation(Node, ABC):
     def streamed_bytes(self, anchor: Anchor) -> int:
         """With each tile read once, and every cache full."""
 
-    def burden(self, anchor: Anchor) -> int:
+    def burden(self, anchor: Anchor, target: Target) -> int:
         """The bytes that would take as long to stream. Workers are shared out by this."""
         return self.streamed_bytes(anchor)
 

@@ -41,7 +41,9 @@ def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> 
 
     An operation that the others' epilogues read gets twice its share.
     """
-    sizes: dict[Node, int] = {anchor.operation: anchor.operation.burden(anchor) for anchor in anchors}
+    if len(anchors) == 1:
+        return {anchors[0].operation: target.workers}
+    sizes: dict[Node, int] = {anchor.operation: anchor.operation.burden(anchor, target) for anchor in anchors}
     routers, total = [operation for operation in sizes if operation in steering], sum(sizes.values())
     hurried = {}
     for router in routers if total / target.bandwidth * 1e9 < target.tuning.steering_time else ():
@@ -50,7 +52,7 @@ def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> 
         )
         if wanted > max(1, target.workers * sizes[router] // total):
             hurried[router] = wanted
-    for operation in (each for each in sizes if each.pin and each.pin.when == "beside" and len(sizes) > 1):
+    for operation in (each for each in sizes if each.pin and each.pin.when == "beside"):
         hurried[operation] = min(
             ceil_div(2 * target.workers * sizes[operation], total), target.workers // (2 * len(sizes))
         )

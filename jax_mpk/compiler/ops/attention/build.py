@@ -114,5 +114,7 @@ def _is_a_mask(weight: Expr) -> bool:
 
 def _fills_matrices(stream: Stream, along: Var) -> bool:
     """Tensor cores take a slot's features two chunks at a time, and transpose only 16-bit elements."""
-    is_in_reach = stream.dtype.itemsize == 2 or stream.is_chunked_along(along)
+    is_in_reach = stream.dtype.itemsize == 2 or (
+        stream.dtype.itemsize == 1 and stream.is_chunked_along(along)
+    )
     return is_in_reach and along.size * stream.dtype.itemsize % (2 * CHUNK_BYTES) == 0

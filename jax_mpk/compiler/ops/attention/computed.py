@@ -1,8 +1,12 @@
-"""Has a stage store the keys or values that the step computes for many slots, for attention to stream."""
+"""Has a stage store the keys or values for attention to stream.
+
+These are those that the step computes for many slots, and those that lie along neither slots nor features.
+"""
 
 import math
 
 from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, apply, load
@@ -52,8 +56,7 @@ def _store_operand(matching: Matching, node: Reduce, weights: Node | None) -> bo
     if many.op != "load" or many.attr.dtype not in (BF16, F16, F32) or any(i.reads for i in many.indices):
         return False
     streamed = matching.factorizer.factor(node.body, node.over)
-    if streamed and streamed.others == (few,):
-        return False
+    is_in_memory = streamed is not None and streamed.others == (few,)
     cut = digits(many.indices, [*axes(node.shape), *node.over])
     few, many = (substitute(arg, cut.join) for arg in (few, many))
     used = [var for var in cut.vars if var in many.vars]
@@ -62,11 +65,23 @@ def _store_operand(matching: Matching, node: Reduce, weights: Node | None) -> bo
     slots, features = (summed, own) if weights else (own, summed)
     if _points(slots) < _MIN_SLOTS or not features:
         return False
+    if is_in_memory and (
+        _is_streamable(matching, node) or _points(features) * many.attr.dtype.itemsize % CHUNK_BYTES
+    ):
+        return False
     order = [*(var for var in used if var not in features), *features]
     stored = _stored(editor, many, order, node.source)
     term = Rewriter(cut.part)(apply("mul", few, stored))
     editor.redefine(node, editor.reduce("add", axes(node.shape), node.over, term, node.dtype, node.source))
     return True
+
+
+def _is_streamable(matching: Matching, node: Reduce) -> bool:
+    """Or at least no copy would make it so."""
+    found = matching.factorizer.contraction(node)
+    if found is None or type(found.stream) is not Stream or not found.stream.is_elementwise:
+        return True
+    return found.stream.is_chunked_along(found.k) or found.stream.is_chunked_along(found.n)
 
 
 def _stored(editor: Editor, value: Expr, vars: list[Var], source: str) -> Expr:

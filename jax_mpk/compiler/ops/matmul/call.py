@@ -99,7 +99,7 @@ class ProductCall(Call):
         return Work(self.streamed_bytes * self.row_tiles, min(self.streamed_bytes, held), busy)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
-        rows, tuning = self.whole.rows, target.tuning
+        rows, tuning = self.whole.rows // self.whole.format.x_terms, target.tuning
         most = tuning.wide_rows if self.whole.format.uses_mma and target.has_ring else tuning.product_rows
         if self.row_tiles > 1 and (rows > most or self.streamed_bytes >= _WARNED_BYTES):
             text = f"{rows} rows read the weights {self.row_tiles} times"

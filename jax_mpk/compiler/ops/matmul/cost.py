@@ -16,6 +16,7 @@ from jax_mpk.compiler.target import Target
 
 MMA_COLUMNS = 8
 _MAX_SPLITS = 32
+_DECODING = 3  # instructions for each weight, beside one for each row
 _MAX_FORCED_SPLITS = 256  # for a depth that fits in no fewer parts
 
 
@@ -197,6 +198,7 @@ def _widest_in_registers(format: Format, rows: int) -> int:
     if not format.uses_mma:
         return MMA_COLUMNS * min(24 // rows, 16)
     is_narrow = format.k_major or format.is_lossless or format.packed_k > 2 or format.zeros != "none"
+    is_narrow |= format.scaling != "after"
     return 64 if is_narrow else 96 if rows > MMA_COLUMNS else 128
 
 
@@ -233,7 +235,9 @@ def cycles(tiling: ProductTiling, shape: Shape, teams: int, target: Target) -> i
 
 def busy_time(tiling: ProductTiling, shape: Shape, target: Target) -> float:
     """Of one round, were memory no limit."""
-    return target.tuning.round_time + cycles(tiling, shape, 2, target) / target.tuning.cycles_per_ns
+    tuning, weights = target.tuning, shape.branches * tiling.padded_width * shape.depth
+    in_float = weights * (tiling.rows + _DECODING) / tuning.float_rate * (not shape.format.uses_mma)
+    return tuning.round_time + max(cycles(tiling, shape, 2, target) / tuning.cycles_per_ns, in_float)
 
 
 def best_teams(tiling: ProductTiling, shape: Shape, idle_tiles: int, target: Target) -> int:

@@ -29,16 +29,19 @@ from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.adapters import find_adapters
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
+from jax_mpk.compiler.ops.matmul.float_rows import TERMS, in_terms
 from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
 from jax_mpk.compiler.ops.matmul.picking_cost import picking_pays
+from jax_mpk.compiler.ops.matmul.realigning import Realigner
 from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
 from jax_mpk.compiler.ops.matmul.wide_cost import should_be_wide
 from jax_mpk.packing import BLOCK
 
 _LONGEST_EXACT_SPAN = 512  # a product is split only between spans
 _NOTED_TERMS = 1 << 20
+_MISALIGNED = "a matrix whose rows are not 16-byte aligned"
 _COMPUTED = "a matrix that is computed, not just converted and scaled, uses plain loads"
 
 
@@ -50,13 +53,17 @@ def normalise(matching: Matching) -> None:
 
 
 def match(matching: Matching) -> None:
-    operands = Operands(matching.editor)
+    operands, realigner = Operands(matching.editor), Realigner(matching.editor)
     adapters = find_adapters(matching)
     matching.kept_whole.update(adapters)
     beside = set(adapters.values())
     # Those come last, when it is known whether a stage stores their x.
     for node in sorted((n for n in matching.reductions() if n not in adapters), key=beside.__contains__):
-        if found := _contraction(matching, node):
+        found = _contraction(matching, node)
+        if found and _is_misaligned(matching.editor, found) and (aligned := realigner.realigned(node, found)):
+            matching.factorizer.precision.inherit(aligned, node)
+            node, found = aligned, matching.contraction(aligned)
+        if found:
             reason = _match(matching, node, found, operands, node in beside)
         else:
             reason = _unless_small(node, _COMPUTED)
@@ -70,6 +77,10 @@ def _contraction(matching: Matching, node: Reduce) -> Contraction | None:
     if factored and factored.zero:
         return matching.factorizer.contraction(node, with_zero=True)
     return matching.contraction(node)
+
+
+def _is_misaligned(editor: Editor, found: Contraction) -> bool:
+    return found.stream.changed is FALSE and _streamed(editor, found) == _MISALIGNED
 
 
 def _unless_small(node: Reduce, reason: str) -> str | None:
@@ -106,7 +117,17 @@ def _match(
     if isinstance(streamed, str):
         is_pointwise = found.k.size <= target.tuning.product_rows  # as the weighted sum of a few experts is
         return None if is_pointwise else f"{streamed} uses plain loads"
+    rows, at = found.m.size, found.indices
+    if target.has_ring and rows > target.tuning.float_rows:
+        found, streamed = _on_tensor_cores(editor, found, streamed, node.source)
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
+
+    def define(*pieces: Product) -> None:
+        terms = (
+            load(piece, (at[0], at[1] + first, at[2])) for piece in pieces for first in range(0, m.size, rows)
+        )
+        editor.redefine(node, reduce(partial(apply, "add"), terms))
+
     shape = Shape(g.size, m.size, n.size, k.size, 1, 1, format)
     head = editor.next_number(), (g.size, m.size, n.size), F32, node.source
     scales = found.scale, found.group_scale, found.zero.value if found.zero else const(0, F32)
@@ -114,8 +135,7 @@ def _match(
     stored = operands.existing(x, g, m, k, format.x_dtype) if is_beside else None
     if (stored or not is_beside) and should_be_wide(shape, target):
         x = operands.stored(x, g, m, k, format.x_dtype, node.source)
-        wide = WideProduct(*head, g, m, n, k, x, stream, format, *scales, pin=pin)
-        editor.redefine(node, load(wide, found.indices))
+        define(WideProduct(*head, g, m, n, k, x, stream, format, *scales, pin=pin))
         return None
     depths = feasible_depths(shape, target)
     if not depths:
@@ -123,7 +143,7 @@ def _match(
     x = stored or x
     whole = Product(*head, g, m, n, k, x, stream, format, *scales, pin=pin)
     if len(depths) == 1 and (shared := grouped(editor, whole, target)):
-        editor.redefine(node, load(shared, found.indices))
+        define(shared)
         _note_padding(editor, shared)
         return _without_tensor_cores(format, shared.seat.size)
     if format.x_dtype != F16 and not stored:  # float16 lacks the range for an unscaled operand
@@ -132,8 +152,21 @@ def _match(
     pieces = [product]
     if len(depths) > 1:
         pieces = [product.piece(editor, *span) for span in zip((0, depths[0]), depths, strict=True)]
-    editor.redefine(node, reduce(partial(apply, "add"), (load(piece, found.indices) for piece in pieces)))
+    define(*pieces)
     return _without_tensor_cores(format, m.size)
+
+
+def _on_tensor_cores(
+    editor: Editor, found: Contraction, streamed: tuple[Stream, Format], source: str
+) -> tuple[Contraction, tuple[Stream, Format]]:
+    """For rows that are too many for float arithmetic, though it is as quick as memory for a few."""
+    stream, format = streamed
+    if format.scaling == "rounded" and list(map(declared_type, found.others)) == [BF16]:
+        is_plain = not format.is_lossless and format.packed_k * format.packed_n == 1
+        return found, (stream, format._replace(x_dtype=BF16)) if is_plain else streamed
+    if format.uses_mma or format.scaling != "after" or not stream.decodes_to(BF16):
+        return found, streamed
+    return in_terms(editor, found, source), (stream, format._replace(x_dtype=BF16, x_terms=TERMS))
 
 
 def _with_shared_group_scales(editor: Editor, found: Contraction) -> Contraction:
@@ -147,7 +180,7 @@ def _with_shared_group_scales(editor: Editor, found: Contraction) -> Contraction
 
 
 def _without_tensor_cores(format: Format, rows: int) -> str | None:
-    if format.scaling != "after":
+    if format.scaling != "after" and not format.uses_mma:
         return "weights that are scaled or rounded one by one use no tensor cores"
     if not format.uses_mma and (rows > 1 or format.weight_bytes < 2):
         return "a product whose operands do not both fit bfloat16 or float16 uses no tensor cores"
@@ -248,7 +281,7 @@ def _streamed(editor: Editor, found: Contraction) -> tuple[Stream, Format] | str
     else:
         k_major = packed_n == 1 and stream.is_chunked_along(k, packed_k)
         if not k_major and not stream.is_chunked_along(n, packed_n):
-            return "a matrix whose rows are not 16-byte aligned"
+            return _MISALIGNED
     is_exact = found.scaling != "after"
     zero = found.zero
     if found.drops_rounding and stream.code.kind == "Table" and not zero and not stream.decodes_to(BF16):

@@ -18,7 +18,14 @@ from jax_mpk.compiler.ir.index import Var, indices_of, unflatten
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, substitute, walk
 from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
-from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_split, best_tiling, is_cheap_to_sum
+from jax_mpk.compiler.ops.matmul.cost import (
+    ProductTiling,
+    Shape,
+    best_split,
+    best_tiling,
+    busy_time,
+    is_cheap_to_sum,
+)
 from jax_mpk.compiler.ops.matmul.task import Rows, build_task
 from jax_mpk.compiler.target import Target
 
@@ -27,7 +34,7 @@ if TYPE_CHECKING:
 
 _MAX_BRANCHES = 4
 _MAX_STRIDE = 2
-_LEAST_DEPTH = 48  # of float weights that stream in the time of a round's barriers
+_SHARERS = 4  # operations that share the workers, typically
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -97,12 +104,17 @@ class Product(Operation):
     def streamed_bytes(self, anchor: Anchor) -> int:
         return self.cost_shape(anchor).weight_bytes
 
-    def burden(self, anchor: Anchor) -> int:
-        """A shallow product spends its time on its outputs, and a narrow one on its x."""
-        shape = self.cost_shape(anchor)
-        x_bytes = self.g.size * self.m.size * self.k.size * self.format.x_dtype.itemsize
-        column_bytes = shape.output_bytes // self.m.size * _LEAST_DEPTH
-        return max(shape.weight_bytes, x_bytes, column_bytes + 2 * shape.output_bytes)
+    def burden(self, anchor: Anchor, target: Target) -> int:
+        """A shallow product spends its time on its rounds, and one without tensor cores on arithmetic."""
+        shape, tiling = self.cost_shape(anchor), self.tile(anchor, max(target.workers // _SHARERS, 1), target)
+        if tiling is None:
+            return shape.weight_bytes
+        rounds = shape.groups * ceil_div(shape.rows, tiling.rows) * ceil_div(shape.columns, tiling.columns)
+        each = self._round_time(tiling, shape, target) + target.tuning.epilogue_time
+        return max(shape.weight_bytes, int(rounds * each * target.worker_bandwidth))
+
+    def _round_time(self, tiling: ProductTiling, shape: Shape, target: Target) -> float:
+        return busy_time(tiling, shape, target)
 
     def split(self, anchor: Anchor, workers: int, target: Target, flow: Dataflow, editor: Editor) -> None:
         """Splits along k a product that is too narrow or too deep for its workers."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.dtypes import DType
@@ -13,6 +14,7 @@ from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.ops.matmul import wide_cost
+from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.target import Target
 
@@ -33,6 +35,9 @@ class WideProduct(Product):
         readers = (reader for node in _light_readers(flow, anchor.output) for reader in flow.consumers[node])
         is_read_whole = any(type(reader) is Product for reader in readers)
         return is_read_whole and super()._needs_summing_stage(anchor, parts, target, flow)
+
+    def _round_time(self, tiling: ProductTiling, shape: Shape, target: Target) -> float:
+        return cast(wide_cost.WideTiling, tiling).busy_time
 
     def tile(self, anchor: Anchor, workers: int, target: Target) -> wide_cost.WideTiling | None:
         return wide_cost.best_tiling(self.cost_shape(anchor), workers, target)

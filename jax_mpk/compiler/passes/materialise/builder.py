@@ -225,9 +225,9 @@ class TaskBuilder:
         table = self.tabulate(load(access.attr, [*row, rank.index]))
         return table and substitute(table, {rank: place})
 
-    def tabulate(self, expr: Expr) -> Expr | None:
+    def tabulate(self, expr: Expr, is_large: bool = False) -> Expr | None:
         """A load of a local that holds every value of `expr` in this task, if there is room for one."""
-        table, most = self._table(expr), self.target.tuning.table_bytes
+        table, most = self._table(expr), self.target.tuning.table_bytes * (1 + is_large)
         if table.expr not in self._tables:
             exact = expr.attr.dtype if expr.op == "load" else expr.attr if expr.op == "round" else expr.dtype
             nbytes = round_up(table.size * exact.itemsize, CHUNK_BYTES)
@@ -254,7 +254,7 @@ class TaskBuilder:
                 is_at_hand = all(isinstance(array, Local) for array in arrays)
                 if is_at_hand and len(walk(part)) <= _MAX_UNSHARED_OPS:
                     return part
-                if table := self.tabulate(part):
+                if table := self.tabulate(part, is_large=not self._is_heavy):
                     return table
             # Bits must come from their argument itself.
             return part if is_stored_bits(part) and not any(i.reads for i in part.args[0].indices) else None

@@ -10,7 +10,7 @@ from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.layout import locate, runs_along, vector_width
 from jax_mpk.compiler.ir.relabel import digits, merge
 from jax_mpk.compiler.ir.rewrite import Rewriter, distinct, loads, substitute
-from jax_mpk.compiler.ir.tasks import Local, Spread
+from jax_mpk.compiler.ir.tasks import Local, Mailbox, Spread
 from jax_mpk.compiler.target import WARP, Target
 
 _MIN_TERMS = 16  # for each thread; fewer are all in flight at once, however they lie
@@ -51,7 +51,9 @@ def by_memory(rows: Sequence[Var], over: Var, body: Expr, task: Var, target: Tar
         own = block(_MAX_BLOCK)
         team = max(_team(count // own, over.size, target), min(_floor_power(over.size // _OWN_TERMS), WARP))
         return Spreading(order, over, body, Spread(team, 0, own))
-    width = vector_width(address, column)
+    # Only vectors can be polled together.
+    polled = (access for access in varying if isinstance(access.attr, Mailbox) and column in access.vars)
+    width = min(vector_width(locate(a.attr, a.indices)[0], column) for a in (largest, *polled))
     while width > 1 and count * over.size // width < target.threads:
         width //= 2
     for own in map(block, range(min(_MAX_BLOCK, _MAX_TOTALS // width), 0, -1)):

@@ -18,7 +18,7 @@ from jax_mpk.compiler.ir.plan import PROGRESS_AT, PROGRESS_BYTES, Memory, Schedu
 from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Local, Mailbox, Phase, Stage
 from jax_mpk.compiler.ir.traversal import post_order
 from jax_mpk.compiler.passes.verify.ranks import rank_faults
-from jax_mpk.compiler.passes.verify.regions import hulls, meeting, region, waits_for_all_writers
+from jax_mpk.compiler.passes.verify.regions import by_strides, hulls, meeting, region, waits_for_all_writers
 from jax_mpk.compiler.passes.verify.workspace import workspace_faults
 from jax_mpk.compiler.target import Target
 from jax_mpk.errors import PlanError
@@ -204,5 +204,6 @@ def _owns(writer: Stage, write: Access, reader: Stage, read: Access) -> bool:
         place = flatten(write.indices, write.buffer.shape)
         is_first = is_alone and all(flatten(indices, read.buffer.shape) is place for indices in own)
     itself = (np.arange(writer.tasks)[:, None] + (0, 1)).astype(np.uint32).tobytes()
-    regions = region(writer.task, read), region(writer.task, write)
-    return is_first and waits_for_all_writers(*regions, itself)
+    views = (read, write), by_strides(read, write)
+    regions = ([region(writer.task, access) for access in pair] for pair in views)
+    return is_first and any(waits_for_all_writers(*pair, itself) for pair in regions)

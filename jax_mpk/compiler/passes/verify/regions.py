@@ -4,6 +4,7 @@ The planner compares tasks in pairs to find each wait. This searches a tree of b
 that a given wait leaves out.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -28,6 +29,21 @@ class Region(NamedTuple):
 def region(task: Var, access: Access) -> Region:
     known = (range(index.lo, index.hi + 1) if index.reads else index for index in access.indices)
     return Region(task, tuple(known), access.made_by)
+
+
+def by_strides(read: Access, write: Access) -> tuple[Access, Access]:
+    """Both, with each axis cut at the write's own strides. A task's box may lie in a reshape of its array."""
+
+    def refined(access: Access) -> Access:
+        indices = []
+        for index, read_index, written in zip(access.indices, read.indices, write.indices, strict=True):
+            rest = index - min(read_index.lo, written.lo)
+            for stride in sorted({1, *(abs(scale) for _, scale in written.terms)}, reverse=True):
+                indices.append(rest // stride)
+                rest %= stride
+        return replace(access, indices=tuple(indices))
+
+    return refined(read), refined(write)
 
 
 def _span(term: Index | Atom | range, task: Var) -> Integers:
