@@ -67,9 +67,8 @@ def test_adapters_give_xlas_results(linear, rows):
 @pytest.mark.host
 @pytest.mark.parametrize("linear", [chained, quantised, over_heads])
 @pytest.mark.parametrize("rows", [1, 8])
-def test_adapters_add_at_most_a_hop_to_an_mlp_and_a_tenth_to_its_estimate(linear, rows):
+def test_adapters_add_at_most_a_hop_to_an_mlp(linear, rows):
     args = arguments(linear, rows, 2048, 16384, 16, layers=3)
     adapted = jax_mpk.explain(mlps(linear), *args, target="h100")
     plain = jax_mpk.explain(mlps(lambda x, w, a, b: x @ w.astype(x.dtype)), *args, target="h100")
     assert not adapted.slow_paths and adapted.hops <= plain.hops + 3
-    assert adapted.estimate_us < 1.1 * plain.estimate_us

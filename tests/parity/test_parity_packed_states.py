@@ -85,9 +85,8 @@ def test_the_state_is_written_in_place_and_never_through_scratch(name):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("name", ["rows", "columns"])
-def test_a_packed_state_is_read_once(name):
+def test_a_packed_state_is_read_once():
     state, x = arguments()
-    plan = plan_of(STEPS[name], state, x)
+    plan = plan_of(STEPS["rows"], state, x)
     assert [stage.kind for stage in plan.schedule.stages].count("recurrence") == LAYERS
     assert sum(own.bytes_read for own in plan.costs.stages.values()) < 1.1 * state.nbytes

@@ -244,6 +244,30 @@ def _remainder(index: Index, by: int) -> Index:
     return linear([(Mod(index, by), 1)])
 
 
+def rejoined(index: Index) -> Index:
+    """Without the splits whose quotient and remainder it only puts together again, as two reshapes do."""
+    for atom, scale in index.terms:
+        if isinstance(atom, Mod):
+            quotient = atom.base // atom.by
+            if quotient.terms and all(index.scale_of(a) == k * scale * atom.by for a, k in quotient.terms):
+                joined = index + linear([(atom, -scale)]) + (atom.base - quotient * atom.by) * scale
+                if index.lo <= joined.lo and joined.hi <= index.hi:
+                    return rejoined(joined)
+            if wider := _widened(index, atom, scale):
+                return rejoined(wider)
+    return index
+
+
+def _widened(index: Index, low: Mod, scale: int) -> Index | None:
+    """With one remainder in place of two that are neighbouring digits of the same number."""
+    for high, high_scale in index.terms:
+        if isinstance(high, Mod) and high_scale == scale * low.by and high.base is low.base // low.by:
+            return (
+                index + linear([(low, -scale), (high, -high_scale)]) + low.base % (low.by * high.by) * scale
+            )
+    return None
+
+
 def _rejoin(index: Index) -> Index:
     """Undoes a split into quotient and remainder wherever both halves are present."""
     for atom, scale in reversed(index.terms):
@@ -253,10 +277,8 @@ def _rejoin(index: Index) -> Index:
         joined = others + (atom.base - quotient * atom.by) * scale
         if _divisions(joined) < _divisions(index):
             return _rejoin(joined)
-        for upper, upper_scale in others.terms:
-            if isinstance(upper, Mod) and upper_scale == scale * atom.by and upper.base is quotient:
-                wider = atom.base % (atom.by * upper.by)
-                return _rejoin(others + linear([(upper, -upper_scale)]) + wider * scale)
+        if wider := _widened(index, atom, scale):
+            return _rejoin(wider)
     return index
 
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from operator import attrgetter
 
 from jax_mpk.compiler.ir.expr import Expr, clamp, load, rebuild, select
-from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var, constant, linear
+from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var, constant, linear, rejoined
 from jax_mpk.compiler.ir.traversal import SHALLOW, Memo, post_order
 
 COSTLY_OPS = frozenset({"sin", "cos", "tan", "pow", "exp", "log", "tanh", "erf", "erfc", "threefry"})
@@ -88,7 +88,7 @@ def _map_atoms(index: Index, replace: Callable[[Atom], Index]) -> Index:
 @lru_cache(maxsize=1 << 15)
 def _substitute_static(index: Index, values: tuple[Index | None, ...]) -> Index:
     bindings = {var: value for var, value in zip(index.vars, values, strict=True) if value is not None}
-    return _map_atoms(index, Rewriter(bindings)._atom)
+    return rejoined(_map_atoms(index, Rewriter(bindings)._atom))
 
 
 def substitute(expr: Expr, bindings: Bindings) -> Expr:

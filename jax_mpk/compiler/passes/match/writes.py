@@ -24,6 +24,7 @@ from jax_mpk.compiler.passes.match.scatters import by_rows
 
 _NOTED_COPY_BYTES = 1 << 20  # a smaller state may pass through the arena whole, to spare XLA's loop a copy
 _MAX_BRANCHES = 4096
+_SMALL_SHARE = 16
 _MAX_PERMUTED = 256  # places, which one task must hold at once
 _MIN_CUT_ELEMENTS, _MIN_CUT_CHOICES = 1 << 15, 1 << 19
 _MAX_UNDIVIDED, _MAX_FACTOR = 1 << 16, 256
@@ -39,7 +40,7 @@ class _Update(NamedTuple):
 
 class _Rereading(NamedTuple):
     along: tuple[int, ...]  # the axes along which elements change places, as beams do
-    sums: list[Node]  # of old values, which must be done before the write begins
+    earlier: list[Node]  # sums of old values and other small work on them, which other stages must do
 
 
 class WritePlanner:
@@ -183,7 +184,7 @@ class WritePlanner:
 
     def _rereading(self, write: Write, aliased: set[Input]) -> _Rereading | None:
         """How it reads old values, if each of its tasks can do with those that the task replaces."""
-        base, sums, along = write.result.alias, list[Node](), set[int]()
+        base, earlier, along = write.result.alias, list[Node](), set[int]()
         is_a_box = write.guard is TRUE and not any(index.reads for index in write.indices)
         if base is None or _is_small(base) or not is_a_box or not all(map(_divides_well, write.vars)):
             return None
@@ -191,9 +192,13 @@ class WritePlanner:
         def is_old(access: Expr) -> bool:
             return not aliased.isdisjoint(self._inputs_under(access.attr))
 
-        for access in filter(is_old, loads(self._editor.inline(write.value, is_old))):
-            if isinstance(access.attr, Reduce) and self._editor.body(access.attr) is None:
-                sums.append(access.attr)
+        def is_small(node: Node) -> bool:
+            return not isinstance(node, Input) and _SMALL_SHARE * node.size <= write.size
+
+        opened = self._editor.inline(write.value, lambda access: is_old(access) and not is_small(access.attr))
+        for access in filter(is_old, loads(opened)):
+            if is_small(node := access.attr) or (isinstance(node, Reduce) and not self._editor.body(node)):
+                earlier.append(node)
             elif access.attr is not base:
                 return None
             elif not _is_same_element(access.indices, write.indices, base.shape):
@@ -202,12 +207,12 @@ class WritePlanner:
                 if not all(own.lo <= index.lo and index.hi <= own.hi for index, own, _ in pairs):
                     return None
         is_short = math.prod(write.vars[axis].size for axis in along) <= _MAX_PERMUTED
-        return _Rereading(tuple(sorted(along)), sums) if is_short else None
+        return _Rereading(tuple(sorted(along)), earlier) if is_short else None
 
     def _detached(self, write: Write, aliased: set[Input]) -> Write:
         """Has an earlier stage read whatever old values the write needs, but for those that it replaces."""
         if not aliased.isdisjoint(self._inputs_of(*write.exprs)) and (own := self._rereading(write, aliased)):
-            for node in own.sums:
+            for node in own.earlier:
                 self._editor.pin(node, self._editor.field(node, "pin") or Pin("aside"))
             return replace(write, rereads=own.along)
 

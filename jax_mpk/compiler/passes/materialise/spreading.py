@@ -54,8 +54,12 @@ def by_memory(rows: Sequence[Var], over: Var, body: Expr, task: Var, target: Tar
     # Only vectors can be polled together.
     polled = (access for access in varying if isinstance(access.attr, Mailbox) and column in access.vars)
     width = min(vector_width(locate(a.attr, a.indices)[0], column) for a in (largest, *polled))
-    while width > 1 and count * over.size // width < target.threads:
+    # Within shared memory, narrow vectors cost less than the parts of a team do.
+    is_local = isinstance(largest.attr, Local)
+    while width > 1 and count * (1 if is_local else over.size) // width < target.threads:
         width //= 2
+    if is_local and count >= target.threads:
+        return Spreading(order, over, body, Spread(1, width, block(min(count // width // target.threads, 4))))
     for own in map(block, range(min(_MAX_BLOCK, _MAX_TOTALS // width), 0, -1)):
         team = min(_team_among(count // own // width, target), _floor_power(over.size))
         spread = Spread(team, width, own)
