@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cached_property
@@ -14,14 +15,18 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
+import jinja2.runtime
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from .errors import CheckpointError, first_line
 from .files import Files
+from .prompt_limit import PromptTooLong
 from .settings import Settings
 
 Message = Mapping[str, Any]  # "role" and "content", and any more that a template reads, such as "tool_calls"
+Join = Callable[[Iterable[str]], str]
 
+_JOIN = "the join"  # a variable that no template can spell
 _NAMED = "additional_chat_templates"  # the folder in which transformers 5 saves a template by its name
 
 
@@ -59,12 +64,17 @@ class ChatTemplate:
     def reads(self, variable: str) -> bool:
         return variable in self._names
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None) -> str:
-        """The conversation as the model expects it, ending where the assistant's reply begins."""
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None, join: Join = "".join
+    ) -> str:
+        """The conversation as the model expects it, ending where the assistant's reply begins.
+
+        `join` gets the text as it is made, and so may end a rendering that has grown too long.
+        """
         given = {"add_generation_prompt": True, **self._special_tokens, **checked_variables(variables)}
         chosen = self.chosen_for(given)
         with _naming_failures():
-            text = chosen._compiled.render(given, messages=messages)
+            text = join(chosen._compiled.generate(given | {_JOIN: join}, messages=messages))
         if unread := [name for name in variables or () if not chosen.reads(name)]:
             warnings.warn(f"The chat template never reads {', '.join(unread)}.", stacklevel=2)
         return text
@@ -101,6 +111,8 @@ def checked_variables(variables: Mapping[str, Any] | None) -> dict[str, Any]:
 def _naming_failures() -> Iterator[None]:
     try:
         yield
+    except (PromptTooLong, CancelledError):
+        raise
     except Exception as error:  # a template is a program, and can raise whatever Python can
         raise CheckpointError(f"The checkpoint's chat template failed ({first_line(error)}).") from None
 
@@ -119,5 +131,10 @@ def _refuse(reason: str) -> NoReturn:
     raise jinja2.TemplateError(reason)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own filter escapes HTML
+@jinja2.pass_context
+def _to_json(context: jinja2.runtime.Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, **options)
+    if encoder.indent is None:
+        return encoder.encode(value)
+    return str(context[_JOIN](encoder.iterencode(value)))  # indenting deep values multiplies their size

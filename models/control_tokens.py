@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Collection
+from bisect import bisect_right
+from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import accumulate
 
 import tokenizers
 
@@ -27,9 +29,14 @@ class ControlTokens:
         added = inner.get_added_tokens_decoder()
         self._tokens = {index: token for index, token in added.items() if token.special}
         self._ids = {token.content: index for index, token in self._tokens.items()}
-        # Digits, which no filter of a template and no normaliser changes.
         self._secret = f"{secrets.randbits(128):039}"
-        self._hidden = re.compile(rf"{self._secret}(\d{{10}})")
+        # Digits, which no filter of a template and no normaliser changes. They are few, since a text may be
+        # all spellings, and since a guessed placeholder would yield only text.
+        self._prefix, width = str(10**14 + secrets.randbelow(9 * 10**14)), len(str(len(self._ids)))
+        self._placeholders = {text: f"{self._prefix}{at:0{width}}" for at, text in enumerate(self._ids)}
+        self._revealed = {placeholder: text for text, placeholder in self._placeholders.items()}
+        self._hidden = re.compile(rf"{self._prefix}\d{{{width}}}")
+        self._hidden_length = len(self._prefix) + width
 
     def spelled_in(self, text: str) -> set[str]:
         return set(self._spellings.findall(text))
@@ -38,32 +45,28 @@ class ControlTokens:
         """The text with a placeholder for each spelling of a control token, or of only some."""
 
         def placeholder(found: re.Match[str]) -> str:
-            return (
-                f"{self._secret}{self._ids[found[0]]:010}" if only is None or found[0] in only else found[0]
-            )
+            return self._placeholders[found[0]] if only is None or found[0] in only else found[0]
 
         return self._spellings.sub(placeholder, text)
 
     def reveal(self, text: str) -> str:
         """The text with the spellings that hide took out."""
-        return self._hidden.sub(lambda found: self._tokens[int(found[1])].content, text)
+        return self._hidden.sub(lambda found: self._revealed[found[0]], text)
 
     def warm_up(self) -> None:
         """Builds now what the first hidden spelling would, which takes a second for a large vocabulary."""
         self.encode(self.hide(next(iter(self._ids), "")))
 
     def encode(self, text: str) -> list[int]:
-        encoding = encoding_of(self._inner, text, add_special_tokens=False)
-        if self._secret not in text:
-            return list(encoding.ids)
+        if self._prefix not in text:
+            return list(encoding_of(self._inner, text, add_special_tokens=False).ids)
         # The text is encoded whole, since a piece on its own would get SentencePiece's prefix space and
         # keep the spaces that its neighbours strip. So the true control tokens go in under other names.
         parts, done = [], 0
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self._tokens:
-                span = text[max(start, done) : end]
-                parts += [text[done:start], span.replace(self._tokens[token].content, self._alias(token))]
-                done = end
+        for token, start, end in self._true_tokens(text):
+            span = text[max(start, done) : end]
+            parts += [text[done:start], span.replace(self._tokens[token].content, self._alias(token))]
+            done = end
         aliased = self.reveal("".join(parts) + text[done:])
         literal, true_ids = self._literal
         encoding = encoding_of(literal, aliased, add_special_tokens=False)
@@ -76,6 +79,19 @@ class ControlTokens:
             else:
                 tokens.append(true_ids.get(token, token))
         return tokens
+
+    def _true_tokens(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each control token with its span. A placeholder goes in as one digit, since each may be a token."""
+        around = self._hidden.split(text)
+        ends = list(accumulate(len(each) + 1 for each in around[:-1]))
+
+        def in_text(offset: int) -> int:
+            return offset + (self._hidden_length - 1) * bisect_right(ends, offset)
+
+        encoding = encoding_of(self._inner, "0".join(around), add_special_tokens=False)
+        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            if token in self._tokens:
+                yield token, in_text(start), in_text(end)
 
     def _alias(self, token: int) -> str:
         return f"<{token}:{self._secret}>"

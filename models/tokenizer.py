@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import tokenizers
 
-from .chat_template import ChatTemplate, Message
+from .adaptations import Conversation
+from .chat_template import ChatTemplate, Message, checked_variables
 from .control_tokens import ControlTokens, encoding_of
-from .errors import CheckpointError, first_line
+from .errors import CheckpointError, ConversationError, first_line
 from .files import Files
+from .fitting import Render, render_whole
+from .prompt_limit import NO_LIMIT, PromptLimit, TokenCounter
 from .tokenizer_settings import TokenizerSettings
 
 # A byte-level vocabulary spells a visible byte as itself, and the others as the characters from 256 on.
@@ -31,6 +36,7 @@ class Tokenizer:
         self.template = template
         self.end_token: int | None = inner.token_to_id(end_text) if end_text else None
         self._end_text, self._controls = end_text, ControlTokens(inner)
+        self._counter = TokenCounter(inner, self._controls)
 
     @staticmethod
     def read(files: Files) -> Tokenizer | None:
@@ -49,9 +55,10 @@ class Tokenizer:
         special = settings.template_variables()
         return Tokenizer(inner, ChatTemplate.read(files, settings.config, special), special.get("eos_token"))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, limit: PromptLimit = NO_LIMIT) -> list[int]:
         """Tokens of raw text, after any start token that the model expects."""
-        return list(encoding_of(self._inner, _valid_unicode(text), add_special_tokens=True).ids)
+        text = self._counter.join([_valid_unicode(text)], limit)
+        return list(encoding_of(self._inner, text, add_special_tokens=True).ids)
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
         """The text of tokens. keep_special spells out control tokens, such as the markers of reasoning."""
@@ -78,30 +85,48 @@ class Tokenizer:
     def warm_up(self) -> None:
         """Does now the slow work that some later text would need."""
         self._controls.warm_up()
+        self._counter.warm_up()
 
     def encode_chat(
-        self, messages: Sequence[Message], chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        limit: PromptLimit = NO_LIMIT,
     ) -> list[int]:
         """Tokens of a conversation. A message that spells a control token does not get to use it.
 
         The assistant's messages keep the markers that the model wrote, but for those that end a turn.
+        Every part reaches the prompt, in a form that the template takes, or ConversationError names it.
         """
         if self.template is None:
             raise CheckpointError("The checkpoint has no chat template, so it can only continue raw text.")
-        hidden = self.as_text(list(messages))
+        variables = checked_variables(chat_template_kwargs)
+        template, hidden = self.template.chosen_for(variables), self.as_text(list(messages))
+        given = Conversation(
+            hidden, variables.get("tools") if template.reads("tools") else None, self.as_text
+        )
+
+        def render(conversation: Conversation, tokens: float) -> str:
+            tools = {"tools": conversation.tools} if template.reads("tools") else {}
+            join = partial(self._counter.join, limit=limit._replace(tokens=tokens))
+            return template.render(conversation.messages, variables | tools, join)
+
         marked = {
-            at: message["content"]
+            at: content
             for at, message in enumerate(messages)
-            if message["role"] == "assistant" and self._controls.spelled_in(message.get("content") or "")
+            if message["role"] == "assistant"
+            and isinstance(content := message.get("content"), str)
+            and self._controls.spelled_in(content)
         }
+        turn_markers = self._turn_markers(given, partial(render, tokens=4 * limit.tokens)) if marked else None
+        for at, reply in marked.items():
+            hidden[at]["content"] = self._controls.hide(reply, turn_markers)
         try:
-            turn_markers = (
-                self._turn_markers(self.template, hidden, chat_template_kwargs) if marked else set()
-            )
-            for at, reply in marked.items():
-                hidden[at]["content"] = self._controls.hide(reply, turn_markers)
-            text = self.template.render(hidden, chat_template_kwargs)
-        except CheckpointError as error:  # it may quote a message, and the placeholders must stay secret
+            text = render_whole(given, partial(render, tokens=limit.tokens), partial(render, tokens=math.inf))
+        except ConversationError as error:  # it may quote a message, which must read as it was written
+            raise ConversationError(error.part, self._controls.reveal(error.problem)) from None
+        except CheckpointError as error:
             raise CheckpointError(self._controls.reveal(str(error))) from None
         return self._controls.encode(_valid_unicode(text))
 
@@ -110,13 +135,20 @@ class Tokenizer:
         """Each token's id, but for the few that were added after training."""
         return dict(self._inner.get_vocab(with_added_tokens=False))
 
-    def _turn_markers(
-        self, template: ChatTemplate, messages: Sequence[Message], variables: Mapping[str, Any] | None
-    ) -> set[str]:
-        """The control tokens with which a reply could forge a turn: those between it and the next message."""
+    def _turn_markers(self, conversation: Conversation, render: Render) -> set[str] | None:
+        """The control tokens with which a reply could forge a turn: those between it and the next message.
+
+        None, which stands for all of them, if the template does not take the conversation as it is.
+        """
         reply, other = "\x01", "\x02"
-        outline = [{**each, "content": reply if each["role"] == "assistant" else other} for each in messages]
-        gaps = re.findall(f"{reply}([^{reply}{other}]*)", template.render(outline, variables))
+        outline = [
+            {**each, "content": reply if each["role"] == "assistant" else other}
+            for each in conversation.messages
+        ]
+        try:
+            gaps = re.findall(f"{reply}([^{reply}{other}]*)", render(conversation._replace(messages=outline)))
+        except CheckpointError:
+            return None
         return self._controls.spelled_in(" ".join([*gaps, self._end_text or ""]))
 
 

@@ -77,6 +77,12 @@ def serve(
     max_queue: Annotated[
         int | None, _limit("With more choices waiting, a request gets a 429. By default, 128.", least=0)
     ] = None,
+    max_buffered_bytes: Annotated[
+        int | None, _limit("The most held of bodies, and again of unread answers. By default, 128 MiB.")
+    ] = None,
+    client_timeout: Annotated[
+        int | None, _limit("Seconds in which to send a body, or to read more of an answer. By default, 60.")
+    ] = None,
 ) -> None:
     """Serve OpenAI's HTTP API. If JAX_MPK_API_KEY is set, clients must send it. The URL goes to stdout."""
     with exiting_on_sigterm(), _logging_as_notes():
@@ -87,7 +93,13 @@ def serve(
 
         key = checked_key(os.environ.get(KEY_VARIABLE), KEY_VARIABLE)
         limits = jax_mpk.serve.Limits(
-            **_given(max_body_bytes=max_body_bytes, max_prompt_tokens=max_prompt_tokens, max_queue=max_queue)
+            **_given(
+                max_body_bytes=max_body_bytes,
+                max_prompt_tokens=max_prompt_tokens,
+                max_queue=max_queue,
+                max_buffered_bytes=max_buffered_bytes,
+                client_timeout=client_timeout,
+            )
         )
         sizes = _given(
             max_batch=max_batch,

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-
-import fastapi
+from numbers import Real
 
 from jax_mpk.generation import Engine, Request
-from jax_mpk.generation.checks import positive
+from jax_mpk.generation.checks import is_number, positive
 
 from .errors import ApiError
 
@@ -19,9 +19,16 @@ class Limits:
     max_body_bytes: int = 4 << 20
     max_prompt_tokens: int | None = None  # by default, whatever leaves room in the context for one token
     max_queue: int = 128  # choices that may wait, beyond those that the engine runs together
+    max_buffered_bytes: int = 128 << 20  # of all the bodies that it holds, and again of all unread answers
+    client_timeout: float = 60  # seconds in which to send a body, or to read more of an answer
 
     def __post_init__(self) -> None:
         positive("max_body_bytes", self.max_body_bytes)
+        positive("max_buffered_bytes", self.max_buffered_bytes)
+        if not (is_number(Real, self.client_timeout) and 0 < self.client_timeout < math.inf):
+            raise ValueError(
+                f"client_timeout must be a number of seconds above 0, not {self.client_timeout!r}."
+            )
         if self.max_prompt_tokens is not None:
             positive("max_prompt_tokens", self.max_prompt_tokens)
         if type(self.max_queue) is not int or self.max_queue < 0:
@@ -32,19 +39,6 @@ class Limits:
 
     def most_choices(self, engine: Engine) -> int:
         return engine.max_batch + self.max_queue
-
-
-async def read_body(request: fastapi.Request, most: int) -> bytes:
-    def require_within(size: int) -> None:
-        if size > most:
-            raise ApiError(413, f"The body is beyond the limit of {most:,} bytes.", code="request_too_large")
-
-    require_within(int(request.headers.get("content-length", 0)))
-    body = bytearray()
-    async for chunk in request.stream():  # a chunked body declares no length
-        body += chunk
-        require_within(len(body))
-    return bytes(body)
 
 
 class Queue:

@@ -33,7 +33,7 @@ def create_app(
         engine: one that is not running, for a model that has a tokenizer.
         name: what clients give as `model`.
         api_key: what they must send as a bearer token, to every route but /health.
-        limits: on a body, a prompt and the queue.
+        limits: on a body, a prompt, the queue, and what waits on slow clients.
         chat_template_kwargs: variables for the chat template, under those of each request.
     """
     return app_of(Service(engine, name, limits or Limits(), chat_template_kwargs), checked_key(api_key))
@@ -64,5 +64,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         error = ApiError(error.status_code, message, headers=error.headers)
     elif isinstance(error, ClientDisconnect):
-        error = ApiError(400, "The client left before its body had arrived.")
-    return (error if isinstance(error, ApiError) else ApiError.failure(error)).response()
+        error = ApiError.hung_up()
+    if not isinstance(error, ApiError):
+        return ApiError.failure(error).response()
+    if error.status < 500:
+        error.log_refusal(request.scope)
+    return error.response()

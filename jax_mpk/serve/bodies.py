@@ -10,8 +10,9 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from jax_mpk.generation.sampling import MAX_LOGPROBS
+from jax_mpk.models.prompt_limit import NO_LIMIT, PromptLimit
 
-from .errors import ApiError, invalid, unsupported
+from .errors import ApiError, invalid, too_long, unsupported
 
 # Stop strings are sought on the engine's thread, which every request shares.
 MOST_STOPS, LONGEST_STOP = 16, 256
@@ -36,10 +37,16 @@ class _Object(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, value: Any) -> Any:
+    def _without_nulls(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        (info.context or NO_LIMIT).check()  # a body may hold so many objects that they take seconds
         if not isinstance(value, dict):
             raise ValueError("it must be an object")
-        return {key: each for key, each in value.items() if each is not None}
+        given = {key: each for key, each in value.items() if each is not None}
+        if cls.model_config.get("extra") == "forbid":  # one is named, and each would get an error of its own
+            known = cls.model_fields
+            for key in [key for key in given if key not in known][1:]:
+                del given[key]
+        return given
 
 
 class Part(_Object):
@@ -125,7 +132,7 @@ class Body(_Object):
     frequency_penalty: _Penalty | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
+    def parse(cls, data: bytes, limit: PromptLimit = NO_LIMIT) -> Self:
         try:
             fields = json.loads(data)
         except (ValueError, RecursionError) as error:
@@ -135,8 +142,12 @@ class Body(_Object):
         for name, (idle, reason) in cls._IDLE.items():
             if fields.pop(name, None) not in (None, *idle):
                 raise unsupported(name, reason)
+        if "messages" in cls.model_fields and (turns := _turns(fields.get("messages"))) > limit.tokens:
+            raise too_long("messages", f"{turns:,} messages and calls", limit.tokens)
         try:
-            return cls.model_validate({name: fields[name] for name in fields if name not in cls._IGNORED})
+            return cls.model_validate(
+                {name: fields[name] for name in fields if name not in cls._IGNORED}, context=limit
+            )
         except pydantic.ValidationError as error:
             raise _refusal(error.errors(include_url=False, include_input=False)[0]) from None
 
@@ -175,6 +186,13 @@ class TextBody(Body):
         if isinstance(value, list) and all(map(is_one, value)):
             return value
         raise ValueError("it must be text, a list of token ids, or a list of either")
+
+
+def _turns(messages: Any) -> int:
+    """Each takes a token at least. They are counted first, since validating them takes much memory."""
+    listed = [each for each in messages if isinstance(each, dict)] if isinstance(messages, list) else []
+    calls = sum(len(each["tool_calls"]) for each in listed if isinstance(each.get("tool_calls"), list))
+    return calls + sum(each.get("role") in ("user", "tool") or bool(each.get("content")) for each in listed)
 
 
 def _refusal(problem: Any) -> ApiError:

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_mpk.models import Tokenizer
+from jax_mpk.models.adaptations import parsed_arguments
 from jax_mpk.models.chat_template import ChatTemplate
 
 from .bodies import Call, ChatBody, Message, Part
-from .errors import ApiError, invalid, log, unsupported
+from .errors import ApiError, invalid, log, loggable, unsupported
 
 
 def conversation_of(
@@ -24,20 +25,21 @@ def conversation_of(
         raise invalid("chat_template_kwargs", "messages are the conversation, so they cannot be set there")
     fields = {"tools": _tools(body), "reasoning_effort": body.reasoning_effort}
     template = tokenizer.template.chosen_for(fields)
-    variables = {**preset, **_as_text(tokenizer, "chat_template_kwargs", body.chat_template_kwargs)}
+    given = _as_text(tokenizer, "chat_template_kwargs", read_by(template, body.chat_template_kwargs))
+    variables = read_by(template, preset) | given
     for name, value in fields.items():
         if value and not template.reads(name):
             raise unsupported(name, "the model's chat template never reads it")
         if value:
             variables[name] = _as_text(tokenizer, name, value)
     messages = [_message(each, f"messages[{at}]", template) for at, each in enumerate(body.messages)]
-    return messages, read_by(template, variables)
+    return messages, variables
 
 
 def read_by(template: ChatTemplate, variables: Mapping[str, Any]) -> dict[str, Any]:
     """Clients send the same variables to every model, so one that this template lacks is only logged."""
     if unread := [name for name in variables if not template.reads(name)]:
-        _log_once(f"The chat template never reads {ascii(unread)[1:-1][:200]}.")
+        _log_once(f"The chat template never reads {str(list(map(loggable, unread[:5])))[1:-1]}.")
     return {name: value for name, value in variables.items() if template.reads(name)}
 
 
@@ -77,13 +79,11 @@ def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, 
         raise unsupported(f"{param}.function_call", "use tool_calls")
     if message.content is None and message.role != "assistant":
         raise invalid(f"{param}.content", "only the assistant's may be left out")
-    if message.tool_calls and (message.role != "assistant" or "tool_calls" not in template.source):
-        raise unsupported(f"{param}.tool_calls", "the model's chat template would leave them out")
+    if message.tool_calls and message.role != "assistant":
+        raise invalid(f"{param}.tool_calls", "only the assistant makes calls")
     texts = [_text(part, f"{param}.content[{at}]") for at, part in enumerate(message.content or ())]
-    content, reasoning = (
-        "\n".join(texts) or message.refusal or "",
-        message.reasoning_content or message.reasoning,
-    )
+    content = "\n".join(filter(None, ["\n".join(texts), message.refusal]))
+    reasoning = message.reasoning_content or message.reasoning
     # gpt-oss's template has its own name for reasoning, and beside a call takes either that or content.
     takes_thinking = "message.thinking" in template.source and not (content and message.tool_calls)
     # Templates test for these keys, and most fail on content that is not text.
@@ -91,9 +91,7 @@ def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, 
         "name": message.name,
         "reasoning_content": reasoning,
         "thinking": reasoning if takes_thinking else None,
-        "tool_calls": [
-            _call(call, f"{param}.tool_calls[{at}]") for at, call in enumerate(message.tool_calls)
-        ],
+        "tool_calls": list(map(_call, message.tool_calls)),
         "tool_call_id": message.tool_call_id,
     }
     return {
@@ -112,14 +110,10 @@ def _text(part: Part, param: str) -> str:
     return text
 
 
-def _call(call: Call, param: str) -> dict[str, Any]:
+def _call(call: Call) -> dict[str, Any]:
     """The API has the arguments as JSON text, and templates have them as an object."""
     arguments = call.function.arguments
-    try:
-        arguments = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        arguments = None
     if not isinstance(arguments, dict):
-        raise invalid(f"{param}.function.arguments", "it must be the JSON of an object")
+        arguments = parsed_arguments(arguments if isinstance(arguments, str) else json.dumps(arguments))
     function = {"name": call.function.name, "arguments": arguments}
     return {**({"id": call.id} if call.id else {}), "type": "function", "function": function}

@@ -8,7 +8,7 @@ import hmac
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .errors import ApiError
+from .errors import ApiError, route_of
 from .metrics import Metrics
 
 
@@ -33,11 +33,14 @@ class Gate:
 
         async def counting(message: Message) -> None:
             if message["type"] == "http.response.start":
-                route = getattr(scope.get("route"), "path", "other")  # never the client's own text
-                self._metrics.responses.labels(route, message["status"]).inc()
+                self._metrics.responses.labels(route_of(scope), message["status"]).inc()
             await send(message)
 
-        await (self._app if self._admits(scope) else _refusal().response())(scope, receive, counting)
+        if self._admits(scope):
+            await self._app(scope, receive, counting)
+        else:
+            _refusal().log_refusal(scope)
+            await _refusal().response()(scope, receive, counting)
 
     def _admits(self, scope: Scope) -> bool:
         if self._digest is None or scope["path"].removeprefix(scope.get("root_path", "")) == "/health":

@@ -92,6 +92,29 @@ class _Server(uvicorn.Server):
     queue: Sized = ()
     is_cut_short = False
 
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._idle_since: dict[tuple[Any, Any], float] = {}  # by connection and its last request
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            self._drop_idle(time.monotonic())
+        return await super().on_tick(counter)
+
+    def _drop_idle(self, now: float) -> None:
+        """uvicorn waits for ever for headers, for the rest of a refused body, and to flush a closed one."""
+        idle = [
+            (each, cycle)
+            for each in self.server_state.connections
+            if (cycle := getattr(each, "cycle", None)) is None
+            or cycle.response_complete
+            or each.transport.is_closing()
+        ]
+        self._idle_since = {key: self._idle_since.get(key, now) for key in idle}
+        for (connection, _), since in self._idle_since.items():
+            if now - since > self.config.timeout_keep_alive:
+                connection.transport.abort()
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if unfinished := len(self.queue):
             log.warning(

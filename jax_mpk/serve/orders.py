@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from jax_mpk.generation import Engine, Request
+from jax_mpk.generation.request import Encoded, encoded
 from jax_mpk.generation.served import require_tokenizer
 from jax_mpk.generation.streaming import end_of
 from jax_mpk.models import CheckpointError
 from jax_mpk.models.chat_template import checked_variables
+from jax_mpk.models.errors import ConversationError
+from jax_mpk.models.prompt_limit import PromptLimit, PromptTooLong
 
 from .admission import Limits
 from .bodies import Body, ChatBody, TextBody
 from .choices import ChatChoice, Choice, TextChoice
 from .conversation import conversation_of, read_by
 from .defaults import defaults_for, sampling_of
-from .errors import ApiError, invalid, unsupported
+from .errors import ApiError, invalid, too_long, unsupported
 from .logprobs import TextLogprobs, speller
 
 _TEXT_MAX_TOKENS = 16  # the API's default for /v1/completions
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 Notify = Callable[[], None]
 
@@ -30,12 +36,19 @@ Notify = Callable[[], None]
 class Order:
     """All that one body asks for: n choices for each prompt, in the prompts' order."""
 
-    body: Body
     choices: list[Choice]
+    n: int
+    stream: bool
+    include_usage: bool
+
+    @staticmethod
+    def of(body: Body, choices: list[Choice]) -> Order:
+        """The body itself is let go, since parsed it may take many times its size."""
+        return Order(choices, body.n, body.stream, body.stream_options.include_usage)
 
     def usage(self) -> dict[str, Any]:
         """Once every choice is done. A prompt counts once, however many choices it has."""
-        firsts = [choice.request for choice in self.choices[:: self.body.n]]
+        firsts = [choice.request for choice in self.choices[:: self.n]]
         read = sum(len(request.prompt) for request in firsts)
         cached = sum(request.result().statistics.reused_tokens for request in firsts)
         written = sum(len(choice.request.tokens) for choice in self.choices)
@@ -52,6 +65,7 @@ class Orders:
         self._engine, self._name, self._limits = engine, name, limits
         self._tokenizer = require_tokenizer(engine.model)
         self._defaults, self._spell = defaults_for(engine), speller(self._tokenizer)
+        self._longest = limits.longest_prompt(engine)
         self._preset = checked_variables(preset)
         if self._preset:
             if self._tokenizer.template is None:
@@ -63,76 +77,91 @@ class Orders:
             message = f"This server has only the model {self._name!r}, not {name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def chat(self, data: bytes, notify: Notify) -> Order:
-        body = ChatBody.parse(data)
-        self.require_model(body.model)
+    def chat(self, notify: Notify, data: bytes, cancelled: threading.Event) -> Order:
+        body = ChatBody.parse(data, limit := PromptLimit(self._longest, cancelled))
+        self._require_servable(body, "messages", 1)
         if body.top_logprobs and not body.logprobs:
             raise invalid("top_logprobs", "it needs logprobs to be true")
-        try:
+        with self._naming("messages"):
             messages, variables = conversation_of(body, self._tokenizer, self._preset)
-        except CheckpointError as error:
-            raise invalid("messages", str(error)) from None
+            tokens = self._tokenizer.encode_chat(messages, variables, limit=limit)
+            prompt = Encoded(self._checked("messages", tokens), is_templated=True)
         requests = self._requests(
             body,
-            "messages",
-            [messages],
+            [prompt],
             max_tokens=body.max_completion_tokens or body.max_tokens or self._engine.context,
             logprobs=body.top_logprobs if body.logprobs else None,
-            chat_template_kwargs=variables,
             on_update=notify,
         )
-        prompt_end = end_of(self._tokenizer, requests[0].prompt)
+        prompt_end = end_of(self._tokenizer, prompt.tokens)
         most_calls = 0 if not variables.get("tools") else math.inf if body.parallel_tool_calls else 1
-        return Order(
+        return Order.of(
             body, [ChatChoice(*each, self._spell, prompt_end, most_calls) for each in enumerate(requests)]
         )
 
-    def text(self, data: bytes, notify: Notify) -> Order:
-        body = TextBody.parse(data)
-        self.require_model(body.model)
+    def text(self, notify: Notify, data: bytes, cancelled: threading.Event) -> Order:
+        body = TextBody.parse(data, limit := PromptLimit(self._longest, cancelled))
+        self._require_servable(body, "prompt", len(body.prompt))
         if body.best_of not in (1, body.n):
             raise unsupported("best_of", "choices are not ranked, so it must equal n")
         if body.echo and body.logprobs is not None:
             raise unsupported("echo", "a prompt's tokens have no logprobs, so leave out one of the two")
+        prompts, texts = [], []
+        for given in body.prompt:
+            with self._naming("prompt"):
+                tokens = self._tokenizer.encode(given, limit=limit) if isinstance(given, str) else given
+                prompts.append(Encoded(self._checked("prompt", tokens), is_templated=False))
+            shown = given if body.echo or body.logprobs is not None else ""
+            texts.append(
+                shown if isinstance(shown, str) else self._tokenizer.decode(shown, keep_special=True)
+            )
         requests = self._requests(
             body,
-            "prompt",
-            body.prompt,
+            prompts,
             max_tokens=body.max_tokens or _TEXT_MAX_TOKENS,
             logprobs=body.logprobs,
-            raw=True,
             on_update=notify,
         )
         choices: list[Choice] = []
         for index, request in enumerate(requests):
-            prompt = body.prompt[index // body.n] if body.echo or body.logprobs is not None else ""
-            text = prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt, keep_special=True)
+            text = texts[index // body.n]
             logprobs = None if body.logprobs is None else TextLogprobs(self._spell, len(text))
             choices.append(TextChoice(index, request, text if body.echo else "", logprobs))
-        return Order(body, choices)
+        return Order.of(body, choices)
 
-    def _requests(self, body: Body, param: str, prompts: list[Any], **options: Any) -> list[Request]:
-        count, most = len(prompts) * body.n, self._limits.most_choices(self._engine)
-        if count > most:
+    def _require_servable(self, body: Body, param: str, prompts: int) -> None:
+        self.require_model(body.model)
+        if prompts * body.n > (most := self._limits.most_choices(self._engine)):
             raise invalid("n" if body.n > 1 else param, f"the server holds at most {most:,} choices at once")
-        options["stop"] = [string for string in body.stop if string]
-        samplings = sampling_of(body, self._defaults).for_rows(count)
-        return [
-            self._request(param, prompts[index // body.n], options | vars(sampling))
-            for index, sampling in enumerate(samplings)
-        ]
 
-    def _request(self, param: str, prompt: Any, options: dict[str, Any]) -> Request:
+    @contextmanager
+    def _naming(self, param: str) -> Iterator[None]:
         try:
-            request = Request(self._engine.model, prompt, **options)
+            yield
+        except PromptTooLong as error:
+            raise too_long(param, f"at least {error.least_tokens:,} tokens", self._longest) from None
+        except ConversationError as error:
+            raise unsupported(error.part, error.problem) from None
         except (ValueError, CheckpointError, RecursionError) as error:
             raise invalid(param, str(error)) from None
-        length, most = len(request.prompt), self._limits.longest_prompt(self._engine)
-        if length > most:
-            message = f"The prompt has {length:,} tokens, but the limit is {most:,}: shorten it."
-            raise ApiError(400, message, param, "context_length_exceeded")
+
+    def _checked(self, param: str, tokens: list[int]) -> list[int]:
+        if len(tokens) > self._longest:
+            raise too_long(param, f"{len(tokens):,} tokens", self._longest)
+        return encoded(self._engine.model, tokens, True, {}).tokens
+
+    def _requests(self, body: Body, prompts: list[Encoded], **options: Any) -> list[Request]:
+        options["stop"] = [string for string in body.stop if string]
+        samplings = sampling_of(body, self._defaults).for_rows(len(prompts) * body.n)
         try:
-            self._engine.check(request)
-        except ValueError as error:
-            raise ApiError(400, str(error), code="unsupported_parameter") from None
-        return request
+            requests = [
+                Request(self._engine.model, prompts[index // body.n], **options, **vars(sampling))
+                for index, sampling in enumerate(samplings)
+            ]
+            for request in requests:
+                self._engine.check(request)
+        except ValueError as error:  # as under speculation
+            asked = (name for name in _PENALTIES if getattr(body, name) is not None)
+            param = "logprobs" if options["logprobs"] is not None else next(asked, None)
+            raise ApiError(400, str(error), param, "unsupported_parameter") from None
+        return requests

@@ -6,17 +6,19 @@ import asyncio
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from .admission import Queue
+from .buffers import BufferPool, Evicted
 from .choices import Entry
-from .errors import ApiError, json_response, to_json
+from .errors import ApiError, log, to_json
 from .metrics import Metrics
 from .orders import Order
+from .transfer import Outbox, while_connected
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -46,38 +48,53 @@ class Progress:
 
 
 class Reply(Response):
-    """The engine never waits for it: what a slow client has not read stays with its request."""
+    """The engine never waits for it: what a slow client has not read waits in an outbox, as bytes."""
 
-    def __init__(self, order: Order, progress: Progress, model: str, queue: Queue, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        order: Order,
+        progress: Progress,
+        model: str,
+        queue: Queue,
+        metrics: Metrics,
+        unread: BufferPool,
+        seconds: float,
+    ) -> None:
         super().__init__()
         self._order, self._progress, self._queue, self._metrics = order, progress, queue, metrics
+        self._unread, self._seconds = unread, seconds
         kind = order.choices[0]
         self._head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
-            "object": kind.chunk_object if order.body.stream else kind.whole_object,
+            "object": kind.chunk_object if order.stream else kind.whole_object,
             "created": int(time.time()),
             "model": model,
         }
-        self._event_start = f'data: {to_json(self._head)[:-1]},"choices":['
-        self._event_end = '],"usage":null}\n\n' if order.body.stream_options.include_usage else "]}\n\n"
+        self._opening = f'{to_json(self._head)[:-1]},"choices":['
+        self._event_end = '],"usage":null}\n\n' if order.include_usage else "]}\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._queue.running([choice.request for choice in self._order.choices]):
-            answering = asyncio.create_task(
-                self._stream(send) if self._order.body.stream else self._send_whole(scope, receive, send)
+        try:
+            async with self._unread.buffer() as buffer:
+                with closing(Outbox(buffer, self._seconds)) as outbox:
+                    await while_connected(receive, self._write(outbox), outbox.deliver(send))
+        except TimeoutError:
+            log.warning("Dropped an answer of which nothing was read for %g seconds.", self._seconds)
+        except Evicted:
+            log.warning(
+                "Dropped an answer, since more than %s bytes were unread.", f"{self._unread.most_bytes:,}"
             )
-            leaving = asyncio.create_task(_hang_up(receive))
-            try:
-                done, _ = await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                answering.cancel()
-                leaving.cancel()
-        for task in done:
-            task.result()
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _write(self, outbox: Outbox) -> None:
+        try:
+            with self._queue.running([choice.request for choice in self._order.choices]):
+                await (self._stream(outbox) if self._order.stream else self._write_whole(outbox))
+        finally:
+            self._order.choices.clear()  # their requests hold far more than the bytes that were written
+
+    async def _write_whole(self, outbox: Outbox) -> None:
         choices = self._order.choices
-        entries: dict[int, Entry] = {}
+        entries: dict[int, str] = {}
         with self._measured():
             while len(entries) < len(choices):
                 await self._progress.wait()
@@ -85,35 +102,32 @@ class Reply(Response):
                     if choice.request.is_done and choice.index not in entries:
                         has_logprobs = choice.request.logprobs is not None  # which take long to write out
                         entry = await asyncio.to_thread(choice.whole) if has_logprobs else choice.whole()
-                        entries[choice.index] = entry
-        listed = [entries[choice.index] for choice in choices]
-        await json_response(self._head | {"choices": listed, "usage": self._order.usage()})(
-            scope, receive, send
-        )
+                        entries[choice.index] = to_json(entry)
+        listed = ",".join([entries.pop(choice.index) for choice in choices])
+        text = f'{self._opening}{listed}],"usage":{to_json(self._order.usage())}}}'
+        outbox.start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(text))])
+        outbox.write(text, has_more=False)
 
-    async def _stream(self, send: Send) -> None:
-        async def write(events: str, has_more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": events.encode(), "more_body": has_more})
-
+    async def _stream(self, outbox: Outbox) -> None:
         unfinished = self._order.choices
         try:
             with self._measured():
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                await write(self._events([entry for choice in unfinished for entry in choice.opening()]))
+                outbox.start(_STREAM_HEADERS)
+                outbox.write(self._events([entry for choice in unfinished for entry in choice.opening()]))
                 while unfinished:
                     await self._progress.wait()
                     if entries := [entry for choice in unfinished for entry in choice.news()]:
-                        await write(self._events(entries))
+                        outbox.write(self._events(entries))
                     unfinished = [choice for choice in unfinished if choice.finish_reason is None]
         except ApiError as error:  # the status has been sent, so the error goes as the last event
-            await write(_event(error.body), has_more=False)
+            outbox.write(_event(error.body), has_more=False)
             return
-        has_usage = self._order.body.stream_options.include_usage
+        has_usage = self._order.include_usage
         usage = _event(self._head | {"choices": [], "usage": self._order.usage()}) if has_usage else ""
-        await write(f"{usage}data: [DONE]\n\n", has_more=False)
+        outbox.write(f"{usage}data: [DONE]\n\n", has_more=False)
 
     def _events(self, entries: list[Entry]) -> str:
-        return "".join([f"{self._event_start}{to_json(entry)}{self._event_end}" for entry in entries])
+        return "".join([f"data: {self._opening}{to_json(entry)}{self._event_end}" for entry in entries])
 
     @contextmanager
     def _measured(self) -> Iterator[None]:
@@ -130,8 +144,3 @@ class Reply(Response):
 
 def _event(data: dict[str, Any]) -> str:
     return f"data: {to_json(data)}\n\n"
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import gc
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import fastapi
@@ -17,11 +18,14 @@ from fastapi import Response
 from jax_mpk.generation import Engine
 from jax_mpk.generation.served import require_tokenizer
 
-from .admission import Limits, Queue, read_body
+from .admission import Limits, Queue
+from .buffers import BufferPool
 from .errors import ApiError, json_response
 from .metrics import Metrics
 from .orders import Notify, Order, Orders
 from .reply import Progress, Reply
+from .transfer import uploaded, while_connected
+from .workers import Workers
 
 # The engine's thread gives up the GIL at each call to JAX, and by default may wait 5 ms to get it back.
 _SWITCH_SECONDS = 0.0005
@@ -39,6 +43,11 @@ class Service:
         self._engine, self._name, self._limits = engine, name, limits
         self._orders = Orders(engine, name, limits, chat_template_kwargs)
         self.queue, self.metrics = Queue(engine, limits.most_choices(engine)), Metrics(engine)
+        self._uploads, self._unread = (
+            BufferPool(limits.max_buffered_bytes),
+            BufferPool(limits.max_buffered_bytes),
+        )
+        self._workers = Workers()
         self._is_running = False
         self._card = {
             "id": name,
@@ -82,13 +91,19 @@ class Service:
     async def report(self) -> Response:
         return Response(self.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def _answer(self, request: fastapi.Request, prepare: Callable[[bytes, Notify], Order]) -> Response:
+    async def _answer(
+        self, request: fastapi.Request, prepare: Callable[[Notify, bytes, threading.Event], Order]
+    ) -> Response:
         self._require_running()
-        data = await read_body(request, self._limits.max_body_bytes)
-        progress = Progress()
-        with self.queue.preparing():
-            order = await asyncio.to_thread(prepare, data, progress.notify)
-        return Reply(order, progress, self._name, self.queue, self.metrics)
+        async with uploaded(request, self._uploads, self._limits) as body:
+            progress = Progress()
+            with self.queue.preparing():
+                work = self._workers.run(partial(prepare, progress.notify), body)
+                prepared = await while_connected(request.receive, work)
+        if prepared is None:
+            raise ApiError.hung_up()
+        seconds = self._limits.client_timeout
+        return Reply(prepared[0], progress, self._name, self.queue, self.metrics, self._unread, seconds)
 
     def _require_running(self) -> None:
         if not self._is_running:

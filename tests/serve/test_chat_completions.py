@@ -176,6 +176,13 @@ def test_a_call_and_its_result_go_back_to_the_template(server):
     assert json.dumps(seen["tools"]) == json.dumps([WEATHER])
 
 
+def test_earlier_arguments_that_are_not_json_go_back_as_they_came(server):
+    calls = [{"type": "function", "function": {"name": "f", "arguments": text}} for text in ("{oops", "[1]")]
+    reply = {"role": "assistant", "content": "a", "tool_calls": calls}
+    [seen] = seen_by_template(server, [reply | {"refusal": "No."}])["messages"]
+    assert seen == reply | {"content": "a\nNo."}
+
+
 def test_parts_roles_and_earlier_reasoning_reach_the_template(server):
     parts = [{"type": "text", "text": "a", "cache_control": {}}, {"type": "text", "text": "b"}]
     messages = [

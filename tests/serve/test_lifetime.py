@@ -82,7 +82,9 @@ def test_without_the_extra_one_sentence_says_what_to_install(monkeypatch):
     assert 'pip install ".[serve]"' in failure("--port", 0)
 
 
-@pytest.mark.parametrize("limit", [{"max_queue": -1}, {"max_body_bytes": 0}, {"max_prompt_tokens": 1.5}])
+@pytest.mark.parametrize(
+    "limit", [{"max_queue": -1}, {"max_body_bytes": 0}, {"max_prompt_tokens": 1.5}, {"client_timeout": 0}]
+)
 def test_a_bad_limit_is_named(limit):
     with pytest.raises(ValueError, match=next(iter(limit))):
         Limits(**limit)

@@ -64,10 +64,7 @@ def tool(**function):
         (one(content="\ud800"), "messages"),
         (one(content=[{"type": "image_url", "image_url": {}}]), "messages[0].content[0].type"),
         (one(content=[{"type": "text"}]), "messages[0].content[0]"),
-        (
-            one(role="assistant", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]),
-            "messages[0].tool_calls[0].function.arguments",
-        ),
+        (one(tool_calls=[{"function": {"name": "f"}}]), "messages[0].tool_calls"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [1, "a"]}, "prompt"),
