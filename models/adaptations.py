@@ -252,6 +252,22 @@ def _calls_split(messages: list[Json]) -> Iterator[Json]:
             yield each
 
 
+def _last_answer(messages: list[Json]) -> int:
+    answers = (at for at, each in enumerate(messages) if each["role"] == "assistant" and not calls_of(each))
+    return max(answers, default=0)
+
+
+@_on_messages
+def _thinking_or_text_beside_calls(messages: list[Json]) -> Iterator[Json]:
+    """For a template that takes one of the two, and shows either as reasoning until the next answer."""
+    answered = _last_answer(messages)
+    for at, each in enumerate(messages):
+        if calls_of(each) and each.get("thinking") and _text(each):
+            thinking = [] if at < answered else [{"content": each["thinking"]}]
+            each = _without(each, "thinking") | {"content": _joined([*thinking, each])}
+        yield each
+
+
 def _text_apart(messages: list[Json], end: int) -> Iterator[Json]:
     for at, each in enumerate(messages):
         if at < end and calls_of(each) and _text(each).strip():
@@ -263,8 +279,7 @@ def _text_apart(messages: list[Json], end: int) -> Iterator[Json]:
 @_on_messages
 def _text_apart_from_earlier_calls(messages: list[Json]) -> Iterator[Json]:
     """A template may keep the text beside a call only until the assistant has answered."""
-    answers = (at for at, each in enumerate(messages) if each["role"] == "assistant" and not calls_of(each))
-    return _text_apart(messages, max(answers, default=0))
+    return _text_apart(messages, _last_answer(messages))
 
 
 @_on_messages
@@ -338,6 +353,7 @@ ADAPTATIONS = (
     Adaptation(_empty_replies_left_out, ()),
     Adaptation(_neighbours_joined, _TURNS, stage=1),
     Adaptation(_schemas_spelled_out, ["function"]),
+    Adaptation(_thinking_or_text_beside_calls, ()),
     Adaptation(_text_apart_from_earlier_calls, ["assistant", "call"], stage=2),
     Adaptation(_text_apart_from_calls, ["assistant", "call"], stage=2),
     Adaptation(_stray_results_from_the_user, ["tool"]),

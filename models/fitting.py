@@ -31,8 +31,7 @@ Render = Callable[[Conversation], str]
 # Digits, which no filter of a template changes.
 _MARK = str(10**15 + secrets.randbelow(9 * 10**15))
 _MARKS = re.compile(rf"{_MARK}(\d{{7}})")
-_HELLO = "Hello there."
-_GREETING = [{"role": "user", "content": _HELLO}]
+_GREETING = [{"role": "user", "content": "Hello."}]
 _MEDIA = ("image", "audio", "video", "file", "input_")
 
 
@@ -101,8 +100,9 @@ class _Fitting:
         return None
 
     def _takes_text(self) -> bool:
+        texts = [[{"role": "user", "content": text}] for text in "12"]
         try:
-            return _HELLO in self._render(self._given._replace(messages=_GREETING, tools=None))
+            return len({self._render(self._given._replace(messages=one, tools=None)) for one in texts}) > 1
         except CheckpointError:
             return False
 

@@ -84,8 +84,8 @@ def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, 
     texts = [_text(part, f"{param}.content[{at}]") for at, part in enumerate(message.content or ())]
     content = "\n".join(filter(None, ["\n".join(texts), message.refusal]))
     reasoning = message.reasoning_content or message.reasoning
-    # gpt-oss's template has its own name for reasoning, and beside a call takes either that or content.
-    takes_thinking = "message.thinking" in template.source and not (content and message.tool_calls)
+    # gpt-oss's template has its own name for reasoning.
+    takes_thinking = "message.thinking" in template.source
     # Templates test for these keys, and most fail on content that is not text.
     optional = {
         "name": message.name,

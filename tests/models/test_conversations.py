@@ -127,6 +127,11 @@ def prompt(source, messages, **variables):
         (KEYED_ARGUMENTS, [calling("f", arguments='{"x": 1}')], "[(f x=1)]"),
         (PLAIN, [U | {"name": "x"}, U | {"name": "x"}], "[user u][user u]"),
         (PLAIN, [U | {"name": "x"}, U | {"name": "y"}], "[user x: u][user y: u]"),
+        (
+            refusing("m.thinking and m.content") + PLAIN,
+            [calling("f", content="a") | {"thinking": "t"}],
+            "[assistant t\n\na(f {})]",
+        ),
         (PARTS, [U], "[u]"),
         (STRINGS, [said("user", [{"type": "text", "text": text} for text in "ab"])], "[a\nb]"),
         (each("{{ m.content.split('</think>')[-1] }}"), [U, said("assistant", "hm</think>"), U], "uu"),

@@ -137,7 +137,7 @@ def test_reasoning_goes_back_to_a_template_that_calls_it_thinking():
     }
     body = ChatBody.parse(json.dumps({"messages": [reply, reply | {"content": "Wait."}]}).encode())
     messages, _ = conversation_of(body, tokenizer, {})
-    assert [message.get("thinking") for message in messages] == ["Hm.", None]
+    assert [message.get("thinking") for message in messages] == ["Hm.", "Hm."]
 
 
 def test_tool_calls_come_back_as_such(chat):
