@@ -125,7 +125,8 @@ def report_of(step, rows, picks, experts, width=2048, hidden=1024):
 def test_only_the_picked_experts_are_read(spelling, rows, picks):
     report, each = report_of(SPELLINGS[spelling], rows, picks, 128)
     assert report.bytes_read < 1.02 * rows * picks * each
-    assert not report.slow_paths
+    # The warning compares with XLA on the plan's own bytes, where XLA would read every expert.
+    assert not [note for note in report.slow_paths if not note.is_warning]
 
 
 @pytest.mark.host
@@ -166,7 +167,7 @@ def test_a_threshold_on_the_scores_is_said_to_read_every_expert():
 def test_int8_experts_behind_one_hots():
     model = ARCHITECTURES["grok1"]
     report = jax_mpk.explain(model.step, *model.abstract_arguments(), target="h100")
-    assert report.bytes_read < 1.01 * model.needed_bytes()
+    assert report.bytes_read < 1.01 * model.needed_bytes() and not report.slow_paths
 
 
 def check(step, chosen, experts, dtype, target, poisons=True):

@@ -146,7 +146,13 @@ def test_a_profiled_step_builds():
 @pytest.mark.parametrize("card", slow_but_for(ARCHES, ["h100"]))
 @pytest.mark.parametrize(
     ("name", "layers", "batch"),
-    [("mamba2", 1, 1), ("deepseek-absorbed", 1, 1), slow("gemma4-e2b", 5, 1), slow("qwen3-next", 1, 3)],
+    [
+        ("mamba2", 1, 1),
+        ("deepseek-absorbed", 1, 1),
+        slow("gemma4-e2b", 5, 1),
+        slow("qwen3-next", 1, 3),
+        slow("grok1", 1, 1),
+    ],
 )
 def test_states_and_wide_heads_build_for_every_card(card, name, layers, batch):
     model = ARCHITECTURES[name].replace(layers=layers, batch=batch, position=4000)

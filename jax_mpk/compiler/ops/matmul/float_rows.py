@@ -1,16 +1,34 @@
-"""Puts many float32 rows on tensor cores. Three bfloat16 terms hold a float32 exactly, and each is a row."""
+"""Puts float32 rows on tensor cores. Three bfloat16 terms hold a float32 exactly, and each is a row."""
 
 from dataclasses import replace
 
 from jax_mpk.compiler.algebra.contraction import Contraction, product_of
-from jax_mpk.compiler.ir.dtypes import BF16, F32
+from jax_mpk.compiler.formats.weights import Format
+from jax_mpk.compiler.ir.bits import from_bits, to_bits
+from jax_mpk.compiler.ir.dtypes import BF16, F32, U32
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import Expr, apply, const, round_to, select, within
+from jax_mpk.compiler.ir.expr import Expr, apply, const, select, within
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.ops.matmul.grouped import crews_for
+from jax_mpk.compiler.ops.matmul.grouping import choice_of
+from jax_mpk.compiler.target import Target
 
 TERMS = 3
-_INFINITY, _ZERO = const(float("inf"), F32), const(0, F32)
+_LEAST_HOPS = 5  # that the weights take to stream, since adding up the terms' results may cost two
+_HEAD, _ZERO = const(0xFFFF0000, U32), const(0, F32)
+
+
+def decodes_slowly(editor: Editor, found: Contraction, format: Format, target: Target) -> bool:
+    """Whether even a few rows gain by terms: float arithmetic loads and converts each weight on its own."""
+    g, stream = found.g, found.stream
+    matrix_bytes = int(found.n.size * found.k.size * format.weight_bytes)
+    is_long = g.size * matrix_bytes / target.bandwidth * 1e9 >= _LEAST_HOPS * target.tuning.hop
+    if format.uses_mma or format.scaling != "after" or not stream.is_quantised or not is_long:
+        return False
+    matrix = choice_of(editor, stream.exprs, g) if found.m.size == 1 else None
+    # A crew's members are single rows, and it saves more.
+    return not (matrix and crews_for(g.size, matrix.hi + 1, matrix_bytes, False, target))
 
 
 def in_terms(editor: Editor, found: Contraction, source: str) -> Contraction:
@@ -22,8 +40,9 @@ def in_terms(editor: Editor, found: Contraction, source: str) -> Contraction:
     )
     terms: list[Expr] = []
     for _ in range(TERMS):
-        terms.append(round_to(left, BF16))
-        left = select(apply("lt", apply("abs", terms[-1]), _INFINITY), apply("sub", left, terms[-1]), _ZERO)
+        # Rounding could overflow, and an infinity must leave no NaN.
+        terms.append(head := from_bits(apply("and", to_bits(left, F32), _HEAD), F32))
+        left = select(apply("eq", head, left), _ZERO, apply("sub", left, head))
     x = terms.pop()
     for number in reversed(range(TERMS - 1)):
         x = select(within(row.index, (number + 1) * m.size), terms[number], x)

@@ -29,7 +29,7 @@ from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.adapters import find_adapters
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
-from jax_mpk.compiler.ops.matmul.float_rows import TERMS, in_terms
+from jax_mpk.compiler.ops.matmul.float_rows import TERMS, decodes_slowly, in_terms
 from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
@@ -118,7 +118,9 @@ def _match(
         is_pointwise = found.k.size <= target.tuning.product_rows  # as the weighted sum of a few experts is
         return None if is_pointwise else f"{streamed} uses plain loads"
     rows, at = found.m.size, found.indices
-    if target.has_ring and rows > target.tuning.float_rows:
+    if target.has_ring and (
+        rows > target.tuning.float_rows or decodes_slowly(editor, found, streamed[1], target)
+    ):
         found, streamed = _on_tensor_cores(editor, found, streamed, node.source)
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
 
@@ -159,7 +161,7 @@ def _match(
 def _on_tensor_cores(
     editor: Editor, found: Contraction, streamed: tuple[Stream, Format], source: str
 ) -> tuple[Contraction, tuple[Stream, Format]]:
-    """For rows that are too many for float arithmetic, though it is as quick as memory for a few."""
+    """For a product whose float arithmetic would be slower than memory."""
     stream, format = streamed
     if format.scaling == "rounded" and list(map(declared_type, found.others)) == [BF16]:
         is_plain = not format.is_lossless and format.packed_k * format.packed_n == 1
