@@ -18,6 +18,7 @@ from .cuts import Part
 from .experts import Routing
 from .layers import Factory, Table, as_head
 from .matrix import Matrix
+from .overrides import offered_span
 from .quantisation import require_format
 from .sampling_defaults import SamplingDefaults
 from .settings import Settings
@@ -132,15 +133,18 @@ class Decoder(nnx.Module):
         With pages [B, N], the cache is a pool, and each row's slots lie in the pages that it lists.
         The caller keeps tokens within the vocabulary, and position + T within the cache.
         """
-        if self.devices > 1 and not is_on_a_share():
-            return self._on_each_share(lambda share, cache: share(tokens, positions, cache, pages), cache)
+        if offered := offered_span(self, tokens, positions):
+            return self.forward(tokens, offered, cache)
         span = Span.causal(positions, tokens.shape[1], capacity_of(cache, pages), pages)
         return self.forward(tokens, span._replace(lengths=span.positions[:, -1] + 1), cache)
 
     def forward(self, tokens: jax.Array, span: Span, cache: Cache) -> tuple[jax.Array, Cache]:
         """The forward pass, under any mask. A recurrent layer sees all earlier tokens, whatever the mask."""
         if self.devices > 1 and not is_on_a_share():
-            return self._on_each_share(lambda share, cache: share.forward(tokens, span, cache), cache)
+            # Not share.forward, which would apply a subclass's override a second time.
+            return self._on_each_share(
+                lambda share, cache: Decoder.forward(share, tokens, span, cache), cache
+            )
         spans = {kind: span.seen_by(kind) for kind in dict.fromkeys(self.config.layers)}
         x, updated = self.embed(tokens, span.positions), list[LayerCache]()
         for depth, (layer, kind, own) in enumerate(zip(self.layers, self.config.layers, cache, strict=True)):

@@ -17,7 +17,6 @@ import numpy as np
 from jax_mpk.models import Decoder
 from jax_mpk.models.memory import free_bytes
 from jax_mpk.models.rotary import LongScaling
-from jax_mpk.models.sharding import Devices
 
 from .checks import positive
 from .pages import Pages
@@ -27,13 +26,14 @@ from .request import Finish, Prompt, Request
 from .runner import Outcome, Pending, Runner
 from .sampling import NO_TOKEN, Features
 from .scheduler import MOST_IN_FLIGHT, Copy, CopyState, Decode, Policy, Read, Row, Scheduler
-from .served import Served, require_served, weights_of
+from .served import Served, require_served
 from .side_pools import Snapshots, Windows
 from .sizing import BATCH_SIZES, MAX_BATCH, PAGE_SIZE, PREFILL_CHUNK, checked_context, chunk_lengths, fit_pool
 from .speculation import Speculation
 from .speculative_runner import SpeculativeRunner
 from .statistics import Statistics, Totals
 from .step import require_batch, require_engine
+from .versions import Version, Versions, deleted_weights
 
 _POLL_SECONDS = 0.005
 
@@ -55,6 +55,11 @@ class _Job:
     began: Totals
 
 
+class _Arrival(NamedTuple):
+    request: Request
+    version: Version
+
+
 class _Flight(NamedTuple):
     work: Decode
     jobs: list[_Job]
@@ -66,6 +71,7 @@ class Engine:
     """Runs many requests at once on one model. Every method may be called from any thread.
 
     Whoever waits for a request runs the engine meanwhile. Inside `with engine:`, a thread of its own does.
+    A request runs the model as it was at `submit`, and waits for any requests on earlier weights to end.
 
     Args:
         model: from jax_mpk.load, or your own with the members of `jax_mpk.generation.Served`.
@@ -98,9 +104,9 @@ class Engine:
     ) -> None:
         require_served(model)
         require_engine(engine)
-        speculation = Speculation.of(model, speculate, draft, tree_size, guess_cost)
-        self.model, self._engine = model, engine
-        self._tree_size = tree_size = speculation.tree_size if speculation else None
+        self._speculation = speculation = Speculation.of(model, speculate, draft, tree_size, guess_cost)
+        self.model, self._engine, self._fallback = model, engine, bool(fallback)
+        self._tree_size = speculation.tree_size if speculation else None
         self.max_batch = (1 if speculation else MAX_BATCH) if max_batch is None else max_batch
         require_batch(positive("max_batch", self.max_batch))
         if speculation and self.max_batch > 1:
@@ -108,56 +114,49 @@ class Engine:
         smaller = (size for size in batch_sizes if positive("A batch size", size) < self.max_batch)
         self._batch_sizes = sorted({*smaller, self.max_batch})
 
-        flattened = [weights_of(each) for each in (model, draft) if each is not None]
-        self._shapes = shapes = tuple(ModelShape.of(*both) for both in flattened)
-        weights = [own for own, _ in flattened]
-        if shapes[-1].devices < shapes[0].devices:  # every device then makes the same guesses by itself
-            weights[-1] = Devices(shapes[0].devices).put(weights[-1])
-        lengths = chunk_lengths(shapes[0].bytes_per_step([0]), speculation is not None)
-        steps, spare = (lengths.guessing or lengths.plain)[-1], tree_size or 0
-        most = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
-        # A draft model may have to read back further than any window, so all its layers take the main pages.
-        footprint = shapes[0].footprint._replace(token_bytes=sum(one.footprint.token_bytes for one in shapes))
-        window_pages = Windows.pages_needed(
-            positive("page_size", page_size),
-            footprint.window,
-            self.max_batch,
-            # A tree may follow tokens that the last one left in the wrong slots.
-            MOST_IN_FLIGHT * max(lengths.plain[-1], steps * spare) + 2 * spare,
-            chunk_sizes(model, checked_context(context, model.context), math.inf, most)[-1],
-        )
-        self._geometry, self.context = fit_pool(
-            footprint, self.max_batch, model.context, context, cache_tokens, page_size, spare, window_pages
-        )
-        programs = programs_for(shapes, self._geometry, engine, lengths, tree_size, bool(fallback))
-        self._sizes = chunk_sizes(model, self.context, free_bytes() - programs.pool_bytes, most)
-        budget = float("inf") if most is None else self._sizes[-1]
-        self._policy = Policy(
-            self.max_batch, steps, partial(chunk_size, self._sizes), budget, spare or 1, spare
-        )
+        self._page_size, self._cache_tokens = positive("page_size", page_size), cache_tokens
+        self._prefill_chunk = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
 
         self._totals = Totals()
         self._guess_cost: float | None = None  # of the latest request
-        self._runner: Runner = (
-            partial(SpeculativeRunner, speculation, self._sizes) if speculation else Runner
-        )(
-            programs,
-            weights,
-            self._geometry,
-            self._batch_sizes,
-            engine,
-            self._totals,
-        )
+        self._versions = Versions([each for each in (model, draft) if each is not None])
+        self._version: Version | None = None  # the one that the runner has, and that all jobs run
+        self._fit(self._versions.current().shapes, context)
         self._scheduler = self._new_scheduler()
         self._jobs: dict[Row, _Job] = {}
         self._flights: deque[_Flight] = deque()
         self._failures = 0
         self._accounted = 0.0  # the time up to which the device's seconds have been counted
 
-        self._arrivals: deque[Request] = deque()
+        self._arrivals: deque[_Arrival] = deque()
         self._turn = threading.Lock()  # held by whoever runs the engine
         self._woken = threading.Event()
         self._thread: threading.Thread | None = None
+
+    def _fit(self, shapes: tuple[ModelShape, ...], context: int | None) -> None:
+        """Sizes the pool, and makes a runner for such models. If that fails, nothing has changed."""
+        model, speculation, most = shapes[0].model, self._speculation, self._prefill_chunk
+        lengths = chunk_lengths(shapes[0].bytes_per_step([0]), speculation is not None)
+        steps, spare = (lengths.guessing or lengths.plain)[-1], self._tree_size or 0
+        # A draft model may have to read back further than any window, so all its layers take the main pages.
+        footprint = shapes[0].footprint._replace(token_bytes=sum(one.footprint.token_bytes for one in shapes))
+        window_pages = Windows.pages_needed(
+            self._page_size,
+            footprint.window,
+            self.max_batch,
+            # A tree may follow tokens that the last one left in the wrong slots.
+            MOST_IN_FLIGHT * max(lengths.plain[-1], steps * spare) + 2 * spare,
+            chunk_sizes(model, checked_context(context, model.context), math.inf, most)[-1],
+        )
+        asked = context, self._cache_tokens, self._page_size
+        geometry, context = fit_pool(footprint, self.max_batch, model.context, *asked, spare, window_pages)
+        programs = programs_for(shapes, geometry, self._engine, lengths, self._tree_size, self._fallback)
+        sizes = chunk_sizes(model, context, free_bytes() - programs.pool_bytes, most)
+        budget = math.inf if most is None else sizes[-1]
+        make = partial(SpeculativeRunner, speculation, sizes) if speculation else Runner
+        self._runner: Runner = make(programs, geometry, self._batch_sizes, self._engine, self._totals)
+        self._policy = Policy(self.max_batch, steps, partial(chunk_size, sizes), budget, spare or 1, spare)
+        self._shapes, self._geometry, self._sizes, self.context = shapes, geometry, sizes, context
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
         """Queues text, token ids or a list of chat messages. The options are those of `Request`."""
@@ -166,8 +165,9 @@ class Engine:
     def add(self, request: Request) -> Request:
         """Queues a request that was made for this engine's model."""
         self.check(request)
+        arrival = _Arrival(request, self._versions.current())
         request.attach(self._wait)
-        self._arrivals.append(request)
+        self._arrivals.append(arrival)
         self._woken.set()
         return request
 
@@ -187,6 +187,7 @@ class Engine:
     def prepare(self, requests: Sequence[Request]) -> None:
         """Compiles the kernel that these would run together, and allocates the pool."""
         with self._turn:
+            self._catch_up()
             self._runner.variant_for(requests)
             self._runner.allocate()
             if isinstance(self._runner, SpeculativeRunner):
@@ -197,13 +198,18 @@ class Engine:
         tiers = [Features(), Features(True, True, True, True, penalties=not self._tree_size)]
         menu = [Variant(batch, features) for features in tiers for batch in self._batch_sizes]
         with self._turn:
+            self._catch_up()
+            self._drain()
             self._runner.warm_up(menu, self._sizes, self.context)
 
     def release(self) -> None:
         """Gives the pool's memory back until the next request. Unfinished requests are read again."""
         with self._turn:
-            self._land(MOST_IN_FLIGHT)
+            self._drain()
             self._restart()
+            if not (self._jobs or self._arrivals):  # the model may have moved on from these weights
+                self._version, self._runner.weights = None, []
+                self._versions.forget()
 
     def step(self) -> bool:
         """Starts or finishes one piece of work, and says whether there was any."""
@@ -243,8 +249,8 @@ class Engine:
         thread.join()
         if error is not None:
             with self._turn:
-                for request in (*self._arrivals, *(job.request for job in self._jobs.values())):
-                    request.cancel()
+                for each in (*self._arrivals, *self._jobs.values()):
+                    each.request.cancel()
         while self.step():
             pass
 
@@ -289,27 +295,69 @@ class Engine:
             else:
                 self._decode(work)
         except BaseException as error:
-            self._recover(error, [*affected, *(row for flight in self._flights for row in flight.work.rows)])
-            if not isinstance(error, Exception):
-                raise
+            self._recover(error, affected)
         return True
 
+    def _drain(self) -> None:
+        try:
+            self._land(MOST_IN_FLIGHT)
+        except BaseException as error:
+            self._recover(error, [])
+
     def _take_arrivals(self) -> bool:
-        while self._arrivals:
-            request = self._arrivals[0]
-            row = self._row(request.prompt, min(len(request.prompt) + request.max_tokens, self.context))
-            self._jobs[row] = _Job(request, row, self._totals.copy())
-            self._scheduler.add(row)
-            self._arrivals.popleft()
+        """Says whether any request ended."""
         dropped = [job for job in self._jobs.values() if job.request.is_cancelled or job.request.is_done]
         for job in dropped:
             self._end(job, "cancelled")
             job.request.announce()
-        return bool(dropped)
+        has_news, is_held_up = bool(dropped), False
+        for arrival in list(self._arrivals):
+            request, version = arrival
+            is_held_up |= version is not self._version and bool(self._jobs or self._flights)
+            if request.is_cancelled:
+                request.finish("cancelled", self.statistics(self._totals, 0))
+            elif is_held_up:
+                continue
+            else:
+                self._start(request, version)
+            self._arrivals.remove(arrival)
+            if request.is_done:
+                request.announce()
+                has_news = True
+        return has_news
+
+    def _start(self, request: Request, version: Version) -> None:
+        try:
+            self._switch_to(version)
+        except Exception as error:
+            return request.fail(error)
+        row = self._row(request.prompt, min(len(request.prompt) + request.max_tokens, self.context))
+        self._jobs[row] = _Job(request, row, self._totals.copy())
+        self._scheduler.add(row)
+
+    def _catch_up(self) -> None:
+        """Switches to the model as it is now, once the requests on earlier weights have ended."""
+        while (version := self._versions.current()) is not self._version:
+            if not self._step():
+                self._switch_to(version)
+
+    def _switch_to(self, version: Version) -> None:
+        """It starts with an empty KV cache, so no prefix from other weights is reused."""
+        if version is self._version:
+            return
+        if version.is_deleted:
+            raise deleted_weights()
+        self._version, self._runner.weights = None, []
+        self._runner.forget()
+        if version.shapes != self._shapes:
+            self._fit(version.shapes, self.context)
+        self._restart()
+        self._runner.weights, self._version = version.placed(), version
 
     def _row(self, prompt: Sequence[int], limit: int) -> Row:
         """Under some rope scalings, a long text's keys depend on its length, which is then its family."""
-        kinds = self.model.config.layers if isinstance(self.model, Decoder) else ()
+        model = self._shapes[0].model
+        kinds = model.config.layers if isinstance(model, Decoder) else ()
         scaling = next((kind.rotary.dynamic for kind in kinds if kind.rotary and kind.rotary.dynamic), None)
         if not isinstance(scaling, LongScaling):
             return Row(list(prompt), limit, len(prompt) if scaling and len(prompt) > scaling.trained else 0)
@@ -401,13 +449,19 @@ class Engine:
 
     def _recover(self, error: BaseException, affected: list[Row]) -> None:
         """The pool is lost, and the requests that were on the device fail. If that was none, all do."""
-        self._failures += 1
+        affected, failure = [*affected, *(row for flight in self._flights for row in flight.work.rows)], error
+        if self._version and self._version.is_deleted:
+            affected, failure = [], deleted_weights()
+        else:
+            self._failures += 1
         for row in dict.fromkeys(affected or self._jobs):
             if job := self._jobs.pop(row, None):
-                job.request.fail(error)
+                job.request.fail(failure)
                 job.request.announce()
         self._flights.clear()
         self._restart()
+        if not isinstance(error, Exception):
+            raise error
 
     def _restart(self) -> None:
         jobs, self._jobs, preemptions = list(self._jobs.values()), {}, self._scheduler.preemptions
@@ -415,7 +469,7 @@ class Engine:
         self._scheduler = self._new_scheduler()
         self._scheduler.preemptions = preemptions
         for job in jobs:
-            job.row = Row(job.row.tokens, job.row.limit, job.row.family, reused=job.row.reused)
+            job.row = job.row.restarted()
             self._jobs[job.row] = job
             self._scheduler.add(job.row)
 

@@ -1,7 +1,7 @@
 """Reads prompts into the pool with XLA, a chunk at a time.
 
 A Decoder runs in stretches of layers. Alike stretches share a program, so a deep model compiles nearly as
-fast as a shallow one. Any other model runs whole.
+fast as a shallow one. Any other model runs whole, as does one that overrides `forward` or `__call__`.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from jax_mpk.models.sharding import WHOLE, Devices, cache_spec, weight_specs
 
 from .lanes import NO_SEAT
 from .pages import BLANK
+from .served import overrides_call, run_model
 from .step import Weights, full_precision, shapes_of, split_pages
 
 _GPU_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
@@ -149,7 +150,11 @@ class Prefill:
         self._programs: list[Callable[..., Any]] = [self._run_whole]
         self._calls = [_Call(0, list(range(len(weights))), slice(None))]
         model = structure.unflatten(range(len(weights)))
-        if isinstance(model, Decoder) and type(model).forward is Decoder.forward:
+        if (
+            isinstance(model, Decoder)
+            and type(model).forward is Decoder.forward
+            and not overrides_call(model)
+        ):
             # Layers after the last that stores anything serve only the logits, which prefill does not need.
             depth = max(at for at, cache in enumerate(pool) if cache) + 1
             if all(model.config.owner_of(at) == at for at in range(depth)):
@@ -246,7 +251,7 @@ class Prefill:
     def _run_whole(self, history: History, weights: Weights, pool: Any, chunk: jax.Array) -> tuple[Any, Any]:
         tokens, span = self._unpack(chunk, history)
         model = self._structure.unflatten(weights)
-        updated = list(map(_as_tuple, model.forward(tokens, span, pool)[1]))
+        updated = list(map(_as_tuple, run_model(model, tokens, span, pool)[1]))
         kinds = model.config.layers if isinstance(model, Decoder) else [LayerKind()] * len(pool)
         layers = zip(updated, kinds, strict=True)
         flags = [self._is_finite(cache, span.seen_by(kind)) for cache, kind in layers if cache]

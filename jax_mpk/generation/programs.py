@@ -67,6 +67,15 @@ class ModelShape:
         self._cache_bytes = cache_bytes(self.model) if isinstance(self.model, Decoder) else None
         self._weight_bytes = functools.cache(self._read_of_weights)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModelShape) and (self.structure, self.weights) == (
+            other.structure,
+            other.weights,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.structure)
+
     @staticmethod
     def of(weights: Weights, structure: Any) -> ModelShape:
         return _model_shape(structure, tuple((weight.shape, weight.dtype) for weight in weights))

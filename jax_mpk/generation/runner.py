@@ -76,13 +76,13 @@ class Runner:
     def __init__(
         self,
         programs: Programs,
-        weights: list[Weights],
         geometry: Geometry,
         batch_sizes: Sequence[int],
         engine: str,
         totals: Totals,
     ) -> None:
-        self._programs, self._weights, self._geometry = programs, weights, geometry
+        self._programs, self._geometry = programs, geometry
+        self.weights: list[Weights] = []  # for each model
         self._batch_sizes, self._engine, self._totals = batch_sizes, engine, totals
         self._menu: list[Variant] = []  # cheapest first; once there is one, nothing else is compiled
         self.forget()
@@ -142,7 +142,7 @@ class Runner:
     @in_order
     def _read(self, text: Sequence[int], place: Place, pages: Sequence[int], size: int) -> list[Any]:
         pools, flags = self.allocate(), []
-        for number, (prefill, weights) in enumerate(zip(self._programs.prefills, self._weights, strict=True)):
+        for number, (prefill, weights) in enumerate(zip(self._programs.prefills, self.weights, strict=True)):
             pools[number], is_finite = prefill.run(weights, pools[number], text, place, pages, size)
             flags.append(is_finite)
         return flags
@@ -287,7 +287,7 @@ class Runner:
         given = held if variant.features.penalties else held._replace(counts=None)
         run = self._programs.chunks[variant][steps]
         pool = with_states(pools[0], self._lanes.states)
-        pool, seated, chosen, logits = run(self._weights[0], pool, given, table, controls)
+        pool, seated, chosen, logits = run(self.weights[0], pool, given, table, controls)
         pools[0], self._lanes.states = with_states(pool, states_of(pools[0])), states_of(pool)
         self._seated = seated if variant.features.penalties else seated._replace(counts=held.counts)
         chosen.copy_to_host_async()

@@ -46,6 +46,10 @@ class Row:
         """The last token is left to the first decode step, so that prefill needs no logits and no sampler."""
         return self.is_fresh and self.stored < len(self.tokens) - 1
 
+    def restarted(self) -> Row:
+        """The same request, with no share of the device."""
+        return Row(self.tokens, self.limit, self.family, reused=self.reused, sequel=self.sequel)
+
 
 @dataclass(frozen=True)
 class Copy:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 
-if TYPE_CHECKING:
-    from jax_mpk.models import Span, Tokenizer
+from jax_mpk.models import Decoder, Span, Tokenizer
+from jax_mpk.models.overrides import call_or_forward, call_with_span
 
 
 class Served(Protocol):
@@ -41,16 +41,29 @@ def require_served(model: Any) -> None:
         )
 
 
-def weights_of(model: Served) -> tuple[list[Any], Any]:
-    """The model flattened. Its weights are on the device, so that no call has to send them."""
-    weights, structure = jax.tree.flatten(model)
-    if weights and weights[0] is model:
+def weights_of(model: Served, leaves: list[Any]) -> list[jax.Array]:
+    """The model's leaves on the device, so that no call has to send them."""
+    if leaves and leaves[0] is model:
         raise TypeError(
             f"{type(model).__name__} is not a pytree: make it an NNX module, or register it with jax."
         )
-    if not all(isinstance(weight, jax.Array | np.ndarray) for weight in weights):
+    if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
         raise ValueError("This model has shapes but no weights: use jax_mpk.load or with_random_weights.")
-    return [jax.device_put(w) if isinstance(w, np.ndarray) else w for w in weights], structure
+    # On a CPU, device_put alone may share the memory of an array that its owner goes on to change.
+    return [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+
+
+def overrides_call(model: Decoder) -> bool:
+    return type(model).__call__ is not Decoder.__call__
+
+
+def run_model(model: Served, tokens: jax.Array, span: Span, cache: Any) -> tuple[jax.Array, Any]:
+    """`forward`, by way of whatever `model(...)` would put around it."""
+    if not isinstance(model, Decoder):
+        return call_or_forward(model)(tokens, span, cache)
+    if overrides_call(model):
+        return call_with_span(model, tokens, span, cache)
+    return model.forward(tokens, span, cache)
 
 
 def tokenizer_of(model: Served) -> Tokenizer | None:

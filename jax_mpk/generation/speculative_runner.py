@@ -128,7 +128,7 @@ class SpeculativeRunner(Runner):
                 with self._compiling():
                     prefill.compile(padded, start)
             place = Place(start, min(padded, end - start), prompt_length)
-            pools[1], _ = prefill.run(self._weights[1], pools[1], row.tokens, place, row.pages, padded)
+            pools[1], _ = prefill.run(self.weights[1], pools[1], row.tokens, place, row.pages, padded)
             start += padded
 
     def _table_of(self, row: Row) -> np.ndarray:
@@ -146,7 +146,7 @@ class SpeculativeRunner(Runner):
         self, variant: Variant, steps: int, progress: Progress, table: np.ndarray, controls: Controls
     ) -> tuple[Progress, jax.Array]:
         run = self._programs.chunks[variant._replace(guesses=True)][steps]
-        (self._held_pools, progress), new = run(self._weights, self.allocate(), progress, table, controls)
+        (self._held_pools, progress), new = run(self.weights, self.allocate(), progress, table, controls)
         for array in (new, progress.length, progress.cached):
             array.copy_to_host_async()
         return progress, new
@@ -154,7 +154,7 @@ class SpeculativeRunner(Runner):
     def _accepted(self, new: jax.Array, progress: Progress) -> list[Outcome]:
         steps, length = np.asarray(new), int(progress.length)
         self._check()
-        lag = len(self._weights)  # a draft's cache may lack the last two tokens
+        lag = len(self.weights)  # a draft's cache may lack the last two tokens
         stored, is_new = max(0, min(int(progress.cached), length - lag)), steps != NOTHING
         return [Outcome(steps[is_new].tolist(), int(is_new.any(1).sum()), stored, length)]
 

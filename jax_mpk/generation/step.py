@@ -22,6 +22,7 @@ from jax_mpk.models.memory import size_in_bytes
 from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, share_shapes, weight_specs
 
 from .sampling import Controls, choose
+from .served import run_model
 from .trees import MAX_TREE_SIZE, depths_of, tree_span
 
 ENGINES = ("mpk", "xla")
@@ -97,7 +98,7 @@ def logits_of(
     leaves, nesting = jax.tree.flatten(cache)
     span = layout.span(positions, capacity_of(cache, layout.pages))
     with full_precision(leaves[0].dtype):
-        logits, cache = structure.unflatten(weights).forward(tokens.reshape(len(tokens), -1), span, cache)
+        logits, cache = run_model(structure.unflatten(weights), tokens.reshape(len(tokens), -1), span, cache)
     return logits, jax.tree.unflatten(nesting, jax.tree.leaves(cache))
 
 

@@ -1,5 +1,7 @@
 """The scheduler and the page allocator, on a simulated device whose slots record what they were made from."""
 
+import itertools
+import math
 import random
 from collections import Counter, deque
 
@@ -24,23 +26,31 @@ def next_token(family, tokens):
 class Simulation:
     """Work runs in the order sent, but is reported late, as on a GPU."""
 
-    def __init__(self, seed, has_window=False, has_state=False):
+    def __init__(self, seed, has_window=False, has_state=False, has_sequels=False):
         self.random = draw = random.Random(seed)
         self.size, self.count = draw.choice([1, 2, 4, 7]), RESERVED + draw.randint(4, 24)
         chunk = draw.choice([1, 4, 16])
         self.seats = draw.randint(1, 5)
-        policy = Policy(self.seats, draw.choice([1, 2, 5]), lambda left: chunk, draw.choice([chunk, 1e9]))
-        self.pages = Pages(self.count, self.size)
-        self.window = draw.choice([1, 3, 4, 9]) if has_window else 0
-        needed = Windows.pages_needed(
-            self.size, self.window, self.seats, MOST_IN_FLIGHT * policy.steps, chunk
+        self.policy = Policy(
+            self.seats, draw.choice([1, 2, 5]), lambda left: chunk, draw.choice([chunk, 1e9])
         )
-        self.windows = Windows(RESERVED + needed, self.size, self.window) if has_window else None
-        self.window_slots, self.window_pages, self.states = {}, needed, {} if has_state else None
-        snapshots = Snapshots(range(self.seats, self.seats + draw.choice([2, 9])), 3) if has_state else None
-        self.scheduler = Scheduler(self.pages, policy, self.windows, snapshots)
-        self.slots, self.seated, self.flights = {}, {}, deque()
-        self.arrived, self.admitted, self.cancelled, self.reused = [], [], set(), 0
+        self.window = draw.choice([1, 3, 4, 9]) if has_window else 0
+        self.window_pages = Windows.pages_needed(
+            self.size, self.window, self.seats, MOST_IN_FLIGHT * self.policy.steps, chunk
+        )
+        self.snapshots = draw.choice([2, 9]) if has_state else 0
+        self.trained = draw.randint(2, (self.count - RESERVED) * self.size) if has_sequels else math.inf
+        self.arrived, self.admitted, self.cut_short, self.limits = [], [], set(), []
+        self.preemptions = self.restarts = 0
+        self.empty_the_device()
+
+    def empty_the_device(self):
+        self.pages = Pages(self.count, self.size)
+        self.windows = Windows(RESERVED + self.window_pages, self.size, self.window) if self.window else None
+        snapshots = Snapshots(range(self.seats, self.seats + self.snapshots), 3) if self.snapshots else None
+        self.scheduler = Scheduler(self.pages, self.policy, self.windows, snapshots)
+        self.slots, self.window_slots, self.seated, self.flights = {}, {}, {}, deque()
+        self.states = {} if snapshots else None
 
     def arrive(self):
         limit = self.random.randint(2, self.pages.usable * self.size)
@@ -48,12 +58,32 @@ class Simulation:
         if self.arrived and self.random.random() < 0.6:
             start = self.random.choice(self.arrived).tokens[: self.random.randint(0, len(prompt))]
             prompt[: len(start)] = start
-        self.arrived.append(Row(prompt, limit, family=self.random.choice([0, 0, 0, 1])))
-        self.scheduler.add(self.arrived[-1])
+        row = Row(prompt, limit, family=self.random.choice([0, 0, 0, 1]))
+        if len(prompt) < self.trained < limit:  # as under LongRoPE
+            row.limit, row.sequel = self.trained, (limit, 2)
+        self.arrived.append(row)
+        self.limits.append(limit)
+        self.scheduler.add(row)
+
+    def restart(self, is_fault):
+        """A release waits for the chunks in flight. A fault loses them, and fails their rows."""
+        while self.flights and not is_fault:
+            self.land()
+        for row, _, _ in itertools.chain(*self.flights):
+            row.has_ended = True
+            self.cut_short.add(row)
+        self.preemptions, self.restarts = self.preemptions + self.scheduler.preemptions, self.restarts + 1
+        self.empty_the_device()
+        again = {row: row.restarted() for row in self.arrived if not row.has_ended}
+        self.arrived, self.admitted = (
+            [again.get(r, r) for r in rows] for rows in (self.arrived, self.admitted)
+        )
+        for row in again.values():
+            self.scheduler.add(row)
 
     def cancel(self):
         if alive := [row for row in self.arrived if not row.has_ended]:
-            self.cancelled.add(row := self.random.choice(alive))
+            self.cut_short.add(row := self.random.choice(alive))
             self.scheduler.end(row)
 
     def turn(self):
@@ -117,9 +147,12 @@ class Simulation:
     def land(self):
         for row, stored, tokens in self.flights.popleft():
             for token in tokens:
-                if not row.has_ended:
+                if not row.has_ended and len(row.tokens) < row.limit:
                     row.tokens.append(token)
-                    if len(row.tokens) == row.limit or self.random.random() < 0.01:
+                    if len(row.tokens) == self.limits[self.arrived.index(row)]:
+                        self.scheduler.end(row)
+                    elif self.random.random() < 0.01:  # a stop token
+                        self.cut_short.add(row)
                         self.scheduler.end(row)
             self.scheduler.decoded(row, stored)
 
@@ -135,7 +168,7 @@ class Simulation:
         return not (self.flights or self.scheduler.running or self.scheduler.waiting)
 
 
-def simulate(seed, **layers):
+def simulate(seed, has_restarts=False, **layers):
     run = Simulation(seed, **layers)
     oldest, turns_as_oldest = None, 0
     for turn in range(10**9):
@@ -143,6 +176,8 @@ def simulate(seed, **layers):
             run.arrive()
         if run.random.random() < 0.01:
             run.cancel()
+        if has_restarts and turn < 400 and run.random.random() < 0.005:
+            run.restart(is_fault=run.random.random() < 0.5)
         run.turn()
         if turn >= 300 and run.is_idle:
             break
@@ -153,16 +188,20 @@ def simulate(seed, **layers):
 
     assert all(row.has_ended for row in run.arrived)
     assert run.admitted == [row for row in run.arrived if row in run.admitted]
-    assert set(run.arrived) - set(run.admitted) <= run.cancelled
+    assert set(run.arrived) - set(run.admitted) <= run.cut_short
+    assert all(
+        len(row.tokens) == run.limits[at] or row in run.cut_short for at, row in enumerate(run.arrived)
+    )
     assert sorted(run.pages.allocate(run.pages.available)) == list(range(RESERVED, run.count))
     assert run.windows is None or run.windows.places.available == run.window_pages
+    run.preemptions += run.scheduler.preemptions
     return run
 
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 3000), marks=pytest.mark.slow)])
 def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seeds):
     runs = [simulate(seed) for seed in seeds]
-    assert sum(run.scheduler.preemptions for run in runs) > len(runs)
+    assert sum(run.preemptions for run in runs) > len(runs)
     assert sum(bool(row.reused) for run in runs for row in run.arrived) > len(runs)
 
 
@@ -170,8 +209,16 @@ def test_no_page_leaks_or_has_two_writers_and_no_request_starves(seeds):
 @pytest.mark.parametrize(("has_window", "has_state"), [(True, False), (False, True), (True, True)])
 def test_each_token_finds_its_window_and_its_state(seeds, has_window, has_state):
     runs = [simulate(seed, has_window=has_window, has_state=has_state) for seed in seeds]
-    assert sum(run.scheduler.preemptions for run in runs) > len(runs) / 2
+    assert sum(run.preemptions for run in runs) > len(runs) / 2
     assert sum(bool(row.reused) for run in runs for row in run.arrived) > len(runs) / 2
+
+
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 300), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("window", "state", "sequels"), list(itertools.product([False, True], repeat=3)))
+def test_every_kind_of_request_outlasts_restarts_and_its_neighbours_faults(seeds, window, state, sequels):
+    runs = [simulate(seed, True, has_window=window, has_state=state, has_sequels=sequels) for seed in seeds]
+    assert sum(run.restarts for run in runs) > len(runs)
+    assert any(row.family == 2 for run in runs for row in run.arrived) == sequels
 
 
 def test_the_longest_known_start_is_found_within_a_page():
