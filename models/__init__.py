@@ -7,6 +7,7 @@ from .drawing import random_cache, with_random_weights
 from .errors import CheckpointError
 from .rotary import Rotary
 from .shapes import SHAPES, abstract_model
+from .token_bans import TokenBans
 from .tokenizer import Tokenizer
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "LayerKind",
     "Rotary",
     "Span",
+    "TokenBans",
     "Tokenizer",
     "abstract_model",
     "attend",

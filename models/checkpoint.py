@@ -21,11 +21,12 @@ from .files import Files
 from .memory import shortage, size_in_bytes
 from .prequantised import PUBLISHED, published_scheme, read_scheme
 from .quantisation import require_format
-from .sampling_defaults import SamplingDefaults
+from .sampling_defaults import SamplingDefaults, warn_of_unsupported
 from .schemes import Scheme
 from .settings import Settings
 from .sharding import first_devices, require_count, share_shapes
 from .tensors import list_tensors
+from .token_bans import TokenBans
 from .tokenizer import Tokenizer
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -78,6 +79,10 @@ def load(
     tokenizer = Tokenizer.read(files)
     generation = files.settings("generation_config.json")
     stop_tokens = _stop_tokens(generation, settings, tokenizer, config.vocabulary)
+    # As in transformers, config.json stands in for a generation_config.json that is missing.
+    rules = generation if generation.values else settings.text_model().changed(**settings.values)
+    token_bans = TokenBans.read(rules, config.vocabulary)
+    warn_of_unsupported(rules)
 
     stored = list_tensors(files)
     tensors = scheme.gather(stored, model.unused_tensors) if scheme else stored
@@ -99,7 +104,7 @@ def load(
 
     weights.fill(model, named, on_progress or (lambda done, total: None))
     model.tokenizer, model.stop_tokens = tokenizer, stop_tokens
-    model.sampling_defaults = SamplingDefaults.read(generation)
+    model.sampling_defaults, model.token_bans = SamplingDefaults.read(generation), token_bans
     return model
 
 

@@ -23,6 +23,7 @@ from .quantisation import require_format
 from .sampling_defaults import SamplingDefaults
 from .settings import Settings
 from .sharding import BY_HEAD, WHOLE, Devices, first_devices, is_on_a_share, require_count, weight_specs
+from .token_bans import TokenBans
 from .tokenizer import Tokenizer
 
 Cache = list[LayerCache]
@@ -100,7 +101,7 @@ class Decoder(nnx.Module):
         self.lm_head = None if config.tied else make.gathering(config.width, config.vocabulary)
         self.tokenizer: Tokenizer | None = None
         self.stop_tokens: tuple[int, ...] = ()
-        self.sampling_defaults = SamplingDefaults()
+        self.sampling_defaults, self.token_bans = SamplingDefaults(), TokenBans()
 
     @classmethod
     def read_config(cls, settings: Settings) -> Config:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from .bans import banned_tokens, without_banned
 from .sampling import MAX_LOGPROBS, Controls, choose, counted
+from .served import Served
 from .step import Layout, Weights, logits_of, split_pages
 
 # The columns of a chunk's table, before each row's pages. Those of its windowed layers may follow.
@@ -21,6 +23,7 @@ class Seated(NamedTuple):
 
     tokens: Any  # [seats]: the one to feed next
     counts: Any  # [seats, V], as `counted` keeps them; None where nothing is penalised
+    texts: Any = None  # [seats, capacity], where the model's bans depend on them
 
 
 def row_step(structure: Any, width: int) -> Callable[..., tuple[Any, ...]]:
@@ -31,14 +34,14 @@ def row_step(structure: Any, width: int) -> Callable[..., tuple[Any, ...]]:
         layout = Layout(None, *split_pages(table[:, PAGES:], width))
         logits, pool = logits_of(structure, weights, pool, tokens, positions, layout)
         own = None if counts is None else counts.at[table[:, SEAT]].get(mode="clip")
-        chosen = choose(logits[:, 0], controls, positions, own)
+        chosen = choose(without_banned(logits[:, 0], controls.banned), controls, positions, own)
         # A row that has ended stays on its last slot, which no token needs.
         return (pool, chosen, jnp.minimum(positions + 1, table[:, LAST_POSITION])), logits[:, 0]
 
     return decode_step
 
 
-def chunk_function(step: Callable[..., Any], steps: int) -> Callable[..., tuple[Any, ...]]:
+def chunk_function(model: Served, step: Callable[..., Any], steps: int) -> Callable[..., tuple[Any, ...]]:
     """Gives the pool, the seats, the tokens [steps, B], and for a single step its logits."""
 
     def decode_chunk(
@@ -46,17 +49,24 @@ def chunk_function(step: Callable[..., Any], steps: int) -> Callable[..., tuple[
     ) -> Any:
         seats, fresh = table[:, SEAT], table[:, FRESH_TOKEN]
 
-        def advance(carried: tuple[Any, Any], _: None) -> tuple[Any, Any]:
-            state, logits = step(weights, *carried, table, controls)
+        def advance(carried: tuple[Any, Any, Any], _: None) -> tuple[Any, Any]:
+            state, counts, texts = carried
+            tokens, positions = state[1:]
+            if texts is not None:
+                texts = texts.at[jnp.arange(len(seats)), positions].set(tokens)
+            banned = banned_tokens(model, texts, positions, controls.prompt_lengths)
+            state, logits = step(weights, state, counts, table, controls._replace(banned=banned))
             # Left to XLA, since in the kernel each row's write would be compiled apart.
-            counts = None if carried[1] is None else counted(carried[1], seats, state[1])
-            return (state, counts), (state[1], logits if steps == 1 else None)
+            counts = None if counts is None else counted(counts, seats, state[1])
+            return (state, counts, texts), (state[1], logits if steps == 1 else None)
 
         first = pool, jnp.where(fresh == NOT_FRESH, seated.tokens[seats], fresh), table[:, POSITION]
-        ((pool, last, _), counts), (chosen, logits) = jax.lax.scan(
-            advance, (first, seated.counts), length=steps
+        texts = None if seated.texts is None else seated.texts[seats]
+        ((pool, last, _), counts, texts), (chosen, logits) = jax.lax.scan(
+            advance, (first, seated.counts, texts), length=steps
         )
-        return pool, Seated(seated.tokens.at[seats].set(last), counts), chosen, logits
+        texts = None if texts is None else seated.texts.at[seats].set(texts)
+        return pool, Seated(seated.tokens.at[seats].set(last), counts, texts), chosen, logits
 
     return decode_chunk
 

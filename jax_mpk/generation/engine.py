@@ -18,6 +18,7 @@ from jax_mpk.models import Decoder
 from jax_mpk.models.memory import free_bytes
 from jax_mpk.models.rotary import LongScaling
 
+from .bans import bans_of
 from .checks import positive
 from .pages import Pages
 from .prefill import chunk_overhead, chunk_size, chunk_sizes
@@ -249,8 +250,10 @@ class Engine:
         thread.join()
         if error is not None:
             with self._turn:
-                for each in (*self._arrivals, *self._jobs.values()):
-                    each.request.cancel()
+                for request, _ in list(self._arrivals):
+                    request.cancel()
+                for job in self._jobs.values():
+                    job.request.cancel()
         while self.step():
             pass
 
@@ -337,9 +340,9 @@ class Engine:
 
     def _catch_up(self) -> None:
         """Switches to the model as it is now, once the requests on earlier weights have ended."""
-        while (version := self._versions.current()) is not self._version:
-            if not self._step():
-                self._switch_to(version)
+        while (version := self._versions.current()) is not self._version and self._step():
+            pass
+        self._switch_to(version)
 
     def _switch_to(self, version: Version) -> None:
         """It starts with an empty KV cache, so no prefix from other weights is reused."""
@@ -493,4 +496,6 @@ class Engine:
     def _not_finite(self, position: int) -> FloatingPointError:
         overflow = any(weight.dtype == np.float16 for weight in self._shapes[0].weights)
         cure = "float16 may have overflowed, so try bfloat16" if overflow else "its weights may be damaged"
+        if bans_of(self._shapes[0].model):
+            cure = f"generation_config.json may forbid every token there, or {cure}"
         return FloatingPointError(f"The model's logits are NaN or infinite at position {position}: {cure}.")

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_mpk.models import Decoder
 from jax_mpk.models.caches import State, with_rows, with_state_rows
 from jax_mpk.models.memory import size_in_bytes
 from jax_mpk.models.sharding import WHOLE, Devices, cache_spec, devices_of, weight_specs
 
+from .bans import bans_of
 from .decoding import PAGES, Seated, chunk_function, log_probabilities, row_step
 from .pacing import Lengths
 from .prefill import Prefill, quick_jit
-from .sampling import Features, Sampling, controls_of
+from .sampling import Controls, Features, Sampling, controls_of
 from .speculation import Progress, speculation_function
 from .step import Weights, cache_bytes, on_engine, shapes_of, weight_bytes
 
@@ -148,7 +150,7 @@ class Programs:
         self.shapes, self._geometry, self._engine = shapes, geometry, engine
         self.lengths, self._tree_size, self._fallback = lengths, tree_size, fallback
         self.devices, self._pool_specs = Devices(shapes[0].devices), [shape.pool_spec for shape in shapes]
-        self._pools, self.prefills = [], []
+        self.bans, self._pools, self.prefills = bans_of(shapes[0].model), [], []
         for shape, window_pages in zip(shapes, (geometry.window_pages, 0), strict=False):
             self._pools.append(
                 pool := shape.pool(geometry.pages, geometry.page_size, window_pages, geometry.states)
@@ -174,11 +176,21 @@ class Programs:
         """With one more seat, for the rows that have no request."""
         seats, vocabulary = self._geometry.seats + 1, self.shapes[0].model.vocabulary
         counts = jax.ShapeDtypeStruct((seats, vocabulary), jnp.int32) if has_counts else None
-        return Seated(jax.ShapeDtypeStruct((seats,), jnp.int32), counts)
+        capacity = self._geometry.width * self._geometry.page_size
+        texts = jax.ShapeDtypeStruct((seats, capacity), jnp.int32) if self.bans.needs_text else None
+        return Seated(jax.ShapeDtypeStruct((seats,), jnp.int32), counts, texts)
+
+    def controls(
+        self, rows: Sequence[Sampling], prompt_lengths: Sequence[int], features: Features
+    ) -> Controls:
+        lengths = np.array(prompt_lengths, np.int32) if self.bans else None
+        return controls_of(rows, features)._replace(prompt_lengths=lengths)
 
     def compile(self, variant: Variant) -> None:
         """A chunk of each length, around the same kernel."""
-        controls = shapes_of(controls_of([Sampling(seed=0)] * variant.batch, variant.features))
+        controls = shapes_of(
+            self.controls([Sampling(seed=0)] * variant.batch, [0] * variant.batch, variant.features)
+        )
         weights, width = [shape.weights for shape in self.shapes], self._geometry.width
         build: Callable[[int], Any]
         arguments: tuple[Any, ...]
@@ -186,7 +198,7 @@ class Programs:
         out_specs: tuple[Any, ...]
         if self._tree_size is None or not variant.guesses:
             step = on_engine(self._engine, row_step(self.shapes[0].structure, width), self._fallback)
-            build = functools.partial(chunk_function, step)
+            build = functools.partial(chunk_function, self.shapes[0].model, step)
             table = jax.ShapeDtypeStruct((variant.batch, PAGES + self._geometry.columns), jnp.int32)
             pool = with_state_rows(self._pools[0], variant.batch)
             arguments = weights[0], pool, self.seated(variant.features.penalties), table, controls
@@ -195,7 +207,9 @@ class Programs:
             out_specs = self._pool_specs[0], WHOLE, WHOLE, WHOLE
         else:
             structures = [shape.structure for shape in self.shapes]
-            build = speculation_function(structures, self._engine, self._tree_size, width, self._fallback)
+            build = speculation_function(
+                self.shapes[0].model, structures, self._engine, self._tree_size, width, self._fallback
+            )
             in_specs = [shape.weight_specs for shape in self.shapes], self._pool_specs, WHOLE, WHOLE, WHOLE
             out_specs, donated = ((self._pool_specs, WHOLE), WHOLE), (1,)
             text, table, scalar = (
@@ -232,5 +246,5 @@ def without_nans(pools: Any) -> Any:
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def with_row(counts: jax.Array, seat: jax.Array, row: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_update_index_in_dim(counts, row, seat, 0)
+def with_row(rows: jax.Array, seat: jax.Array, row: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, row, seat, 0)

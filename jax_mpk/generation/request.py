@@ -26,7 +26,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Logprob(NamedTuple):
-    """A token's log-probability under the model, before any temperature or penalty."""
+    """A token's log-probability under the model, before any ban, penalty or temperature."""
 
     token: int
     logprob: float

@@ -26,7 +26,7 @@ from .pages import BLANK, SINK
 from .prefill import Place
 from .programs import Geometry, Programs, Variant, find_logprobs, with_row, with_row_copied, without_nans
 from .request import Logprob, Request
-from .sampling import Controls, Features, Sampling, controls_of, counts_of
+from .sampling import Controls, Features, Sampling, counts_of
 from .scheduler import Decode, Read, Row
 from .statistics import Totals
 from .step import Weights
@@ -177,6 +177,8 @@ class Runner:
         for row, request, is_fresh in zip(work.rows, requests, work.are_fresh, strict=True):
             if is_fresh and request.sampling.features.penalties:
                 self._count(row.seat, request.prompt, request.tokens)
+            if is_fresh:
+                self._send_text(row.seat, row.tokens)
 
         controls = self._controls_for(requests, variant, lanes)
         if all(request.logprobs is None for request in requests):
@@ -254,6 +256,7 @@ class Runner:
             pools[0] = with_states(pools[0], self._lanes.rehearse(states_of(pools[0]), variant.batch))
         if variant.features.penalties:
             self._count(self._geometry.seats, [0], [])
+        self._send_text(self._geometry.seats, [0])
         for steps in sorted(self._programs.chunks[variant], reverse=True):
             chosen, logits = self._chunk(
                 variant, steps, self._idle_table(variant.batch), self._controls_for([], variant)
@@ -281,6 +284,11 @@ class Runner:
         row = counts_of(prompt, generated, self._seated.counts.shape[1])
         self._seated = self._seated._replace(counts=with_row(self._seated.counts, np.int32(seat or 0), row))
 
+    def _send_text(self, seat: int | None, tokens: Sequence[int]) -> None:
+        if (texts := self._seated.texts) is not None:
+            row = np.pad(np.array(tokens, np.int32), (0, texts.shape[1] - len(tokens)))
+            self._seated = self._seated._replace(texts=with_row(texts, np.int32(seat or 0), row))
+
     @in_order
     def _chunk(self, variant: Variant, steps: int, table: np.ndarray, controls: Controls) -> tuple[Any, Any]:
         pools, held = self.allocate(), self._seated
@@ -297,14 +305,15 @@ class Runner:
         self, requests: Sequence[Request], variant: Variant, lanes: Sequence[int] | None = None
     ) -> Controls:
         """They stay on the device for as long as the batch is the same."""
-        samplings = {
-            lane: request.sampling for lane, request in zip(lanes or count(), requests, strict=False)
+        rows = {
+            lane: (request.sampling, len(request.prompt) if self._programs.bans else 0)
+            for lane, request in zip(lanes or count(), requests, strict=False)
         }
-        if self._controls is None or self._controls[0] != (variant, samplings):
-            idle = Sampling()
-            padded = [samplings.get(lane, idle) for lane in range(variant.batch)]
-            controls = self._programs.devices.put(controls_of(padded, variant.features))
-            self._controls = (variant, samplings), controls
+        if self._controls is None or self._controls[0] != (variant, rows):
+            idle = Sampling(), 0
+            samplings, lengths = zip(*(rows.get(lane, idle) for lane in range(variant.batch)), strict=True)
+            controls = self._programs.controls(samplings, lengths, variant.features)
+            self._controls = (variant, rows), self._programs.devices.put(controls)
         return self._controls[1]
 
     def _check(self) -> None:

@@ -56,6 +56,8 @@ class Controls(NamedTuple):
     top_p: Any = None
     log_min_p: Any = None
     penalties: Any = None  # [B, 3]: for repetition, presence and frequency
+    prompt_lengths: Any = None  # [B], where the model bans tokens
+    banned: Any = None  # a mask over the logits, made afresh for each step
 
 
 @dataclass(frozen=True)
@@ -149,7 +151,7 @@ def controls_of(rows: Sequence[Sampling], features: Features) -> Controls:
         np.array([row._penalties for row in rows], np.float32),
     )
     wanted = (features.temperature, *features)
-    return Controls(*(array if is_wanted else None for array, is_wanted in zip(every, wanted, strict=True)))
+    return Controls(*(array if is_wanted else None for array, is_wanted in zip(every, wanted, strict=False)))
 
 
 def counts_of(prompt: Sequence[int], generated: Sequence[int], vocabulary: int) -> np.ndarray:

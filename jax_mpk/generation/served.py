@@ -14,7 +14,7 @@ from jax_mpk.models.overrides import call_or_forward, call_with_span
 class Served(Protocol):
     """A pytree whose leaves are its weights, as an NNX module is. Every model from `jax_mpk.load` is one.
 
-    It may also have `tokenizer`, a `jax_mpk.models.Tokenizer`, and `stop_tokens`.
+    It may also have `tokenizer`, a `jax_mpk.models.Tokenizer`, `stop_tokens` and `token_bans`.
     """
 
     @property

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 
 from jax_mpk.models import Cache, Decoder
 
+from .bans import banned_in_tree
 from .checks import is_number
 from .drafting import ask, draft_function, look_up
 from .sampling import Controls
@@ -101,7 +102,7 @@ class Progress(NamedTuple):
 
 
 def speculation_function(
-    structures: list[Any], engine: str, size: int, width: int, fallback: bool = False
+    model: Decoder, structures: list[Any], engine: str, size: int, width: int, fallback: bool = False
 ) -> Callable[[int], Callable[..., Any]]:
     """For a number of steps, a chunk that takes a list of weights and a list of pools, one for each model.
 
@@ -129,7 +130,13 @@ def speculation_function(
                 guesses, drafts[0] = ask(draft_step, drafts[0], progress.text, progress.length, size)
             else:
                 guesses = look_up(progress.text, progress.length, size)
-            pool, progress, new = verify(weights[0], pool, progress, controls, guesses, pages, window_pages)
+            banned = banned_in_tree(model, progress.text, progress.length, guesses, controls.prompt_lengths)
+            if (
+                banned is not None and len(banned) > 1
+            ):  # the guesses will follow the tokens that are fed again
+                banned = banned[jnp.maximum(jnp.arange(size) - (progress.length - 1 - progress.cached), 0)]
+            own = controls._replace(banned=banned)
+            pool, progress, new = verify(weights[0], pool, progress, own, guesses, pages, window_pages)
             return ([pool, *drafts], progress), new
 
         return jax.lax.scan(advance, (pools, progress), length=steps)

@@ -21,6 +21,7 @@ from jax_mpk.models.experts import Experts
 from jax_mpk.models.memory import size_in_bytes
 from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, share_shapes, weight_specs
 
+from .bans import without_banned
 from .sampling import Controls, choose
 from .served import run_model
 from .trees import MAX_TREE_SIZE, depths_of, tree_span
@@ -114,6 +115,7 @@ def step_function(structure: Any) -> Step:
         layout: Layout,
     ) -> State:
         logits, cache = logits_of(structure, weights, cache, tokens, positions, layout)
+        logits = without_banned(logits, controls.banned)
         if layout.ancestors is None:
             return cache, choose(logits[:, 0], controls, positions), positions + 1
         places = positions[:, None] + depths_of(layout.ancestors)

@@ -67,7 +67,8 @@ class Versions:
                 self._latest = None
             if not (self._latest and self._contents and self._contents.are_unchanged()):
                 contents = _Contents(self._models)  # first, so that a change meanwhile is seen next time
-                self._latest, self._contents = self._flatten(), contents
+                self._latest = self._flatten()
+                self._contents = contents if contents.include(self._leaves) else None
             return self._latest
 
     def _flatten(self) -> Version:
@@ -91,25 +92,23 @@ class _Contents:
     """All that a pytree's nodes refer to, as the garbage collector sees it: setting anything changes that."""
 
     def __init__(self, tree: Any) -> None:
-        visited: dict[int, Any] = {}
-        unseen = set(map(id, jax.tree.leaves(tree, is_leaf=lambda node: visited.update({id(node): node}))))
-        nodes, reached = visited.keys() - unseen, [tree]
         self._holders: dict[int, Any] = {}
         self._referents: list[Any] = []
+        reached = [tree]
         while reached:
+            kinds = set(filter(jax.tree_util.is_tree_node, set(map(type, reached))))
             found = {
-                id(each): each
-                for each in reached
-                if (id(each) in nodes or isinstance(each, dict | list | tuple))
-                and id(each) not in self._holders
+                id(node): node for node in reached if type(node) in kinds and id(node) not in self._holders
             }
             self._holders |= found
             self._referents += (reached := gc.get_referents(*found.values()))
-        # A custom pytree may keep its leaves in objects that are not nodes. Then nothing can be told.
-        self._is_whole = unseen <= set(map(id, self._referents))
+
+    def include(self, leaves: Sequence[Any]) -> bool:
+        """A custom pytree may keep its leaves in objects that are not nodes."""
+        return set(map(id, leaves)) <= set(map(id, self._referents))
 
     def are_unchanged(self) -> bool:
-        return self._is_whole and _are_same(gc.get_referents(*self._holders.values()), self._referents)
+        return _are_same(gc.get_referents(*self._holders.values()), self._referents)
 
 
 def _are_same(these: Sequence[Any], those: Sequence[Any]) -> bool:

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from copy import copy
 from dataclasses import replace
 
 import jax
@@ -293,6 +294,12 @@ def test_a_model_of_your_own_is_followed_and_called():
     assert submit(engine, 2).result().tokens == [4, 59]
     model.holder.table = jnp.eye(64)[::-1]
     assert submit(engine, 2).result().tokens == [59, 59]
+
+
+def test_a_model_whose_leaves_are_new_each_time_generates():
+    fresh = type("Fresh", (Own,), {"tree_flatten": lambda self: ([copy(self.holder.table)], None)})
+    model = jax.tree_util.register_pytree_node_class(fresh)(jnp.eye(64))
+    assert generate(model, [5], max_tokens=2, engine="xla").tokens == [5, 5]
 
 
 def test_a_model_of_your_own_with_an_intercepted_call_of_other_arguments_is_refused():

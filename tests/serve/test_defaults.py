@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from servers import launched
 from tiny_checkpoints import write_checkpoint, write_json
 
 import jax_mpk
@@ -41,3 +42,14 @@ def test_defaults_that_cannot_be_followed_are_logged(tmp_path, caplog):
         'top_k="x".',
         'top_k="x", repetition_penalty=2.',
     ]
+
+
+@pytest.mark.slow
+def test_the_server_writes_no_forbidden_token(tmp_path):
+    bans = {"suppress_tokens": list(range(32, 259)), "no_repeat_ngram_size": 1}  # which leaves "!" to "@"
+    write_json(write_checkpoint(tmp_path) / "generation_config.json", bans)
+    with launched(tmp_path, "--max-batch 1 --engine xla") as server:
+        server.wait_until_healthy()
+        for options in ({"temperature": 0}, {"temperature": 2, "logprobs": 1}):
+            text = server.complete("a", max_tokens=32, **options).choices[0].text
+            assert sorted(map(ord, text)) == list(range(ord("!"), ord("@") + 1))
