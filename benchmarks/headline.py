@@ -101,9 +101,8 @@ def measure(row: Row) -> str:
 def _reserve_memory(has_experts: bool) -> None:
     # The experts' 60 GB need more than JAX's usual share of an 80 GB card, and in one piece.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "true" if has_experts else "false")
-    if (
-        has_experts and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ
-    ):  # jaxlib refuses both names at once
+    # jaxlib refuses the old name and the new one together.
+    if has_experts and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
 
 
