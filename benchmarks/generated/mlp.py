@@ -48,7 +48,7 @@ class Experts:
 
     def __init__(self, pick: Choices, width: int, batch: int) -> None:
         self.count = pick.size("experts", 4, 8, 8, 16, 32, 60, 64, tiny=(3, 8))
-        self._chosen = min(pick.size("chosen", 1, 2, 2, 4, 6, tiny=(1, 2)), self.count)
+        self._chosen = pick.size("chosen", *(min(n, self.count) for n in (1, 2, 2, 4, 6)), tiny=(1, 2))
         self._dispatch = pick("dispatch", "gathered", "gathered", "one_hot_after", "one_hot_before", "dense")
         self._expert = Mlp(pick, width, "expert")
         self._shared = Mlp(pick, width) if pick.flag("shared_expert", 4) else None

@@ -53,7 +53,7 @@ class _Worker:
 
     def run(self, jobs: Mapping[int, Job], turns: Turns, last_start: float, held: ExitStack) -> None:
         device = jax.devices()[0]
-        with ThreadPoolExecutor(1, initializer=_give_way) as background:
+        with ThreadPoolExecutor(1, initializer=None if self._settings.plan_for else _give_way) as background:
             for number, job in jobs.items():
                 if time.monotonic() < last_start:
                     background.submit(self._prepare, number, job).result()
