@@ -15,7 +15,7 @@ from jax_mpk.models import CheckpointError, TokenBans, load
 
 SHAPE = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
 FAVOURED, END = range(1, 9), 6  # so few that every ban comes into play
-PROMPTS = [[1], [2, 3], [4, 1, 2, 5, 4, 1], [3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 8] * 2, [6] * 5, [8, 2]]
+PROMPTS = [[1], [2, 3], [7, 7, 8, 5, 4, 1], [3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 8] * 2, [6] * 5, [8, 2]]
 PAIRS = [[a, b] for a in FAVOURED for b in FAVOURED]
 KEYS = {
     "suppress_tokens": [2, 5, 999],
