@@ -12,7 +12,7 @@ from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.graph import Gathered, Graph, Input, Reduce, Sorted
 from jax_mpk.compiler.ir.index import sizes_of
 from jax_mpk.compiler.ir.plan import Memory, Schedule
-from jax_mpk.compiler.ir.rewrite import loads
+from jax_mpk.compiler.ir.rewrite import distinct, loads
 from jax_mpk.compiler.ir.tasks import LATE_STEP, Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.base import Work
 from jax_mpk.compiler.step_costs import operations, steps_time
@@ -56,13 +56,13 @@ def _stage_costs(stage: Stage, first_tenants: set[Mailbox], target: Target) -> S
     call, tuning = stage.call, target.tuning
     work = call.work(stage, target) if call else Work(0, 0, 0)
     streamed = {raw.attr for raws in call.streams.values() for raw in raws} if call else set()
-    distinct, requested = Counter[Input](), Counter[Input]()
+    touched, requested = Counter[Input](), Counter[Input]()
     for read in stage.reads:
         if isinstance(read.buffer, Input) and read.buffer not in streamed:
-            distinct[read.buffer] += _elements(read, stage, by_one_task=False)
+            touched[read.buffer] += _elements(read, stage, by_one_task=False)
             requested[read.buffer] += _elements(read, stage, by_one_task=True)
     bytes_read, bytes_needed = work.bytes_read, work.bytes_needed
-    for array, count in distinct.items():
+    for array, count in touched.items():
         once = min(count, array.size) * array.dtype.itemsize
         each = min(requested[array], array.size) * array.dtype.itemsize
         bytes_needed += once
@@ -134,8 +134,18 @@ def _simulate(
 
 
 def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
-    """Of the same step under XLA, at its best: a kernel for each reduction, and each byte moved once."""
-    tuning, written = target.tuning, sum(own.bytes_written for own in costs.stages.values())
+    """Of the same step under XLA, at its best: a kernel for each reduction, and every weight read once.
+
+    What the plan sends through scratch, XLA stores too.
+    """
+    tuning, stages = target.tuning, costs.stages.values()
+    written = sum(own.bytes_written + 2 * own.scratch_bytes for own in stages)
     kernels = sum(isinstance(node, Reduce | Sorted | Gathered) for node in imported.order)
-    moving = (costs.bytes_needed + written) / (target.bandwidth / 1e9 * tuning.bandwidth_use)
+    states = {(result.shape, result.dtype) for result in imported.computed}
+    named = Counter[Input]()
+    for access in loads(*(body for node in imported.order for body in node.bodies)):
+        if isinstance(array := access.attr, Input) and (array.shape, array.dtype) not in states:
+            named[array] += distinct(access)
+    read = sum(min(count, array.size) * array.dtype.itemsize for array, count in named.items())
+    moving = (max(costs.bytes_needed, read) + written) / (target.bandwidth / 1e9 * tuning.bandwidth_use)
     return moving + (kernels + len(imported.computed) + 1) * tuning.xla_kernel

@@ -114,6 +114,8 @@ def _long_chains(schedule: Schedule) -> Iterator[Note]:
 
 
 def _slower_than_xla(lines: dict[str, list[Stage]], costs: Costs, xla_ns: float) -> Iterator[Note]:
+    sorting = (own for own in lines.values() if any(phase.sorts for s in own for phase in s.prologue))
+    xla_ns += sum(_added_ns(own, costs) for own in sorting)  # sorts have a rule of their own
     if costs.estimate_ns > _WARNED_RATIO * xla_ns + _NOTED_NS:
         text = (
             f"this is the costliest part of a step that should take about {costs.estimate_ns / 1e3:,.0f} us, "

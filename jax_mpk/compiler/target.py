@@ -114,7 +114,7 @@ class Tuning:
     reduced_outputs: int = 1024  # of one task; they pass through shared memory
     table_bytes: int = 16 * KB  # of one table in shared memory; a task has room for two such
     repeated_rate: int = 45  # operations of a prologue, whose code is mostly run once; measured on RWKV-7
-    staging_margin: int = 1000  # that a stage must save over repeating its work in its readers
+    staging_margin: int = 2100  # that a stage must save over repeating its work in its readers
     run_bytes: int = 64  # of each row, that a task reads where it cannot read them whole
     transposed_bytes: int = 32 * KB  # of one task
     aside_elements: int = 1 << 18  # of a value that is computed beside the critical path,

@@ -93,7 +93,7 @@ def test_a_narrow_node_with_two_readers_is_rounded():
     ("step", "size", "reason"),
     [
         (attend, 1024, "keys have 1024 features"),
-        (attend, 66, "does not lie in whole, aligned runs"),
+        (attend, 66, "do not lie in whole, aligned runs"),
         (lambda q, k, v, *_: (p := jax.nn.softmax(q @ k.T), p @ v), 64, "weights are returned"),
         (lambda q, k, v, *_: jax.nn.softmax(q @ k[:64].T) @ jnp.tanh(v[:64]), 64, "values are computed"),
     ],

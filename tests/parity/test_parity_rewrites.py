@@ -146,8 +146,8 @@ def at_least_a_distant_tenth(x, weight):
 @pytest.mark.parametrize("step", [at_least_the_tenth, at_least_a_distant_tenth])
 def test_a_sum_that_is_compared_with_its_own_threshold_is_added_up_in_one_order(step):
     plan = plan_of(step, np.zeros(48, np.float32), np.zeros((48, 1001), np.float32))
-    sums = [local.node for stage in plan.schedule.stages for local in stage.locals if local.op == "add"]
-    assert len([node for node in sums if node and node.size == 1001 and node.dtype == np.float32]) == 1
+    sums = [p for stage in plan.schedule.stages for p in stage.prologue if p.over and p.over.size == 48]
+    assert len({(phase.buffer.shape, phase.spread) for phase in sums}) == 1
 
 
 def test_a_threshold_keeps_exactly_as_many_as_it_counted():

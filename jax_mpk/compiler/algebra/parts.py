@@ -76,7 +76,7 @@ def _cut(part: Part) -> Sequence[Part]:
     for test in (test for test in tests if test.op == "within" and len(test.indices[0].terms) == 1):
         ((atom, scale),), first, unit, shift = test.indices[0].terms, -test.indices[0].offset, 1, 0
         if isinstance(atom, Div) and len(atom.base.terms) == 1 and atom.base.terms[0][1] == 1:  # a reshape
-            atom, unit, shift = atom.base.terms[0][0], atom.by, atom.base.offset
+            unit, shift, atom = atom.by, atom.base.offset, atom.base.terms[0][0]
         if scale == 1 and isinstance(atom, Var):
             joins = (at * unit - shift for at in (first, first + test.attr))
             ends = sorted({0, atom.size, *(at for at in joins if 0 < at < atom.size)})

@@ -228,9 +228,10 @@ def _finer_axes(
     """A part's axes, cut wherever a reshape has hidden a summed one in them, and which are summed."""
     cut = digits([position], sorted(position.vars, key=lambda var: var.name))
     terms = Rewriter(cut.join).index(position).terms
-    if not all(isinstance(atom, Var) and scale > 0 for atom, scale in terms):
+    scales = {atom: scale for atom, scale in terms if isinstance(atom, Var) and scale > 0}
+    if len(scales) < len(terms):
         raise _Declined
-    summed = [(scale, scale * (atom.hi + 1)) for atom, scale in terms if cut.part[atom].vars <= set(over)]
+    summed = [(scale, scale * var.size) for var, scale in scales.items() if cut.part[var].vars <= set(over)]
     strides = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}.union(*summed)
     steps = list(pairwise(sorted(strides, reverse=True)))
     if not summed or max(strides) > math.prod(shape) or any(outer % inner for outer, inner in steps):

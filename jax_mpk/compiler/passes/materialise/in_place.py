@@ -36,6 +36,12 @@ def _divisors(size: int, near: int) -> list[int]:
     return [n for n in (*low, *(size // n for n in low)) if n % unit == 0]
 
 
+def from_own_element(write: Write, value: Expr) -> Expr:
+    """`value`, whose loads of the old array name the written element as the write does."""
+    base = write.result.alias
+    return Transform(lambda part: load(part.attr, write.indices) if part.attr is base else None)(value)
+
+
 def from_own_box(task: TaskBuilder, box: Sequence[Var], write: Write, value: Expr) -> Expr:
     """`value`, with the old elements from a copy of the task's box in shared memory."""
     base = write.result.alias

@@ -16,7 +16,7 @@ from jax_mpk.compiler.loops import MIN_SHARING
 from jax_mpk.compiler.passes.footprint import Footprint, large_loads
 from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Home, Homes
-from jax_mpk.compiler.passes.materialise.in_place import from_own_box, owned_extents
+from jax_mpk.compiler.passes.materialise.in_place import from_own_box, from_own_element, owned_extents
 from jax_mpk.compiler.passes.materialise.keyed import is_worth_keys, keyed_extents
 from jax_mpk.compiler.passes.materialise.transposing import transposed, transposed_bytes
 from jax_mpk.compiler.passes.tile import Tiled
@@ -75,6 +75,8 @@ def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level:
     value = task.inline(write.value)
     if write.rereads:
         value = from_own_box(task, boxes.inside, write, value)
+    elif write.rereads is not None:
+        value = from_own_element(write, value)
     task.assign(boxes.inside, write.result, indices, _coalesced(task, boxes, value), guard)
     return task.finish("write" if write.result.alias else "light", min(target.workers, boxes.task.size))
 
