@@ -136,11 +136,13 @@ def _simulate(
 def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
     """Of the same step under XLA, at its best: a kernel for each reduction, and every weight read once.
 
-    What the plan sends through scratch, XLA stores too.
+    What the plan sends through scratch, XLA stores too. Its collectives have no estimate.
     """
+    if any(isinstance(node, Gathered) for node in imported.order):
+        return math.inf
     tuning, stages = target.tuning, costs.stages.values()
     written = sum(own.bytes_written + 2 * own.scratch_bytes for own in stages)
-    kernels = sum(isinstance(node, Reduce | Sorted | Gathered) for node in imported.order)
+    kernels = sum(isinstance(node, Reduce | Sorted) for node in imported.order)
     states = {(result.shape, result.dtype) for result in imported.computed}
     named = Counter[Input]()
     for access in loads(*(body for node in imported.order for body in node.bodies)):

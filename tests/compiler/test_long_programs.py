@@ -39,7 +39,6 @@ def test_planning_fits_in_a_small_stack(name, length):
 @pytest.mark.parametrize(
     "name", [n if n in ("views", "updates") else pytest.param(n, marks=pytest.mark.slow) for n in SMALL]
 )
-@pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
 def test_a_long_program_gives_xlas_results(name):
     (step, shapes), generator = PROGRAMS[name](70), np.random.default_rng(0)
     args = [generator.normal(0, 4 if s.dtype.kind == "i" else 1, s.shape).astype(s.dtype) for s in shapes]

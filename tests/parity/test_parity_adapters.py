@@ -11,8 +11,6 @@ from support.tiers import each_once_by_default
 
 import jax_mpk
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
-
 
 def chained(x, w, a, b):
     return x @ w + 2 * (x @ a @ b)

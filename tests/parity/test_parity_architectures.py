@@ -17,8 +17,6 @@ from benchmarks.architectures.architecture import drawn
 from benchmarks.architectures.mamba2 import chunked_scan
 from benchmarks.decoder import host_draws
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
-
 STEPS = 24
 # Where a rounding may change a token's experts, only float32 can be judged.
 DENSE = [name for name, model in ARCHITECTURES.items() if not hasattr(model, "experts")]

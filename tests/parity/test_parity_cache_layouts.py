@@ -11,8 +11,6 @@ from support.engines import compiled
 from support.plans import card, plan_of
 from support.tiers import slow
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
-
 
 def step(orders, position, caches, q):
     new = q[:, :, :1], q[:, :, -1:] * 2

@@ -15,8 +15,6 @@ from jax_mpk.comparison.agreement import judge
 from jax_mpk.comparison.flat_step import FlatStep
 from jax_mpk.comparison.reference import in_float32 as widened_step
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
-
 
 def tiny(text):
     step = generate(str(text), is_tiny=True)

@@ -16,8 +16,6 @@ import jax_mpk
 from benchmarks import light
 from jax_mpk.compiler.loops import plan_loops
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
-
 
 def loops_of(fn, *args):
     stages = plan_of(fn, *args).schedule.stages

@@ -8,8 +8,6 @@ from support.engines import compiled
 from support.plans import card, plan_of
 from support.tiers import each_once_by_default, slow
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
-
 
 def small_integers(*shape, dtype):
     return np.random.default_rng(shape).integers(-2, 3, shape).astype(jnp.dtype(dtype))

@@ -11,8 +11,6 @@ from support.engines import compiled
 from support.plans import card, plan_of
 from support.tiers import slow, slow_but_for
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
-
 BATCH, LAYERS, WIDTH, HEAD = 3, 3, 640, 64
 
 

@@ -16,7 +16,6 @@ from jax_mpk import check, megakernel, runtime
 from jax_mpk.compiler.target import cpu_target, named_target
 
 # Odd sizes on a few workers can earn this warning. Only the values matter here.
-pytestmark = pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
 
 # The CPU back end runs any plan. A GPU runs only its own.
 TARGETS = [

@@ -144,7 +144,6 @@ def test_a_decoder_over_hundreds_of_steps_with_skewed_ranks(ranks, dtype, target
     assert np.asarray(fast(*args)[0]).tobytes() == np.asarray(ours[0]).tobytes()
 
 
-@pytest.mark.filterwarnings("ignore:.*XLA may be faster:UserWarning")
 @pytest.mark.parametrize("seed", slow_but_for(range(60), quick=range(3)))
 def test_a_random_program_with_collectives(seed):
     ranks, target = [2, 3, 4][seed % 3], [None, "h100"][seed % 2]

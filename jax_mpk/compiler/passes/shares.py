@@ -47,9 +47,8 @@ def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> 
     routers, total = [operation for operation in sizes if operation in steering], sum(sizes.values())
     hurried = {}
     for router in routers if total / target.bandwidth * 1e9 < target.tuning.steering_time else ():
-        wanted = min(
-            ceil_div(sizes[router], target.tuning.steering_bytes), target.workers // (4 * len(routers))
-        )
+        nbytes = next(a.operation.streamed_bytes(a) for a in anchors if a.operation is router)
+        wanted = min(ceil_div(nbytes, target.tuning.steering_bytes), target.workers // (4 * len(routers)))
         if wanted > max(1, target.workers * sizes[router] // total):
             hurried[router] = wanted
     for operation in (each for each in sizes if each.pin and each.pin.when == "beside"):
