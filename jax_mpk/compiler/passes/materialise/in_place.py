@@ -39,7 +39,8 @@ def _divisors(size: int, near: int) -> list[int]:
 def from_own_element(write: Write, value: Expr) -> Expr:
     """`value`, whose loads of the old array name the written element as the write does."""
     base = write.result.alias
-    return Transform(lambda part: load(part.attr, write.indices) if part.attr is base else None)(value)
+    assert base is not None
+    return Transform(lambda part: load(base, write.indices) if part.attr is base else None)(value)
 
 
 def from_own_box(task: TaskBuilder, box: Sequence[Var], write: Write, value: Expr) -> Expr:
