@@ -16,6 +16,21 @@ MPK_INLINE bool within(T index, i64 size) {
   return Word<T>(index) < Word<T>(size);
 }
 
+// The index of a load that its guard skips. Others may be negative too, since they count from a moved base.
+struct Skipped {
+  template <class T>
+  MPK_INLINE operator T() const {
+    static_assert(T(-1) < 0);
+    return T(Word<T>(1) << (8 * sizeof(T) - 1));
+  }
+};
+
+template <class T>
+MPK_INLINE bool is_skipped(T index) {
+  const T skipped = Skipped();
+  return index == skipped;
+}
+
 // Numerators are never negative, and unsigned division is the cheaper.
 template <i64 kBy, class T>
 MPK_INLINE T quotient(T index) {

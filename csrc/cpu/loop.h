@@ -48,7 +48,10 @@ struct Fetch {
 
   MPK_INLINE auto get(Worker& w, int row, int step, int) const {
     const auto index = index_of(row, step, 0);
-    return kIsGuarded && index < 0 ? pack_for<kLanes>(array) : load<kLanes>(w, array, index);
+    if constexpr (kIsGuarded) {
+      if (is_skipped(index)) return pack_for<kLanes>(array);
+    }
+    return load<kLanes>(w, array, index);
   }
 };
 

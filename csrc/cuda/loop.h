@@ -129,7 +129,7 @@ MPK_INLINE void join(Local<T> table, int step, bool lands, int at, T value) {
   }
 }
 
-// One batch of a loop's loads from one array, held in registers. If guarded, a negative index skips a load.
+// One batch of a loop's loads from one array, held in registers. If guarded, an index may be Skipped.
 template <int kLanes, bool kIsGuarded, class LoopT, class T, Space kSpace, class IndexOf>
 struct Fetch {
   using Vector = Pack<T, kLanes, kSpace == Space::kMailbox>;
@@ -141,7 +141,9 @@ struct Fetch {
 
   MPK_INLINE void issue(int held) {
     const auto index = index_of(loop.row(), loop.step(held), held);
-    if (kIsGuarded && index < 0) return;
+    if constexpr (kIsGuarded) {
+      if (is_skipped(index)) return;
+    }
     const char* from = array.address(index);
     if constexpr (kSpace == Space::kMailbox) {
       ptx::load_relaxed<Vector::kBytes>(vectors[held].words, from);

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_mpk.compiler.integers import ceil_div
+from jax_mpk.compiler.ir.dtypes import is_integer
 from jax_mpk.compiler.ir.graph import Gathered, Graph, Input, Reduce, Sorted
 from jax_mpk.compiler.ir.index import sizes_of
 from jax_mpk.compiler.ir.plan import Memory, Schedule
@@ -136,7 +137,8 @@ def _simulate(
 def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
     """Of the same step under XLA, at its best: a kernel for each reduction, and every weight read once.
 
-    What the plan sends through scratch, XLA stores too. Its collectives have no estimate.
+    What the plan sends through scratch, XLA stores too. A quantised weight counts twice, for its decoding.
+    Its collectives have no estimate.
     """
     if any(isinstance(node, Gathered) for node in imported.order):
         return math.inf
@@ -148,6 +150,9 @@ def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
     for access in loads(*(body for node in imported.order for body in node.bodies)):
         if isinstance(array := access.attr, Input) and (array.shape, array.dtype) not in states:
             named[array] += distinct(access)
-    read = sum(min(count, array.size) * array.dtype.itemsize for array, count in named.items())
-    moving = (max(costs.bytes_needed, read) + written) / (target.bandwidth / 1e9 * tuning.bandwidth_use)
+    read = {array: min(count, array.size) * array.dtype.itemsize for array, count in named.items()}
+    decoded = sum(n for array, n in read.items() if array.dtype.itemsize == 1 or is_integer(array.dtype))
+    moving = (max(costs.bytes_needed, sum(read.values())) + decoded + written) / (
+        target.bandwidth / 1e9 * tuning.bandwidth_use
+    )
     return moving + (kernels + len(imported.computed) + 1) * tuning.xla_kernel

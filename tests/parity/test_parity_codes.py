@@ -205,9 +205,8 @@ def check_layouts(name, dtype, rows, target=None, centring="none"):
     arrays = [operands(name, jnp.dtype(dtype), rows, *layout) for layout in LAYOUTS]
     calls = calls_of(products, *arrays, target=target)
     assert [call.weights[0].code.kind for call in calls] == [FORMATS[name][2]] * len(LAYOUTS)
-    assert all(
-        call.whole.format.uses_mma == (dtype != "float32" and FORMATS[name][2] != "Other") for call in calls
-    )
+    has_16_bits = dtype != "float32" or rows > 8  # as three terms each
+    assert all(call.whole.format.uses_mma == (has_16_bits and FORMATS[name][2] != "Other") for call in calls)
 
     results = compiled(products, target=target)(*arrays)
     for ours, layout, (x, *stored) in zip(results, LAYOUTS, arrays, strict=True):

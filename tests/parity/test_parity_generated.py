@@ -33,9 +33,10 @@ def test_a_step_gives_xlas_results(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60, 90))
 def test_a_step_gives_xlas_results_in_float32(seed):
-    step = generate(f"{seed},float32=activations", is_tiny=True)
-    if step.choices.made.get("cache.dtype") == "int8":  # whose roundings may fall either way
-        step = generate(f"{seed},float32=activations,cache.dtype=float32", is_tiny=True)
+    made = generate(f"{seed},float32=activations", is_tiny=True).choices.made
+    # A narrow cache's or state's roundings may fall either way.
+    widened = [f"{name}=float32" for name in ("cache.dtype", "state.dtype") if name in made]
+    step = generate(",".join([str(seed), "float32=activations", *widened]), is_tiny=True)
     args = in_float32(drawn(step.arguments(), host_draws()))
     assert_correct(compiled(step.step, target=card())(*args), under_xla(step.step)(*args))
 

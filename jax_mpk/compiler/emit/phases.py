@@ -73,7 +73,7 @@ def _fetch(
         with out.block(opening, "});", sealed=True):
             for inner in (inner for inner in loads(*start.values) if inner in earlier):
                 _define_element(out, inner, f"{earlier[inner]}.get(w, row, step, held)", "0")
-            at = f"{out.value(guard)} ? {out.index(start)} : -1" if guard else out.index(start)
+            at = f"{out.value(guard)} ? {out.index(start)} : Skipped()" if guard else out.index(start)
             out.add(f"return {at};")
     return fetched
 
