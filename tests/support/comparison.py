@@ -57,7 +57,10 @@ def assert_correct(ours, xla, float32_run=None, before=None):
             continue
         if old is not None:
             old = to_host(old)
-            written = np.broadcast_to((want != old).any(-1, keepdims=True), want.shape)
+            differs = want != old
+            if truth is not None and want.shape[-1] == 1:  # a lone narrow scale may round to its old value
+                differs |= widened(truth) != widened(old)
+            written = np.broadcast_to(differs.any(-1, keepdims=True), want.shape)
             assert got[~written].tobytes() == old[~written].tobytes(), f"{name} changed in an unwritten slot"
             got, want, truth = got[written], want[written], None if truth is None else truth[written]
         if truth is not None:
