@@ -40,8 +40,9 @@ int cuGetErrorName(int, const char** name) { return Give(name, "FAKE"); }
 int cuGetErrorString(int, const char** text) { return Give(text, "refused"); }
 int cuDeviceGetName(char* name, int size, int) { return std::strncpy(name, "Fake card", size), 0; }
 int cuDeviceGetAttribute(int* value, int which, int) {
-  static const std::map<int, int> card = {{16, 132}, {36, 2619000}, {37, 5120},  {75, 9},
-                                          {76, 0},   {95, 1},       {97, 232448}};
+  // Not static: ThreadSanitizer cannot see the guard of one here.
+  const std::map<int, int> card = {{16, 132}, {36, 2619000}, {37, 5120},  {75, 9},
+                                   {76, 0},   {95, 1},       {97, 232448}};
   return Give(value, card.at(which));
 }
 

@@ -39,7 +39,9 @@ def by_memory(rows: Sequence[Var], over: Var, body: Expr, task: Var, target: Tar
         return along_rows(rows, over, body, target)
     largest = max(varying, key=lambda access: (distinct(access, task), not isinstance(access.attr, Local)))
     address = locate(largest.attr, largest.indices)[0]
-    is_coalesced = count >= target.threads and runs_along(address, rows[-1])
+    is_coalesced = (
+        isinstance(largest.attr, Mailbox) and count >= target.threads and runs_along(address, rows[-1])
+    )
     # A short reduction waits for latency alone, which blocks of rows and the parts of a team only add to.
     if count * over.size <= target.tuning.whole_reduction and (
         is_coalesced or isinstance(largest.attr, Local)
