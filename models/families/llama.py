@@ -151,13 +151,17 @@ def extend(config: LlamaConfig, kind: type[Extended], **values: Any) -> Extended
     return kind(**vars(config) | values)
 
 
-def read_uniform_config(
-    settings: Settings, slides: bool = False, partial_rotary: bool = False
-) -> LlamaConfig:
+def require_uniform(settings: Settings, slides: bool) -> None:
     """For a model whose layers are all of one kind. transformers would obey layer_types only in part."""
     types = settings.values.get("layer_types")
     if isinstance(types, list) and any(name != LAYER_TYPES[slides] for name in types):
         settings.refuse("layer_types", f"all {LAYER_TYPES[slides]}, as this model's other settings have it")
+
+
+def read_uniform_config(
+    settings: Settings, slides: bool = False, partial_rotary: bool = False
+) -> LlamaConfig:
+    require_uniform(settings, slides)
     return read_llama_config(settings, lambda layer: slides, partial_rotary)
 
 

@@ -12,7 +12,7 @@ from ..attention import Span
 from ..layers import scaled
 from ..rope_settings import read_rope, with_usual_rope
 from ..settings import Settings
-from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_uniform_config
+from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_uniform_config, require_uniform
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,10 @@ class Ministral3(Llama):
         usual = "mistral" if settings.values["model_type"] == "mistral3" else "ministral3"
         settings = settings.text_model().over(model_type=usual)
         if settings.choice("model_type", ("ministral3", "mistral")) == "mistral":
-            return extend(Llama.read_config(settings), MinistralConfig)
+            # transformers obeys a lone Mistral's layer_types, and ignores a text model's.
+            config = Llama.read_config(settings.changed(layer_types=None))
+            require_uniform(settings, config.layers[0].window is not None)
+            return extend(config, MinistralConfig)
         settings = with_usual_rope(settings, _YARN).over(**_DEFAULTS)
         rope = read_rope(settings, "full_attention")
         return extend(
