@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_mpk.compiler.integers import ceil_div, round_up
+from jax_mpk.compiler.integers import ceil_div, floor_power, largest_divisor, round_up
 from jax_mpk.compiler.ir.dataflow import Write
 from jax_mpk.compiler.ir.expr import Expr, all_of, apply, load
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, nodes_read
@@ -153,11 +153,11 @@ def _extents(
             order.sort(key=lambda other: other is not var)
         for var in (var for var in order if var not in large[0].access.vars):
             room = min(_SHARING_ROWS, 2 * wanted // math.prod(units.values()))
-            units[var] = max(n for n in range(1, max(room, 1) + 1) if var.size % n == 0)
+            units[var] = largest_divisor(var.size, room)
             break
     elif crossing := [(each, var) for each, var in crossing if var is not order[0]]:
         held = sum(each.access.attr.dtype.itemsize for each, _ in crossing)
-        wanted = 1 << min(2 * wanted - 1, transposed_bytes(target) // held).bit_length() - 1
+        wanted = floor_power(min(2 * wanted - 1, transposed_bytes(target) // held))
         side = 1 << (wanted.bit_length() - 1) // 2
         units[crossing[0][1]] = min(crossing[0][1].size, side)
         order.sort(key=lambda var: (var is not vars[-1], var is not crossing[0][1]))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_mpk.compiler.integers import ceil_div
+from jax_mpk.compiler.integers import ceil_div, floor_power, largest_divisor
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.layout import locate, runs_along, vector_width
@@ -53,11 +53,11 @@ def by_memory(rows: Sequence[Var], over: Var, body: Expr, task: Var, target: Tar
     order = tuple(sorted(rows, key=lambda var: (var is column) - (var is sharing)))
 
     def block(most: int) -> int:
-        return max(n for n in range(1, max(most, 1) + 1) if (sharing.size if sharing else 1) % n == 0)
+        return largest_divisor(sharing.size if sharing else 1, most)
 
     if column is None:
         own = block(_MAX_BLOCK)
-        team = max(_team(count // own, over.size, target), min(_floor_power(over.size // _OWN_TERMS), WARP))
+        team = max(_team(count // own, over.size, target), min(floor_power(over.size // _OWN_TERMS), WARP))
         return Spreading(order, over, body, Spread(team, 0, own))
     # Only vectors can be polled together.
     polled = (access for access in varying if isinstance(access.attr, Mailbox) and column in access.vars)
@@ -69,7 +69,7 @@ def by_memory(rows: Sequence[Var], over: Var, body: Expr, task: Var, target: Tar
     if is_local and count >= target.threads:
         return Spreading(order, over, body, Spread(1, width, block(min(count // width // target.threads, 4))))
     for own in map(block, range(min(_MAX_BLOCK, _MAX_TOTALS // width), 0, -1)):
-        team = min(_team_among(count // own // width, target), _floor_power(over.size))
+        team = min(_team_among(count // own // width, target), floor_power(over.size))
         spread = Spread(team, width, own)
         if count * spread.parts(target.threads) <= _MAX_PARTS:
             break
@@ -94,7 +94,3 @@ def _team(rows: int, length: int, target: Target) -> int:
 
 def _team_among(rows: int, target: Target) -> int:
     return max(1, target.threads >> (rows - 1).bit_length())
-
-
-def _floor_power(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
