@@ -12,8 +12,8 @@ struct TileRange {
 };
 
 // Each of a task's kMembers attends from its query[kRows, kKeySize], into its sums[kRows, kValueSize + 2]:
-// the weighted values, the top score and the sum of shares. A query or weight type of float means no tensor
-// cores.
+// the weighted values, the top score and the sum of shares. A query or weight type of float keeps
+// float32's precision.
 template <class P>
 struct AttentionShape {
   using KeyCode = typename P::KeyCode;

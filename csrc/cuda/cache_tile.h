@@ -12,9 +12,10 @@ struct CacheTile {
 
   char* data;
 
-  // Of feature `feature + step`, as in `Tile::address`.
+  // Of feature `feature + step`, as in `Tile::address`. The step is a multiple of eight.
   MPK_INLINE u32 address(u32 slot, u32 feature, u32 step = 0) const {
-    return kIsSlotsLast ? Rows{data}.address(feature + step, slot) : Rows{data}.address(slot, feature, step);
+    return kIsSlotsLast ? Rows{data}.from_row(step).address(feature, slot)
+                        : Rows{data}.address(slot, feature, step);
   }
 
   // Neighbouring features of one slot.
@@ -23,7 +24,7 @@ struct CacheTile {
     if constexpr (kIsSlotsLast) {
       Pack<T, kLanes> features;
       MPK_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-        const u32 bits = Rows{data}.template get<1>(feature + step + lane, slot).words[0];
+        const u32 bits = Rows{data}.from_row(step).template get<1>(feature + lane, slot).words[0];
         features.words[lane * sizeof(T) / 4] |= bits << lane * sizeof(T) % 4 * 8;
       }
       return features;

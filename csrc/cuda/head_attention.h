@@ -8,6 +8,7 @@
 #include "attention_shape.h"
 #include "cuda/cache_tile.h"
 #include "cuda/codes.h"
+#include "cuda/float_mma.h"
 
 namespace mpk {
 
@@ -185,17 +186,8 @@ struct Attention : S {
   static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block,
                                      Local<Query> query, Keys keys, int row) {
     if constexpr (kSame<Query, float>) {
-      constexpr int kChunk = Keys::kChunk;
-#pragma unroll(kIsWide ? 2 : 4)
-      for (int k = 0; k < S::kKeySize; k += kChunk) {
-        MPK_UNROLL for (int at = 0; at < 4; ++at) {
-          const auto key = keys.template get<kChunk>(row + lane / 4 + at / 2 * 8, k);
-          const int first = real_row(row_of(lane, block, at % 2)) * S::kQueryPitch + k;
-          const auto own = load_plain<Pack<float, kChunk>>(query.address(first));
-          MPK_UNROLL for (int i = 0; i < kChunk; ++i) logits[at] =
-              fmaf(Routine::decode_key(key[i], 0), own[i], logits[at]);
-        }
-      }
+      find_float_logits<Routine>(lane, logits, query.data + real_row(block * 8 + lane / 4) * S::kQueryPitch,
+                                 keys, row);
     } else {
       float odd[4] = {};
       u32 words[4], loaded[2];
@@ -215,6 +207,30 @@ struct Attention : S {
                         key(1, 2 * k + 1), own[0], own[1]);
       }
       MPK_UNROLL for (int at = 0; at < 4; ++at) logits[at] += odd[at];
+    }
+  }
+
+  // A sum's order is free, so each lane takes a run of neighbouring features.
+  template <class Routine>
+  static MPK_INLINE void find_float_logits(int lane, float (&logits)[4], const float* query, Keys keys,
+                                           int row) {
+    constexpr int kRun = Keys::kChunk < 4 ? Keys::kChunk : 4, kWhole = S::kKeySize / (4 * kRun) * 4 * kRun;
+    const auto add = [&](int first, int step, bool is_real) {
+      const auto own = load_plain<Pack<float, kRun>>(reinterpret_cast<const char*>(query + first + step));
+      const auto upper = keys.template get<kRun>(row + lane / 4, first, step);
+      const auto lower = keys.template get<kRun>(row + lane / 4 + 8, first, step);
+      const auto key = [&](auto stored) { return is_real ? Routine::decode_key(stored, 0) : 0.f; };
+      MPK_UNROLL for (int at = 0; at < kRun; at += 2) {
+        multiply_floats<kHasOneTerm<typename S::KeyCode>>(
+            logits, {key(upper[at]), key(lower[at]), key(upper[at + 1]), key(lower[at + 1])},
+            is_real ? own[at] : 0.f, is_real ? own[at + 1] : 0.f);
+      }
+    };
+#pragma unroll(kIsWide ? 2 : 4)
+    for (int k = 0; k < kWhole; k += 4 * kRun) add(lane % 4 * kRun, k, true);
+    if constexpr (kWhole < S::kKeySize) {
+      const int first = kWhole + lane % 4 * kRun;
+      add(min(first, S::kKeySize - kRun), 0, first < S::kKeySize);
     }
   }
 
@@ -250,20 +266,7 @@ struct Attention : S {
   template <class Routine>
   static MPK_INLINE void add_values(int lane, Rows& rows, const float (&weights)[4], Values values, int row) {
     if constexpr (kSame<Weight, float> && !kSplitsWeights) {
-      MPK_UNROLL for (int half = 0; half < 2; ++half) {
-#pragma unroll(kIsWide ? 1 : 2)
-        for (int slot = 0; slot < 8; ++slot) {
-          const float even = __shfl_sync(~0u, weights[2 * half], slot * 4 + lane % 4);
-          const float odd = __shfl_sync(~0u, weights[2 * half + 1], slot * 4 + lane % 4);
-          MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
-            const int column = min(lane / 4, S::kValueSize - 1 - v * 8);
-            const float value =
-                Routine::decode_value(values.template get<1>(row + half * 8 + slot, column, v * 8)[0], 0);
-            float* out = rows.out[v / 2] + v % 2 * 2;
-            out[0] = fmaf(even, value, out[0]), out[1] = fmaf(odd, value, out[1]);
-          }
-        }
-      }
+      add_float_values<Routine>(lane, rows, weights, values, row);
     } else {
       using Narrow = typename NarrowTerm<Weight>::Type;
       constexpr int kTerms = kSplitsWeights ? 3 : 1;
@@ -290,6 +293,33 @@ struct Attention : S {
           ptx::mma<Narrow>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v),
                            value(1, 2 * v + 1), low[term], high[term]);
         }
+      }
+    }
+  }
+
+  // Of each eight slots, a lane takes `lane % 4 * 2` and the next, with their weights for row `lane / 4`.
+  template <class Routine>
+  static MPK_INLINE void add_float_values(int lane, Rows& rows, const float (&weights)[4], Values values,
+                                          int row) {
+#pragma unroll(kIsWide ? 1 : 2)
+    for (int half = 0; half < 2; ++half) {
+      const auto weight = [&](int next) -> Terms {
+        const int holder = (lane % 4 * 2 + next) * 4 + lane / 8;
+        const float even = __shfl_sync(~0u, half ? weights[2] : weights[0], holder);
+        const float odd = __shfl_sync(~0u, half ? weights[3] : weights[1], holder);
+        return lane / 4 % 2 ? odd : even;
+      };
+      const auto value = [&](int next, int first) {
+        if (first >= S::kValueSize) return 0.f;
+        const int slot = row + half * 8 + lane % 4 * 2 + next,
+                  column = min(lane / 4, S::kValueSize - 1 - first);
+        return Routine::decode_value(values.template get<1>(slot, column, first)[0], 0);
+      };
+      const Terms first = weight(0), second = weight(1);
+      MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
+        multiply_floats<kHasOneTerm<typename S::ValueCode>>(
+            rows.out[v], {value(0, 16 * v), value(0, 16 * v + 8), value(1, 16 * v), value(1, 16 * v + 8)},
+            first, second);
       }
     }
   }

@@ -197,6 +197,15 @@ MPK_INLINE void mma(float (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u3
 #undef MPK_MMA
 }
 
+// sums[16, 8] += a[16, 8] * b[8, 8], of each number's first eleven bits.
+MPK_INLINE void mma_tf32(float (&sums)[4], const float (&a)[4], float b0, float b1) {
+  const auto bits = [](float x) { return bitcast<u32>(x); };
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(bits(a[0])), "r"(bits(a[1])), "r"(bits(a[2])), "r"(bits(a[3])), "r"(bits(b0)), "r"(bits(b1)));
+}
+
 // Both rounded in one instruction, the first to the low half.
 template <class T>
 MPK_INLINE u32 narrow_pair(float2 two) {

@@ -13,10 +13,11 @@ from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.tasks import Stage, Tasks
 from jax_mpk.compiler.limits import require_stages
 from jax_mpk.compiler.passes.materialise.agreement import disputed_sums
-from jax_mpk.compiler.passes.materialise.builder import DoesNotFit, TaskBuilder
+from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Homes
 from jax_mpk.compiler.passes.materialise.light import node_stage, write_stage
 from jax_mpk.compiler.passes.materialise.postponing import postponed
+from jax_mpk.compiler.passes.materialise.prologue import DoesNotFit
 from jax_mpk.compiler.passes.materialise.sorts import sorted_stage
 from jax_mpk.compiler.passes.tile import Grid, Tiled
 from jax_mpk.compiler.target import Target

@@ -15,6 +15,7 @@ from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 from jax_mpk.compiler.target import Target
 
 _MIN_ELEMENTS = 4  # for each thread
+_SHORT_COLUMNS = 8, 16
 
 
 def transposed_bytes(target: Target) -> int:
@@ -42,6 +43,9 @@ def transposed(task: TaskBuilder, box: Sequence[Var], value: Expr) -> Expr:
         # The rows of one thread's vector turn alike, so neighbouring threads find theirs in different banks.
         turn = row.index // MAX_VECTOR * MAX_VECTOR * (column.size % MAX_VECTOR == 0)
         indices = *indices_of(order[:-1]), (column.index + turn) % column.size
+        if row.size % MAX_VECTOR == 0 and column.size in _SHORT_COLUMNS:  # which have no room to turn
+            vector = row.index // MAX_VECTOR
+            indices = *indices[:-2], vector * MAX_VECTOR + (row.index + vector) % MAX_VECTOR, column.index
         tiles.append(task.local(f"tile{len(tiles)}", sizes_of(order), dtype))
         task.assign(order, tiles[-1], indices, part)
         return load(tiles[-1], indices)
