@@ -237,6 +237,8 @@ class Factorizer:
             found = [scaled for side, scale in sides if side and (scaled := side.scaled_by(scale))]
             return max(found, key=lambda side: _span(side.stream), default=None)
         inner = self._stream(expr.args[0], over)
+        if inner is None and expr.op == "round":
+            return self._rounded_update(expr, over)
         if inner is None or (expr.op in ("mul", "div") and expr.dtype != F32):
             return None
         if expr.op == "div":
@@ -291,6 +293,14 @@ class Factorizer:
                 fresh = fresh if stream.changed is FALSE else _either(changed, fresh, stream.fresh)
                 options.append(replace(stream, changed=apply("or", changed, stream.changed), fresh=fresh))
         return Factored(max(options, key=lambda stream: stream.raw.attr.size)) if options else None
+
+    def _rounded_update(self, expr: Expr, over: Sequence[Var]) -> Factored | None:
+        """A narrow array that was updated in a wider type, and converted back."""
+        update = self._editor.open(expr.args[0]) or expr.args[0]
+        if update.op != "select":
+            return None
+        condition, *arms = update.args
+        return self._stream(select(condition, *(round_to(arm, expr.attr) for arm in arms)), over)
 
     def _may_carry_stream(self, expr: Expr) -> bool:
         """A quick test that spares `_stream` from opening activations."""

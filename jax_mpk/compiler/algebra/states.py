@@ -30,6 +30,24 @@ def is_pointwise(editor: Editor, node: Node) -> bool:
     return is_short_sum or editor.body(node) is not None
 
 
+def moved_arguments(editor: Editor) -> Callable[[Expr], tuple[Input, ...]]:
+    """For a value, the large arguments whose elements may reach it unchanged."""
+
+    def find(expr: Expr) -> tuple[Input, ...]:
+        if expr.op in ("select", "round"):
+            branches = expr.args[:0:-1] if expr.op == "select" else expr.args
+            return tuple(dict.fromkeys(base for branch in branches for base in found(branch)))
+        if expr.op != "load":
+            return ()
+        if body := editor.body(node := expr.attr):
+            return found(body)
+        is_large_argument = isinstance(node, Input) and node.is_argument and node.size >= MIN_ALIASED_ELEMENTS
+        return (node,) if is_large_argument else ()
+
+    found = Memo(find)
+    return found
+
+
 class States:
     def __init__(self, editor: Editor, may_alias: Callable[[Input, Result], bool]) -> None:
         self._editor, self.may_alias = editor, may_alias

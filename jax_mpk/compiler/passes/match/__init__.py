@@ -8,6 +8,7 @@ from jax_mpk.compiler.ir.dataflow import Dataflow, is_heavy, roots_of
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.graph import Graph, Input, Node, Result
+from jax_mpk.compiler.passes.match.blends import select_blended_places
 from jax_mpk.compiler.passes.match.reductions import split_long_reduction, unroll_short_reductions
 from jax_mpk.compiler.passes.match.scatters import search_patched_rows
 from jax_mpk.compiler.passes.match.writes import WritePlanner
@@ -17,6 +18,7 @@ from jax_mpk.compiler.target import Target
 def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], bool]) -> Dataflow:
     editor = Editor(graph.order)
     matching = Matching(editor, graph.computed, may_alias, target)
+    select_blended_places(matching)
     for matcher in ops.matchers():
         matcher.normalise(matching)
     for matcher in ops.matchers():

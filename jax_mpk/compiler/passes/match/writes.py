@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.algebra.parts import Part, parts_of
-from jax_mpk.compiler.algebra.states import MIN_ALIASED_ELEMENTS, Course
+from jax_mpk.compiler.algebra.states import Course, moved_arguments
 from jax_mpk.compiler.ir.bits import is_stored_bits, moved_bits
 from jax_mpk.compiler.ir.dataflow import ResultBuffer, Write, is_heavy
 from jax_mpk.compiler.ir.dtypes import BOOL, is_integer
@@ -46,7 +46,7 @@ class _Rereading(NamedTuple):
 class WritePlanner:
     def __init__(self, matching: Matching) -> None:
         self._matching, self._editor, self._states = matching, matching.editor, matching.states
-        self._bases_of = Memo(self._find_bases)
+        self._bases_of = moved_arguments(self._editor)
         self._inputs_under = Memo(self._find_inputs)
         self._candidates: set[Input] = set()  # for being updated in place
 
@@ -116,18 +116,6 @@ class WritePlanner:
     def _bit_for_bit(self, write: Write) -> Write:
         bits = moved_bits(self._editor, write.value, write.result.dtype)
         return write if bits is None else replace(write, value=bits)
-
-    def _find_bases(self, expr: Expr) -> tuple[Input, ...]:
-        """The large arguments whose elements may reach this value unchanged."""
-        if expr.op in ("select", "round"):
-            branches = expr.args[:0:-1] if expr.op == "select" else expr.args
-            return tuple(dict.fromkeys(base for branch in branches for base in self._bases_of(branch)))
-        if expr.op != "load":
-            return ()
-        if body := self._editor.body(node := expr.attr):
-            return self._bases_of(body)
-        is_large_argument = isinstance(node, Input) and node.is_argument and node.size >= MIN_ALIASED_ELEMENTS
-        return (node,) if is_large_argument else ()
 
     def _changes(self, whole: Write, base: Input) -> list[Write] | None:
         """The parts of `whole` that differ from `base`; None if writing them in place would not pay."""
