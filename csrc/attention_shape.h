@@ -32,6 +32,12 @@ struct AttentionShape {
   static constexpr int kPitch = kValueSize + 2, kTop = kValueSize, kSum = kValueSize + 1;
   static constexpr int kTiles = (kSlots + kTileSlots - 1) / kTileSlots;
 
+  // The last kTailTiles of a range stand for those of the cache, which hold the rows that the step appends.
+  static MPK_INLINE int first_slot(TileRange range, int tile) {
+    const bool is_tail = P::kTailTiles && tile >= range.end - P::kTailTiles;
+    return (is_tail ? tile + kTiles - range.end : tile) * kTileSlots;
+  }
+
   // A group's last task leads: it always works, and merges the `stride - 1` helpers before it.
   static MPK_INLINE int rank(int task) { return kSplits - 1 - modulo<kSplits>(task); }
 

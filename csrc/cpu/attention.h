@@ -80,8 +80,8 @@ struct Attention : S {
     memset(sums.data, 0, kPartSize * sizeof(float));
     for (int m = 0; m < S::kRows; ++m) sums.data[m * S::kPitch + S::kTop] = minus_infinity();
     for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
-      const int end = op_min((tile + 1) * S::kTileSlots, S::kSlots);
-      for (int slot = tile * S::kTileSlots; slot < end; ++slot) {
+      const int first = S::first_slot(mine, tile), end = op_min(first + S::kTileSlots, S::kSlots);
+      for (int slot = first; slot < end; ++slot) {
         float logits[S::kRows] = {};
         add_logits(slot, logits);
         typename Values::Floats value[S::kValueSize / Values::kLanes];

@@ -63,7 +63,7 @@ struct Attention : S {
       const TileRange mine = tiles_of(w, member);
       if (mine.is_idle) return;
       MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
-        const int first = tile * S::kTileSlots;
+        const int first = S::first_slot(mine, tile);
         const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - first;
         ring::produce(w, [&](char* data) {
           Keys{data}.fill(loader, count, [&](int s, int k) { return key(w, member, first + s, k); });
@@ -91,7 +91,7 @@ struct Attention : S {
       const int lane = lane_id();  // anew, or a register would hold each address for the whole loop
       const Keys keys{data};
       const Values values{data + Keys::kBytes};
-      const int slot = (mine.first + turn * mine.stride) * S::kTileSlots + row;
+      const int slot = S::first_slot(mine, mine.first + turn * mine.stride) + row;
       apply<typename S::Key, S::kKeySize>(lane, key_patch, keys, row, slot);
       apply<typename S::Value, S::kValueSize>(lane, value_patch, values, row, slot);
       __syncwarp();

@@ -43,13 +43,15 @@ struct SlicedAttention : Attention<OneSlice<S>> {
     const auto value = Routine::values(w, addresses, task);
     const TileRange mine = Routine::own_tiles(w, addresses, task)(w, 0);
     MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
-      produce_pieces(w, tile, [&](char* data, int first) {
+      const int first_slot = S::first_slot(mine, tile);
+      produce_pieces(w, first_slot, [&](char* data, int first) {
         fill<KeyPiece, S::kKeySize>(w, data, first, key);
         fill<KeyPiece, S::kRestSize>(w, data + kFirstSlices * KeyPiece::kBytes, first, rest);
       });
       if constexpr (!kReadsOnce)
-        produce_pieces(
-            w, tile, [&](char* data, int first) { fill<ValuePiece, S::kValueSize>(w, data, first, value); });
+        produce_pieces(w, first_slot, [&](char* data, int first) {
+          fill<ValuePiece, S::kValueSize>(w, data, first, value);
+        });
     }
   }
 
@@ -64,7 +66,7 @@ struct SlicedAttention : Attention<OneSlice<S>> {
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block)
         Slice::begin(lane_id(), blocks[block], block, slice_of(query, min(warp, kKeySlices - 1)));
     MPK_ROLLED for (int tile = mine.first; tile < mine.end; tile += mine.stride) {
-      const int lane = lane_id(), first_slot = tile * S::kTileSlots;
+      const int lane = lane_id(), first_slot = S::first_slot(mine, tile);
       float4* scores = reinterpret_cast<float4*>(sums.data) + lane;
       float4* logits = scores + kFragments * 32;
       float weights[kRowBlocks][kSteps][4];
@@ -183,9 +185,9 @@ struct SlicedAttention : Attention<OneSlice<S>> {
   }
 
   template <class Fill>
-  static MPK_INLINE void produce_pieces(Worker& w, int tile, Fill fill) {
+  static MPK_INLINE void produce_pieces(Worker& w, int first_slot, Fill fill) {
     MPK_ROLLED for (int at = 0; at < S::kTileSlots; at += S::kPieceSlots)
-        ring::produce(w, [&](char* data) { fill(data, tile * S::kTileSlots + at); });
+        ring::produce(w, [&](char* data) { fill(data, first_slot + at); });
   }
 
   // Slices lie one after another. Features and slots past the last are zeros.

@@ -9,6 +9,7 @@ import pytest
 from support.comparison import assert_correct, in_float32, under_xla
 from support.engines import compiled
 from support.plans import MEDIUM, arguments, bits, card, plan_of, run_shared_step
+from support.tiers import slow
 
 import jax_mpk
 
@@ -86,6 +87,26 @@ def test_slots_far_past_the_position_never_reach_the_sums():
     for array in jax.tree.leaves(cache):
         array[:, :, MEDIUM.capacity // 4 :] = np.nan
     assert bits(run_shared_step(weights, cache, inputs)[0]) == bits(expected)
+
+
+@pytest.mark.parametrize(("size", "slots", "tokens"), [(64, 8192, 1), slow(64, 8190, 5), slow(512, 2048, 1)])
+def test_appended_rows_leave_the_empty_slots_before_them_unread(size, slots, tokens):
+    def step(query, caches, new, filled):
+        keys, values = (jnp.concatenate(pair, 1) for pair in zip(caches, new, strict=True))
+        return attend(query, keys, values, jnp.pad(filled, (0, tokens), constant_values=True), 0)
+
+    def draw(rows):
+        return generator.normal(0, 0.5, (2, rows, size)).astype(jnp.bfloat16)
+
+    generator, slot = np.random.default_rng(0), np.arange(slots)
+    query, caches, new = draw(ROWS), (draw(slots), draw(slots)), (draw(tokens), draw(tokens))
+    ours, xla = compiled(step, target=card()), under_xla(step)
+    for filled in (slot < 0, slot < 130, slot < slots - 500, slot > 900, slot >= 0):
+        args = query, caches, new, filled
+        assert_correct(ours(*args), xla(*args), xla(*in_float32(args)))
+    expected = bits(ours(query, caches, new, slot < 130))
+    caches[1][:, 512:-256] = np.nan
+    assert bits(ours(query, caches, new, slot < 130)) == expected
 
 
 @pytest.mark.host

@@ -29,7 +29,7 @@ from jax_mpk.compiler.ops.attention.softmax import (
     ZERO,
 )
 from jax_mpk.compiler.ops.attention.uses import Softmax, Use
-from jax_mpk.compiler.ops.attention.visibility import visible_span
+from jax_mpk.compiler.ops.attention.visibility import tail_tiles, visible_span
 from jax_mpk.compiler.target import Target
 
 
@@ -56,6 +56,7 @@ def _attention(editor: Editor, target: Target, logits: Logits, softmax: Softmax)
         )
     weight = use.weight(score)
     fits = _fills_matrices(use.value, use.v) and (use.weight_dtype != F16 or _is_a_mask(weight))
+    tail = tail_tiles(use.value.changed, s, tile_slots)
     return make(
         number=editor.next_number(),
         shape=(g.size, m.size, use.v.size + 2),
@@ -72,7 +73,8 @@ def _attention(editor: Editor, target: Target, logits: Logits, softmax: Softmax)
         share=softmax.share or ONE,
         value=use.value,
         tile_slots=tile_slots,
-        span=visible_span(editor, score, (g, m, s), tile_slots, use.node.source, tuning),
+        tail_tiles=tail,
+        span=visible_span(editor, score, (g, m, s), tile_slots, tail, use.node.source, tuning),
     )
 
 

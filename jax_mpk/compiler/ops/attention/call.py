@@ -34,6 +34,7 @@ class AttentionCall(Call):
     groups: int  # with their parts
     slot_bytes: int
     tile_slots: int
+    tail_tiles: int
     task: Var
     member: Var
     m: Var
@@ -157,6 +158,7 @@ class AttentionCall(Call):
                 "ValueSize": self.v.size,
                 "QueryPitch": self.query.shape[1],
                 "TileSlots": self.tile_slots,
+                "TailTiles": self.tail_tiles,
                 "Splits": self.tiling.splits,
                 "Parts": self.parts,
                 "KeysAreSlotsLast": not first.stream.is_chunked_along(first.k),

@@ -46,6 +46,7 @@ class Attention(Operation):
     share: Expr  # over g, m, s
     value: Stream  # over g, s, v
     tile_slots: int
+    tail_tiles: int  # the span's last, which stand for the cache's last
     span: tuple[Expr, Expr]  # over g: the first tile to visit, and one past the last
     parts: int = field(
         default=1, kw_only=True

@@ -74,6 +74,7 @@ def build_task(
         groups=attention.g.size,
         slot_bytes=attention.slot_bytes,
         tile_slots=attention.tile_slots,
+        tail_tiles=attention.tail_tiles,
         task=task.number,
         member=member,
         m=m,

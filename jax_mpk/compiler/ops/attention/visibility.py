@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 
+from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dtypes import BF16, BOOL, F16, F32, I32
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import Expr, apply, clamp, const, from_index, select, symbol, within
+from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, clamp, const, from_index, select, symbol, within
 from jax_mpk.compiler.ir.graph import Pin
 from jax_mpk.compiler.ir.index import Var, constant
 from jax_mpk.compiler.ir.relabel import digits
@@ -17,19 +18,37 @@ HIDDEN_GAP = 1e8
 _ROUNDING_GAP = 2.0**-5  # and by this share of the best, which no rounding of the scores can close
 _BOUNDED_OPS = frozenset({"tanh", "logistic", "erf", "sin", "cos"})
 _MIN_TILES = 3  # finding the span of fewer costs more than reading them
+_MAX_TAIL_TILES = 4
 _ZERO = const(0, F32)
 
 
+def tail_tiles(changed: Expr, s: Var, tile_slots: int) -> int:
+    """How many tiles hold the rows that a concatenation appends to a cache, far from its filled slots."""
+    tiles = ceil_div(s.size, tile_slots)
+    for tail in range(min(_MAX_TAIL_TILES + 1, tiles - _MIN_TILES + 1)):
+        if substitute(changed, {s: Var("s", min((tiles - tail) * tile_slots, s.size)).index}) is FALSE:
+            return tail
+    return 0
+
+
 def visible_span(
-    editor: Editor, score: Expr, vars: tuple[Var, Var, Var], tile_slots: int, source: str, tuning: Tuning
+    editor: Editor,
+    score: Expr,
+    vars: tuple[Var, Var, Var],
+    tile_slots: int,
+    tail: int,
+    source: str,
+    tuning: Tuning,
 ) -> tuple[Expr, Expr]:
     """For each group, the first tile with a slot that is not hidden, and one past the last.
+
+    The cache's last `tail` tiles are always visited, and count as if they came right after the others.
 
     A row whose slots are all masked alike hides none, so it gets JAX's uniform softmax. If they are
     minus infinity, it needs none.
     """
     g, m, s = vars
-    tiles = -(-s.size // tile_slots)
+    tiles = ceil_div(s.size, tile_slots)
     mask = _mask(score)
     if tiles < _MIN_TILES or mask is None or s not in mask.vars:
         return const(0, I32), const(tiles, I32)
@@ -52,6 +71,7 @@ def visible_span(
         "add", apply("mul", apply("abs", row_best), const(_ROUNDING_GAP, F32)), const(HIDDEN_GAP, F32)
     )
     hidden = apply("le", tile_best, apply("sub", row_best, gap))
+    hidden = apply("or", hidden, apply("not", within(tile.index, tiles - tail)))
     # One maximum finds both ends: of minus the tile, and of the tile plus one.
     reach = select(within(end.index, 1), from_index(-tile.index), from_index(tile.index + 1))
     span = editor.reduce(
@@ -59,7 +79,10 @@ def visible_span(
     )
     editor.pin(span.attr, Pin("aside"))
     first, last = (Rewriter(cut.part | {end: constant(side)})(span) for side in (0, 1))
-    return apply("neg", first), last
+    if not tail:
+        return apply("neg", first), last
+    last = apply("max", last, const(0, I32))
+    return apply("min", apply("neg", first), last), apply("add", last, const(tail, I32))
 
 
 def _changes_once(mask: Expr, s: Var) -> bool:
