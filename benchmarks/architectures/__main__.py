@@ -19,7 +19,7 @@ from benchmarks import runner
 from benchmarks.runner import positive
 
 from . import ARCHITECTURES, Architecture
-from .timing import case_of
+from .timing import case_of, match_products_only
 
 
 class Row(NamedTuple):
@@ -48,6 +48,7 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     for size in ("layers", "batch", "position"):
         parser.add_argument(f"--{size}", type=positive)
     parser.add_argument("--tiny", action="store_true", help="use the tests' sizes")
+    parser.add_argument("--products-only", action="store_true", help="match no attention or recurrent state")
     parser.add_argument("--explain", metavar="TARGET", help="print each plan for a card, and time nothing")
     runner.add_options(parser, jobs=1, step_seconds=600)
     return parser.parse_args(argv)
@@ -67,13 +68,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(argv)
     rows = [(row.name, sized(row, options)) for row in options.rows or map(Row, ARCHITECTURES)]
     if options.explain:
+        if options.products_only:
+            match_products_only()
         for name, model in rows:
             print(f"{name} needs {model.needed_bytes() / 1e9:.3g} GB at position {model.position:,}")
             print(
                 jax_mpk.explain(model.step, *model.abstract_arguments(), target=options.explain), end="\n\n"
             )
         return
-    runner.report([runner.Job(name, partial(case_of, model)) for name, model in rows], options)
+    jobs = [runner.Job(name, partial(case_of, model, options.products_only)) for name, model in rows]
+    runner.report(jobs, options)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jax_mpk.comparison.flat_step import FlatStep
 from jax_mpk.runtime import check
 
 _LARGEST_RESTARTED_BYTES = 2**20  # larger arrays of integers are quantised caches
-_MOST_REPEATS = 31
+_LEAST_REPEATS, _MOST_REPEATS = 5, 31  # a stall of the host makes one run seem long, and the next short
 
 State = TypeVar("State")
 
@@ -68,7 +68,7 @@ class Loop:
         started = time.perf_counter()
         state, results = run(state)
         check(state, results)
-        repeats = max(1, min(int(seconds / (time.perf_counter() - started)), _MOST_REPEATS))
+        repeats = max(_LEAST_REPEATS, min(int(seconds / (time.perf_counter() - started)), _MOST_REPEATS))
         return time_loops(run, state, repeats)[0] / self.steps * 1e6
 
     @functools.cached_property

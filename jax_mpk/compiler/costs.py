@@ -137,22 +137,20 @@ def _simulate(
 def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
     """Of the same step under XLA, at its best: a kernel for each reduction, and every weight read once.
 
-    What the plan sends through scratch, XLA stores too. A quantised weight counts twice, for its decoding.
-    Its collectives have no estimate.
+    A quantised array counts three times, since its decoded numbers are stored. Collectives have no estimate.
     """
     if any(isinstance(node, Gathered) for node in imported.order):
         return math.inf
-    tuning, stages = target.tuning, costs.stages.values()
-    written = sum(own.bytes_written + 2 * own.scratch_bytes for own in stages)
+    tuning, written = target.tuning, sum(own.bytes_written for own in costs.stages.values())
     kernels = sum(isinstance(node, Reduce | Sorted) for node in imported.order)
     states = {(result.shape, result.dtype) for result in imported.computed}
     named = Counter[Input]()
     for access in loads(*(body for node in imported.order for body in node.bodies)):
-        if isinstance(array := access.attr, Input) and (array.shape, array.dtype) not in states:
-            named[array] += distinct(access)
+        if isinstance(access.attr, Input):
+            named[access.attr] += distinct(access)
     read = {array: min(count, array.size) * array.dtype.itemsize for array, count in named.items()}
-    decoded = sum(n for array, n in read.items() if array.dtype.itemsize == 1 or is_integer(array.dtype))
-    moving = (max(costs.bytes_needed, sum(read.values())) + decoded + written) / (
-        target.bandwidth / 1e9 * tuning.bandwidth_use
-    )
+    weights = sum(n for array, n in read.items() if (array.shape, array.dtype) not in states)
+    quantised = sum(n for array, n in read.items() if array.dtype.itemsize == 1 or is_integer(array.dtype))
+    nbytes = max(costs.bytes_needed, weights) + 2 * quantised + written
+    moving = nbytes / (target.bandwidth / 1e9 * tuning.bandwidth_use)
     return moving + (kernels + len(imported.computed) + 1) * tuning.xla_kernel

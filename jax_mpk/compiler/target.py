@@ -133,7 +133,7 @@ class Tuning:
     phase_time: int = 60  # for the code of a loop that runs once
     batch_latency: int = 800  # of a loop's loads from device memory
     load_rate: int = 50  # of generated code, from L2
-    xla_kernel: int = 2000  # what each adds to a step under XLA, beyond its bytes
+    xla_kernel: int = 3000  # what each reduction adds to a step under XLA; fitted to generated steps
     drain: int = 300  # from a stage's last byte to its last store
     bandwidth_use: float = 0.94  # Qwen3-8B streams at 2.99 TB/s, and a plain read at 3.17
     reread_misses: float = 0.32  # of L2; fitted to 32 and 64 rows
@@ -142,8 +142,8 @@ class Tuning:
     ordered_join: int = 80  # of a warp's 32 floats with a table
     poll_latency: int = 400  # of a load whose address another has just brought
     cycles_per_ns: float = 1.7
-    attention_rate: float = 60  # through a cache, on tensor cores
-    float_slowdown: float = 2  # of attention without them; a guess
+    attention_rate: float = 60  # through a cache
+    float_attention_rate: float = 7  # in elements, each of which becomes two terms for tensor cores
     cached_bytes: int = 1024 * KB  # an operand up to this size counts once, since L2 serves its rereads
 
 

@@ -1,4 +1,4 @@
-"""Float32 activations that meet quantised weights as three rows of bfloat16."""
+"""Float32 activations that meet narrow weights as three rows of bfloat16."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -43,3 +43,11 @@ def test_the_ends_of_the_range_pass_through():
     codes = np.ones((DEPTH, COLUMNS), np.int8)
     results = on_tensor_cores(lambda x, codes: x @ codes.astype(jnp.float32), x, codes)
     np.testing.assert_array_equal(results[:, 5], x[:, 0])
+
+
+def test_plain_weights_take_terms_for_several_rows():
+    random = np.random.default_rng(0)
+    x, weights = random.normal(size=(6, DEPTH)), random.normal(size=(DEPTH, COLUMNS)).astype(jnp.bfloat16)
+    exact = x.astype(np.float32) @ weights.astype(np.float64)
+    error = on_tensor_cores(jnp.matmul, x.astype(np.float32), weights) - exact
+    assert np.linalg.norm(error) < 2e-6 * np.linalg.norm(exact)

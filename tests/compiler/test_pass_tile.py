@@ -2,10 +2,12 @@
 
 import random
 
+import jax
 import jax.numpy as jnp
 import pytest
 from small_programs import Passes, array, assert_prints, mlp, plain
 
+import jax_mpk
 from jax_mpk.compiler.passes.verify import verify
 from jax_mpk.compiler.target import named_target
 from jax_mpk.compiler.text.tensors import dataflow_text, tiled_text
@@ -78,3 +80,13 @@ def test_every_product_has_a_tiling_on_every_target(seeds):
         )
         assert passes.tiled.grids, seed
         verify(passes.schedule, passes.memory, passes.target)
+
+
+def test_a_small_product_gets_workers_that_its_neighbours_tasks_leave_idle():
+    def step(x, low, first, second, small):
+        return x @ first, x @ second, low @ small.T
+
+    shapes = (8, 4096), (8, 64), (4096, 16384), (4096, 32768), (16384, 64)
+    report = jax_mpk.explain(step, *(jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in shapes), target="h100")
+    tasks = [stage.tasks for stage in report.stage_list if stage.kind == "product"]
+    assert min(tasks) >= 4 and sum(tasks) <= 132

@@ -10,6 +10,8 @@ from support.variants import report_of
 
 import jax_mpk
 from benchmarks.architectures import ARCHITECTURES
+from benchmarks.architectures.architecture import abstract
+from benchmarks.generated.step import generate
 from benchmarks.logits import make_cases, top_p
 
 BF16 = jnp.bfloat16
@@ -196,3 +198,18 @@ def test_a_cache_is_no_scale_for_a_quantised_query():
     arrays = array(16, 128, dtype=BF16), array(512, 16, 128, dtype="int8"), array(512, 16, dtype=BF16)
     report = jax_mpk.explain(step, *arrays, array(256, 128, dtype=BF16), target="h100")
     assert "attention" in [stage.kind for stage in report.stage_list] and not report.slow_paths
+
+
+def generated_report(name):
+    step = generate(name, False)
+    return jax_mpk.explain(step.step, *abstract(step.arguments()), target="h100")
+
+
+@pytest.mark.parametrize(("step", "absent"), [("108,layers=2", "every expert"), ("27,layers=2", "softmax")])
+def test_no_note_speaks_of_what_a_step_lacks(step, absent):
+    """The first has as many heads as its adapters' rank, and the second exponentials in a recurrent cell."""
+    assert absent not in str(generated_report(step))
+
+
+def test_a_cache_that_is_copied_twice_gets_the_warning():
+    assert any(note.is_warning for note in generated_report("56").slow_paths)

@@ -65,6 +65,22 @@ def test_any_order_of_axes_is_attention(orders, dtype, size):
     check(orders, dtype, (0, 77, 1007), b=2, k=3, g=3, d=size, s=1008)
 
 
+@pytest.mark.parametrize("write", ["appended", slow("in_place")])
+def test_an_updated_cache_with_no_softmax_reaches_tensor_cores(write):
+    def linear_attention(position, caches, q):
+        if write == "appended":
+            keys, values = (jnp.concatenate([old, q[:, :, :1]], 2) for old in caches)
+        else:
+            keys, values = (old.at[:, :, position].set(q[:, :, 0]) for old in caches)
+        shares = jax.nn.relu(jnp.einsum("bkgd,bksd->bkgs", q, keys)) / 64
+        return jnp.einsum("bkgs,bksd->bkgd", shares, values), (keys, values)
+
+    args = np.int32(77), *arguments(("bksd", "bksd"), "bfloat16", b=2, k=2, g=6, d=64, s=1000)
+    ours, xla = compiled(linear_attention, target=card()), under_xla(linear_attention)
+    assert_correct(ours(*args), xla(*args), xla(*in_float32(args)))
+    assert [stage.kind for stage in plan_of(linear_attention, *args).schedule.stages].count("product") == 2
+
+
 def test_a_long_cache_of_one_head_is_shared_by_many_workers():
     stage = check(("bksd", "bksd"), "bfloat16", (3, 500, 15_999), b=1, k=1, g=4, d=256, s=16_000)
     assert stage.call.parts >= 32

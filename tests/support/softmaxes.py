@@ -87,6 +87,14 @@ def with_a_sink(scores, mask, mix):
 
 
 @spelling
+def with_a_new_token_and_a_sink(scores, mask, mix):
+    for extra in (2, 1):
+        scores = jnp.concatenate([scores, jnp.full((ROWS, 1), extra, scores.dtype)], -1)
+        scores = jnp.where(jnp.pad(mask, ((0, 0), (0, 3 - extra)), constant_values=True), scores, -jnp.inf)
+    return mix(jax.nn.softmax(scores)[:, :-2])
+
+
+@spelling
 def clipped_below_the_fill(scores, mask, mix):
     clipped = jnp.maximum(scores + jnp.where(jnp.arange(SLOTS) < 150, -1e30, 0).astype(scores.dtype), -1e30)
     return mix(jax.nn.softmax(jnp.where(mask, clipped, -1e9)))

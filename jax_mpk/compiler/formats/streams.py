@@ -1,15 +1,17 @@
 """A large operand, as it is read from memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jax_mpk.compiler.formats.codes import Code, Decoding, is_word, part_of, recognise
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
+from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, load, round_to, select, symbol, within
-from jax_mpk.compiler.ir.graph import Change, Input, Node
-from jax_mpk.compiler.ir.index import Index, Var, flatten
-from jax_mpk.compiler.ir.rewrite import Bindings, Rewriter
+from jax_mpk.compiler.ir.graph import Change, Input, Node, Pin, Streamed, axes
+from jax_mpk.compiler.ir.index import Index, Var, flatten, indices_of, sizes_of
+from jax_mpk.compiler.ir.rewrite import Bindings, Rewriter, substitute
 
 CHUNK_BYTES = 16  # what one asynchronous copy moves
 # Below this, an operand is cheaper to read in each task that needs it than to give a stage.
@@ -23,6 +25,16 @@ def element(dtype: DType) -> Expr:
 
 def is_large(node: Node) -> bool:
     return isinstance(node, Input) and node.size >= MIN_STREAMED_ELEMENTS
+
+
+def stored_operand(editor: Editor, value: Expr, dtype: DType, vars: Sequence[Var], source: str) -> Expr:
+    """A load of a copy that a stage stores for the loaders to stream, with its axes in this order."""
+    shape = sizes_of(vars)
+    body = substitute(value, dict(zip(vars, indices_of(axes(shape)), strict=True)))
+    pin = Pin("in an epilogue", tuple(range(len(shape))), is_operand=True)
+    return load(
+        Streamed(editor.next_number(), shape, dtype, source, body, pin=pin, is_rounded=True), indices_of(vars)
+    )
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.target import Target
 
 _FEW_WORKERS = 8
-_BEHIND = 1.1
+_AHEAD = 1.5  # times its fair share, up to which a small operation gets idle workers
 
 
 def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list[tuple[Anchor, int]]:
@@ -57,12 +57,18 @@ def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> 
         )
     workers, total = target.workers - sum(hurried.values()), total - sum(sizes[router] for router in hurried)
     shares = {each: hurried.get(each) or max(1, workers * size // total) for each, size in sizes.items()}
-    # Rounding down may have halved a small share.
+    # Rounding down may have halved a small share, and the others' tasks may leave workers idle.
     small = [each for each in shares if shares[each] < _FEW_WORKERS and each not in hurried]
-    for each in sorted(small, key=lambda each: shares[each] / sizes[each]):
-        is_behind = workers * sizes[each] > _BEHIND * total * shares[each]
-        shares[each] += is_behind and sum(shares.values()) < target.workers
+    idle = target.workers - sum(_busy(a, shares[a.operation], target) for a in anchors) if small else 0
+    for _ in range(idle):
+        slowest = max(small, key=lambda each: sizes[each] / shares[each])
+        shares[slowest] += total * shares[slowest] < _AHEAD * workers * sizes[slowest]
     return shares
+
+
+def _busy(anchor: Anchor, workers: int, target: Target) -> int:
+    tiling = anchor.operation.tile(anchor, workers, target) if workers >= _FEW_WORKERS else None
+    return min(workers, tiling.tasks) if tiling else workers
 
 
 def _steering(flow: Dataflow) -> set[Node]:

@@ -120,9 +120,10 @@ class AttentionCall(Call):
         row_tiles = stage.tasks * self.member.size // (self.groups * self.tiling.splits)
         arrays = {raw.attr for raws in self.streams.values() for raw in raws}
         held = sum(array.size * array.dtype.itemsize for array in arrays)
-        uses_mma = F32 not in (self.query.dtype, self.weight_dtype)
+        is_float = F32 in (self.query.dtype, self.weight_dtype)
         slots = ceil_div(self.s.size, self.tiling.splits * self.parts)
-        each = busy_time(slots * self.slot_bytes, uses_mma, target.tuning)
+        nbytes = slots * self.slot_bytes
+        each = busy_time(nbytes, nbytes // self.key.dtype.itemsize, is_float, target.tuning)
         busy = ceil_div(stage.tasks, stage.workers) * self.member.size * each
         needed = min(self.streamed_bytes, held)
         # Rows that take their pages from one pool can be no fuller, together, than the pool.

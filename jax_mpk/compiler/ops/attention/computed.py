@@ -6,12 +6,11 @@ These are those that the step computes for many slots, and those that lie along 
 import math
 
 from jax_mpk.compiler.algebra.matching import Matching
-from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream
+from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream, stored_operand
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
-from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import Expr, apply, load
-from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, Streamed, axes
-from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of
+from jax_mpk.compiler.ir.expr import apply
+from jax_mpk.compiler.ir.graph import Node, Reduce, axes
+from jax_mpk.compiler.ir.index import Var, sizes_of
 from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import Rewriter, substitute
 from jax_mpk.compiler.ops.attention.logits import exponentials_of
@@ -70,7 +69,7 @@ def _store_operand(matching: Matching, node: Reduce, weights: Node | None) -> bo
     ):
         return False
     order = [*(var for var in used if var not in features), *features]
-    stored = _stored(editor, many, order, node.source)
+    stored = stored_operand(editor, many, many.attr.dtype, order, node.source)
     term = Rewriter(cut.part)(apply("mul", few, stored))
     editor.redefine(node, editor.reduce("add", axes(node.shape), node.over, term, node.dtype, node.source))
     return True
@@ -82,14 +81,6 @@ def _is_streamable(matching: Matching, node: Reduce) -> bool:
     if found is None or type(found.stream) is not Stream or not found.stream.is_elementwise:
         return True
     return found.stream.is_chunked_along(found.k) or found.stream.is_chunked_along(found.n)
-
-
-def _stored(editor: Editor, value: Expr, vars: list[Var], source: str) -> Expr:
-    shape = sizes_of(vars)
-    body = substitute(value, dict(zip(vars, indices_of(axes(shape)), strict=True)))
-    pin = Pin("in an epilogue", tuple(range(len(shape))), is_operand=True)
-    node = Streamed(editor.next_number(), shape, value.attr.dtype, source, body, pin=pin, is_rounded=True)
-    return load(node, indices_of(vars))
 
 
 def _points(vars: frozenset[Var] | list[Var]) -> int:

@@ -96,6 +96,6 @@ def _members(groups: int, row_tiles: int, workers: int, most: int) -> int:
     )
 
 
-def busy_time(nbytes: int, uses_mma: bool, tuning: Tuning) -> float:
+def busy_time(nbytes: int, elements: int, is_float: bool, tuning: Tuning) -> float:
     """For one task to go through so much of a cache, were memory no limit."""
-    return nbytes / tuning.attention_rate * (1 if uses_mma else tuning.float_slowdown)
+    return elements / tuning.float_attention_rate if is_float else nbytes / tuning.attention_rate

@@ -12,7 +12,7 @@ from jax_mpk.compiler.ir.index import Var
 class KeyPart(NamedTuple):
     k: Var
     query: Expr  # over g, m, k
-    query_dtype: DType  # float32 where tensor cores may not multiply
+    query_dtype: DType  # float32 where no narrow type is exact, or fits the layout
     stream: Stream  # over g, s, k
 
     @property

@@ -54,6 +54,7 @@ from jax_mpk.compiler.ops.attention.softmax import (
 )
 from jax_mpk.compiler.ops.attention.uses import Softmax, Use
 
+_MAX_NESTED_JOINS = 3
 _MAX_POINTWISE_NODES = 200
 _NOT_OVER_SLOTS = "a sum or a maximum does not run over exactly the slots of each row"
 
@@ -118,7 +119,8 @@ class _Matcher:
                 ):
                     seen.add(reader)
                     pending.append((reader, is_past_exp or body.op == "exp"))
-        if len(sums) > 1 and any(node.body.op == "mul" for node in sums):
+        has_denominator = any(node.size == found.g.size * found.m.size for node in sums)
+        if len(sums) > 1 and has_denominator and any(node.body.op == "mul" for node in sums):
             text = f"this softmax is not attention, because {reason}: all of its cache is read"
             self._editor.note(logits.source, text)
             self._matching.declined |= dict.fromkeys([logits, *candidate.terms, *sums], reason)
@@ -224,18 +226,12 @@ class _Matcher:
             return None
         (slot,) = node.over
         body = self._editor.inline(node.body, lambda access: access.attr in derived and slot in access.vars)
-        cuts = {0, slot.size}
-        for expr in walk(body):
-            if expr.op == "select" and expr.args[2].op == "undefined" and expr.args[0].op == "within":
-                cuts |= _concatenation_cuts(body, slot)
-                break
-        if len(cuts) == 2:
+        if len(parts := _parts(body, slot)) == 1:
             return None
-        pieces = []
-        for start, end in pairwise(sorted(cuts)):
-            part = Var("part", end - start)
-            inner = substitute(body, {slot: part.index + start})
-            pieces.append(self._editor.reduce(node.op, axes(node.shape), [part], inner, F32, node.source))
+        pieces = [
+            self._editor.reduce(node.op, axes(node.shape), [part], inner, F32, node.source)
+            for inner, part in parts
+        ]
         total = pieces[0]
         for piece in pieces[1:]:
             total = apply(node.op, total, piece)
@@ -396,9 +392,23 @@ def _pieces(node: Reduce, total: Expr) -> list[Reduce]:
     return [part for part in nodes_read(total) if isinstance(part, Reduce) and part.number > node.number]
 
 
+def _parts(body: Expr, slot: Var, depth: int = _MAX_NESTED_JOINS) -> list[tuple[Expr, Var]]:
+    """The term within each piece of the concatenations that it reads, and the piece's own variable."""
+    if not depth or not (cuts := _concatenation_cuts(body, slot)):
+        return [(body, slot)]
+    parts = []
+    for start, end in pairwise([0, *sorted(cuts), slot.size]):
+        part = Var("part", end - start)
+        parts += _parts(substitute(body, {slot: part.index + start}), part, depth - 1)
+    return parts
+
+
 def _concatenation_cuts(body: Expr, slot: Var) -> set[int]:
-    cuts = set()
-    for expr in walk(body):
+    cuts, exprs = set[int](), walk(body)
+    is_joined = any(
+        e.op == "select" and (e.args[0].op, e.args[2].op) == ("within", "undefined") for e in exprs
+    )
+    for expr in exprs if is_joined else ():
         if expr.op == "within" and expr.indices[0].terms == ((slot, 1),):
             start = -expr.indices[0].offset
             cuts |= {cut for cut in (start, start + expr.attr) if 0 < cut < slot.size}

@@ -19,12 +19,13 @@ _LEAST_HOPS = 5  # that the weights take to stream, since adding up the terms' r
 _HEAD, _ZERO = const(0xFFFF0000, U32), const(0, F32)
 
 
-def decodes_slowly(editor: Editor, found: Contraction, format: Format, target: Target) -> bool:
-    """Whether even a few rows gain by terms: float arithmetic loads and converts each weight on its own."""
+def is_bound_by_arithmetic(editor: Editor, found: Contraction, format: Format, target: Target) -> bool:
+    """Whether even a few rows gain by terms: floats keep up only with very few, on plain weights."""
     g, stream = found.g, found.stream
     matrix_bytes = int(found.n.size * found.k.size * format.weight_bytes)
     is_long = g.size * matrix_bytes / target.bandwidth * 1e9 >= _LEAST_HOPS * target.tuning.hop
-    if format.uses_mma or format.scaling != "after" or not stream.is_quantised or not is_long:
+    is_slow = stream.is_quantised or 2 * found.m.size > target.tuning.float_rows
+    if format.uses_mma or format.scaling != "after" or not is_slow or not is_long:
         return False
     matrix = choice_of(editor, stream.exprs, g) if found.m.size == 1 else None
     # A crew's members are single rows, and it saves more.

@@ -18,18 +18,19 @@ from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.algebra.picking import pick_experts
 from jax_mpk.compiler.algebra.ranges import holds, integer_range
 from jax_mpk.compiler.formats.lossless import LosslessStream
-from jax_mpk.compiler.formats.streams import MIN_STREAMED_ELEMENTS, Stream
+from jax_mpk.compiler.formats.streams import CHUNK_BYTES, MIN_STREAMED_ELEMENTS, Stream, stored_operand
 from jax_mpk.compiler.formats.weights import K_BLOCK, Format
+from jax_mpk.compiler.ir.dataflow import is_heavy
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load, round_to
-from jax_mpk.compiler.ir.graph import Pin, Reduce, axes
+from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load, round_to, undefined
+from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, Sorted, axes
 from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.adapters import find_adapters
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
-from jax_mpk.compiler.ops.matmul.float_rows import TERMS, decodes_slowly, in_terms
+from jax_mpk.compiler.ops.matmul.float_rows import TERMS, in_terms, is_bound_by_arithmetic
 from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
@@ -41,6 +42,7 @@ from jax_mpk.packing import BLOCK
 
 _LONGEST_EXACT_SPAN = 512  # a product is split only between spans
 _NOTED_TERMS = 1 << 20
+_ROWS_FOR_A_COPY = 4
 _MISALIGNED = "a matrix whose rows are not 16-byte aligned"
 _COMPUTED = "a matrix that is computed, not just converted and scaled, uses plain loads"
 
@@ -100,12 +102,13 @@ def _match(
     if found.n.size <= target.tuning.product_rows < found.m.size:
         return _unless_small(node, _COMPUTED)  # the operand that could stream is the activation
     if found.stream.changed is not FALSE:
-        is_explained = node in matching.declined
-        return (
-            None
-            if is_explained
-            else "a contraction over an updated array is not attention: it uses plain loads"
-        )
+        copied = _on_a_copy(editor, found, node.source)
+        if node not in matching.declined:
+            how = "it is copied first" if copied else "it uses plain loads"
+            editor.note(node.source, f"a contraction over an updated array is not attention: {how}")
+        if copied is None:
+            return None
+        found = copied
     # A task that keeps to one gathered matrix finds its address once.
     if found.k in gathered_vars(found.stream) and (inner := _sum_each_gathered(editor, factorizer, node)):
         node, found = inner
@@ -119,7 +122,7 @@ def _match(
         return None if is_pointwise else f"{streamed} uses plain loads"
     rows, at = found.m.size, found.indices
     if target.has_ring and (
-        rows > target.tuning.float_rows or decodes_slowly(editor, found, streamed[1], target)
+        rows > target.tuning.float_rows or is_bound_by_arithmetic(editor, found, streamed[1], target)
     ):
         found, streamed = _on_tensor_cores(editor, found, streamed, node.source)
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
@@ -156,6 +159,19 @@ def _match(
         pieces = [product.piece(editor, *span) for span in zip((0, depths[0]), depths, strict=True)]
     define(*pieces)
     return _without_tensor_cores(format, m.size)
+
+
+def _on_a_copy(editor: Editor, found: Contraction, source: str) -> Contraction | None:
+    """Of an array that the step updates, if so many rows read it that tensor cores repay the copy."""
+    stream, g, n, k = found.stream, found.g, found.n, found.k
+    if found.m.size < _ROWS_FOR_A_COPY or g.size * found.m.size * n.size * k.size < _NOTED_TERMS:
+        return None
+    aligned = [var for var in (k, n) if var.size * stream.dtype.itemsize % CHUNK_BYTES == 0]
+    if not aligned or stream.dtype not in (BF16, F16, F32):
+        return None
+    last = max(aligned, key=stream.is_chunked_along)
+    copy = stored_operand(editor, stream.patched, stream.dtype, [g, n if last is k else k, last], source)
+    return replace(found, stream=Stream(copy, FALSE, undefined(copy.dtype), stream.decode))
 
 
 def _on_tensor_cores(
@@ -331,7 +347,12 @@ def _note_padding(editor: Editor, product: Product) -> None:
 
 def _note_dense_experts(matching: Matching, products: Sequence[Product]) -> None:
     """Notes each stack of matrices that is read whole, though a router has a column for each of them."""
-    routers = {product.n.size for product in products if product.g.size == 1}
+    ranked = set[Node]()  # whatever light work takes to a sort or a maximum
+    for node in reversed(matching.nodes()):
+        is_ranking = isinstance(node, Sorted) or (isinstance(node, Reduce) and node.op == "max")
+        if is_ranking or (node in ranked and not is_heavy(node)):
+            ranked.update(matching.editor.operands(node))
+    routers = {product.n.size for product in products if product.g.size == 1 and product in ranked}
     for product in (product for product in products if not product.format.is_lossless):
         if (raw := product.weight.raw).attr in matching.declined:
             continue
