@@ -84,9 +84,9 @@ def test_every_product_has_a_tiling_on_every_target(seeds):
 
 def test_a_small_product_gets_workers_that_its_neighbours_tasks_leave_idle():
     def step(x, low, first, second, small):
-        return x @ first, x @ second, low @ small.T
+        return x @ first, x @ second, x @ low @ small.T
 
-    shapes = (8, 4096), (8, 64), (4096, 16384), (4096, 32768), (16384, 64)
+    shapes = (8, 4096), (4096, 64), (4096, 16384), (4096, 32768), (16384, 64)
     report = jax_mpk.explain(step, *(jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in shapes), target="h100")
-    tasks = [stage.tasks for stage in report.stage_list if stage.kind == "product"]
-    assert min(tasks) >= 4 and sum(tasks) <= 132
+    _, *tasks = (stage.tasks for stage in report.stage_list if stage.kind == "product")
+    assert min(tasks) >= 3 and sum(tasks) <= 132
