@@ -136,6 +136,11 @@ class Decoder(nnx.Module):
         """
         if offered := offered_span(self, tokens, positions):
             return self.forward(tokens, offered, cache)
+        if self.devices > 1 and not is_on_a_share():
+            # A megakernel takes a `shard_map` only with nothing around it, such as the mask.
+            return self._on_each_share(
+                lambda share, cache: Decoder.__call__(share, tokens, positions, cache, pages), cache
+            )
         span = Span.causal(positions, tokens.shape[1], capacity_of(cache, pages), pages)
         return self.forward(tokens, span._replace(lengths=span.positions[:, -1] + 1), cache)
 

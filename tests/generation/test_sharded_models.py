@@ -92,7 +92,6 @@ def test_speculation_keeps_the_text(whole, split, guesser, options):
     assert guesser == "lookup" or ours.statistics.tokens_per_step > 2
 
 
-@pytest.mark.slow
 def test_the_forward_pass_is_a_megakernel_as_it_is(whole, split):
     inputs = np.array([[5, 6]], np.int32), np.zeros(1, np.int32)
     logits, _ = jax.jit(megakernel(type(split).__call__))(split, *inputs, split.empty_cache(1, 16))
