@@ -4,7 +4,6 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import jax
@@ -14,18 +13,22 @@ from jax_mpk.comparison.flat_step import FlatStep
 from jax_mpk.runtime import check
 
 _LARGEST_RESTARTED_BYTES = 2**20  # larger arrays of integers are quantised caches
-_LEAST_REPEATS, _MOST_REPEATS = 5, 31  # a stall of the host makes one run seem long, and the next short
+_LEAST_REPEATS, _MOST_REPEATS = 6, 31
 
 State = TypeVar("State")
 
 
 def time_loops(
-    run: Callable[[State], tuple[State, Any]], state: State, repeats: int, with_dispatch: bool = False
+    run: Callable[[State], tuple[State, Any]],
+    state: State,
+    repeats: int,
+    with_dispatch: bool = False,
+    span: int = 1,
 ) -> tuple[float, State]:
     """The median seconds of one run, and the last state. `run` gives the next state and a result to wait for.
 
     As in generate, each run is sent while the one before it is under way, which hides Python's dispatch.
-    `with_dispatch` waits for each run before it sends the next.
+    `with_dispatch` waits for each run before it sends the next. Each sample is the mean of `span` runs.
     """
     finished = []
     state, running = run(state)
@@ -35,7 +38,7 @@ def time_loops(
         finished.append(time.perf_counter())
         running = queued
     check(running)
-    return statistics.median(later - earlier for earlier, later in pairwise(finished)), state
+    return statistics.median(b - a for a, b in zip(finished, finished[span:], strict=False)) / span, state
 
 
 class Loop:
@@ -69,7 +72,8 @@ class Loop:
         state, results = run(state)
         check(state, results)
         repeats = max(_LEAST_REPEATS, min(int(seconds / (time.perf_counter() - started)), _MOST_REPEATS))
-        return time_loops(run, state, repeats)[0] / self.steps * 1e6
+        # A busy host notices a run's end late, and the next run then seems short.
+        return time_loops(run, state, repeats, span=(repeats + 1) // 2)[0] / self.steps * 1e6
 
     @functools.cached_property
     def _compiled(self) -> Any:

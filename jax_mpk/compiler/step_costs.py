@@ -58,13 +58,20 @@ def _memory_time(loop: Loop, task: Var, target: Target) -> float:
         is_near = isinstance(access.attr, Input) and distinct(access, task) * each <= tuning.table_bytes
         if loop.lane in access.vars:
             each = lanes * (each if runs_along(address, loop.lane) else _SECTOR_BYTES)
-        elif lanes > 1 or not runs_along(address, neighbour):
+        elif lanes > 1 or not (runs_along(address, neighbour) or _permutes_a_row(access, neighbour, target)):
             each = _SECTOR_BYTES // (1 if neighbour in access.vars else WARP)
         nbytes += 0 if is_near else vectors * each
         trips += 0 if is_near or access in fetched else steps
         alone += vectors * (lanes == 1)
     waiting = max(passes * trips * tuning.batch_latency - tuning.batch_latency, nbytes / tuning.load_rate)
     return waiting + alone * _ADDRESS_OPERATIONS / tuning.operation_rate
+
+
+def _permutes_a_row(access: Expr, var: Var, target: Target) -> bool:
+    """As a reversal or a gather does. L1 then keeps each sector until all of it is used."""
+    last, row_bytes = access.indices[-1], access.attr.shape[-1] * element_bytes(access.attr)
+    is_gathered = last.reads and var in last.vars and row_bytes <= target.tuning.table_bytes
+    return is_gathered or runs_along(-locate(access.attr, access.indices)[0], var)
 
 
 def _latency(phase: Phase, target: Target) -> float:

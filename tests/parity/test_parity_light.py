@@ -10,7 +10,7 @@ from support.case import whole_numbers
 from support.comparison import assert_correct, assert_elements_match, in_float32, under_xla
 from support.engines import compiled
 from support.plans import card, plan_of
-from support.tiers import slow_but_for
+from support.tiers import slow, slow_but_for
 
 import jax_mpk
 from benchmarks import light
@@ -74,6 +74,13 @@ def test_random_layouts_are_exact(seed):
     work, args = drawn_work(seed)
     ours = compiled(work, target=card() if seed % 4 else None)(*args)
     assert_elements_match(ours, under_xla(work)(*args))
+
+
+@pytest.mark.parametrize("heads", [slow(2), 8, slow(12), slow(16)])
+def test_a_transpose_of_a_short_last_axis_is_exact(heads):
+    x = np.random.default_rng(0).normal(size=(301, 64, heads)).astype(jnp.bfloat16)
+    moved = compiled(lambda x: x.transpose(2, 0, 1), target=card())(x)
+    np.testing.assert_array_equal(moved, x.transpose(2, 0, 1))
 
 
 def test_a_transpose_keeps_every_bit():

@@ -17,6 +17,7 @@ from jax_mpk.compiler.passes.materialise.transposing import transposed_bytes
 from jax_mpk.compiler.target import Target
 
 _ODD_RUN = 256
+_EVEN_SLACK = 1.07  # by which a box may grow to divide its axis
 _SHARING_ROWS = 8  # of a task, where they all read the same large operand
 
 
@@ -83,9 +84,10 @@ def extents_for(vars: Sequence[Var], work: LightWork, workers: int, target: Targ
     plain = _Growth(order, dict.fromkeys(vars, 1), wanted, not work.reduces)
     if work.reduces and work.large:
         growth = _for_reducing(plain, work.large, target)
+    elif work.large and vars:
+        growth = _for_transposing(plain, vars[-1], work.large, target) or _for_odd_rows(plain, vars[-1])
     else:
-        growth = _for_transposing(plain, vars[-1], work.large, target) if vars else None
-        growth = growth or (_for_odd_rows(plain, vars[-1]) if work.large else plain)
+        growth = plain
     return _grown(vars, growth, workers)
 
 
@@ -136,4 +138,7 @@ def _grown(vars: Sequence[Var], growth: _Growth, workers: int) -> list[int]:
             and 0 < workers // others < ceil_div(var.size, extents[var])
         ):
             extents[var] = min(var.size, round_up(ceil_div(var.size, workers // others), unit))
+        # A box that overlaps its neighbour tests every element.
+        roomy = range(extents[var], int(extents[var] * _EVEN_SLACK) + 1, unit) if growth.may_exceed else ()
+        extents[var] = next((even for even in roomy if var.size % even == 0), extents[var])
     return [extents[var] for var in vars]

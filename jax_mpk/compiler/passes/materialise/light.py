@@ -16,7 +16,7 @@ from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Home, Homes
 from jax_mpk.compiler.passes.materialise.in_place import from_own_box, from_own_element, owned_extents
 from jax_mpk.compiler.passes.materialise.keyed import is_worth_keys
-from jax_mpk.compiler.passes.materialise.transposing import transposed
+from jax_mpk.compiler.passes.materialise.transposing import Transposed, transposed
 from jax_mpk.compiler.passes.tile import Tiled
 from jax_mpk.compiler.target import Target
 
@@ -34,9 +34,9 @@ def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: in
     boxes = boxes_for(vars, work._replace(by_rows=by_rows), target.workers, target)
     task = TaskBuilder(homes, target, boxes.task, level, node.source, own=node)
     indices = tuple(map(Rewriter(boxes.bindings).index, indices_of(vars)))
-    value = _coalesced(task, boxes, task.inline(load(node, indices)))
-    for buffer, at, stored in homes.destinations(node, indices, value):
-        task.assign(boxes.inside, buffer, at, stored, boxes.owned)
+    value, inside, move = _coalesced(task, boxes, task.inline(load(node, indices)))
+    for buffer, at, stored in homes.destinations(node, tuple(map(move.index, indices)), move(value)):
+        task.assign(inside, buffer, at, stored, move(boxes.owned))
     return task.finish("light", min(target.workers, boxes.task.size))
 
 
@@ -57,7 +57,8 @@ def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level:
         value = from_own_box(task, boxes.inside, write, value)
     elif write.rereads is not None:
         value = from_own_element(write, value)
-    task.assign(boxes.inside, write.result, indices, _coalesced(task, boxes, value), guard)
+    value, inside, move = _coalesced(task, boxes, value)
+    task.assign(inside, write.result, tuple(map(move.index, indices)), move(value), move(guard))
     return task.finish("write" if write.result.alias else "light", min(target.workers, boxes.task.size))
 
 
@@ -70,7 +71,7 @@ def _large_loads(value: Expr, terms: int, homes: Homes, level: int, own: Node | 
     return [each for each in large if MIN_SHARING * each.elements >= _MIN_SURVEYED_TERMS]
 
 
-def _coalesced(task: TaskBuilder, boxes: Boxes, value: Expr) -> Expr:
+def _coalesced(task: TaskBuilder, boxes: Boxes, value: Expr) -> Transposed:
     return transposed(task, boxes.inside, task.hoisted(value, math.prod(sizes_of(boxes.inside))))
 
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.ir.bits import is_stored_bits
 from jax_mpk.compiler.ir.expr import Expr, load
 from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of
 from jax_mpk.compiler.ir.layout import locate, runs_along, stored_type
-from jax_mpk.compiler.ir.rewrite import Transform
+from jax_mpk.compiler.ir.rewrite import Rewriter, Transform
 from jax_mpk.compiler.ir.tasks import Local
 from jax_mpk.compiler.loops import MAX_VECTOR
 from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
@@ -22,10 +23,16 @@ def transposed_bytes(target: Target) -> int:
     return min(target.tuning.transposed_bytes, target.local_bytes // 2)
 
 
-def transposed(task: TaskBuilder, box: Sequence[Var], value: Expr) -> Expr:
+class Transposed(NamedTuple):
+    value: Expr
+    vars: list[Var]  # of the loop that stores it
+    move: Rewriter  # from the box's variables to those
+
+
+def transposed(task: TaskBuilder, box: Sequence[Var], value: Expr) -> Transposed:
     """`value` is stored along the box's last axis."""
     vars = [var for var in box if var.size > 1]
-    tiles: list[Local] = []
+    columns: list[Var] = []
 
     def through_a_tile(part: Expr) -> Expr | None:
         access = part.args[0] if is_stored_bits(part) else part
@@ -46,8 +53,21 @@ def transposed(task: TaskBuilder, box: Sequence[Var], value: Expr) -> Expr:
         if row.size % MAX_VECTOR == 0 and column.size in _SHORT_COLUMNS:  # which have no room to turn
             vector = row.index // MAX_VECTOR
             indices = *indices[:-2], vector * MAX_VECTOR + (row.index + vector) % MAX_VECTOR, column.index
-        tiles.append(task.local(f"tile{len(tiles)}", sizes_of(order), dtype))
-        task.assign(order, tiles[-1], indices, part)
-        return load(tiles[-1], indices)
+        tile = task.local(f"tile{len(columns)}", sizes_of(order), dtype)
+        task.assign(order, tile, indices, part)
+        columns.append(column)
+        return load(tile, indices)
 
-    return Transform(through_a_tile)(value) if len(vars) > 1 else value
+    value = Transform(through_a_tile)(value) if len(vars) > 1 else value
+    if (
+        not columns
+        or (column := columns[0]).size > max(_SHORT_COLUMNS)
+        or (row := vars[-1]).size % MAX_VECTOR
+    ):
+        return Transposed(value, list(box), Rewriter({}))
+    # Threads that took one short column's vectors would all meet in a few banks, so they take its neighbours.
+    vector, lane = Var("vector", row.size // MAX_VECTOR), Var("inside", MAX_VECTOR)
+    others = [var for var in vars[:-1] if var is not column]
+    return Transposed(
+        value, [*others, vector, column, lane], Rewriter({row: vector.index * MAX_VECTOR + lane.index})
+    )
