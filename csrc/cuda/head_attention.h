@@ -226,7 +226,7 @@ struct Attention : S {
             is_real ? own[at] : 0.f, is_real ? own[at + 1] : 0.f);
       }
     };
-#pragma unroll(kIsWide ? 2 : 4)
+#pragma unroll(!ptx::kIsHopperOrLater ? 1 : kIsWide ? 2 : 4)
     for (int k = 0; k < kWhole; k += 4 * kRun) add(lane % 4 * kRun, k, true);
     if constexpr (kWhole < S::kKeySize) {
       const int first = kWhole + lane % 4 * kRun;
@@ -301,8 +301,9 @@ struct Attention : S {
   template <class Routine>
   static MPK_INLINE void add_float_values(int lane, Rows& rows, const float (&weights)[4], Values values,
                                           int row) {
-#pragma unroll(kIsWide ? 1 : 2)
+#pragma unroll(kIsWide || !ptx::kIsHopperOrLater ? 1 : 2)
     for (int half = 0; half < 2; ++half) {
+      if constexpr (!ptx::kIsHopperOrLater) lane = lane_id();  // anew, or registers would hold the addresses
       const auto weight = [&](int next) -> Terms {
         const int holder = (lane % 4 * 2 + next) * 4 + lane / 8;
         const float even = __shfl_sync(~0u, half ? weights[2] : weights[0], holder);

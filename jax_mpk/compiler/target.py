@@ -173,7 +173,7 @@ class Target:
         elif self.arch < 90:  # ptxas needs more registers for the same code
             tuning = replace(
                 tuning,
-                fetch_registers=36,
+                fetch_registers=31,
                 held_registers=0,
                 product_columns=96,
                 warp_sums=36,

@@ -76,7 +76,7 @@ def test_random_layouts_are_exact(seed):
     assert_elements_match(ours, under_xla(work)(*args))
 
 
-@pytest.mark.parametrize("heads", [slow(2), 8, slow(12), slow(16)])
+@pytest.mark.parametrize("heads", [2, slow(5), slow(8), slow(16)])
 def test_a_transpose_of_a_short_last_axis_is_exact(heads):
     x = np.random.default_rng(0).normal(size=(301, 64, heads)).astype(jnp.bfloat16)
     moved = compiled(lambda x: x.transpose(2, 0, 1), target=card())(x)

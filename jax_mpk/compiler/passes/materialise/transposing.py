@@ -59,13 +59,9 @@ def transposed(task: TaskBuilder, box: Sequence[Var], value: Expr) -> Transposed
         return load(tile, indices)
 
     value = Transform(through_a_tile)(value) if len(vars) > 1 else value
-    if (
-        not columns
-        or (column := columns[0]).size > max(_SHORT_COLUMNS)
-        or (row := vars[-1]).size % MAX_VECTOR
-    ):
+    if not columns or (column := columns[0]).size >= MAX_VECTOR or (row := vars[-1]).size % MAX_VECTOR:
         return Transposed(value, list(box), Rewriter({}))
-    # Threads that took one short column's vectors would all meet in a few banks, so they take its neighbours.
+    # Such a tile cannot turn, and the vectors of one column would meet in a few banks.
     vector, lane = Var("vector", row.size // MAX_VECTOR), Var("inside", MAX_VECTOR)
     others = [var for var in vars[:-1] if var is not column]
     return Transposed(
