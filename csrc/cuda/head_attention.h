@@ -42,10 +42,12 @@ struct Attention : S {
   static constexpr bool kIsWide = kRowBlocks * (2 * kKeyBlocks + 4 * kValueBlocks) > kRowRegisters;
   static constexpr bool kHoldsQuery = !kIsWide && !kSame<Query, float>;
 
+  // Whether registers hold the terms that take float32 weights to tensor cores.
+  static constexpr bool kHoldsTerms = ptx::kIsHopperOrLater || S::kValueSize <= 128;
   // Three bfloat16 terms hold a float32 weight exactly, so it can meet bfloat16 values on tensor cores.
   static constexpr bool kSplitsWeights =
-      (ptx::kIsHopperOrLater || S::kValueSize <= 128) && kSame<Weight, float> &&
-      kSame<typename S::Value, bf16> && S::ValueCode::kCoding == Coding::kVerbatim && S::kValueSize % 16 == 0;
+      kHoldsTerms && kSame<Weight, float> && kSame<typename S::Value, bf16> &&
+      S::ValueCode::kCoding == Coding::kVerbatim && S::kValueSize % 16 == 0;
 
   // One block of eight query rows, as one warp has seen the cache so far.
   struct Rows {
@@ -265,7 +267,22 @@ struct Attention : S {
 
   template <class Routine>
   static MPK_INLINE void add_values(int lane, Rows& rows, const float (&weights)[4], Values values, int row) {
-    if constexpr (kSame<Weight, float> && !kSplitsWeights) {
+    if constexpr (kSame<Weight, float> && !kHoldsTerms) {
+      MPK_UNROLL for (int half = 0; half < 2; ++half) {
+#pragma unroll(kIsWide ? 1 : 2)
+        for (int slot = 0; slot < 8; ++slot) {
+          const float even = __shfl_sync(~0u, weights[2 * half], slot * 4 + lane % 4);
+          const float odd = __shfl_sync(~0u, weights[2 * half + 1], slot * 4 + lane % 4);
+          MPK_UNROLL for (int v = 0; v * 8 < S::kValueSize; ++v) {
+            const int column = min(lane / 4, S::kValueSize - 1 - v * 8);
+            const float value =
+                Routine::decode_value(values.template get<1>(row + half * 8 + slot, column, v * 8)[0], 0);
+            float* out = rows.out[v / 2] + v % 2 * 2;
+            out[0] = fmaf(even, value, out[0]), out[1] = fmaf(odd, value, out[1]);
+          }
+        }
+      }
+    } else if constexpr (kSame<Weight, float> && !kSplitsWeights) {
       add_float_values<Routine>(lane, rows, weights, values, row);
     } else {
       using Narrow = typename NarrowTerm<Weight>::Type;
