@@ -77,13 +77,7 @@ MPK_INLINE float minus_infinity() { return bitcast<float>(0xFF800000u); }
 // The factor that moves a sum of exponentials from one top score to a higher one. A row that has
 // seen only minus infinity has no weight yet.
 MPK_INLINE float rescale(float from, float to) {
-#ifdef __CUDACC__
-  // Two instructions, and within 1e-6 of exp wherever a weight is large enough to matter.
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"((from - to) * 1.44269504f));
-#else
-  const float power = op_exp(from - to);
-#endif
+  const float power = quick_exp(from - to);
   return from == minus_infinity() ? 0.f : power;
 }
 

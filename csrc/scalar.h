@@ -269,7 +269,15 @@ MPK_INLINE float op_logistic(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + expf(-x)));
   return reciprocal;
 }
+
+// Two instructions, and within 1e-6 of exp wherever a softmax's weight is large enough to matter.
+MPK_INLINE float quick_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
+}
 #else
+MPK_INLINE float quick_exp(float x) { return expf(x); }
 MPK_INLINE float op_logistic(float x) { return 1 / (1 + expf(-x)); }
 MPK_INLINE float op_rsqrt(float x) { return 1 / sqrtf(x); }
 MPK_INLINE double op_rsqrt(double x) { return 1 / sqrt(x); }

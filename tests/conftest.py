@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from support.simulator import simulating
 
 # For the tests of tensor parallelism. It must be set before any back end starts.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -31,13 +33,15 @@ ON_THE_BACKEND = (
 
 def pytest_addoption(parser):
     parser.addoption("--shard", metavar="K/N", help="run only the Kth of N shares of the selected tests")
+    parser.addoption("--simulate", action="store_true", help="with no GPU, run plans through their CUDA code")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         runs_kernels = any(item.path.is_relative_to(Path(__file__).parent / path) for path in ON_THE_BACKEND)
-        if item.get_closest_marker("gpu") or (runs_kernels and not item.get_closest_marker("host")):
+        is_marked = item.get_closest_marker("gpu") or item.get_closest_marker("cuda")
+        if is_marked or (runs_kernels and not item.get_closest_marker("host")):
             item.add_marker("backend")
     yield  # -m and -k select here
     if shard := config.getoption("shard"):
@@ -50,6 +54,13 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("JAX has no CUDA device here")
+
+
+@pytest.fixture(autouse=True)
+def _simulator(request):
+    is_wanted = request.config.getoption("simulate") or request.node.get_closest_marker("cuda")
+    with simulating() if is_wanted else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -34,8 +34,7 @@ struct Pairs {
 
 // The byte at place `at` of each half of a word, with its sign repeated above it.
 MPK_INLINE u32 extend_signs(u32 word, int at) {
-  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(at == 0 ? 0xA280 : 0xB391));
-  return word;
+  return ptx::permute_with_signs(word, at == 0 ? 0xA280 : 0xB391);
 }
 
 // The number at place `at` of each half of a word, counted in the order that the code gives them.

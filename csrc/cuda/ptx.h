@@ -12,6 +12,22 @@ MPK_INLINE T* shared_pointer(u32 address) {
   return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
+// Volatile, or the compiler would compute every routine's offsets at the kernel's start, and spill them.
+MPK_INLINE u32 thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+// A barrier for a block's first threads.
+template <int kCount>
+MPK_INLINE void sync_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kCount) : "memory");
+}
+
+// Each turn of a wait. A GPU needs no telling to run other threads meanwhile, but a simulator does.
+MPK_INLINE void spin() {}
+
 MPK_INLINE u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -227,6 +243,12 @@ MPK_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
 MPK_INLINE u32 mask_and_flip(u32 a, u32 mask, u32 bits) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(a) : "r"(mask), "r"(bits));
   return a;
+}
+
+// As `__byte_perm`, but a digit from 8 on repeats its byte's sign.
+MPK_INLINE u32 permute_with_signs(u32 word, u32 digits) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(digits));
+  return word;
 }
 
 template <class T>

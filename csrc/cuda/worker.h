@@ -12,10 +12,8 @@ constexpr int kPointersAt = kBarriersAt + kBarrierBytes;
 
 extern __shared__ __align__(128) char shared_memory[];
 
-// Volatile, or the compiler would compute every routine's offsets at the kernel's start, and spill them.
 MPK_INLINE u32 thread_id() {
-  u32 id;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+  const u32 id = ptx::thread_index();
   __builtin_assume(id < kThreads + kLoaders);
   return id;
 }
@@ -123,7 +121,7 @@ struct Worker : WorkerState {
   }
 
   // A barrier for the compute warps.
-  MPK_INLINE void sync() const { asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory"); }
+  MPK_INLINE void sync() const { ptx::sync_threads<kThreads>(); }
 
   MPK_INLINE u32 fault() const {
     u32 word;
@@ -136,6 +134,7 @@ struct Worker : WorkerState {
   template <class IsWaiting, class Retry>
   MPK_INLINE void wait_while(IsWaiting is_waiting, Retry retry) {
     MPK_ROLLED for (u32 spins = patience, began = 0; is_waiting();) {
+      ptx::spin();
       retry();
       if (__builtin_expect(--spins != 0, 1)) continue;
       if constexpr (kRanks > 1) {

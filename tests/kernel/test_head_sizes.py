@@ -26,7 +26,7 @@ def attend(query, keys, values, new, position):
     return jnp.einsum("hrs,hsd->hrd", shares.astype(query.dtype), values)
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda
 @pytest.mark.parametrize(("dtype", "stored"), TYPES)
 @pytest.mark.parametrize(
     ("size", "rows", "prelude"),
