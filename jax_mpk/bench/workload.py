@@ -20,7 +20,7 @@ from jax_mpk.generation.step import (
     step_function,
     step_specs,
 )
-from jax_mpk.generation.trees import ancestors_of
+from jax_mpk.generation.trees import ancestor_words
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
 from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
@@ -29,6 +29,7 @@ from jax_mpk.models.sharding import Devices, each_share, first_devices, share_sh
 from .routing import settle_routing
 
 SPARE_SLOTS = 128
+MAX_REQUESTS, MAX_TOKENS = 256, 64  # in a step, and of each request
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Workload:
     fallback: bool = False  # as for megakernel: XLA runs the collectives, with kernels between them
 
     def __post_init__(self) -> None:
-        require_batch(self.batch)
-        require_tree(self.model, self.tokens)
+        require_batch(self.batch, MAX_REQUESTS)
+        require_tree(self.model, self.tokens, MAX_TOKENS)
         if self.page_size is not None and not 1 <= self.page_size <= self.model.config.context:
             raise ValueError(f"A page must hold from 1 token to the whole context, not {self.page_size:,}.")
         if self.int8_cache and self.model.dtype == np.float32:
@@ -139,7 +140,7 @@ class Workload:
         tokens: Any = np.arange(self.batch * self.tokens, dtype=np.int32) % self.model.config.vocabulary
         ancestors = None
         if self.tokens > 1:
-            binary_tree = ancestors_of([node // 2 for node in range(self.tokens - 1)])
-            tokens, ancestors = tokens.reshape(self.batch, -1), np.tile(binary_tree, (self.batch, 1))
+            binary_tree = ancestor_words([node // 2 for node in range(self.tokens - 1)])
+            tokens, ancestors = tokens.reshape(self.batch, -1), np.tile(binary_tree, (self.batch, 1, 1))
         positions = np.full(self.batch, self.position, np.int32)
         return tokens, positions, self.sampling.controls(self.batch), Layout(ancestors, pages)

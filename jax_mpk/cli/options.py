@@ -120,10 +120,10 @@ GuessCost = Annotated[
         rich_help_panel=_SPECULATION,
     ),
 ]
-Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 16, checked as a tree.")]
+Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 64, checked as a tree.")]
 PageSize = Annotated[int | None, Option(help="Keep the cache in pages of so many tokens.")]
 Int8Cache = Annotated[bool, Option("--int8-cache", help="Keep keys and values as int8.")]
-Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 64.")]
+Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 256.")]
 Position = Annotated[int, Option(help="Tokens already in the cache.")]
 Capacity = Annotated[int | None, Option(help="Slots in the cache. By default, the position plus 128.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]

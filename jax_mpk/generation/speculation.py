@@ -164,7 +164,7 @@ def verify_function(structure: Any) -> Callable[..., tuple[Cache, Progress, jax.
         text, length, cached, _ = progress
         root = length - 1 - cached
         tree = graft(jax.lax.dynamic_slice_in_dim(text, cached, len(guesses.tokens)), root, guesses)
-        layout = Layout(tree.ancestors[None], pages, window_pages)
+        layout = Layout(tree.ancestors[None, :, None], pages, window_pages)
         cache, (chosen,), _ = step(weights, cache, tree.tokens[None], cached[None], controls, layout)
         return cache, *_accept(progress, chosen, tree.ancestors, confirmed_path(tree, chosen, root))
 

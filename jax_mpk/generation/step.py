@@ -24,7 +24,7 @@ from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, share_shapes, weigh
 from .bans import without_banned
 from .sampling import Controls, choose
 from .served import run_model
-from .trees import MAX_TREE_SIZE, depths_of, tree_span
+from .trees import MAX_TREE_SIZE, tree_positions, tree_span
 
 ENGINES = ("mpk", "xla")
 MAX_ROWS = 64
@@ -36,7 +36,7 @@ State = tuple[Cache, jax.Array, jax.Array]  # the cache, and each row's next tok
 class Layout(NamedTuple):
     """What sets a step apart from one token a row in a contiguous cache."""
 
-    ancestors: Any = None  # [B, T], as in a Tree. The tokens fed and the tokens chosen are then [B, T] too
+    ancestors: Any = None  # [B, T, W], as from ancestor_words. The tokens fed and chosen are then [B, T]
     pages: Any = None  # [B, N]: each row's pages, if the cache is a pool
     window_pages: Any = None  # as in a Span
 
@@ -61,14 +61,14 @@ def require_engine(engine: str) -> None:
         raise ValueError(f"The engine must be {' or '.join(ENGINES)}, not {engine!r}.")
 
 
-def require_batch(batch: int) -> None:
-    if not 1 <= batch <= MAX_ROWS:
-        raise ValueError(f"A batch must have 1 to {MAX_ROWS} rows, not {batch}: run several batches instead.")
+def require_batch(batch: int, most: int = MAX_ROWS) -> None:
+    if not 1 <= batch <= most:
+        raise ValueError(f"A batch must have 1 to {most} rows, not {batch}: run several batches instead.")
 
 
-def require_tree(model: Any, size: int) -> None:
-    if not 1 <= size <= MAX_TREE_SIZE:
-        raise ValueError(f"A step takes 1 to {MAX_TREE_SIZE} tokens a row, not {size}.")
+def require_tree(model: Any, size: int, most: int = MAX_TREE_SIZE) -> None:
+    if not 1 <= size <= most:
+        raise ValueError(f"A step takes 1 to {most} tokens a row, not {size}.")
     if size > 1 and not isinstance(model, Decoder):
         raise TypeError(f"Speculation needs a model from jax_mpk.load, not {type(model).__name__}.")
     if size > 1 and model.config.is_recurrent:
@@ -118,7 +118,7 @@ def step_function(structure: Any) -> Step:
         logits = without_banned(logits, controls.banned)
         if layout.ancestors is None:
             return cache, choose(logits[:, 0], controls, positions), positions + 1
-        places = positions[:, None] + depths_of(layout.ancestors)
+        places = tree_positions(positions, layout.ancestors)
         return cache, jax.vmap(choose, (1, None, 1), 1)(logits, controls, places), positions + 1
 
     return decode_step

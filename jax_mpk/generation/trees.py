@@ -11,6 +11,7 @@ import numpy as np
 from jax_mpk.models import Span
 
 MAX_TREE_SIZE = 16
+_WORD = 32  # nodes that one int32 of a mask holds
 
 
 class Tree(NamedTuple):
@@ -20,23 +21,37 @@ class Tree(NamedTuple):
     ancestors: jax.Array  # [T]: bit u is set if node u is this node, or lies between it and the root
 
 
-def ancestors_of(parents: list[int]) -> np.ndarray:
-    """For a root, followed by a node under each of these parents."""
-    ancestors = [1]
+def ancestor_words(parents: list[int]) -> np.ndarray:
+    """[T, W], for a root followed by a node under each of these parents. Node u is in word u // 32."""
+    size = len(parents) + 1
+    is_ancestor = np.eye(size, size + -size % _WORD, dtype=bool)
     for node, parent in enumerate(parents, 1):
-        ancestors.append(ancestors[parent] | 1 << node)
-    return np.array(ancestors, np.int32)
+        is_ancestor[node] |= is_ancestor[parent]
+    return np.packbits(is_ancestor, axis=1, bitorder="little").view("<i4")
+
+
+def ancestors_of(parents: list[int]) -> np.ndarray:
+    """The same for a Tree, whose masks fit one word."""
+    return ancestor_words(parents).squeeze(1)
 
 
 def depths_of(ancestors: Any) -> jax.Array:
     return jax.lax.population_count(ancestors) - 1
 
 
-def tree_span(first_slots: jax.Array, ancestors: jax.Array, capacity: int, pages: jax.Array | None) -> Span:
-    """For trees [B, T] in consecutive slots. A node sees its ancestors, and all that precedes the tree."""
+def tree_positions(first_slots: jax.Array, words: jax.Array) -> jax.Array:
+    """[B, T], for trees with these ancestor words [B, T, W]."""
+    return sum(map(jax.lax.population_count, jnp.unstack(words, axis=-1)), first_slots[:, None] - 1)
+
+
+def tree_span(first_slots: jax.Array, words: jax.Array, capacity: int, pages: jax.Array | None) -> Span:
+    """For such trees in consecutive slots. A node sees its ancestors, and all that precedes the tree."""
     node = jnp.arange(capacity, dtype=jnp.int32) - first_slots[:, None, None]
-    is_ancestor = (ancestors[..., None] >> node.clip(0, MAX_TREE_SIZE)) & 1 == 1
-    return Span(first_slots, first_slots[:, None] + depths_of(ancestors), (node < 0) | is_ancestor, pages)
+    word = words[..., :1]
+    for number in range(1, words.shape[-1]):  # cheaper than a gather for each slot
+        word = jnp.where(node < number * _WORD, word, words[..., number, None])
+    is_ancestor = (node < words.shape[1]) & ((word >> (node & _WORD - 1)) & 1 == 1)
+    return Span(first_slots, tree_positions(first_slots, words), (node < 0) | is_ancestor, pages)
 
 
 def graft(known: jax.Array, root: jax.Array, guesses: Tree) -> Tree:

@@ -8,7 +8,8 @@ from jax_mpk import explain
 from jax_mpk.bench import ParityError, Workload, measure
 from jax_mpk.bench.parity import Reference
 from jax_mpk.generation import Sampling
-from jax_mpk.generation.step import bytes_per_step, shapes_of
+from jax_mpk.generation.step import Layout, bytes_per_step, shapes_of
+from jax_mpk.generation.trees import ancestor_words
 from jax_mpk.models import abstract_model
 
 EXPERTS = {
@@ -91,12 +92,28 @@ def test_a_sampled_step_is_measured(engine):
 
 
 @slow
-@pytest.mark.parametrize(("batch", "tokens"), [(64, 1), (8, 8)])
-def test_64_rows_are_measured(batch, tokens):
-    workload = Workload("tiny", abstract_model(CONFIG, "bfloat16"), batch, steps=2, tokens=tokens)
-    timing = measure(workload, bandwidth=1e9, engines=["xla"], repeats=1).timings["xla"]
+@pytest.mark.parametrize(("batch", "tokens"), [(256, 1), (4, 64)])
+def test_256_rows_are_measured(batch, tokens):
+    model = abstract_model(CONFIG, "bfloat16")
+    workload = Workload("tiny", model, batch, steps=2, tokens=tokens, page_size=64)
+    timing = measure(workload, bandwidth=1e9, engines=["mpk"], repeats=1).timings["mpk"]
     assert timing.parity_error <= timing.parity_allowed
-    assert timing.tokens_per_second == pytest.approx(64e6 / timing.step_us)
+    assert timing.tokens_per_second == pytest.approx(256e6 / timing.step_us)
+
+
+@pytest.mark.parametrize("size", [2, 32, 33, 64])
+def test_a_node_sees_its_ancestors_and_what_precedes_the_tree(size):
+    parents = [max(0, node - node % 3) for node in range(size - 1)]
+    paths, first_slots = [[0]], np.array([0, 37], np.int32)
+    for node, parent in enumerate(parents, 1):
+        paths.append([*paths[parent], node])
+    layout = Layout(np.stack([ancestor_words(parents)] * 2))
+    span = jax.tree.map(np.asarray, jax.jit(Layout.span, static_argnums=2)(layout, first_slots, 200))
+    for first, visible, positions in zip(first_slots, span.visible, span.positions, strict=True):
+        assert [np.flatnonzero(row).tolist() for row in visible] == [
+            [*range(first), *(first + node for node in path)] for path in paths
+        ]
+        assert positions.tolist() == [first + len(path) - 1 for path in paths]
 
 
 PACKED = {"hidden_size": 512, "intermediate_size": 528, "vocab_size": 1024, "tie_word_embeddings": True}
@@ -111,6 +128,7 @@ PACKED = {"hidden_size": 512, "intermediate_size": 528, "vocab_size": 1024, "tie
         ({}, "float16", "fp8", {"int8_cache": True, "sampling": Sampling(top_k=3, seed=0), "tokens": 3}),
         (EXPERTS, "bfloat16", None, {"batch": 3}),
         (EXPERTS, "bfloat16", None, {"batch": 2, "tokens": 8, "page_size": 5}),
+        (EXPERTS, "bfloat16", None, {"tokens": 40}),
         (EXPERTS | {"tie_word_embeddings": True}, "float32", "int4", {}),
         (PACKED, "bfloat16", "lossless", {"batch": 2, "tokens": 8}),
         (EXPERTS | PACKED | {"moe_intermediate_size": 256}, "bfloat16", "lossless", {}),

@@ -219,7 +219,7 @@ def test_accepting_adds_no_hop_to_the_step():
     cache, controls = model.cache_shapes(1, 256), Sampling(0).controls()
     nodes, slot = np.zeros(8, np.int32), np.int32(0)
 
-    plain = (nodes[None], slot[None], controls, Layout(ancestors=nodes[None]))
+    plain = (nodes[None], slot[None], controls, Layout(ancestors=nodes[None, :, None]))
     accepting = (Progress(np.zeros(256, np.int32), slot, slot, slot), controls, Tree(nodes, nodes))
     step = explain(step_function(structure), weights, cache, *plain, target="h100")
     verify = explain(verify_function(structure), weights, cache, *accepting, target="h100")
