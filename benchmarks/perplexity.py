@@ -20,8 +20,8 @@ from jax_mpk.cli.options import DEFAULT_MODEL
 from jax_mpk.generation.served import require_tokenizer
 from jax_mpk.generation.step import full_precision
 from jax_mpk.models import Decoder
+from jax_mpk.models.formats import FORMATS
 from jax_mpk.models.memory import size_in_bytes
-from jax_mpk.models.quantisation import FORMATS
 
 
 @jax.jit
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
 
     found = []
-    for name in (None, *FORMATS):
+    for name in (None, *(name for name, format in FORMATS.items() if format.made_from == "rows")):
         model = jax_mpk.load(options.model, options.dtype, quantize=name)
         try:
             found.append(perplexity(model, text, options.windows, options.length))

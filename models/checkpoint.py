@@ -18,9 +18,9 @@ from .decoder import Config, Decoder
 from .errors import CheckpointError
 from .families import read_architecture
 from .files import Files
+from .formats import FORMATS, require_format
 from .memory import shortage, size_in_bytes
 from .prequantised import PUBLISHED, published_scheme, read_scheme
-from .quantisation import require_format
 from .sampling_defaults import SamplingDefaults, warn_of_unsupported
 from .schemes import Scheme
 from .settings import Settings
@@ -164,11 +164,8 @@ def _declared_dtype(settings: Settings) -> jnp.dtype | None:
 
 def _require_room(name: str, model: Decoder) -> None:
     if problem := shortage(size_in_bytes(share_shapes(model)), model.devices):
-        cure = (
-            "a smaller model"
-            if model.quantize not in (None, "lossless", "int8", "fp8")
-            else "quantised weights or a smaller model"
-        )
+        can_shrink = not model.quantize or (model.quantize in FORMATS and FORMATS[model.quantize].bits > 4)
+        cure = "quantised weights or a smaller model" if can_shrink else "a smaller model"
         if model.dtype.itemsize > 2 and not model.quantize:
             cure = f"bfloat16, {cure}"
         if jax.default_backend() != "cpu" and jax.local_device_count() > model.devices:

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from .coded import Format, Planes, dequantised
 from .errors import CheckpointError
+from .formats import Coded, Fp8, Planes
 from .tensors import Tensor
 
 
@@ -18,7 +19,7 @@ from .tensors import Tensor
 class CodedTensor:
     key: str
     shape: tuple[int, ...]  # [..., out, in]
-    format: Format
+    format: Coded
     read_planes: Callable[[], Planes]
 
     @property
@@ -26,19 +27,18 @@ class CodedTensor:
         """The one that holds its numbers."""
         return np.dtype(np.float32)
 
-    def planes(self, dtype: np.dtype) -> Planes:
-        """For a model of this dtype."""
+    def planes(self, scale_dtype: DTypeLike) -> Planes:
         planes = self.read_planes()
         with np.errstate(over="ignore"):
-            scales = planes.scales.astype(self.format.planes(self.shape, dtype).scales.dtype)
+            scales = planes.scales.astype(scale_dtype)
         if np.isinf(scales).any():
             raise CheckpointError(f"{self.key} has scales too large for float16: load it as bfloat16.")
         return planes._replace(scales=scales)
 
     def read(self, dtype: np.dtype) -> np.ndarray:
         """For what a model never holds quantised, such as a router."""
-        planes = jax.tree.map(jnp.asarray, self.planes(np.dtype(np.float32)))
-        return np.asarray(dequantised(self.format, planes, jnp.float32).astype(dtype))
+        planes = jax.tree.map(jnp.asarray, self.planes(self.format.scale_dtype(jnp.float32)))
+        return np.asarray(self.format.decode(planes, jnp.float32).astype(dtype))
 
     def outputs(self, chosen: slice) -> CodedTensor:
         """Some of the rows of each matrix."""
@@ -48,9 +48,10 @@ class CodedTensor:
         blocks = np.arange(start, stop, step * kept) // rows
 
         def read_planes() -> Planes:
-            weight, scales, zeros, order = self.read_planes()
-            scales, zeros = (None if grid is None else grid[..., blocks, :] for grid in (scales, zeros))
-            return Planes(np.ascontiguousarray(weight[..., chosen, :]), scales, zeros, order)
+            planes = self.read_planes()
+            scales, zeros = (None if grid is None else grid[..., blocks, :] for grid in planes[1:3])
+            weight = np.ascontiguousarray(planes.weight[..., chosen, :])
+            return planes._replace(weight=weight, scales=scales, zeros=zeros)
 
         shape = (*stack, len(range(start, stop, step)), inputs)
         return replace(self, shape=shape, format=replace(self.format, rows=kept), read_planes=read_planes)
@@ -60,15 +61,15 @@ class CodedTensor:
         format, (inputs, outputs) = self.format, self.shape[-2:]
         columns = select(np.broadcast_to(np.arange(inputs)[:, None], self.shape))
         is_transposed = np.array_equal(columns[(0,) * (columns.ndim - 1)], np.arange(inputs))
-        if not is_transposed or format.code != "fp8" or format.rows == 1 or inputs % format.rows:
+        if not is_transposed or not isinstance(format, Fp8) or format.rows == 1 or inputs % format.rows:
             raise CheckpointError(f"{self.key} is quantised in an arrangement that is not supported.")
 
         def read_planes() -> Planes:
-            weight, scales, _, _ = self.read_planes()
+            weight, scales, *_ = self.read_planes()
             scales = np.repeat(scales, format.group or outputs, -1)[..., :outputs]
             return Planes(np.ascontiguousarray(select(weight)), select(scales))
 
-        return replace(self, shape=columns.shape, format=Format("fp8", format.rows), read_planes=read_planes)
+        return replace(self, shape=columns.shape, format=Fp8(format.rows), read_planes=read_planes)
 
 
 def stack_coded(key: str, tensors: Sequence[Tensor]) -> CodedTensor:
@@ -81,7 +82,7 @@ def stack_coded(key: str, tensors: Sequence[Tensor]) -> CodedTensor:
 
     def read_planes() -> Planes:
         stack = jax.tree.map(
-            lambda plane: np.empty(plane.shape, plane.dtype), format.planes(shape, np.float32)
+            lambda plane: np.empty(plane.shape, plane.dtype), format.shapes(shape, np.float32)
         )
         for index, part in enumerate(parts):
             for whole, own in zip(stack, part.read_planes(), strict=True):

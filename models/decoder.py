@@ -16,10 +16,10 @@ from .attention import LayerKind, Span, soft_cap
 from .caches import LayerCache, State, capacity_of
 from .cuts import Part
 from .experts import Routing
+from .formats import require_format
 from .layers import Factory, Table, as_head
 from .matrix import Matrix
 from .overrides import offered_span
-from .quantisation import require_format
 from .sampling_defaults import SamplingDefaults
 from .settings import Settings
 from .sharding import BY_HEAD, WHOLE, Devices, first_devices, is_on_a_share, require_count, weight_specs

@@ -12,17 +12,12 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from .coded import FP8_SHRINKAGE, CodedMatrix
 from .cuts import split_of
 from .decoder import Cache, Decoder
+from .formats import UNIFORM
 from .layers import Bare
 from .matrix import Matrix
-from .quantisation import LARGEST
 from .sharding import devices_of, each_share, first_devices, joined, share_shape, share_shapes
-
-_UNIFORM = 3**-0.5  # the standard deviation of a uniform draw from -1 to 1
-# And of the numbers that are drawn in each code, before their scales.
-_SPREADS = {"int4": 8 * _UNIFORM, "int8": 128 * _UNIFORM, "fp8": 448 * _UNIFORM / FP8_SHRINKAGE, "mxfp4": 2.9}
 
 
 def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
@@ -51,12 +46,7 @@ def _draw_weights(model: Decoder, seed: int, rank: int) -> None:
     ]
     for index, (module, role, parameter) in enumerate(found):
         key = _key(seed, index + (rank * len(found) if split_of(parameter) else 0))
-        if isinstance(module, Matrix) and module.is_lossless and role == "weight":
-            # Bell-shaped, as trained weights are. Fewer of a uniform draw would escape their window.
-            deviation = module.shape[-1] ** -0.5
-            module.hold(_draw(key, 0.0, deviation, module.share_shape, module.dtype, is_normal=True))
-            continue
-        if isinstance(module, CodedMatrix) and role != "bias":
+        if isinstance(module, Matrix) and role != "bias":
             parameter.set_value(_draw_plane(module, role, key, rank))
             continue
         shape = tuple(parameter.shape)
@@ -66,7 +56,7 @@ def _draw_weights(model: Decoder, seed: int, rank: int) -> None:
 def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0, int8: bool = False) -> Cache:
     """A cache that looks as if every slot had been written."""
     shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity, int8))
-    spread, drawn = 127 * _UNIFORM, []
+    spread, drawn = 127 * UNIFORM, []
     for index, leaf in enumerate(shapes):
         moments = (0.0, spread if leaf.dtype == jnp.int8 else 1.0)
         if index and shapes[index - 1].dtype == jnp.int8:  # an Int8's scales follow its values
@@ -91,41 +81,24 @@ def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[flo
         return getattr(parameter, "typical", 0.0), 0.1
     if role in ("scale", "bias"):
         return float(role == "scale"), 0.1
-    if not isinstance(module, Matrix):
-        return 0.0, shape[0 if role == "kernel" else -1] ** -0.5
-    if module.quantize is None:
-        return 0.0, module.shape[-1] ** -0.5
-    spread = LARGEST[module.quantize] * _UNIFORM
-    scale = module.shape[-1] ** -0.5 / spread
-    if module.quantize == "int4":  # any byte is a pair of levels, and a scale has either sign
-        return (128.0, 127.9 * _UNIFORM) if role == "weight" else (0.0, scale)
-    return (0.0, spread) if role == "weight" else (scale, 0.1 * scale)
+    return 0.0, shape[0 if role == "kernel" else -1] ** -0.5
 
 
-def _draw_plane(matrix: CodedMatrix, role: str, key: np.ndarray, rank: int) -> jax.Array:
-    parameter, code = getattr(matrix, role), matrix.format.code
-    shape, dtype = tuple(parameter.shape), parameter.dtype
+def _draw_plane(matrix: Matrix, role: str, key: np.ndarray, rank: int) -> Any:
+    parameter = getattr(matrix, role)
+    held = parameter.get_value()
+    sample = partial(_draw, key, shape=tuple(held.shape), dtype=held.dtype)
     if role == "order":
-        first = rank * shape[-1] if split_of(parameter) else 0
-        return first + jnp.argsort(_draw(key, 0.0, 1.0, shape, jnp.float32)).astype(dtype)
-    if role == "zeros":
-        return _draw(key, 8.0 * (code == "int4"), 1.0, shape, dtype)
-    if role == "weight" and code == "fp8":
-        return _draw(key, 0.0, _SPREADS[code] * FP8_SHRINKAGE, shape, jnp.float8_e4m3fn).view(dtype)
-    if role == "weight":  # any byte will do
-        return _draw(key, 128.0 * (dtype == jnp.uint8), 127.9 * _UNIFORM, shape, dtype)
-    scale = matrix.shape[-1] ** -0.5 / _SPREADS[code]
-    if code == "mxfp4":
-        return _draw(key, 127.5 + math.log2(scale), 0.5, shape, dtype)
-    # With scales of one sign, the mean of the levels of int4 would pile up.
-    return _draw(key, *((0.0, scale) if code == "int4" else (scale, 0.1 * scale)), shape, dtype)
+        first = rank * held.shape[-1] if split_of(parameter) else 0
+        return first + jnp.argsort(sample(0.0, 1.0, dtype=jnp.float32)).astype(held.dtype)
+    return matrix.format.draw(role, sample, matrix.shape[-1] ** -0.5)
 
 
 def _key(seed: int, index: int) -> np.ndarray:
     return np.random.SeedSequence([seed, index]).generate_state(2)
 
 
-@partial(jax.jit, static_argnums=(3, 4), static_argnames="is_normal")
+@partial(jax.jit, static_argnames=("shape", "dtype", "is_normal"))
 def _draw(
     key: jax.Array,
     mean: float,
@@ -144,4 +117,4 @@ def _draw(
     unit = (bits >> 8).astype(jnp.float32) * 2.0**-23 - 1
     if is_normal:
         return (mean + deviation * 2**0.5 * jax.lax.erf_inv(unit + 2.0**-24)).astype(dtype)
-    return (mean + deviation / _UNIFORM * unit).astype(dtype)
+    return (mean + deviation / UNIFORM * unit).astype(dtype)

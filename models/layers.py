@@ -12,6 +12,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from .cuts import AXIS, Cut, Part, Side, gathered, split_of, split_parameter
+from .formats import Format, require_format
 from .matrix import Matrix
 
 Table = nnx.Embed | Matrix
@@ -47,6 +48,10 @@ class Factory:
     devices: int = 1
     is_coded: bool = False  # a checkpoint's quantised matrices will take the place of some
 
+    @property
+    def format(self) -> Format:
+        return require_format(self.quantize)
+
     def cut(self, side: Side, *parts: Part) -> Cut | None:
         return (
             Cut(side, parts, self.devices, self.is_coded or bool(self.quantize)) if self.devices > 1 else None
@@ -58,7 +63,7 @@ class Factory:
         """Without a cut, every device holds all of it."""
         # Rows that are not 16-byte aligned are read slowly, and many a vocabulary would give such rows.
         if self.quantize or self.out_in or cut or (outputs % 8 and inputs * outputs >= _LARGE_MATRIX):
-            return Matrix((outputs, inputs), self.dtype, self.quantize, bias, cut)
+            return Matrix((outputs, inputs), self.dtype, self.format, bias, cut)
         return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=self.dtype, rngs=self.rngs)
 
     def column_parallel(self, inputs: int, *outputs: Part, bias: bool = False) -> nnx.Linear | Matrix:
@@ -74,13 +79,13 @@ class Factory:
         return self.linear(inputs, outputs, cut=self.cut("gathered", Part("outputs", outputs)))
 
     def stack(self, count: int, inputs: int, outputs: int, cut: Cut | None = None) -> Matrix:
-        return Matrix((count, outputs, inputs), self.dtype, self.quantize, cut=cut)
+        return Matrix((count, outputs, inputs), self.dtype, self.format, cut=cut)
 
     def embedding(self, rows: int, width: int, is_head: bool = False) -> Table:
         """Only a table that is also the head is quantised: of any other, a step reads just a row."""
         cut = self.cut("gathered", Part("rows", rows))
         if self.quantize and is_head:
-            return Matrix((rows, width), self.dtype, self.quantize, cut=cut)
+            return Matrix((rows, width), self.dtype, self.format, cut=cut)
         table = nnx.Embed(rows, width, param_dtype=self.dtype, rngs=self.rngs)
         table.embedding = split_parameter(table.embedding, cut, -2)
         return table

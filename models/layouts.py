@@ -9,9 +9,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from .coded import FP8_SHRINKAGE, MXFP4_GROUP, Format, Planes
 from .coded_tensors import CodedTensor, stack_coded
 from .errors import CheckpointError
+from .formats import Coded, Fp8, Int4, Planes
 from .tensors import FLOAT_FORMATS, StoredTensor
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output in each nibble of a word, from the lowest up
@@ -32,7 +32,7 @@ class Layout:
 
     stored: Mapping[str, StoredTensor]
     stem: str  # what all its keys begin with
-    format: Format
+    format: Coded
 
     def __post_init__(self) -> None:
         self.keys: list[str] = []
@@ -61,8 +61,9 @@ class Layout:
         format = replace(self.format, is_ordered=self.groups is not None).evened(self.shape[-1])
         return {self.name: CodedTensor(self.name, self.shape, format, lambda: self._planes(format))}
 
-    def _planes(self, held: Format) -> Planes:
-        weight, scales, zeros, _ = self.repack()
+    def _planes(self, held: Coded) -> Planes:
+        planes = self.repack()
+        weight, scales, zeros, *_ = planes
         if self.groups is None or not held.is_ordered:
             order = None
         else:
@@ -71,7 +72,8 @@ class Layout:
         if held.group:
             columns = np.arange(0, self.shape[-1], held.group) // self.format.group
             scales, zeros = (None if grid is None else grid[..., columns] for grid in (scales, zeros))
-        return Planes(weight, scales, zeros if held.has_zeros else None, order)
+        zeros = zeros if held.has_zeros else None
+        return planes._replace(weight=weight, scales=scales, zeros=zeros, order=order)
 
     def has(self, suffix: str) -> bool:
         return self.stem + suffix in self.stored
@@ -113,7 +115,7 @@ class Layout:
         return scales
 
     def require_centred(self, key: str, zeros: np.ndarray) -> None:
-        if not self.format.has_zeros and (zeros != (8 if self.format.code == "int4" else 0)).any():
+        if not self.format.has_zeros and (zeros != (8 if isinstance(self.format, Int4) else 0)).any():
             raise Mismatch(
                 f"{key} has zero points off the middle, though the weights are said to be symmetric"
             )
@@ -215,7 +217,7 @@ class PackedIntegers(Compressed):
         zeros = tensor.read_as_stored()
         if tensor.format == "I32":
             return _signed(_fields(zeros.T, self.format.bits), self.format).T[: self.grid[0]]
-        return _on_grid((zeros + 8).view(np.uint8) if self.format.code == "int4" else zeros, self.grid)
+        return _on_grid((zeros + 8).view(np.uint8) if isinstance(self.format, Int4) else zeros, self.grid)
 
 
 class Bytes(Compressed):
@@ -230,7 +232,7 @@ class Bytes(Compressed):
         return key if is_quantised and key.endswith((".weight", "_proj")) else None
 
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
-        self.values = self.take_main("F8_E4M3" if self.format.code == "fp8" else "I8", 2, 3)
+        self.values = self.take_main("F8_E4M3" if isinstance(self.format, Fp8) else "I8", 2, 3)
         *stack, outputs, inputs = self.values.shape
         self.grid, self.zeros = (*stack, *self.format.grid(outputs, inputs)), None
         # Despite its name, the second multiplies too.
@@ -244,14 +246,14 @@ class Bytes(Compressed):
 
     def repack(self) -> Planes:
         weight, scales = self.values.read_as_stored(), _on_grid(self.read_scales(), self.grid)
-        if self.format.code == "int8":
+        if not isinstance(self.format, Fp8):
             return Planes(weight, scales, self.zeros and _on_grid(self.zeros.read_as_stored(), self.grid))
         # Its two NaNs are the largest byte, signed and unsigned.
         _require_numbers(self.values, weight.view(np.int8).max() == 127 or weight.view(np.uint8).max() == 255)
-        return Planes(weight.view(np.uint8), scales * FP8_SHRINKAGE)
+        return Planes(weight.view(np.uint8), scales * Fp8.shrinkage)
 
 
-class Mxfp4(Layout):
+class Mxfp4Blocks(Layout):
     """Bytes [..., out, groups, 16] of float4_e2m1fn, and an exponent for each group."""
 
     main, takes_stacks = "_blocks", True
@@ -267,8 +269,10 @@ class Mxfp4(Layout):
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         self.values = self.take_main("U8", 3, 4)
         *leading, groups, _ = self.values.shape
-        self.take(self.main, ("U8",), (*leading, groups, MXFP4_GROUP // 2))
-        return (*leading, groups * MXFP4_GROUP), self.take("_scales", ("U8", "F8_E8M0"), (*leading, groups))
+        self.take(self.main, ("U8",), (*leading, groups, self.format.group // 2))
+        return (*leading, groups * self.format.group), self.take(
+            "_scales", ("U8", "F8_E8M0"), (*leading, groups)
+        )
 
     def repack(self) -> Planes:
         exponents = self.scales.read_as_stored().view(np.uint8)
@@ -276,7 +280,7 @@ class Mxfp4(Layout):
         return Planes(self.values.read_as_stored().reshape(*self.shape[:-1], -1), exponents)
 
 
-class PackedMxfp4(Compressed, Mxfp4):
+class PackedMxfp4(Compressed, Mxfp4Blocks):
     """compressed-tensors' names for the same, with bytes [out, in / 2]."""
 
     takes_stacks = False
@@ -284,16 +288,18 @@ class PackedMxfp4(Compressed, Mxfp4):
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         self.values = self.take_main("U8", 2)
         outputs, inputs = self.values.shape[0], 2 * self.values.shape[1]
-        if inputs % MXFP4_GROUP:
-            raise Mismatch(f"{self.values.key} has no whole groups of {MXFP4_GROUP} inputs")
-        return (outputs, inputs), self.take("_scale", ("U8", "F8_E8M0"), (outputs, inputs // MXFP4_GROUP))
+        if inputs % self.format.group:
+            raise Mismatch(f"{self.values.key} has no whole groups of {self.format.group} inputs")
+        return (outputs, inputs), self.take(
+            "_scale", ("U8", "F8_E8M0"), (outputs, inputs // self.format.group)
+        )
 
 
 class Stacked:
     """Experts in a layout of single matrices: each of its tensors has one more axis, in front."""
 
     def __init__(
-        self, layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Format
+        self, layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Coded
     ) -> None:
         own = {key: tensor for key, tensor in stored.items() if key.startswith(stem)}
         count = own[stem + layout.main].shape[0]
@@ -312,7 +318,7 @@ class Stacked:
 
 
 def read_matrix(
-    layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Format
+    layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Coded
 ) -> Layout | Stacked:
     shape = stored[stem + layout.main].shape
     if ".experts." in stem and len(shape) == 3 and shape[0] and not layout.takes_stacks:
@@ -320,7 +326,7 @@ def read_matrix(
     return layout(stored, stem, format)
 
 
-def _spellings(format: Format, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _spellings(format: Coded, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
     """The shapes that makers give these scales. One for a whole matrix stands for each output's."""
     *stack, rows, columns = grid
     if format.group or format.rows > 1:
@@ -339,7 +345,7 @@ def _fields(words: np.ndarray, bits: int) -> np.ndarray:
     return each if bits == 8 else np.stack([each & 15, each >> 4], -1).reshape(*each.shape[:-1], -1)
 
 
-def _signed(fields: np.ndarray, format: Format) -> np.ndarray:
+def _signed(fields: np.ndarray, format: Coded) -> np.ndarray:
     """Bytes are stored plus 128, and held without. Nibbles stay as they are."""
     return (fields ^ 128).view(np.int8) if format.bits == 8 else fields
 

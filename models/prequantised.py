@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from .coded import MXFP4_GROUP, Format
 from .errors import CheckpointError
 from .files import Files
-from .layouts import Awq, Bytes, FirstGptq, Gptq, Layout, Mxfp4, PackedIntegers, PackedMxfp4
+from .formats import Coded, Fp8, Int4, Int8, Mxfp4
+from .layouts import Awq, Bytes, FirstGptq, Gptq, Layout, Mxfp4Blocks, PackedIntegers, PackedMxfp4
 from .scheme_keys import ANY, KEYS, require_known
 from .schemes import HEAD, Rule, Scheme, Storage, matching, named
 from .settings import Settings
@@ -128,17 +128,17 @@ def _group(declared: Settings, default: int | None = 128) -> int:
     return 0 if declared.values.get(key) == -1 else declared.integer(key, default)
 
 
-def _integers(declared: Settings, method: str, bits: int, group: int, has_zeros: bool) -> Format:
+def _integers(declared: Settings, method: str, bits: int, group: int, has_zeros: bool) -> Coded:
     if bits not in (4, 8):
         _refuse(declared, f"{bits}-bit {method}")
-    return Format("int4" if bits == 4 else "int8", group, has_zeros=has_zeros)
+    return (Int4 if bits == 4 else Int8)(group, has_zeros=has_zeros)
 
 
-def _blocks(declared: Settings, key: str) -> Format:
+def _blocks(declared: Settings, key: str) -> Coded:
     sizes = declared.integers(key)
     if len(sizes) != 2 or not all(0 < size < 2**31 for size in sizes):
         declared.refuse(key, "two positive whole numbers")
-    return Format("fp8", group=sizes[1], rows=sizes[0])
+    return Fp8(group=sizes[1], rows=sizes[0])
 
 
 def _bits(declared: Settings, method: str, default: int | None = None) -> int:
@@ -151,7 +151,7 @@ def _awq_storage(declared: Settings) -> Storage:
     """Its zero points are stored even where they are said to be absent, and are then in the middle."""
     if (bits := _bits(declared, "AWQ", 4)) != 4:
         _refuse(declared, f"{bits}-bit AWQ")
-    return Storage(Awq, Format("int4", _group(declared), has_zeros=True))
+    return Storage(Awq, Int4(_group(declared), has_zeros=True))
 
 
 def _awq(declared: Settings) -> Iterable[Rule]:
@@ -225,7 +225,7 @@ def _auto_round(declared: Settings) -> Iterable[Rule]:
 def _fp8(declared: Settings) -> Iterable[Rule]:
     if (numbers := _word(declared, "e4m3", "fmt")) not in ("e4m3", "float8_e4m3fn"):
         _refuse(declared, f"FP8 in {numbers}")
-    format = _blocks(declared, "weight_block_size") if "weight_block_size" in declared else Format("fp8")
+    format = _blocks(declared, "weight_block_size") if "weight_block_size" in declared else Fp8()
     return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, format))]
 
 
@@ -238,11 +238,11 @@ def _modelopt(declared: Settings) -> Iterable[Rule]:
     if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"):
         _refuse(declared, algorithm)
     side = _group(declared) if algorithm == "FP8_PB_WO" else 0
-    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, Format("fp8", side, side or 1)))]
+    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, Fp8(side, side or 1)))]
 
 
 def _mxfp4(declared: Settings) -> Iterable[Rule]:
-    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Mxfp4, Format("mxfp4", MXFP4_GROUP)))]
+    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Mxfp4Blocks, Mxfp4()))]
 
 
 def _compressed_tensors(declared: Settings) -> Iterable[Rule]:
@@ -280,7 +280,7 @@ def _compressed(weights: Settings, packing: str) -> Storage:
     if numbers == "int" and is_plain and packing in ("pack-quantized", "int-quantized", "naive-quantized"):
         format = _integers(weights, "compressed-tensors", bits, group, has_zeros)
         if packing != "pack-quantized":  # each number has a byte, however few bits it uses
-            return Storage(Bytes, replace(format, code="int8"))
+            return Storage(Bytes, Int8(group, has_zeros=has_zeros))
         is_ordered = _word(weights, "", "actorder") in ("group", "dynamic", "true")
         return Storage(PackedIntegers, replace(format, is_ordered=is_ordered))
     if numbers == "float" and not has_zeros:
@@ -289,9 +289,9 @@ def _compressed(weights: Settings, packing: str) -> Storage:
             and packing in ("float-quantized", "naive-quantized")
             and (is_plain or strategy == "block")
         ):
-            return Storage(Bytes, Format("fp8", group) if is_plain else _blocks(weights, "block_structure"))
-        if (bits, group, packing) == (4, MXFP4_GROUP, "mxfp4-pack-quantized"):
-            return Storage(PackedMxfp4, Format("mxfp4", group))
+            return Storage(Bytes, Fp8(group) if is_plain else _blocks(weights, "block_structure"))
+        if (bits, group, packing) == (4, Mxfp4.group, "mxfp4-pack-quantized"):
+            return Storage(PackedMxfp4, Mxfp4())
     _refuse(
         weights, f"compressed-tensors' {packing or 'unnamed format'}, of {bits}-bit {numbers} by {strategy}"
     )

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .coded import Format
 from .errors import CheckpointError
+from .formats import Coded
 from .layouts import Layout, Mismatch, Stacked, read_matrix
 from .tensors import StoredTensor, Tensor
 
@@ -26,7 +26,7 @@ _UNUSED = re.compile(
 
 class Storage(NamedTuple):
     layout: type[Layout]
-    format: Format
+    format: Coded
 
 
 class Rule(NamedTuple):
@@ -42,7 +42,7 @@ class Scheme:
     source: str
     rules: tuple[Rule, ...]
 
-    def expected(self, module: str, inputs: int) -> Format | None:
+    def expected(self, module: str, inputs: int) -> Coded | None:
         """The format of a module that is named without its checkpoint's prefix, before any file is read."""
         names = [module] if module == HEAD else [prefix + module for prefix in _PREFIXES]
         if ".experts." in module:

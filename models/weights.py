@@ -15,18 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from jax_mpk.packing import pack
-
-from .coded import CodedMatrix, Format
 from .coded_tensors import CodedTensor
 from .cuts import split_of, with_length
 from .decoder import Decoder
 from .errors import CheckpointError
 from .experts import Router
+from .formats import PLAIN, Format, Planes
 from .layers import Bare
 from .matrix import Matrix
 from .memory import size_in_bytes
-from .quantisation import quantise, stored_shapes
 from .schemes import Scheme
 from .sharding import scatter
 from .stacking import stack_experts
@@ -51,8 +48,8 @@ class _Wanted:
         )
 
     @property
-    def quantised(self) -> Matrix | None:
-        return self.matrix if self.matrix and self.matrix.quantize else None
+    def format(self) -> Format:
+        return PLAIN if self.matrix is None else self.matrix.format
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -63,9 +60,7 @@ class _Wanted:
 
     @property
     def size(self) -> int:
-        if isinstance(self.matrix, CodedMatrix):
-            return size_in_bytes(self.matrix.planes)
-        return size_in_bytes((self.parameter, self.quantised and self.quantised.scales))
+        return size_in_bytes(self.parameter if self.matrix is None else self.matrix.planes)
 
 
 def _wanted(model: Decoder) -> dict[str, _Wanted]:
@@ -75,7 +70,7 @@ def _wanted(model: Decoder) -> dict[str, _Wanted]:
         if not isinstance(node, nnx.Param):
             continue
         (top, *inner, leaf), module = path, nodes[path[:-1]]
-        if isinstance(module, Matrix) and leaf in ("scales", "zeros", "order"):
+        if isinstance(module, Matrix) and leaf in Planes._fields[1:]:
             continue
         parts = [
             model.stored_layers if top == "layers" else top,
@@ -83,7 +78,7 @@ def _wanted(model: Decoder) -> dict[str, _Wanted]:
             leaf if leaf == "bias" or isinstance(node, Bare) else "weight",
         ]
         stored_out_in = model.stores_out_in or top == "lm_head" or module is model.token_table
-        stored_out_in |= isinstance(module, CodedMatrix)
+        stored_out_in |= isinstance(module, Matrix) and module.format.made_from == "planes"
         transposed = stored_out_in if leaf == "kernel" else leaf == "weight" and not stored_out_in
         wanted[".".join(map(str, parts))] = _Wanted(module, node, transposed, path[:-1])
     return wanted
@@ -106,7 +101,7 @@ def quantise_as_stored(model: Decoder, scheme: Scheme, named: dict[str, Tensor])
 def _recode(
     model: Decoder, scheme: Scheme, format_of: Callable[[str, tuple[int, ...]], Format | None]
 ) -> None:
-    nodes, is_any = dict(nnx.iter_graph(model)), False
+    nodes, makers = dict(nnx.iter_graph(model)), {}
     for name, want in _wanted(model).items():
         module = want.module
         if not name.endswith(".weight") or module is model.token_table or isinstance(module, Router):
@@ -115,9 +110,11 @@ def _recode(
             shape = module.shape if isinstance(module, Matrix) else tuple(module.kernel.shape[::-1])
             if format := format_of(name, shape):
                 cut = module.cut if isinstance(module, Matrix) else None
-                is_any, coded = True, CodedMatrix(shape, model.dtype, format, module.bias is not None, cut)
-                setattr(nodes[want.path[:-1]], str(want.path[-1]), coded)
-    if is_any:
+                makers[want.path] = partial(Matrix, shape, model.dtype, format, module.bias is not None, cut)
+    if makers:
+        matrices = nnx.eval_shape(lambda: [make() for make in makers.values()])
+        for path, matrix in zip(makers, matrices, strict=True):
+            setattr(nodes[path[:-1]], str(path[-1]), matrix)
         model.quantize = f"{scheme.name}+{model.quantize}" if model.quantize else scheme.name
 
 
@@ -159,12 +156,7 @@ def fill(model: Decoder, named: dict[str, Tensor], on_progress: Callable[[int, i
     # Largest first: a transpose holds a tensor twice, and the device has most room at the start.
     for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
         want = wanted[name]
-        if isinstance(want.matrix, CodedMatrix):
-            _fill_coded(want.matrix, cast(CodedTensor, named[name]), model.devices)
-        elif want.quantised:
-            _fill_quantised(want.quantised, named[name], want.transposed, model.devices)
-        else:
-            _fill_plain(want, named[name], model.devices)
+        _FILLS[want.format.made_from](want, named[name], model.devices)
         done += sizes[name]
         on_progress(done, total)
 
@@ -195,22 +187,26 @@ def _is_optional(tensor: Tensor) -> bool:
     return isinstance(tensor, StoredTensor) and tensor.is_optional
 
 
-def _fill_coded(matrix: CodedMatrix, tensor: CodedTensor, devices: int) -> None:
-    for parameter, plane in zip(matrix.planes, tensor.planes(matrix.dtype), strict=True):
+def _fill_from_planes(want: _Wanted, tensor: Tensor, devices: int) -> None:
+    parameters = cast(Matrix, want.matrix).parameters
+    planes = cast(CodedTensor, tensor).planes(parameters.scales.dtype)
+    for parameter, plane in zip(parameters, planes, strict=True):
         if parameter is not None:
             scatter(parameter, plane, devices)
 
 
-def _fill_quantised(matrix: Matrix, tensor: Tensor, transposed: bool, devices: int) -> None:
+def _fill_from_rows(want: _Wanted, tensor: Tensor, devices: int) -> None:
     """Quantises a block of rows at a time, so that no device ever holds the original."""
-    stored = tensor.read(tensor.dtype)
-    rows = (stored.T if transposed else stored).reshape(-1, matrix.shape[-1])
+    matrix, stored = cast(Matrix, want.matrix), tensor.read(tensor.dtype)
+    rows = (stored.T if want.transposed else stored).reshape(-1, matrix.shape[-1])
     blocks = np.array_split(rows, min(len(rows), math.ceil(rows.size / _BLOCK_VALUES)))
     # Whole rows are quantised before they are cut, so every number of devices computes with the same weights.
     finish = jax.block_until_ready if devices == 1 else jax.device_get
-    parts = [finish(quantise(block, matrix.quantize, matrix.dtype)) for block in blocks]
-    shapes = stored_shapes(str(matrix.quantize), matrix.shape)
-    for parameter, shape, *pieces in zip((matrix.weight, matrix.scales), shapes, *parts, strict=True):
+    parts = [finish(matrix.format.encode(block, matrix.dtype)) for block in blocks]
+    for parameter, *pieces in zip(matrix.parameters, *parts, strict=True):
+        if parameter is None:
+            continue
+        shape = (*matrix.shape[:-1], *pieces[0].shape[1:])
         if devices == 1:
             parameter.set_value(_joined(pieces, shape).block_until_ready())
         else:
@@ -222,7 +218,7 @@ def _joined(pieces: list[jax.Array], shape: tuple[int, ...]) -> jax.Array:
     return jnp.concatenate(pieces).reshape(shape)
 
 
-def _fill_plain(want: _Wanted, tensor: Tensor, devices: int) -> None:
+def _fill_from_shares(want: _Wanted, tensor: Tensor, devices: int) -> None:
     dtype = want.matrix.dtype if want.matrix else np.dtype(want.parameter.dtype)
     # The host holds the narrower of the two dtypes, and the device does the rest.
     stored = tensor.read(tensor.dtype if tensor.dtype.itemsize < dtype.itemsize else dtype)
@@ -233,7 +229,7 @@ def _fill_plain(want: _Wanted, tensor: Tensor, devices: int) -> None:
     def as_held(array: jax.Array) -> Any:
         if transposed or array.dtype != dtype:
             array = _arrange(array, dtype, transposed)
-        return pack(array) if want.matrix and want.matrix.is_lossless else array
+        return want.format.encode(array, dtype).weight
 
     scatter(want.parameter, stored, devices, as_held)
 
@@ -241,3 +237,6 @@ def _fill_plain(want: _Wanted, tensor: Tensor, devices: int) -> None:
 @partial(jax.jit, static_argnums=(1, 2))
 def _arrange(array: jax.Array, dtype: np.dtype, transposed: bool) -> jax.Array:
     return (array.T if transposed else array).astype(dtype)
+
+
+_FILLS = {"planes": _fill_from_planes, "rows": _fill_from_rows, "shares": _fill_from_shares}

@@ -6,10 +6,18 @@ import pytest
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
 from jax_mpk.models import load, load_abstract, weights
-from jax_mpk.models.quantisation import FORMATS, dequantise, quantise
+from jax_mpk.models.formats import FORMATS, Planes
 
 SIZES = {"hidden_size": 96, "intermediate_size": 256}
 ERRORS = {"int8": 0.008, "fp8": 0.03, "int4": 0.11}  # of rounding normal values to so many levels
+
+
+def quantise(matrix, name, dtype):
+    return FORMATS[name].encode(matrix, dtype)[:2]
+
+
+def dequantise(values, scales, name):
+    return FORMATS[name].decode(Planes(values, scales), scales.dtype)
 
 
 def decoded(values, scales, name):
@@ -21,7 +29,7 @@ def decoded(values, scales, name):
     return (levels - 8) * np.repeat(scales, levels.shape[-1] // scales.shape[-1], -1)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ERRORS)
 def test_a_matrix_survives_within_its_formats_error(name):
     matrix = np.random.default_rng(0).standard_normal((6, 384), np.float32) * np.logspace(-3, 3, 6)[:, None]
     matrix[2] = 0
@@ -41,7 +49,7 @@ def test_a_matrix_survives_within_its_formats_error(name):
 
 @pytest.mark.parametrize(
     ("name", "tied"),
-    [("int4", True), *(pytest.param(name, False, marks=pytest.mark.slow) for name in FORMATS)],
+    [("int4", True), *(pytest.param(name, False, marks=pytest.mark.slow) for name in ERRORS)],
 )
 def test_a_quantised_model_is_the_plain_model_with_rounded_matrices(name, tied, tmp_path, monkeypatch):
     monkeypatch.setattr(weights, "_BLOCK_VALUES", 96 * 128)  # several blocks a matrix

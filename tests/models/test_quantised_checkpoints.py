@@ -11,7 +11,7 @@ from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_jso
 
 from jax_mpk import generate
 from jax_mpk.models import CheckpointError, abstract_model, load, load_abstract
-from jax_mpk.models.coded import CodedMatrix, Planes, dequantised
+from jax_mpk.models.formats import PLAIN, Coded
 
 QUERY = "model.layers.0.self_attn.q_proj."
 QUICK = {"awq", "gptq with zero points", "gptq v2, ordered, a short last group", "fp8 by block", "modelopt"}
@@ -60,7 +60,7 @@ def test_experts_stored_one_by_one(name, tmp_path):
             tensors[f"model.layers.0.mlp.experts.{expert}.{part}_proj.weight"] = np.empty(shape)
     stored, plain = quantised_tensors(draw, tensors)
     ours = assert_alike(write_pair(tmp_path, declared, stored, plain, **EXPERTS), counts=(2, 20))
-    assert isinstance(ours.layers[0].mlp.experts.up_proj, CodedMatrix)
+    assert isinstance(ours.layers[0].mlp.experts.up_proj.format, Coded)
 
 
 def test_experts_stored_as_stacks_and_a_quantised_router(tmp_path):
@@ -76,7 +76,7 @@ def test_experts_stored_as_stacks_and_a_quantised_router(tmp_path):
         stored |= {key: own["weight"], key + "_scale_inv": own["weight_scale"]}
         plain[key] = matrix.astype("f")
     ours = assert_alike(write_pair(tmp_path, CASES["fp8 by block"].declared, stored, plain, **EXPERTS))
-    assert ours.layers[0].mlp.experts.up_proj.quantize == "fp8" and ours.layers[0].mlp.gate.quantize is None
+    assert ours.layers[0].mlp.experts.up_proj.format.name == "fp8" and ours.layers[0].mlp.gate.format == PLAIN
 
 
 def stacked(name, spelling, left_out=()):
@@ -112,10 +112,8 @@ def test_packed_stacks_of_experts(name, spelling, left_out, tmp_path):
     for matrix, numbers in zip(
         (experts.gate_proj, experts.up_proj, experts.down_proj), expected, strict=True
     ):
-        planes = Planes(*(None if plane is None else plane[...] for plane in matrix.planes))
-        np.testing.assert_array_equal(
-            jax.jit(dequantised, static_argnums=(0, 2))(matrix.format, planes, "f"), numbers
-        )
+        decode = jax.jit(matrix.format.decode, static_argnums=1)
+        np.testing.assert_array_equal(decode(matrix.planes, "f"), numbers)
 
 
 def test_a_packed_stack_that_cannot_be_read_is_refused(tmp_path):
@@ -148,7 +146,7 @@ def test_stacks_that_lie_as_in_by_out(tmp_path):
     }
     declared = {"quant_method": "fp8", "weight_block_size": [64, 64]}
     ours = assert_alike(write_pair(tmp_path, declared, stored, plain, **config))
-    assert ours.layers[0].mlp.experts.gate_proj.quantize == "fp8"
+    assert ours.layers[0].mlp.experts.gate_proj.format.name == "fp8"
 
 
 @pytest.mark.slow
@@ -221,7 +219,7 @@ def test_a_scheme_in_a_file_of_its_own_and_the_rest_quantised_as_it_loads(name, 
     write_json(write_checkpoint(tmp_path, stored, **SIZES) / file, declared)
     model = load(tmp_path, "bfloat16", quantize="int8")
     assert model.quantize == f"{name}+int8" and model.lm_head.weight[...].dtype == np.int8
-    assert isinstance(model.layers[0].self_attn.q_proj, CodedMatrix)
+    assert isinstance(model.layers[0].self_attn.q_proj.format, Coded)
 
 
 def compressed(format="pack-quantized", **weights):
@@ -299,7 +297,7 @@ def test_a_damaged_matrix_gets_one_sentence(name, suffix, change, cause, tmp_pat
 
 def test_a_named_format_for_random_weights_and_another_for_the_head():
     model = abstract_model(CONFIG | SIZES, quantize="awq+int8")
-    assert model.lm_head.quantize == "int8" and model.layers[0].mlp.up_proj.format.has_zeros
+    assert model.lm_head.format.name == "int8" and model.layers[0].mlp.up_proj.format.has_zeros
     with pytest.raises(ValueError, match="not 'nf4'"):
         abstract_model(CONFIG | SIZES, quantize="awq+nf4")
 

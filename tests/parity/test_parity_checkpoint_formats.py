@@ -11,18 +11,19 @@ from support.tiers import slow
 import jax_mpk
 from jax_mpk.bench import Workload, measure
 from jax_mpk.models import abstract_model, with_random_weights
-from jax_mpk.models.coded import CodedMatrix, Format, Planes, dequantised
+from jax_mpk.models.formats import Fp8, Int4, Int8, Mxfp4
+from jax_mpk.models.matrix import Matrix
 from jax_mpk.models.prequantised import PUBLISHED
 
 FORMATS = {
-    "zeros": Format("int4", 64, has_zeros=True),
-    "ordered": Format("int4", 32, has_zeros=True, is_ordered=True),
-    "nibbles by channel": Format("int4"),
-    "bytes with zeros": Format("int8", has_zeros=True),
-    "fp8 by block": Format("fp8", 64, 128),
-    "fp8 by one row of blocks": Format("fp8", 64, 256),
-    "fp8 by channel": Format("fp8"),
-    "mxfp4": Format("mxfp4", 32),
+    "zeros": Int4(64, has_zeros=True),
+    "ordered": Int4(32, has_zeros=True, is_ordered=True),
+    "nibbles by channel": Int4(),
+    "bytes with zeros": Int8(has_zeros=True),
+    "fp8 by block": Fp8(64, 128),
+    "fp8 by one row of blocks": Fp8(64, 256),
+    "fp8 by channel": Fp8(),
+    "mxfp4": Mxfp4(),
 }
 
 
@@ -39,7 +40,7 @@ FORMATS = {
 )
 def test_a_matrix_is_multiplied_on_tensor_cores(name, dtype, rows, experts):
     format, shape = FORMATS[name], (experts, 160, 320) if experts else (160, 320)
-    matrix, generator = with_random_weights(CodedMatrix(shape, dtype, format)), np.random.default_rng(0)
+    matrix, generator = with_random_weights(Matrix(shape, dtype, format)), np.random.default_rng(0)
     x, chosen = generator.standard_normal((rows, 320)).astype(dtype), generator.integers(0, 4, (rows, 2), "i")
 
     def multiply(matrix, x, chosen):
@@ -51,8 +52,8 @@ def test_a_matrix_is_multiplied_on_tensor_cores(name, dtype, rows, experts):
     (call,) = (s.call for s in plan_of(step, leaves, x, chosen, target=target).schedule.stages if s.call)
     assert call.whole.format.uses_mma and call.whole.format.weight_bytes == format.bits / 8
 
-    planes = Planes(*(None if plane is None else plane[...] for plane in matrix.planes))
-    weight = np.asarray(dequantised(format, planes._replace(scales=widened(planes.scales)), "float32"), float)
+    planes = matrix.planes._replace(scales=widened(matrix.planes.scales))
+    weight = np.asarray(format.decode(planes, "float32"), float)
     exact = (
         np.einsum("ni,nkoi->nko", x.astype(float), weight[chosen]) if experts else x.astype(float) @ weight.T
     )
