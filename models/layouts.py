@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -22,6 +22,8 @@ _BLOCK_BYTES = 2 << 20
 class Mismatch(CheckpointError):
     """The tensors are not those of a format. They may yet be another's."""
 
+    matched = 0  # how many of them did fit
+
 
 @dataclass
 class Layout:
@@ -37,7 +39,11 @@ class Layout:
     def __post_init__(self) -> None:
         self.keys: list[str] = []
         self.groups: np.ndarray | None = None  # of each input, if they are not in order
-        self.shape, self.scales = self.check()
+        try:
+            self.shape, self.scales = self.check()
+        except Mismatch as mismatch:
+            mismatch.matched = len(self.keys)
+            raise
 
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         """Gives the matrix's shape and its scales."""
@@ -111,7 +117,7 @@ class Layout:
 
     def read_scales(self) -> np.ndarray:
         scales = self.scales.read_as_stored().astype(np.float32)
-        _require_numbers(self.scales, ~np.isfinite(scales))
+        require_numbers(self.scales, ~np.isfinite(scales))
         return scales
 
     def require_centred(self, key: str, zeros: np.ndarray) -> None:
@@ -220,8 +226,8 @@ class PackedIntegers(Compressed):
         return _on_grid((zeros + 8).view(np.uint8) if isinstance(self.format, Int4) else zeros, self.grid)
 
 
-class Bytes(Compressed):
-    """int8 or float8_e4m3fn in the matrix's own place, with scales by tensor, output or block."""
+class InPlace(Compressed):
+    """The codes have the matrix's own key."""
 
     main, takes_stacks = "", True
 
@@ -230,6 +236,10 @@ class Bytes(Compressed):
         is_scaled = key + "_scale" in stored or key + "_scale_inv" in stored
         is_quantised = is_scaled or stored[key].format not in FLOAT_FORMATS
         return key if is_quantised and key.endswith((".weight", "_proj")) else None
+
+
+class Bytes(InPlace):
+    """int8 or float8_e4m3fn, with scales by tensor, output or block."""
 
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         self.values = self.take_main("F8_E4M3" if isinstance(self.format, Fp8) else "I8", 2, 3)
@@ -249,50 +259,8 @@ class Bytes(Compressed):
         if not isinstance(self.format, Fp8):
             return Planes(weight, scales, self.zeros and _on_grid(self.zeros.read_as_stored(), self.grid))
         # Its two NaNs are the largest byte, signed and unsigned.
-        _require_numbers(self.values, weight.view(np.int8).max() == 127 or weight.view(np.uint8).max() == 255)
+        require_numbers(self.values, weight.view(np.int8).max() == 127 or weight.view(np.uint8).max() == 255)
         return Planes(weight.view(np.uint8), scales * Fp8.shrinkage)
-
-
-class Mxfp4Blocks(Layout):
-    """Bytes [..., out, groups, 16] of float4_e2m1fn, and an exponent for each group."""
-
-    main, takes_stacks = "_blocks", True
-
-    def tensors(self) -> dict[str, CodedTensor]:
-        """The rows of gates and ups alternate."""
-        tensors, (owner, _, own) = super().tensors(), self.stem.rpartition(".")
-        if own != "gate_up_proj" or len(self.shape) < 3:
-            return tensors
-        halves = {"gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
-        return {f"{owner}.{half}.weight": tensors[self.name].outputs(rows) for half, rows in halves.items()}
-
-    def check(self) -> tuple[tuple[int, ...], StoredTensor]:
-        self.values = self.take_main("U8", 3, 4)
-        *leading, groups, _ = self.values.shape
-        self.take(self.main, ("U8",), (*leading, groups, self.format.group // 2))
-        return (*leading, groups * self.format.group), self.take(
-            "_scales", ("U8", "F8_E8M0"), (*leading, groups)
-        )
-
-    def repack(self) -> Planes:
-        exponents = self.scales.read_as_stored().view(np.uint8)
-        _require_numbers(self.scales, exponents == 255)
-        return Planes(self.values.read_as_stored().reshape(*self.shape[:-1], -1), exponents)
-
-
-class PackedMxfp4(Compressed, Mxfp4Blocks):
-    """compressed-tensors' names for the same, with bytes [out, in / 2]."""
-
-    takes_stacks = False
-
-    def check(self) -> tuple[tuple[int, ...], StoredTensor]:
-        self.values = self.take_main("U8", 2)
-        outputs, inputs = self.values.shape[0], 2 * self.values.shape[1]
-        if inputs % self.format.group:
-            raise Mismatch(f"{self.values.key} has no whole groups of {self.format.group} inputs")
-        return (outputs, inputs), self.take(
-            "_scale", ("U8", "F8_E8M0"), (outputs, inputs // self.format.group)
-        )
 
 
 class Stacked:
@@ -331,7 +299,12 @@ def _spellings(format: Coded, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
     *stack, rows, columns = grid
     if format.group or format.rows > 1:
         return [grid, (*stack, rows, 1, columns, 1)]
-    return [grid, (*stack, rows), *((*stack, *ones) for ones in ((), (1,), (1, 1)))]
+    return [grid, (*stack, rows), *one_each(stack)]
+
+
+def one_each(stack: Sequence[int]) -> list[tuple[int, ...]]:
+    """The shapes that makers give to one number for each matrix."""
+    return [(*stack, *ones) for ones in ((), (1,), (1, 1))]
 
 
 def _on_grid(values: np.ndarray, grid: tuple[int, ...]) -> np.ndarray:
@@ -358,7 +331,7 @@ def _with_columns(weight: np.ndarray, order: np.ndarray, bits: int) -> np.ndarra
     return result.view(weight.dtype)
 
 
-def _require_numbers(tensor: StoredTensor, is_bad: np.ndarray | np.bool_) -> None:
+def require_numbers(tensor: StoredTensor, is_bad: np.ndarray | np.bool_) -> None:
     if is_bad.any():
         raise CheckpointError(
             f"{tensor.key} holds a NaN or an infinity, so {tensor.path} is damaged: "

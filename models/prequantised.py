@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from .errors import CheckpointError
 from .files import Files
-from .formats import Coded, Fp8, Int4, Int8, Mxfp4
-from .layouts import Awq, Bytes, FirstGptq, Gptq, Layout, Mxfp4Blocks, PackedIntegers, PackedMxfp4
+from .formats import Coded, Fp8, Int4, Int8, Mxfp4, Nvfp4
+from .fp4_layouts import ModelOptNvfp4, Mxfp4Blocks, PackedMxfp4, PackedNvfp4
+from .layouts import Awq, Bytes, FirstGptq, Gptq, Layout, PackedIntegers
 from .scheme_keys import ANY, KEYS, require_known
-from .schemes import HEAD, Rule, Scheme, Storage, matching, named
+from .schemes import HEAD, Listed, Rule, Scheme, Storage, matching, named
 from .settings import Settings
 
 # What `quantize` takes for random weights in a checkpoint's format, as each is usually published.
@@ -23,6 +25,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "gptq-ordered": _GPTQ | {"desc_act": True},
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "mxfp4": {"quant_method": "mxfp4"},
+    "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
 
 # The second is MLX's spelling, and the third is that of early compressed-tensors.
@@ -82,6 +85,8 @@ def published_scheme(name: str, has_experts: bool) -> Scheme:
 def _read(declared: Settings, usual_method: str) -> Scheme:
     method = str(declared.values.get(_first(declared, "quant_method", "method")) or usual_method)
     name = method.lower().replace("_", "-")
+    if name.startswith("modelopt-") and "quant_algo" in declared:  # such as vLLM's modelopt_fp4
+        name = "modelopt"
     if name not in _METHODS:
         _refuse(declared, declared.values.get("quant_algo") or method)
     rules = tuple(_METHODS[name](declared))
@@ -91,8 +96,8 @@ def _read(declared: Settings, usual_method: str) -> Scheme:
 
 def _refuse(declared: Settings, scheme: object) -> NoReturn:
     raise CheckpointError(
-        f"The checkpoint is quantised with {scheme!s:.80} (see {declared.source}), which is not supported: "
-        "use its original, or a copy in AWQ, GPTQ, FP8, MXFP4 or compressed-tensors' 4 or 8 bits."
+        f"The checkpoint is quantised with {scheme!s:.100} (see {declared.source}), which is not supported: "
+        "use its original, or a copy in AWQ, GPTQ, FP8, MXFP4, NVFP4 or compressed-tensors' 4 or 8 bits."
     )
 
 
@@ -234,11 +239,42 @@ def _modelopt(declared: Settings) -> Iterable[Rule]:
         declared = declared.section("quantization")
     if "quant_algo" not in declared:  # only its cache was to be quantised
         return []
+    if _word(declared, "", "quant_algo") == "mixed_precision":
+        return [*_left_out(declared), *_modelopt_layers(declared)]
+    # It lists every matrix that it left alone. Without a list, its default is to leave the head.
+    left = [*_names(declared, "exclude_modules"), *_names(declared, "ignore")]
+    head = [] if left and not any(HEAD in name for name in left) else [_PLAIN_HEAD]
+    return [*_left_out(declared), *head, Rule(_ALL, _modelopt_storage(declared))]
+
+
+def _modelopt_layers(declared: Settings) -> list[Rule]:
+    layers, names = declared.section("quantized_layers"), defaultdict(set)
+    if not layers.values:
+        declared.refuse("quantized_layers", "a JSON object that gives each quantised layer's quant_algo")
+    for name in layers.values:
+        names[_modelopt_storage(layers.section(name))].add(HEAD if name.endswith(f".{HEAD}") else name)
+    return [Rule(Listed(frozenset(own)), storage) for storage, own in names.items()]
+
+
+def _modelopt_storage(declared: Settings) -> Storage:
+    if "quant_algo" not in declared:
+        declared.refuse("quant_algo", "the name of an algorithm, such as NVFP4")
     algorithm = _word(declared, "", "quant_algo").upper()
+    if algorithm in ("NVFP4", "W4A16_NVFP4"):
+        groups = declared.section("config_groups")
+        for own in (declared, *(groups.section(name).section("weights") for name in groups.values)):
+            if "group_size" in own:
+                _require_nvfp4_groups(own)
+        return Storage(ModelOptNvfp4, Nvfp4())
     if algorithm not in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"):
         _refuse(declared, algorithm)
     side = _group(declared) if algorithm == "FP8_PB_WO" else 0
-    return [*_left_out(declared), _PLAIN_HEAD, Rule(_ALL, Storage(Bytes, Fp8(side, side or 1)))]
+    return Storage(Bytes, Fp8(side, side or 1))
+
+
+def _require_nvfp4_groups(declared: Settings) -> None:
+    if declared.values.get("group_size") != Nvfp4.group:
+        declared.refuse("group_size", f"{Nvfp4.group} in nvfp4")
 
 
 def _mxfp4(declared: Settings) -> Iterable[Rule]:
@@ -277,11 +313,11 @@ def _compressed(weights: Settings, packing: str) -> Storage:
         not weights.flag("symmetric", True),
     )
     is_plain = strategy in ("tensor", "channel", "group")
+    is_ordered = _word(weights, "", "actorder") in ("group", "dynamic", "true")
     if numbers == "int" and is_plain and packing in ("pack-quantized", "int-quantized", "naive-quantized"):
         format = _integers(weights, "compressed-tensors", bits, group, has_zeros)
         if packing != "pack-quantized":  # each number has a byte, however few bits it uses
             return Storage(Bytes, Int8(group, has_zeros=has_zeros))
-        is_ordered = _word(weights, "", "actorder") in ("group", "dynamic", "true")
         return Storage(PackedIntegers, replace(format, is_ordered=is_ordered))
     if numbers == "float" and not has_zeros:
         if (
@@ -292,9 +328,13 @@ def _compressed(weights: Settings, packing: str) -> Storage:
             return Storage(Bytes, Fp8(group) if is_plain else _blocks(weights, "block_structure"))
         if (bits, group, packing) == (4, Mxfp4.group, "mxfp4-pack-quantized"):
             return Storage(PackedMxfp4, Mxfp4())
-    _refuse(
-        weights, f"compressed-tensors' {packing or 'unnamed format'}, of {bits}-bit {numbers} by {strategy}"
-    )
+        if (bits, strategy, packing) == (4, "tensor_group", "nvfp4-pack-quantized"):
+            _require_nvfp4_groups(weights)
+            if is_ordered:
+                _refuse(weights, "NVFP4 in activation order")
+            return Storage(PackedNvfp4, Nvfp4())
+    kind = f"{'asymmetric ' * has_zeros}{bits}-bit {numbers}"
+    _refuse(weights, f"compressed-tensors' {packing or 'unnamed format'}, of {kind} by {strategy}")
 
 
 _METHODS: dict[str, Callable[[Settings], Iterable[Rule]]] = {

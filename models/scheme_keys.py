@@ -89,10 +89,11 @@ _FP8 = _any("fmt group_size weight_block_size weight_per_tensor") | {
     "scale_fmt": ("float", "ue8m0"),
     "sym": (True,),
 }
-_MODELOPT = _COMMON | _any(
-    "group_size kv_cache_quantized_layers kv_cache_schema_version quant_algo quant_type"
+_ALGORITHM = _any("group_size quant_algo") | {"has_zero_point": _OFF, "pre_quant_scale": _OFF}
+_MODELOPT = _COMMON | _ALGORITHM | {"config_groups": Each(_GROUP), "quantized_layers": Each(_ALGORITHM)}
+_MODELOPT |= _any(
+    "kv_cache_deployment_supported kv_cache_quantized_layers kv_cache_schema_version quant_type"
 )
-_MODELOPT |= {"config_groups": Each(_GROUP), "has_zero_point": _OFF}
 _SPARSITY = _any("format global_sparsity ignore registry_requires_subclass sparsity_structure targets")
 
 KEYS: dict[str, Keys] = {

@@ -6,6 +6,7 @@ import fnmatch
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from .errors import CheckpointError
@@ -20,7 +21,7 @@ _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "ba
 # Activations and the cache stay in the model's dtype, so their scales go unused.
 _UNUSED = re.compile(
     r"[._](input|output|activation)_(global_)?(scale|zero_point)(_ub)?$"
-    r"|\.(q|k|v|kv|prob)_(scale|zero_point)$|_quantizer\._amax$"
+    r"|\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$|_quantizer\._amax$"
 )
 
 
@@ -29,8 +30,18 @@ class Storage(NamedTuple):
     format: Coded
 
 
+@dataclass(frozen=True)
+class Listed:
+    """The modules with these very names, and those inside them. There may be one for each expert's matrix."""
+
+    names: frozenset[str]
+
+    def match(self, module: str) -> bool:
+        return not self.names.isdisjoint(accumulate(module.split("."), "{}.{}".format))
+
+
 class Rule(NamedTuple):
-    modules: re.Pattern[str]  # matches the start of their names
+    modules: re.Pattern[str] | Listed  # matches the start of their names
     storage: Storage | None  # None if they were left as they were
 
 
@@ -88,8 +99,9 @@ class Scheme:
                 except Mismatch as mismatch:
                     mismatches.append(mismatch)
         if mismatches and not re.search(unused, key):
+            closest = max(mismatches, key=lambda mismatch: mismatch.matched)
             raise CheckpointError(
-                f"The weights are not the {self.name} that {self.source} declares: {mismatches[0]}."
+                f"The weights are not the {self.name} that {self.source} declares: {closest}."
             )
         return None
 

@@ -54,7 +54,7 @@ QuantizeShape = Annotated[
     Option(
         metavar="FORMAT",
         help=f"Hold the weight matrices as {', '.join(FormatName)}; or as checkpoints do, in awq, gptq, "
-        "gptq-ordered, fp8-block or mxfp4. awq+int4 holds the head as int4 too.",
+        "gptq-ordered, fp8-block, mxfp4 or nvfp4. awq+int4 holds the head as int4 too.",
     ),
 ]
 Engine = Annotated[EngineName, Option(help="mpk runs a step as one kernel; xla leaves it to XLA.")]

@@ -7,9 +7,9 @@
 | coded.py | `Int4`, `Int8`, `Fp8`, `Mxfp4`, `Nvfp4` | A checkpoint that came quantised |
 """
 
-from .base import UNIFORM, Block, Format, Planes
-from .coded import Coded, Fp8, Int4, Int8, Mxfp4
+from .coded import Coded, Fp8, Int4, Int8, Mxfp4, Nvfp4
 from .exact import Lossless, Plain
+from .format import UNIFORM, Block, Format, Planes
 from .rounded import RoundedFp8, RoundedInt4, RoundedInt8
 
 PLAIN = Plain()
@@ -36,6 +36,7 @@ __all__ = [
     "Int4",
     "Int8",
     "Mxfp4",
+    "Nvfp4",
     "Planes",
     "require_format",
 ]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..cuts import Cut
-from .base import UNIFORM, Block, Format, Planes, Sampler, Source, multiply_then_scale
+from .format import UNIFORM, Block, Format, Planes, Sampler, Source, multiply_then_scale
 
 
 @dataclass(frozen=True)
@@ -199,6 +199,44 @@ class Mxfp4(_E2M1):
         if plane == "scales":
             return sample(127.5 + math.log2(deviation / self.spread), 0.5)
         return super().draw(plane, sample, deviation)
+
+
+@dataclass(frozen=True)
+class Nvfp4(_E2M1):
+    """A weight is its level, times its group's float8 scale, times the matrix's float32 one.
+
+    The first product has 6 significant bits, from 2⁻¹⁰ to 2,688, so it is exact in any model's dtype.
+    The second would not be, so it is left for the sums.
+    """
+
+    name = "nvfp4"
+    group: int = 16
+
+    def scale_dtype(self, dtype: DTypeLike) -> DTypeLike:
+        return jnp.float8_e4m3fn
+
+    def factors(self, scales: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return scales.astype(dtype)
+
+    @property
+    def blocks(self) -> Planes:
+        return super().blocks._replace(tensor_scale=Block(0, None))
+
+    def shapes(self, shape: tuple[int, ...], dtype: DTypeLike) -> Planes:
+        tensor_scale = jax.ShapeDtypeStruct((*shape[:-2], 1), jnp.float32)
+        return super().shapes(shape, dtype)._replace(tensor_scale=tensor_scale)
+
+    def decode(self, planes: Planes, dtype: DTypeLike) -> jax.Array:
+        return (self.scaled_levels(planes, jnp.float32) * planes.tensor_scale[..., None]).astype(dtype)
+
+    def multiply(self, equation: str, x: jax.Array, planes: Planes) -> jax.Array:
+        return multiply_then_scale(equation, x, self.scaled_levels(planes, x.dtype), planes.tensor_scale)
+
+    def draw(self, plane: str, sample: Sampler, deviation: float) -> Any:
+        typical = 128.0  # makers bring the largest scale to 448
+        if plane == "scales":
+            return sample(typical, typical / 4)
+        return super().draw(plane, sample, deviation / typical)
 
 
 def _nibbles(stored: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jax_mpk.packing import Packed, pack, unpack
 
-from .base import Format, Planes, Sampler
+from .format import Format, Planes, Sampler
 
 
 class Plain(Format):

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from .base import UNIFORM, Block, Format, Planes, Sampler, multiply_then_scale
 from .coded import Int4
+from .format import UNIFORM, Block, Format, Planes, Sampler, multiply_then_scale
 
 _GROUPS = (128, 64, 32)
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8)

@@ -87,6 +87,24 @@ def packed_mxfp4(rng, shape, **_):
     return {"weight_packed": blocks.reshape(shape[0], -1), "weight_scale": exponents}, matrix
 
 
+def nvfp4(rng, shape):
+    """As ModelOpt names it. No two matrices have the same second scale."""
+    nibbles = rng.integers(0, 16, shape, np.uint8)
+    scales = rng.uniform(0, 448, (*shape[:-1], shape[-1] // 16)).astype(jnp.float8_e4m3fn)
+    second = np.array(rng.uniform(0.5, 1.5, shape[:-2]) / 750 / shape[-1] ** 0.5, np.float32)
+    matrix = E2M1[nibbles] * scales.astype(float).repeat(16, -1) * second[..., None, None]
+    own = {"weight": nibbles[..., ::2] | nibbles[..., 1::2] << 4, "weight_scale": scales}
+    return own | {"weight_scale_2": second, "input_scale": np.full((), 3, "f")}, matrix
+
+
+def packed_nvfp4(rng, shape, **_):
+    own, matrix = nvfp4(rng, shape)
+    divisor = 1 / own["weight_scale_2"][..., None]
+    packed = {"weight_packed": own["weight"], "weight_scale": own["weight_scale"]}
+    matrix = (matrix / own["weight_scale_2"][..., None, None]) * (1 / divisor[..., None])
+    return packed | {"weight_global_scale": divisor, "input_global_scale": np.full(1, 3, "f")}, matrix
+
+
 class Case(NamedTuple):
     declared: dict
     draw: object
@@ -106,6 +124,7 @@ def compressed_case(format, draw, **weights):
 
 
 BY_GROUP = {"strategy": "group", "group_size": 32}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 CASES = {
     "awq": Case({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, awq),
     "gptq": gptq_case(),
@@ -137,6 +156,8 @@ CASES = {
     "compressed mxfp4": compressed_case(
         "mxfp4-pack-quantized", packed_mxfp4, num_bits=4, type="float", **BY_GROUP
     ),
+    "modelopt nvfp4": Case({"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}, nvfp4),
+    "compressed nvfp4": compressed_case("nvfp4-pack-quantized", packed_nvfp4, **NVFP4),
 }
 
 

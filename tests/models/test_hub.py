@@ -93,7 +93,9 @@ def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
     home, downloaded = tmp_path / "home", ["old-503", "old-429", "old-500", "gated-since"]
     for name in ("open", "quantised", "adapted", "new-503", "old-503"):
         write_checkpoint(tmp_path / "served" / name, shards=2)
-    write_json(tmp_path / "served/quantised/hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}})
+    write_json(
+        tmp_path / "served/quantised/hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4_AWQ"}}
+    )
     others = {"adapted": "adapter_config.json", "adapter": "adapter_config.json", "gguf": "tiny-Q4_K_M.gguf"}
     for name, file in others.items():
         (tmp_path / "served" / name).mkdir(exist_ok=True)

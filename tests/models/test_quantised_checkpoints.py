@@ -5,7 +5,18 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from quantised_cases import CASES, SIZES, fp8, gptq, logits_of, mxfp4, quantised_tensors, write_pair
+from quantised_cases import (
+    CASES,
+    NVFP4,
+    SIZES,
+    fp8,
+    gptq,
+    logits_of,
+    mxfp4,
+    nvfp4,
+    quantised_tensors,
+    write_pair,
+)
 from test_checkpoints import assert_host_memory_is_bounded
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_json
 
@@ -15,7 +26,7 @@ from jax_mpk.models.formats import PLAIN, Coded
 
 QUERY = "model.layers.0.self_attn.q_proj."
 QUICK = {"awq", "gptq with zero points", "gptq v2, ordered, a short last group", "fp8 by block", "modelopt"}
-QUICK |= {"compressed w4a16, asymmetric and ordered"}
+QUICK |= {"compressed w4a16, asymmetric and ordered", "compressed nvfp4"}
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2}
 
 
@@ -99,6 +110,8 @@ def stacked(name, spelling, left_out=()):
         ("compressed w4a16, asymmetric and ordered", "", []),
         ("compressed w8a16", ".weight", []),
         ("compressed mxfp4", "", []),
+        ("compressed nvfp4", "", []),
+        ("modelopt nvfp4", ".weight", []),
         ("compressed w8a8", "", []),
         ("awq", "", []),
         ("gptq v2, ordered, a short last group", "", []),
@@ -171,7 +184,24 @@ def test_host_memory_stays_under_twice_the_largest_shard(tmp_path, run_python):
     assert_host_memory_is_bounded(big, small, run_python)
 
 
-def test_gpt_oss_in_mxfp4(tmp_path):
+def gpt_oss_mxfp4(rng, shape):
+    blocks, scales, matrix = mxfp4(rng, shape)
+    return {"_blocks": blocks, "_scales": scales}, matrix
+
+
+def gpt_oss_nvfp4(rng, shape):
+    own, matrix = nvfp4(rng, shape)
+    turned = {"": own.pop("weight"), "_weight_scale": own.pop("weight_scale")}
+    stored = {suffix: np.array(part.swapaxes(1, 2), order="C") for suffix, part in turned.items()}
+    return stored | {f"_{name}": part for name, part in own.items()}, matrix
+
+
+@pytest.mark.parametrize(
+    ("declared", "draw"),
+    [({"quant_method": "mxfp4"}, gpt_oss_mxfp4), (CASES["modelopt nvfp4"].declared, gpt_oss_nvfp4)],
+    ids=["mxfp4", "nvfp4"],
+)
+def test_gpt_oss_in_4_bits(declared, draw, tmp_path):
     rng, plain = np.random.default_rng(0), expert_tensors()
     config = EXPERTS | {"model_type": "gpt_oss", "attention_bias": False, "head_dim": 64}
     plain["model.layers.0.mlp.router.weight"] = plain.pop("model.layers.0.mlp.gate.weight")
@@ -181,9 +211,10 @@ def test_gpt_oss_in_mxfp4(tmp_path):
     stored = dict(plain)
     for name, shape in {"gate_up_proj": (4, 384, 128), "down_proj": (4, 128, 192)}.items():
         key = f"model.layers.0.mlp.experts.{name}"
-        stored[key + "_blocks"], stored[key + "_scales"], matrix = mxfp4(rng, shape)
+        own, matrix = draw(rng, shape)
+        stored |= {key + suffix: part for suffix, part in own.items()}
         plain[key] = np.array(matrix.swapaxes(1, 2), "f", order="C")
-    declared = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    declared = declared | {"modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
     folders = write_pair(tmp_path, declared, stored, plain, **config)
     assert shapes(assert_alike(folders)) == shapes(load_abstract(folders[0], "float32"))
 
@@ -227,6 +258,10 @@ def compressed(format="pack-quantized", **weights):
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
 
 
+def mixed(layers):
+    return {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+
+
 @pytest.mark.parametrize(
     ("declared", "cause"),
     [
@@ -240,10 +275,21 @@ def compressed(format="pack-quantized", **weights):
         ({"quant_method": "awq", "modules_to_not_convert": "gate"}, "a list of names"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "FP8 in e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "two positive whole numbers"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quantised with NVFP4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quantised with NVFP4"),
         ({"quant_method": "compressed-tensors"}, "lacks config_groups"),
         (compressed(num_bits=3), "3-bit compressed-tensors"),
         (compressed("nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group"), "nvfp4"),
+        (compressed("nvfp4-pack-quantized", **NVFP4 | {"group_size": 32}), "as 32, but it must be 16"),
+        (compressed("nvfp4-pack-quantized", **NVFP4, symmetric=False), "asymmetric 4-bit float"),
+        (compressed("nvfp4-pack-quantized", **NVFP4, actorder="group"), "NVFP4 in activation order"),
+        (compressed("mixed-precision", **NVFP4), "mixed-precision, of 4-bit float"),
+        (CASES["modelopt nvfp4"].declared | {"group_size": 32}, "as 32, but it must be 16"),
+        (CASES["modelopt nvfp4"].declared | {"pre_quant_scale": True}, "sets pre_quant_scale"),
+        (compressed(group_size=32) | {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "must be 16"),
+        (mixed({}), "quantized_layers as {}"),
+        (mixed({"lm_head": "NVFP4"}), "lm_head as .* a JSON object"),
+        (mixed({"lm_head": {"group_size": 16}}), "lm_head in quantized_layers .* lacks quant_algo"),
+        (mixed({"lm_head": {"quant_algo": "W4A8_AWQ"}}), r"with W4A8_AWQ \(see lm_head in quantized_layers"),
         (compressed(num_bits=4) | {"transform_config": {"config_groups": {}}}, "transforms"),
         (compressed(num_bits=4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
     ],
@@ -283,6 +329,15 @@ def poked(value):
         ("fp8 by block", "weight_scale_inv", poked(1e9), "scales too large for float16"),
         ("compressed w4a16", "weight_shape", lambda shape: shape * 2, "does not hold 256 by 256"),
         ("compressed mxfp4", "weight_scale", poked(255), "holds a NaN"),
+        ("modelopt nvfp4", "weight_scale", poked(np.nan), "weight_scale holds a NaN"),
+        ("modelopt nvfp4", "weight_scale", lambda scales: scales.view("B"), "as U8 instead of F8_E4M3"),
+        ("modelopt nvfp4", "weight_scale", np.ravel, r"is \[1024\] instead of \[128, 8\]"),
+        ("modelopt nvfp4", "weight", lambda weight: weight[:, :60].copy(), "no whole groups of 16 inputs"),
+        ("modelopt nvfp4", "weight_scale_2", None, "weight_scale_2 is missing"),
+        ("modelopt nvfp4", "weight_scale_2", lambda _: np.ones(2, "f"), r"scale_2 is \[2\] instead of \[\]"),
+        ("modelopt nvfp4", "weight_scale_2", lambda _: np.full((), np.inf, "f"), "scale_2 holds a NaN or an"),
+        ("compressed nvfp4", "weight_global_scale", None, "weight_global_scale is missing"),
+        ("compressed nvfp4", "weight_global_scale", np.zeros_like, "global_scale holds a zero"),
     ],
 )
 def test_a_damaged_matrix_gets_one_sentence(name, suffix, change, cause, tmp_path):

@@ -17,6 +17,7 @@ from jax_mpk.models.tensors import list_tensors
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow
 SHAPE = (96, 256)
+FOUR_ROUNDINGS = 4 * 2.0**-24  # makers multiply NVFP4's three factors in another order
 
 
 def decoded(folder, declared, tensors):
@@ -86,6 +87,41 @@ def test_compressed_tensors_stack_of_experts(symmetric, tmp_path):
     tensors = {key.replace("weight", stack): tensor for key, tensor in stored.items()}
     ours = decoded(tmp_path, declared.model_dump(mode="json"), tensors)[stack]
     np.testing.assert_array_equal(ours, compressor.decompress(stored, scheme)["weight"].float())
+
+
+@pytest.mark.parametrize("preset", ["NVFP4", "NVFP4A16"])
+def test_compressed_tensors_nvfp4(preset, tmp_path):
+    pytest.importorskip("compressed_tensors")
+    from compressed_tensors import quantization
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    torch.manual_seed(0)
+    scheme, format = quantization.preset_name_to_scheme(preset, ["Linear"]), "nvfp4-pack-quantized"
+    weight = torch.randn(SHAPE)
+    divisor, groups = generate_gparam(weight.min(), weight.max()), weight.unflatten(1, (-1, 16))
+    scales, _ = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, divisor)
+    state = {"weight": weight, "weight_scale": scales, "weight_global_scale": divisor}
+    stored = BaseCompressor.get_value_from_registry(format).compress(state, scheme)
+    declared = quantization.QuantizationConfig(config_groups={"group_0": scheme}, format=format)
+    ours = decoded(tmp_path, declared.model_dump(mode="json"), under("q_proj.", stored))["q_proj.weight"]
+    # Its `decompress` does the same in bfloat16.
+    levels = unpack_fp4_from_uint8(stored["weight_packed"], *SHAPE, dtype=torch.float32)
+    scales = stored["weight_scale"].float()
+    theirs = quantization.dequantize(levels, scales, args=scheme.weights, global_scale=divisor)
+    np.testing.assert_allclose(ours, theirs, rtol=FOUR_ROUNDINGS)
+    assert np.linalg.norm(ours - weight.numpy()) < 0.11 * np.linalg.norm(weight)
+
+
+def test_modelopt_nvfp4(tmp_path):
+    nvfp4 = pytest.importorskip("modelopt.torch.quantization.qtensor").NVFP4QTensor
+    torch.manual_seed(0)
+    packed, scales, second = nvfp4.quantize(torch.randn(SHAPE), 16)
+    stored = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": second}
+    ours = decoded(tmp_path, {"quant_algo": "NVFP4"}, under("q_proj.", stored))["q_proj.weight"]
+    theirs = packed.dequantize(torch.float32, scale=scales, double_scale=second, block_sizes={-1: 16})
+    np.testing.assert_allclose(ours, theirs, rtol=FOUR_ROUNDINGS)
 
 
 def test_transformers_fp8_by_block(tmp_path):

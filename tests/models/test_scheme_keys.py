@@ -19,6 +19,11 @@ NESTED = [
     {"quant_method": "mxfp4"},
     {"quant_method": "fbgemm_fp8"},
     {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8"}},
+    {
+        "quant_method": "modelopt",
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {"lm_head": {"quant_algo": "NVFP4", "group_size": 16}},
+    },
     GPTQ | {"dynamic": {"+:.*q_proj": {"bits": 8}, "-:.*gate": {}}},
     AWQ | {"dynamic": {"+:.*q_proj": {"group_size": 32}}},
     CASES["auto-round"].declared | {"extra_config": {"lm_head": {"bits": 8}}},

@@ -32,8 +32,15 @@ ARCHITECTURES = [
     "gemma4-small",
     "granite4",
 ]
-QUICK_FORMATS = ["gptq v2, ordered, a short last group", "fp8 by block"]
-SLOW_FORMATS = ["awq", "gptq by channel", "modelopt", "compressed w8a8", "compressed mxfp4"]
+QUICK_FORMATS = ["gptq v2, ordered, a short last group", "fp8 by block", "modelopt nvfp4"]
+SLOW_FORMATS = [
+    "awq",
+    "gptq by channel",
+    "modelopt",
+    "compressed w8a8",
+    "compressed mxfp4",
+    "compressed nvfp4",
+]
 
 
 def assert_as_on_one_device(folder, devices, counts=(9,), **options):
@@ -77,6 +84,13 @@ def test_a_quantised_checkpoint_is_cut_even_through_its_groups(name, tmp_path):
     declared, draw = FORMATS[name]
     tensors = quantised_tensors(draw, random_tensors(CONFIG | WIDE))
     assert_as_on_one_device(write_pair(tmp_path, declared, *tensors, **WIDE)[0], 4)
+
+
+def test_a_cut_through_a_group_of_nvfp4(tmp_path):
+    (declared, draw), sizes = FORMATS["modelopt nvfp4"], WIDE | {"intermediate_size": 208}
+    tensors = quantised_tensors(draw, random_tensors(CONFIG | sizes))
+    split = assert_as_on_one_device(write_pair(tmp_path, declared, *tensors, **sizes)[0], 2)
+    assert split.layers[0].mlp.down_proj.format.group == 8
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from support.tiers import slow
 import jax_mpk
 from jax_mpk.bench import Workload, measure
 from jax_mpk.models import abstract_model, with_random_weights
-from jax_mpk.models.formats import Fp8, Int4, Int8, Mxfp4
+from jax_mpk.models.formats import Fp8, Int4, Int8, Mxfp4, Nvfp4
 from jax_mpk.models.matrix import Matrix
 from jax_mpk.models.prequantised import PUBLISHED
 
@@ -62,6 +62,31 @@ def test_a_matrix_is_multiplied_on_tensor_cores(name, dtype, rows, experts):
     np.testing.assert_allclose(ours, exact, rtol=float(jnp.finfo(dtype).eps), atol=1e-4)
 
 
+@pytest.mark.parametrize(("dtype", "experts"), [("bfloat16", 4), slow("float16", 0), slow("float32", 0)])
+def test_nvfp4_rounds_only_its_results(dtype, experts):
+    """Each output meets one scale, and together they meet every float8 number."""
+    matrix = with_random_weights(Matrix((experts, 254, 96) if experts else (254, 96), dtype, Nvfp4()))
+    scales = np.delete(np.arange(256, dtype=np.uint8), [127, 255]).view(jnp.float8_e4m3fn)[:, None]
+    matrix.scales.set_value(jnp.broadcast_to(scales, matrix.scales.shape))
+    x, chosen = (
+        np.random.default_rng(0).integers(-8, 8, (3, 96)).astype(dtype),
+        np.int32([[3, 0], [1, 1], [2, 3]]),
+    )
+
+    def multiply(matrix, x, chosen):
+        return matrix.multiply("ni,nkoi->nko", x, chosen) if experts else matrix(x)
+
+    packed = np.asarray(matrix.weight[...])
+    nibbles = np.stack([packed % 16, packed // 16], -1).reshape(matrix.shape)
+    weight = nibbles.view(jnp.float4_e2m1fn).astype(float) * scales.astype(float)
+    weight *= np.asarray(matrix.tensor_scale[...])[..., None]
+    wide, limits = x.astype(float), jnp.finfo(dtype)
+    exact = np.einsum("ni,nkoi->nko", wide, weight[chosen]) if experts else wide @ weight.T
+    for step in (jax.jit(multiply), compiled(multiply)):
+        ours = np.asarray(step(matrix, x, chosen), float)
+        np.testing.assert_allclose(ours, exact, rtol=float(limits.eps), atol=float(limits.smallest_subnormal))
+
+
 def widened(scales):
     return scales if scales.dtype == np.uint8 else scales.astype("float32")
 
@@ -84,7 +109,7 @@ def test_a_real_size_has_no_slow_path(shape, name, batch):
 
 @pytest.mark.parametrize(
     ("shape", "name"),
-    [slow("gpt-oss-20b", "mxfp4"), slow("qwen3-30b-a3b", "fp8-block")],
+    [slow("gpt-oss-20b", "mxfp4"), slow("qwen3-30b-a3b", "fp8-block"), slow("qwen3-30b-a3b", "nvfp4")],
 )
 def test_the_benchmark_finds_parity(shape, name):
     sizes = {"hidden_size": 256, "intermediate_size": 256, "moe_intermediate_size": 256, "vocab_size": 512}

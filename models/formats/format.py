@@ -24,6 +24,7 @@ class Planes(NamedTuple):
     scales: Any = None  # [..., blocks of outputs, groups of inputs], or [..., out]
     zeros: Any = None  # beside each scale
     order: Any = None  # [..., in]: the input that each column of the weight multiplies
+    tensor_scale: Any = None  # [..., 1]: a second scale, for a whole matrix
 
 
 class Block(NamedTuple):
