@@ -34,6 +34,8 @@ struct StreamedShape {
   static constexpr Scaling kScaling = P::kScaling;
   static constexpr Zeros kZeros = P::kZeros;  // they lie in the second half of each row of the scales
   static constexpr bool kHasZeros = kZeros != Zeros::kNone;
+  // Whether tensor cores get weights that are scaled already, in X, and that have lost their zero points.
+  static constexpr bool kScalesWeights = P::kScalesWeights, kShiftsWeights = kScalesWeights;
 
   struct Scale {
     float factor, zero;
@@ -76,8 +78,6 @@ struct ProductShape : StreamedShape<P> {
 };
 
 template <class P>
-using GroupedProductShape = ProductShape<P>;
-template <class P>
 using HeldProductShape = ProductShape<P>;
 
 // x passes through kSlabs slabs of kSlabDepth along k. The sums, in rows of kSumPitch, then take their place.
@@ -86,6 +86,14 @@ struct WideProductShape : StreamedShape<P> {
   static constexpr int kSlabDepth = P::kSlabDepth, kSlabs = P::kSlabs, kSumPitch = P::kSumPitch;
   // The warps form a grid over rows and columns, and as many such grids as there are take turns along k.
   static constexpr int kRowWarps = P::kRowWarps, kColumnWarps = P::kColumnWarps, kWarpRows = P::kWarpRows;
+};
+
+// Four warps share each product. They take kStretch along k at a time, and decode kBatchDepth of that at
+// once.
+template <class P>
+struct WarpgroupProductShape : WideProductShape<P> {
+  static constexpr int kStretch = P::kStretch, kBatchDepth = P::kBatchDepth;
+  static constexpr bool kShiftsWeights = true;
 };
 
 }  // namespace mpk

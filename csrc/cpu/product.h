@@ -15,6 +15,8 @@ struct Product {
   using Floats = typename Vectors::Floats;
   // In stored elements. Each of a packed element's parts has a plane of x, or of the sums, to itself.
   static constexpr int kChunk = S::kChunk, kDepth = S::kDepth / S::kPackedK, kWidth = S::kWidth / S::kPackedN;
+  static constexpr bool kScalesEach =
+      S::kScaling != Scaling::kAfter || (S::kIsKMajor && S::kScaleSpan % (kChunk * S::kPackedK) != 0);
   using Rows = float[S::kRows][S::kPackedK][kDepth];
 
   static void pad(Local<X>) {}
@@ -50,14 +52,14 @@ struct Product {
       const auto weights = [&](int n, int k, int part) __attribute__((always_inline)) {
         Floats chunk = Vectors::decoded(address(w, round, branch, n, k),
                                         [=](auto raw) { return Routine::decode(raw, part); });
-        for (int lane = 0; S::kScaling != Scaling::kAfter && lane < kChunk; ++lane) {
+        for (int lane = 0; kScalesEach && lane < kChunk; ++lane) {
           const int column = S::kIsKMajor ? n : (n + lane) * S::kPackedN + part % S::kPackedN;
-          chunk[lane] = S::scaled(chunk[lane], stored_scale(column, k));
+          chunk[lane] = S::scaled(chunk[lane], stored_scale(column, S::kIsKMajor ? k + lane : k));
         }
         return chunk;
       };
       const auto scale = [&](int n, int k) __attribute__((always_inline)) {
-        return S::kScaling == Scaling::kAfter ? stored_scale(n, k) : typename S::Scale{1, 0};
+        return kScalesEach ? typename S::Scale{1, 0} : stored_scale(n, k);
       };
       if constexpr (S::kIsKMajor) {
         along_k(x, weights, scale, sums.data + branch * S::kPaddedWidth);
@@ -131,8 +133,8 @@ struct Product {
   }
 };
 
-template <class S>
-using GroupedProduct = Product<S>;
+template <class Form>
+using Grouped = Form;
 
 // Nothing is gained by holding weights here.
 template <class S>

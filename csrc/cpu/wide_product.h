@@ -49,4 +49,7 @@ struct WideProduct {
   }
 };
 
+template <class S>
+using WarpgroupProduct = WideProduct<S>;
+
 }  // namespace mpk

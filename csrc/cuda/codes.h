@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/memory.h"
-#include "streams.h"
+#include "product_shape.h"
 
 namespace mpk {
 
@@ -100,6 +100,28 @@ MPK_INLINE u32 decode_raised_pair(u32 word, int at) {
   const u32 moved = shift >= 0 ? word << shift : word >> -shift;
   return ptx::mask_and_flip(moved, P::both(0xF << kTop), kSixteen | P::both(C::kFlip << kTop));
 }
+
+// A column's zero point, and its scale unless that follows the sum, for its decoded weights two at a time.
+// The zero point is whole, and comes before the scale.
+template <class S>
+struct ColumnScale {
+  using X = typename S::X;
+
+  float factor;
+  u32 factors, offsets;
+
+  MPK_INLINE ColumnScale() {}
+  MPK_INLINE ColumnScale(typename S::Scale scale)
+      : factor(scale.factor),
+        factors(ptx::narrow_pair<X>({factor, factor})),
+        offsets(ptx::narrow_pair<X>({-scale.zero, -scale.zero})) {}
+
+  MPK_INLINE u32 applied(u32 pair) const {
+    constexpr u32 kOnes = Pairs<X>::of(1);
+    if constexpr (S::kHasZeros) pair = ptx::fma_pairs<X>(pair, kOnes, offsets);
+    return S::kScalesWeights ? ptx::fma_pairs<X>(pair, factors, Pairs<X>::both(0x8000)) : pair;
+  }
+};
 
 // The byte from bit kShift on of four entries of S's table.
 template <class S, int kFirst, int kShift, int kCount = 4>

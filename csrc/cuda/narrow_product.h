@@ -52,14 +52,4 @@ struct Product : ProductBlocks<S, S::kRows, S::kPaddedWidth> {
   }
 };
 
-// For a task whose rows are chosen in the step, and which may get none.
-template <class S>
-struct GroupedProduct : Product<S> {
-  template <class Routine>
-  static MPK_INLINE void stream(Worker& w, Addresses addresses, int task) {
-    if (__any_sync(~0u, Routine::has_work(w, addresses, task)))
-      Product<S>::template stream<Routine>(w, addresses, task);
-  }
-};
-
 }  // namespace mpk

@@ -43,12 +43,15 @@ struct ProductBlocks : ProductStream<S> {
     float of_group[kGroups][kRows];                 // in float
   };
 
-  static constexpr bool kScalesRuns = S::kScaleSpan != 0 && S::kScaling == Scaling::kAfter;
+  static constexpr bool kScalesRuns =
+      S::kScaleSpan != 0 && S::kScaling == Scaling::kAfter && !S::kScalesWeights;
+  static constexpr int kShortestRun = S::kScaleSpan % 32 == 0 ? 32 : 16;
   static constexpr int kTiles = (kBlocks + kTileBlocks - 1) / kTileBlocks;
   static constexpr bool kLoadsPairs = sizeof(Weight) == 2 && kGroups % 2 == 0;
   static constexpr int kFragments = 4 * kAlongK;  // of eight along k, in a block
   // Zero points leave a run's sum, times its sum of x. So can whatever else a quicker decoding adds.
-  static constexpr bool kIsRaised = S::kHasZeros && Code::kCoding == Coding::kInteger && Code::kBits == 4;
+  static constexpr bool kSumsX = S::kHasZeros && !S::kShiftsWeights;
+  static constexpr bool kIsRaised = kSumsX && Code::kCoding == Coding::kInteger && Code::kBits == 4;
 
   static MPK_INLINE Branch branch_of(char* tile, int group) {
     return {tile + group / kBranchGroups * Branch::kBytes};
@@ -265,7 +268,7 @@ struct ProductBlocks : ProductStream<S> {
     u32 rows[kRowBlocks][kFragments], words[kGroups / kAlongN][4];
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
     float totals[kFragments / kRun][kRowBlocks][4] = {};
-    MPK_UNROLL for (int at = 0; S::kHasZeros && at < kFragments; at += 2) {
+    MPK_UNROLL for (int at = 0; kSumsX && at < kFragments; at += 2) {
       constexpr u32 kOnes = Pairs<X>::of(1);
       MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) ptx::mma<X>(
           totals[at / kRun][block], kOnes, kOnes, kOnes, kOnes, rows[block][at], rows[block][at + 1]);
@@ -277,7 +280,12 @@ struct ProductBlocks : ProductStream<S> {
       }
       const auto weights = [&](int side, int at) {
         const int group = 2 * pair + side, place = group % kAlongN * kAlongK + at % kAlongK;
-        return group < kGroups ? decode(words[group / kAlongN][at / kAlongK], place) : 0;
+        if (group >= kGroups) return 0u;
+        const u32 two = decode(words[group / kAlongN][at / kAlongK], place);
+        // Of a matrix load's chunk, this lane has a quarter.
+        const int own_k = at / kAlongK * 8 * kAlongK + (kAlongK > 2 ? lane % 4 * 2 * kAlongK : 0);
+        if constexpr (S::kScalesWeights) return ColumnScale<S>(scale(group, own_k)).applied(two);
+        return two;
       };
       MPK_UNROLL for (int first = 0; first < kFragments; first += kRun) {
         float run[kRowBlocks][4] = {};
@@ -291,7 +299,7 @@ struct ProductBlocks : ProductStream<S> {
           }
           multiply_pair(sums, run, pair, at, a, rows);
         }
-        if constexpr (S::kHasZeros) {
+        if constexpr (kSumsX) {
           add_run(sums, run, pair, first * 8, scale, totals[first / kRun]);
         } else {
           add_run(sums, run, pair, first * 8, scale);
@@ -310,8 +318,8 @@ struct ProductBlocks : ProductStream<S> {
       float run[kRowBlocks][4] = {};
       u32 a[2 * kFragments] = {};
       MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
-        const auto factor = scale(group, 0);
         MPK_UNROLL for (int at = 0; at < kFragments; ++at) {
+          const auto factor = scale(group, at * 8 / kShortestRun * kShortestRun);
           float2 two = decode_two < Routine,
                  kSame<Weight, float> &&
                      S::kScaling == Scaling::kAfter > (lane, tile, group, k, at * 8, slice);
@@ -386,7 +394,7 @@ struct ProductBlocks : ProductStream<S> {
           } else {
             two = decode_two<Routine>(lane, tile, group, k, step);
           }
-          const auto factor = scale(group, step / 32 * 32);
+          const auto factor = scale(group, step / kShortestRun * kShortestRun);
           MPK_UNROLL for (int row = 0; row < kRows; ++row)
               add_two(sums.of_group[group][row], two, factor, pairs[row]);
         }

@@ -83,6 +83,14 @@ class Tuning:
     # Cycles: for each tile, each slab, a tensor core's instruction, a load of 512 bytes, a pair decoded.
     wide_cycles: tuple[float, float, float, float, float] = (120, 150, 1.6, 4, 1)
 
+    # Wide products on wgmma. These figures follow from the card's data sheet, and none is measured.
+    warpgroup_rows: int = 0  # at most, up to 256; with 0, no plan uses wgmma
+    warpgroup_sums: int = 128  # in each thread's registers
+    unrounded_rows: int = 64  # up to which scales follow each group's sums, though weights may be rounded
+    warpgroup_l2_rate: int = 58  # as `l2_rate`
+    # Cycles: for each tile, each slab, each row of a product, a product at least, and a wait for them all.
+    warpgroup_cycles: tuple[float, float, float, float, float] = (60, 80, 0.5, 16, 100)
+
     # Attention. 128 slots take one SM 1.4 us, so a hop to share them would gain nothing.
     solo_bytes: int = 128 * KB  # a span of up to this many bytes is not split,
     solo_slots: int = 256  # nor one of up to this many slots
@@ -201,8 +209,18 @@ class Target:
         return self.shared_bytes * 2 // 5
 
     @property
+    def wide_local_bytes(self) -> int:
+        """The same for a task of so many rows that it is bound by arithmetic, and needs less ring."""
+        return self.shared_bytes * 2 // 3
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Only Hopper has wgmma."""
+        return self.arch == 90 and self.tuning.warpgroup_rows > 0
+
+    @property
     def operand_bytes(self) -> int:
-        """The part of that for a product's small operand."""
+        """The part of a task's shared memory for a narrow product's small operand."""
         return self.local_bytes * 3 // 4
 
     @property

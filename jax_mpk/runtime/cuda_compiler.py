@@ -47,7 +47,8 @@ def compile_cuda(source: str, arch: int) -> CudaBinary:
 def log_and_cubin(source: str, arch: int) -> tuple[str, bytes]:
     """As `compile_cuda`, for a caller that must not depend on the wording of the assembler's report."""
     nvrtc = load_nvrtc()
-    options = [f"--gpu-architecture=sm_{arch}", *_OPTIONS]
+    name = "sm_90a" if arch == 90 else f"sm_{arch}"  # which has wgmma
+    options = [f"--gpu-architecture={name}", *_OPTIONS]
     if nvrtc.version >= (12, 9):
         options.append("--no-cache")  # NVRTC's own starts the driver, and its hits have no report
     identity = f"NVRTC {nvrtc.version} {nvrtc.file_bytes} {options}"
@@ -55,7 +56,7 @@ def log_and_cubin(source: str, arch: int) -> tuple[str, bytes]:
 
     def build() -> bytes:
         if linker:
-            return b"\0".join(_compile_in_units(source, arch, options, linker))
+            return b"\0".join(_compile_in_units(source, name, options, linker))
         return b"\0".join(nvrtc.compile(source, kernel_headers(), options))
 
     packed = compile_once(f"{identity} nvJitLink {linker.version}" if linker else identity, source, build)
@@ -63,7 +64,7 @@ def log_and_cubin(source: str, arch: int) -> tuple[str, bytes]:
     return log.decode(errors="replace"), cubin
 
 
-def _compile_in_units(source: str, arch: int, options: list[str], linker: Linker) -> tuple[bytes, bytes]:
+def _compile_in_units(source: str, arch: str, options: list[str], linker: Linker) -> tuple[bytes, bytes]:
     # A routine that is compiled apart does not see the kernel's launch bounds.
     threads = 32 * (_constant(source, "Warps") + _constant(source, "LoaderWarps"))
     registers = min(_REGISTERS_PER_SM // threads // 8 * 8, _MOST_REGISTERS)

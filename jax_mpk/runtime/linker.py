@@ -22,9 +22,9 @@ class Linker:
         library.nvJitLinkVersion(ctypes.byref(major), ctypes.byref(minor))
         self.version = major.value, minor.value
 
-    def link(self, objects: Sequence[bytes], arch: int) -> tuple[bytes, bytes]:
+    def link(self, objects: Sequence[bytes], arch: str) -> tuple[bytes, bytes]:
         """Returns the report and the cubin."""
-        handle, options = ctypes.c_void_p(), [b"-arch=sm_%d" % arch, b"-verbose"]
+        handle, options = ctypes.c_void_p(), [f"-arch={arch}".encode(), b"-verbose"]
         status = self._function("Create")(ctypes.byref(handle), len(options), c_strings(options))
         try:
             for number, code in enumerate(objects):

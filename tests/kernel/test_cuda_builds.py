@@ -108,7 +108,7 @@ def test_many_rows_and_formats_build_for_every_card(card, batch, quantize):
 @pytest.mark.parametrize(("batch", "quantize"), [(8, None), slow(16, "int4"), slow(16, "lossless")])
 def test_shared_experts_build_for_every_card(card, batch, quantize):
     program = program_for(card, "qwen3-30b-a3b", batch, quantize=quantize)
-    assert "GroupedProduct" in program.source
+    assert "Grouped<" in program.source
     assert_builds_and_fits(program, card)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support.engines import compiled
-from support.plans import always_wide, plan_of
+from support.plans import always_wide, card, on_warpgroups, plan_of
 from support.tiers import slow
 
 from jax_mpk import runtime
@@ -191,25 +191,63 @@ def test_zero_points(name, dtype, centring, rows):
     assert {call.whole.format.zeros for call in calls} == {f"{centring}_scale"}
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "centring", "dtype", "rows"),
+    [
+        (*case, dtype, rows) if case[0] in ("e4m3", "low nibble first") else slow(*case, dtype, rows)
+        for case, dtype, rows in zip(
+            [(name, "none") for name in FORMATS if name != "unlike nibbles"]
+            + [
+                (name, "before")
+                for name in ("words of shuffled nibbles", "words of nibbles", "signed nibbles")
+            ],
+            itertools.cycle(["bfloat16", "float16"]),
+            itertools.cycle([256, 16, 100, 64, 40]),
+        )
+    ],
+)
+def test_every_layout_is_decoded_once_for_warpgroups(name, centring, dtype, rows):
+    calls = check_layouts(name, dtype, rows, on_warpgroups(card(workers=2)), centring)
+    assert all(call.tiling.batches for call in calls)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows", "target"),
+    [
+        ("bitcast e2m1 nibbles", "bfloat16", 2, card),
+        slow("bitcast e2m1 nibbles", "float32", 1, card),
+        slow("bitcast e2m1 nibbles", "float16", 24, always_wide),
+        slow("bitcast e2m1 nibbles", "bfloat16", 80, on_warpgroups),
+        slow("words of nibbles", "bfloat16", 5, card),
+        slow("int8", "float16", 9, on_warpgroups),
+        slow("int8", "bfloat16", 1, card),
+    ],
+)
+def test_scales_for_every_sixteen(name, dtype, rows, target):
+    check_layouts(name, dtype, rows, target(), layouts=[(True, 1, 16), (False, 0, 16), (False, 1, 48)])
+
+
 def calls_of(function, *arrays, target=None):
     stages = plan_of(function, *arrays, target=target or runtime.resolve_target("h100")).schedule.stages
     return [stage.call for stage in stages if stage.call]
 
 
-def check_layouts(name, dtype, rows, target=None, centring="none"):
+def check_layouts(name, dtype, rows, target=None, centring="none", layouts=LAYOUTS):
     def products(*arrays):
         return [
-            product(name, dtype, centring, layout)(*own) for layout, own in zip(LAYOUTS, arrays, strict=True)
+            product(name, dtype, centring, layout)(*own) for layout, own in zip(layouts, arrays, strict=True)
         ]
 
-    arrays = [operands(name, jnp.dtype(dtype), rows, *layout) for layout in LAYOUTS]
+    arrays = [operands(name, jnp.dtype(dtype), rows, *layout) for layout in layouts]
     calls = calls_of(products, *arrays, target=target)
-    assert [call.weights[0].code.kind for call in calls] == [FORMATS[name][2]] * len(LAYOUTS)
+    assert [call.weights[0].code.kind for call in calls] == [FORMATS[name][2]] * len(layouts)
     has_16_bits = dtype != "float32" or rows > 8  # as three terms each
     assert all(call.whole.format.uses_mma == (has_16_bits and FORMATS[name][2] != "Other") for call in calls)
 
     results = compiled(products, target=target)(*arrays)
-    for ours, layout, (x, *stored) in zip(results, LAYOUTS, arrays, strict=True):
+    for ours, layout, (x, *stored) in zip(results, layouts, arrays, strict=True):
         weight = np.asarray(
             weight_of(name, "float32", centring, layout, *map(jnp.asarray, stored)), np.float64
         )

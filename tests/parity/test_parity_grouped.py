@@ -5,18 +5,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.engines import compiled
-from support.plans import always_grouped, bits, card, plan_of
+from support.plans import always_grouped, bits, card, on_warpgroups, plan_of
 from support.tiers import slow, slow_but_for
 from support.variants import check_variant, each, report_of
 
 import jax_mpk
 from jax_mpk import runtime
-from jax_mpk.compiler.ops.matmul.call import GroupedCall
 
 
 def grouped_stages(fn, *args, target):
     stages = plan_of(fn, *args, target=target).schedule.stages
-    return [stage for stage in stages if isinstance(stage.call, GroupedCall)]
+    return [stage for stage in stages if getattr(stage.call, "grouping", None)]
 
 
 def choices(generator, rows, experts):
@@ -62,6 +61,23 @@ def test_random_shapes_are_exact(seed):
     ]
     card_of_seed = card(**[{}, {"workers": 7}, {"shared_bytes": 99 << 10}, {"workers": 40}][seed % 4])
     check_choices(generator, product, arrays, rows, experts, always_grouped(card_of_seed))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("tokens", "experts"), [(40, 3), slow(150, 4), slow(256, 16)])
+def test_large_crews_run_on_warpgroups(tokens, experts):
+    def mlp(chosen, x, up, down):
+        chosen = chosen.reshape(tokens, 2)
+        hidden = jnp.maximum(*jnp.split(jnp.einsum("td,tehd->teh", x, up[chosen]), 2, -1)).clip(-2, 2)
+        return jnp.einsum("teh,tedh->ted", hidden, down[chosen], preferred_element_type="float32")
+
+    generator, target = np.random.default_rng(0), on_warpgroups(always_grouped(card(workers=5)))
+    shapes = (tokens, 128), (experts, 384, 128), (experts, 128, 192)
+    arrays = [small(generator, shape, "bfloat16") for shape in shapes]
+    stages = grouped_stages(mlp, np.zeros(2 * tokens, np.int32), *arrays, target=target)
+    assert [stage.call.tiling.batches is not None for stage in stages] == [True, True]
+    assert stages[0].call.x.attr.size == tokens * 128
+    check_choices(generator, mlp, arrays, 2 * tokens, experts, target)
 
 
 @pytest.mark.parametrize("mode", ["fill", slow("clip")])

@@ -7,7 +7,7 @@ import pytest
 from support.comparison import to_host
 from support.engines import compiled
 from support.packed import awkward, bits_of
-from support.plans import always_wide, card, plan_of
+from support.plans import always_wide, card, on_warpgroups, plan_of
 from support.tiers import slow
 
 import jax_mpk
@@ -34,12 +34,14 @@ def product(spelling, x, weights):
         slow(1, "bfloat16", {"workers": 3}),
         slow(13, "bfloat16", {"shared_bytes": 99 << 10}),
         slow(64, "bfloat16", {}),
+        pytest.param(176, "bfloat16", {"workers": 3}, marks=pytest.mark.cuda),
     ],
 )
 def test_a_product_sees_every_weight_exactly(rows, dtype, changes):
     """Rows of an identity matrix read the weights back, in both layouts."""
     weights = awkward(528, 528)
     packed, target = jax_mpk.pack(weights), always_wide(card(**changes)) if rows > 16 else card(**changes)
+    target = on_warpgroups(target) if rows > 64 else target
 
     def both(x, packed):
         return [product(spelling, x, jax_mpk.unpack(packed)) for spelling in ("mk,kn->mn", "mk,nk->mn")]

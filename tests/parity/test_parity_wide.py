@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.engines import compiled
-from support.plans import always_wide, bits, card, plan_of
+from support.plans import always_wide, bits, card, on_warpgroups, plan_of
 from support.products import draw_product
 from support.tiers import slow, slow_but_for
 from support.variants import check_variant
@@ -31,6 +31,29 @@ def test_random_shapes_are_exact(seed):
         return [function(*own) for function, own in zip(functions, arguments, strict=True)]
 
     assert all(s.call.copied for s in plan_of(products, *arguments, target=target).schedule.stages if s.call)
+    for ours, wanted in zip(compiled(products, target=target)(*arguments), expected, strict=True):
+        np.testing.assert_array_equal(ours, wanted)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", slow_but_for(range(24), [1]))
+def test_random_shapes_are_exact_on_warpgroups(seed):
+    generator = np.random.default_rng(seed)
+    sizes = {
+        "rows": [8, 16, 23, 41, 64, 100, 180, 256],
+        "depths": [40, 128, 328, 1024],
+        "widths": [24, 200, 520],
+    }
+    functions, arguments, expected = zip(*(draw_product(generator, **sizes) for _ in range(4)), strict=True)
+    target = on_warpgroups(card(workers=[1, 3, 8, 40][seed % 4]))
+
+    def products(*arguments):
+        return [function(*own) for function, own in zip(functions, arguments, strict=True)]
+
+    calls = [
+        stage.call for stage in plan_of(products, *arguments, target=target).schedule.stages if stage.call
+    ]
+    assert calls and all(call.tiling.batches for call in calls)
     for ours, wanted in zip(compiled(products, target=target)(*arguments), expected, strict=True):
         np.testing.assert_array_equal(ours, wanted)
 

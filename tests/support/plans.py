@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_mpk
 from benchmarks.decoder import Decoder, Form, Sizes, host_draws
@@ -39,12 +40,20 @@ class _Retuned(Target):
 
 def retuned(target, **changes):
     """So that small programs take the paths that are meant for large ones."""
-    return _Retuned(*dataclasses.astuple(target), tuple(changes.items()))
+    fields = dataclasses.asdict(target)
+    return _Retuned(**fields | {"changes": (*fields.get("changes", ()), *changes.items())})
 
 
 def always_wide(target=None):
     """Every product that can be is wide, and every mailbox that can be is behind a counter."""
     return retuned(target or card(), wide_margin=-(10**9), cleared_bytes=0, counted_bytes=0)
+
+
+def on_warpgroups(target=None):
+    """Every product that can be is wide, and on wgmma."""
+    if (target or card()).arch != 90:
+        pytest.skip("only Hopper has wgmma")
+    return retuned(always_wide(target), warpgroup_rows=256)
 
 
 def always_grouped(target=None):

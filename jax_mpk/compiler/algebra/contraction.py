@@ -86,6 +86,7 @@ class Factored:
     others: tuple[Expr, ...] = ()
     roundings: tuple[tuple[int, Expr], ...] = ()  # of the scaled operand, each after so many of its scales
     zero: Zero | None = None
+    dtype: DType = F32  # in which the program holds the scaled operand
 
     def scaled_by(self, scale: Expr) -> "Factored | None":
         return None if self.zero and self.zero.is_scaled else replace(self, scales=(*self.scales, scale))
@@ -107,6 +108,7 @@ class Contraction:
     indices: tuple[Index, Index, Index]  # g, m and n, from the reduction's own axes
     zero: Zero | None = None  # over g, n, k
     drops_rounding: bool = False  # of the scaled weights to bfloat16, which no result could show
+    weight_dtype: DType = F32  # in which the program holds them
 
 
 class Factorizer:
@@ -129,7 +131,7 @@ class Factorizer:
         options = []
         for large, other in (body.args, body.args[::-1]):
             if (found := self._stream(large, over)) and (with_zero or not found.zero):
-                options.append(replace(found, others=(other,)))
+                options.append(replace(found, others=(other,), dtype=declared_type(large)))
         return _streamed_of(options, over)
 
     def must_round(self, node: Node, factored: Factored) -> bool:
@@ -203,7 +205,19 @@ class Factorizer:
         zero = zero and zero._replace(value=move(zero.value))
         drops = bool(factored.roundings) and scaling != "rounded"
         return Contraction(
-            g, m, n, k, stream.at(bindings), scale, group_scale, scaling, moved, at, zero, drops
+            g,
+            m,
+            n,
+            k,
+            stream.at(bindings),
+            scale,
+            group_scale,
+            scaling,
+            moved,
+            at,
+            zero,
+            drops,
+            factored.dtype,
         )
 
     def _stream(self, expr: Expr, over: Sequence[Var]) -> Factored | None:

@@ -52,18 +52,17 @@ class RoutinePrinter:
         code = tuple(line for lines, _ in self._parts for line in lines if not is_comment(line))
         return Routine(code, tuple(self._arrays.addresses), self._readable)
 
-    def primitive(self, name: str, types: Mapping[str, DType | Stream], values: Mapping[str, object]) -> None:
+    def primitive(
+        self, name: str, types: Mapping[str, DType | Stream], values: Mapping[str, object], wrapper: str = ""
+    ) -> None:
         """Declares the struct of parameters that the template `name` takes, through `nameShape`."""
         members = [
             f"using {key} = {_code(t) if isinstance(t, Stream) else C_NAMES[t]};" for key, t in types.items()
         ]
         members += [f"static constexpr auto k{key} = {_constant(value)};" for key, value in values.items()]
-        lines = [
-            "struct Parameters {",
-            *indent(members),
-            "};",
-            f"using Primitive = {name}<{name}Shape<Parameters>>;",
-        ]
+        primitive = f"{name}<{name}Shape<Parameters>>"
+        primitive = f"{wrapper}<{primitive}>" if wrapper else primitive
+        lines = ["struct Parameters {", *indent(members), "};", f"using Primitive = {primitive};"]
         self._parts.append((lines, None))
 
     @contextmanager

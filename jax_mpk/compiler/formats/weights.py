@@ -9,6 +9,7 @@ from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.packing import BLOCK
 
 K_BLOCK = 32  # the least that one warp multiplies along k at a time
+SHORTEST_SPAN = 16  # along k, of weights that share a scale
 SCALE_PADDING = 4  # after each column's scales, so that columns fall in different banks
 _LOSSLESS_BLOCK_BYTES = BLOCK**2 * 3 // 2 + 4
 
@@ -35,10 +36,23 @@ class Format(NamedTuple):
     # In which a task holds its scales and zero points, where they are too many to allow each a float.
     scale_dtype: DType | None = None
     x_terms: int = 1  # how many of its rows make one of the program's
+    # What may be done to weights in x's type, before tensor cores take them.
+    may_shift: bool = True  # taking their zero point, if any, which is exact
+    may_scale: bool = False  # that, and then their scale, since the program holds the result in that type
+    is_fp4: bool = False  # with two significant bits, which leave room for those of a float8 scale
 
     @property
     def uses_mma(self) -> bool:
         return self.x_dtype != F32
+
+    @property
+    def has_short_spans(self) -> bool:
+        return 0 < self.scale_span <= K_BLOCK
+
+    @property
+    def must_scale(self) -> bool:
+        """Whether tensor cores need scaled weights, since a warp's block along k would mix two spans."""
+        return self.uses_mma and self.scaling == "after" and self.scale_span % K_BLOCK != 0
 
     @property
     def weight_bytes(self) -> float:
@@ -63,7 +77,7 @@ class Format(NamedTuple):
     def scale_pitch(self, depth: int) -> int:
         """Of a column's part of one plane. With no padding, a task stores its scales in whole vectors."""
         runs = depth // self.scale_span
-        is_staggered = self.scale_span == K_BLOCK and runs % SCALE_PADDING
+        is_staggered = self.has_short_spans and runs % SCALE_PADDING
         return runs if is_staggered else runs + SCALE_PADDING
 
     def scale_slots(self, depth: int) -> int:

@@ -50,7 +50,7 @@ struct Thread {
   State state;
   u32 index, mask;
   const void* meeting;
-  void* offered;
+  const void* offered;
   Queue<Deferred> copies, products;
 };
 
@@ -94,7 +94,7 @@ void meet(u32 mask, T& offered, Combine combine) {
   for (int lane = 0; lane < 32; ++lane) {
     if (!(mask >> lane & 1)) continue;
     if (lanes[lane].meeting != &kind) fail("a warp's lanes meet at different instructions");
-    all[lane] = static_cast<T*>(lanes[lane].offered);
+    all[lane] = static_cast<T*>(const_cast<void*>(lanes[lane].offered));
     lanes[lane].meeting = nullptr, lanes[lane].state = State::kReady;
   }
   combine(all);

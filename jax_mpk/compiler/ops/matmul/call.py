@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_teams, busy_time, held_registers
-from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling
+from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling, most_rows
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -29,6 +29,14 @@ if TYPE_CHECKING:
 
 _WARNED_BYTES = 4 << 20
 _SLOT = Var("slot", 1 << 24)
+
+
+class Grouping(NamedTuple):
+    """Of a task whose rows are a crew. Its costs are those of the crews that are expected."""
+
+    gathers: int
+    has_work: Expr  # known after the prologue's first step
+    loaders_have_work: Expr
 
 
 @dataclass(frozen=True)
@@ -45,10 +53,11 @@ class ProductCall(Call):
     weights: tuple[Stream, ...]  # one for each branch, over round, column and k
     sums: Local
     scales: Local | None  # by round, branch, column and run along k
+    grouping: Grouping | None
 
     @property
     def matrices(self) -> int:
-        return self.whole.groups // self.parts
+        return self.grouping.gathers if self.grouping else self.whole.groups // self.parts
 
     @property
     def shape(self) -> str:
@@ -86,7 +95,14 @@ class ProductCall(Call):
         return ceil_div(self.whole.rows, self.tiling.rows)
 
     def fields(self) -> Mapping[str, object]:
-        return {"weights": self.exprs, "scales": self.scales, "rounds": self.rounds, "into": self.sums}
+        has_work = self.grouping and self.grouping.has_work
+        return {
+            "if": has_work,
+            "weights": self.exprs,
+            "scales": self.scales,
+            "rounds": self.rounds,
+            "into": self.sums,
+        }
 
     @abstractmethod
     def round_time(self, target: Target) -> float:
@@ -100,7 +116,9 @@ class ProductCall(Call):
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
         rows, tuning = self.whole.rows // self.whole.format.x_terms, target.tuning
-        most = tuning.wide_rows if self.whole.format.uses_mma and target.has_ring else tuning.product_rows
+        if self.grouping:
+            return
+        most = most_rows(self.whole.format, target)
         if self.row_tiles > 1 and (rows > most or self.streamed_bytes >= _WARNED_BYTES):
             text = f"{rows} rows read the weights {self.row_tiles} times"
             text += f"; a megakernel pays up to {most} rows, so leave larger batches to XLA" * (rows > most)
@@ -136,12 +154,17 @@ class ProductCall(Call):
                 "TileDepth": tiling.tile_depth,
                 "ScaleSpan": format.scale_span,
                 "ScalePitch": self.scales.shape[-1] if self.scales else 0,
+                "ScalesWeights": format.must_scale,
                 "Scaling": f"Scaling::k{format.scaling.capitalize()}",
                 "Zeros": "Zeros::k" + format.zeros.title().replace("_", ""),
                 **_word_and_table(self.weights[0].decoding, format.x_dtype),
                 **own,
             },
+            wrapper="Grouped" if self.grouping else "",
         )
+        if self.grouping:
+            with routine.function("bool has_work") as out:
+                out.add(f"return {out.value(self.grouping.loaders_have_work)};")
         routine.decoder("decode", self.weights[0])
         with routine.function("int rounds") as out:
             out.add(f"return {out.index(self.rounds)};")
@@ -152,6 +175,14 @@ class ProductCall(Call):
                 routine.addresses(side, [getattr(weight.sides, side) for weight in packed], parameters, vars)
             spilled = [weight.spilled_at(_SLOT) for weight in packed]
             routine.addresses("spilled", spilled, "int round, int branch, int slot", [self.round, _SLOT])
+
+    def _prologue(self, routine: RoutinePrinter, out: Printer, first: str = "") -> None:
+        """The statement `first` runs as soon as the task's rows are known."""
+        if self.grouping:
+            routine.prologue(out, lambda step: step == 0)
+            out.add(f"if (!{out.value(self.grouping.has_work)}) return w.mark(kPrepared), w.mark(kStreamed);")
+        out.add(*filter(None, [first]))
+        routine.prologue(out, lambda step: step > 0 or not self.grouping)
 
     def _run(self, routine: RoutinePrinter, out: Printer, *operand: str) -> None:
         sums = out.arrays.name(self.sums)
@@ -173,8 +204,6 @@ def _word_and_table(decoding: Decoding, dtype: DType) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class NarrowCall(ProductCall):
-    primitive: ClassVar[str] = "Product"
-
     x: Local
 
     def fields(self) -> Mapping[str, object]:
@@ -186,7 +215,7 @@ class NarrowCall(ProductCall):
     def emit(self, routine: RoutinePrinter) -> None:
         ring, is_held = routine.memory.shared, self._is_held(routine)
         teams = best_teams(self.tiling, self.whole, ring.tiles - ring.in_flight, routine.target)
-        primitive = "HeldProduct" if is_held else self.primitive
+        primitive = "HeldProduct" if is_held else "Product"
         self._declare(routine, primitive, {"XPitch": self.x.shape[1], "Teams": teams})
         with routine.task() as out:
             x = out.arrays.name(self.x)
@@ -197,9 +226,6 @@ class NarrowCall(ProductCall):
             else:
                 self._prologue(routine, out)
             self._run(routine, out, *["held_weights"] * is_held, x)
-
-    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
-        routine.prologue(out)
 
     def _is_held(self, routine: RoutinePrinter) -> bool:
         """Whether the task's weights all come before x, and fit in registers beside the prologue's loads."""
@@ -212,37 +238,6 @@ class NarrowCall(ProductCall):
             needed is not None
             and needed + routine.prologue_registers() <= routine.target.tuning.held_registers
         )
-
-
-@dataclass(frozen=True)
-class GroupedCall(NarrowCall):
-    """Its costs are those of the crews that are expected."""
-
-    primitive = "GroupedProduct"
-
-    gathers: int
-    has_work: Expr  # known after the prologue's first step
-    loaders_have_work: Expr
-
-    @property
-    def matrices(self) -> int:
-        return self.gathers
-
-    def fields(self) -> Mapping[str, object]:
-        return {"if": self.has_work, **super().fields()}
-
-    def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
-        return iter(())
-
-    def emit(self, routine: RoutinePrinter) -> None:
-        super().emit(routine)
-        with routine.function("bool has_work") as out:
-            out.add(f"return {out.value(self.loaders_have_work)};")
-
-    def _prologue(self, routine: RoutinePrinter, out: Printer) -> None:
-        routine.prologue(out, lambda step: step == 0)
-        out.add(f"if (!{out.value(self.has_work)}) return w.mark(kPrepared), w.mark(kStreamed);")
-        routine.prologue(out, lambda step: step > 0)
 
 
 @dataclass(frozen=True)
@@ -270,9 +265,14 @@ class WideCall(ProductCall):
         warps, slabs = self.tiling.warps, self.tiling.slabs
         own = {"XPitch": slabs.pitch, "SlabDepth": slabs.depth, "Slabs": slabs.number}
         own |= {"RowWarps": warps.along_rows, "ColumnWarps": warps.along_columns, "WarpRows": warps.rows}
-        self._declare(routine, "WideProduct", own | {"SumPitch": self.sums.shape[1]})
+        own["SumPitch"] = self.sums.shape[1]
+        if batches := self.tiling.batches:
+            own |= {"Stretch": batches.stretch, "BatchDepth": batches.depth}
+            own["ScalesWeights"] = batches.scales_weights
+        self._declare(routine, "WarpgroupProduct" if batches else "WideProduct", own)
         routine.addresses("operand", [self.x], "int m, int k", [self.m, self.along])
         with routine.task() as out:
-            out.add(f"Primitive::begin<Self>(w, addresses, task, {out.arrays.name(self.sums)});")
-            routine.prologue(out)
+            self._prologue(
+                routine, out, f"Primitive::begin<Self>(w, addresses, task, {out.arrays.name(self.sums)});"
+            )
             self._run(routine, out)

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES
-from jax_mpk.compiler.formats.weights import K_BLOCK, Format
+from jax_mpk.compiler.formats.weights import Format
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.target import Target
@@ -39,6 +39,10 @@ class Shape(NamedTuple):
     def weight_bytes(self) -> int:
         columns = self.columns * self.stride * self.branches
         return int(self.groups * self.depth * self.format.weight_bytes * columns)
+
+    def scale_bytes(self, width: int) -> int:
+        """Of shared memory, at most, for a tile with so many columns of each branch."""
+        return self.format.scale_slots(self.depth) * width * self.branches * F32.itemsize
 
     def split(self, parts: int) -> "Shape":
         return self._replace(groups=self.groups * parts, depth=self.depth // parts)
@@ -147,7 +151,7 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[ProductTili
     room = target.local_bytes - rows * row_bytes - tuning.spare_bytes
     runs = format.scale_slots(shape.depth)
     # The shortest groups would otherwise take several tasks a worker, each with its own wait for x.
-    allowed = tuning.held_scales * (2 if format.scale_span == K_BLOCK else 1)
+    allowed = tuning.held_scales * (2 if format.has_short_spans else 1)
     most_scales = min(allowed, room // 2 // F32.itemsize) if runs else 0
     widest = (room - most_scales * F32.itemsize) // (tuning.warps * rows * F32.itemsize)
     if target.has_ring:

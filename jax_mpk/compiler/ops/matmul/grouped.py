@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from jax_mpk.compiler.integers import ceil_div
+from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.dtypes import I32
 from jax_mpk.compiler.ir.editor import Editor
@@ -16,11 +15,13 @@ from jax_mpk.compiler.ir.graph import Change
 from jax_mpk.compiler.ir.index import ZERO, Index, Var, unflatten
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.base import Anchor
-from jax_mpk.compiler.ops.matmul.call import GroupedCall
+from jax_mpk.compiler.ops.matmul import wide_cost
+from jax_mpk.compiler.ops.matmul.call import Grouping
 from jax_mpk.compiler.ops.matmul.cost import MMA_COLUMNS, ProductTiling, Shape, best_tiling, feasible_splits
 from jax_mpk.compiler.ops.matmul.grouping import choice_of, expected_crews, members_of, most_crews
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.task import Rows
+from jax_mpk.compiler.ops.matmul.wide import Operands
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:
@@ -59,12 +60,16 @@ class GroupedProduct(Product):
         unbranched = shape._replace(columns=self.n.size, branches=1, stride=1)
         return _fewest_parts(shape, target) or _fewest_parts(unbranched, target) or 1
 
+    def _round_time(self, tiling: ProductTiling, shape: Shape, target: Target) -> float:
+        is_wide = isinstance(tiling, wide_cost.WideTiling)
+        return tiling.busy_time if is_wide else super()._round_time(tiling, shape, target)
+
     def tile(self, anchor: Anchor, workers: int, target: Target) -> ProductTiling | None:
         """How many crews have work is not known yet. With many short tasks, workers end together anyway."""
         shape = self.cost_shape(anchor)
         one = shape._replace(groups=1)
         short = min(one.weight_bytes // target.tuning.crew_task_bytes, _MAX_TASKS * workers // shape.groups)
-        tiling = best_tiling(one, max(short, workers // shape.groups, 1), target)
+        tiling = _best_tiling(one, max(short, workers // shape.groups, 1), target)
         if tiling is None or tiling.rows < shape.rows:
             return None
         return replace(tiling, tasks=self.crew.size * self.parts * tiling.strips)
@@ -87,8 +92,8 @@ class GroupedProduct(Product):
         task.assign((m,), seats, (m.index,), task.inline(member(m.index)))
         own, first = load(seats, (m.index,)), load(seats, (ZERO,))
         loaders_work = task.for_loaders(is_there(member(ZERO)))
-        call = partial(GroupedCall, gathers=count, has_work=is_there(first), loaders_have_work=loaders_work)
-        return Rows(group(member(ZERO)), {self.g: group(own)}, is_there(own), strip, call)
+        grouping = Grouping(count, is_there(first), loaders_work)
+        return Rows(group(member(ZERO)), {self.g: group(own)}, is_there(own), strip, grouping)
 
 
 class Crews(NamedTuple):
@@ -96,7 +101,9 @@ class Crews(NamedTuple):
     expected: int  # that have members
 
 
-def crews_for(rows: int, matrices: int, matrix_bytes: int, uses_mma: bool, target: Target) -> Crews | None:
+def crews_for(
+    rows: int, matrices: int, matrix_bytes: int, uses_mma: bool, target: Target, may_be_wide: bool = False
+) -> Crews | None:
     """None unless they can be expected to read much less than the rows would, each on its own."""
     tuning = target.tuning
     if not min(tuning.grouped_from_rows, matrices) <= rows <= tuning.most_grouped_rows:
@@ -105,33 +112,46 @@ def crews_for(rows: int, matrices: int, matrix_bytes: int, uses_mma: bool, targe
     roomy = ceil_div(3 * rows, 2 * matrices) + 1
     seats = min(tuning.product_rows if roomy > tuning.product_rows // 2 + 2 else MMA_COLUMNS, rows)
     seats = seats if uses_mma and target.has_ring else min(roomy, MMA_COLUMNS, rows)
+    if uses_mma and may_be_wide and roomy > tuning.product_rows:
+        seats = min(round_up(roomy, 2 * MMA_COLUMNS), tuning.warpgroup_rows // 2, rows)
     expected = expected_crews(rows, matrices, seats)
     saved_ns = (rows - expected) * matrix_bytes / target.bandwidth * 1e9
     is_worthwhile = expected <= tuning.grouped_share * rows and saved_ns >= tuning.grouping_time
     return Crews(seats, expected) if is_worthwhile and seats > 1 else None
 
 
-def grouped(editor: Editor, product: Product, target: Target) -> GroupedProduct | None:
+def grouped(editor: Editor, product: Product, operands: Operands, target: Target) -> GroupedProduct | None:
     """The product with its rows in crews, if that pays."""
     g, weight, tuning = product.g, product.weight, target.tuning
     if product.m.size > 1 or not (matrix := choice_of(editor, weight.exprs, g)):
         return None
     choice = choice_of(editor, [*weight.exprs, weight.decode, product.group_scale, product.zero], g)
     shape = Shape(1, 1, product.n.size, product.k.size, 1, 1, product.format)
-    crews = crews_for(g.size, matrix.hi + 1, shape.weight_bytes, product.format.uses_mma, target)
-    if choice is None or crews is None or not _fewest_parts(shape._replace(rows=crews.seats), target):
+    stack = g.size, matrix.hi + 1, shape.weight_bytes, product.format.uses_mma
+    options = (crews_for(*stack, target, may_be_wide) for may_be_wide in (target.has_warpgroups, False))
+    crews = next((c for c in options if c and _fewest_parts(shape._replace(rows=c.seats), target)), None)
+    if choice is None or crews is None:
         return None
     seats, expected = crews
+    if seats > tuning.product_rows:
+        x = operands.stored_once(product.x, g, product.k, product.format.x_dtype, product.source)
+        product = replace(product, x=x)
     crew, seat = Var("crew", most_crews(g.size, choice.hi + 1, seats)), Var("seat", seats)
     members = members_of(editor, choice, g, crew, seat, product.source, tuning)
     own = {field.name: getattr(product, field.name) for field in fields(product)}
     return GroupedProduct(**own, crew=crew, seat=seat, members=members, expected=expected)
 
 
+def _best_tiling(shape: Shape, workers: int, target: Target) -> ProductTiling | None:
+    is_wide = shape.rows > target.tuning.product_rows
+    return (wide_cost.best_tiling if is_wide else best_tiling)(shape, workers, target)
+
+
 def _fewest_parts(shape: Shape, target: Target) -> int | None:
-    """Along k, so that a task holds a whole crew's operands."""
-    for parts in feasible_splits(shape, target):
-        tiling = best_tiling(shape.split(parts), target.workers, target)
+    """Along k, so that a task takes a whole crew."""
+    is_wide = shape.rows > target.tuning.product_rows
+    for parts in (wide_cost.feasible_splits if is_wide else feasible_splits)(shape, target):
+        tiling = _best_tiling(shape.split(parts), target.workers, target)
         if tiling and tiling.rows == shape.rows:
             return parts
     return None

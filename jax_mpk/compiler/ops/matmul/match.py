@@ -1,6 +1,5 @@
 """Turns contractions with a large operand into products."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -16,16 +15,14 @@ from jax_mpk.compiler.algebra.contraction import (
 )
 from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.algebra.picking import pick_experts
-from jax_mpk.compiler.algebra.ranges import holds, integer_range
-from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, MIN_STREAMED_ELEMENTS, Stream, stored_operand
-from jax_mpk.compiler.formats.weights import K_BLOCK, Format
+from jax_mpk.compiler.formats.weights import Format
 from jax_mpk.compiler.ir.dataflow import is_heavy
-from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
+from jax_mpk.compiler.ir.dtypes import BF16, F16, F32
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load, round_to, undefined
+from jax_mpk.compiler.ir.expr import FALSE, Expr, apply, const, load, undefined
 from jax_mpk.compiler.ir.graph import Node, Pin, Reduce, Sorted, axes
-from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of, variables
+from jax_mpk.compiler.ir.index import indices_of, sizes_of, variables
 from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.adapters import find_adapters
@@ -36,14 +33,12 @@ from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
 from jax_mpk.compiler.ops.matmul.picking_cost import picking_pays
 from jax_mpk.compiler.ops.matmul.realigning import Realigner
+from jax_mpk.compiler.ops.matmul.streaming import MISALIGNED, streamed_weight, with_x_in
 from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
 from jax_mpk.compiler.ops.matmul.wide_cost import should_be_wide
-from jax_mpk.packing import BLOCK
 
-_LONGEST_EXACT_SPAN = 512  # a product is split only between spans
 _NOTED_TERMS = 1 << 20
 _ROWS_FOR_A_COPY = 4
-_MISALIGNED = "a matrix whose rows are not 16-byte aligned"
 _COMPUTED = "a matrix that is computed, not just converted and scaled, uses plain loads"
 
 
@@ -82,7 +77,7 @@ def _contraction(matching: Matching, node: Reduce) -> Contraction | None:
 
 
 def _is_misaligned(editor: Editor, found: Contraction) -> bool:
-    return found.stream.changed is FALSE and _streamed(editor, found) == _MISALIGNED
+    return found.stream.changed is FALSE and streamed_weight(editor, found) == MISALIGNED
 
 
 def _unless_small(node: Reduce, reason: str) -> str | None:
@@ -116,7 +111,7 @@ def _match(
         regrouped = factorizer.contraction(node, gathers_are_groups=True, with_zero=True)
         found = regrouped if regrouped and regrouped.n.size > 1 else found
     found = _with_shared_group_scales(editor, found)
-    streamed = _streamed(editor, found)
+    streamed = streamed_weight(editor, found)
     if isinstance(streamed, str):
         is_pointwise = found.k.size <= target.tuning.product_rows  # as the weighted sum of a few experts is
         return None if is_pointwise else f"{streamed} uses plain loads"
@@ -147,7 +142,7 @@ def _match(
         return "a contraction too long for 256 tasks to hold uses plain loads"
     x = stored or x
     whole = Product(*head, g, m, n, k, x, stream, format, *scales, pin=pin)
-    if len(depths) == 1 and (shared := grouped(editor, whole, target)):
+    if len(depths) == 1 and (shared := grouped(editor, whole, operands, target)):
         define(shared)
         _note_padding(editor, shared)
         return _without_tensor_cores(format, shared.seat.size)
@@ -184,7 +179,10 @@ def _on_tensor_cores(
         return found, (stream, format._replace(x_dtype=BF16)) if is_plain else streamed
     if format.uses_mma or format.scaling != "after" or not stream.decodes_to(BF16):
         return found, streamed
-    return in_terms(editor, found, source), (stream, format._replace(x_dtype=BF16, x_terms=TERMS))
+    format = with_x_in(BF16, editor, replace(found, stream=stream), format)
+    if not format.uses_mma:
+        return found, streamed
+    return in_terms(editor, found, source), (stream, format._replace(x_terms=TERMS))
 
 
 def _with_shared_group_scales(editor: Editor, found: Contraction) -> Contraction:
@@ -194,7 +192,7 @@ def _with_shared_group_scales(editor: Editor, found: Contraction) -> Contraction
     if not scales or is_by_row or not stream.is_bounded or multiplier_dtype(stream, [x]) == F32:
         return found
     moved = replace(found, others=(x,), group_scale=product_of([found.group_scale, *scales]))
-    return found if isinstance(_streamed(editor, moved), str) else moved
+    return found if isinstance(streamed_weight(editor, moved), str) else moved
 
 
 def _without_tensor_cores(format: Format, rows: int) -> str | None:
@@ -254,7 +252,7 @@ def _join_scaled_groups(editor: Editor, factorizer: Factorizer, node: Reduce) ->
             and found.stream.changed is FALSE
             and found.group_scale is not ONE
             and len(found.others) == 1  # or the scale is the rows' own, as a one-hot is
-            and not isinstance(_streamed(editor, found), str)
+            and not isinstance(streamed_weight(editor, found), str)
         ):
             editor.redefine(node, total)
             return
@@ -279,64 +277,6 @@ def _sum_each_gathered(
         return None
     editor.redefine(node, editor.reduce("add", outer, which, each, F32, node.source))
     return each.attr, found
-
-
-def _streamed(editor: Editor, found: Contraction) -> tuple[Stream, Format] | str:
-    """The weight as the primitives take it, or what keeps them from it."""
-    stream, n, k = found.stream, found.n, found.k
-    packed_k = packed_n = 1
-    if not stream.is_elementwise:
-        for parts, var in itertools.product(stream.packings, (k, n)):
-            if unpacked := stream.unpacked(var, parts):
-                stream, packed_k, packed_n = unpacked, parts if var is k else 1, parts if var is n else 1
-                break
-        else:
-            return "a matrix that is packed otherwise than as neighbours in a byte or a word"
-    if isinstance(stream, LosslessStream):
-        k_major = stream.runs_along(n, k)
-        if not k_major and not stream.runs_along(k, n):
-            return f"a packed matrix that is cut or reshaped across its blocks of {BLOCK} by {BLOCK}"
-    else:
-        k_major = packed_n == 1 and stream.is_chunked_along(k, packed_k)
-        if not k_major and not stream.is_chunked_along(n, packed_n):
-            return _MISALIGNED
-    is_exact = found.scaling != "after"
-    zero = found.zero
-    if found.drops_rounding and stream.code.kind == "Table" and not zero and not stream.decodes_to(BF16):
-        stream = replace(stream, decode=round_to(stream.decode, BF16))  # it moves to before the scale
-    longest = min(k.size, _LONGEST_EXACT_SPAN) if is_exact or zero else k.size
-    by_group = product_of([found.group_scale, zero.value if zero else ONE])
-    span = 0 if by_group is ONE and not zero else _scale_span(by_group, k, longest)
-    if span is None:
-        return f"a matrix whose scales do not each cover a multiple of {K_BLOCK} rows"
-    x_dtype = F32 if is_exact else multiplier_dtype(stream, found.others)
-    layout = stream.dtype.itemsize, k_major, packed_k, packed_n
-    format = Format(*layout, x_dtype, span, found.scaling, isinstance(stream, LosslessStream))
-    if zero:
-        format = format._replace(zeros="after_scale" if zero.is_scaled else "before_scale")
-    if zero or span == K_BLOCK:
-        dtype = _type_for_both(editor, found.group_scale, zero.value if zero else ONE)
-        format = format._replace(scale_dtype=dtype)
-    return stream, format
-
-
-def _type_for_both(editor: Editor, scale: Expr, zero: Expr) -> DType:
-    """The narrowest that holds scales and zero points as the jaxpr has them."""
-
-    def fits(value: Expr, dtype: DType) -> bool:
-        value = value.args[0] if value.op == "neg" else value
-        return declared_type(value) == dtype or holds(dtype, integer_range(editor, value))
-
-    return next((dtype for dtype in (BF16, F16) if fits(scale, dtype) and fits(zero, dtype)), F32)
-
-
-def _scale_span(scale: Expr, k: Var, longest: int) -> int | None:
-    """The longest run along k, in whole blocks, that shares a scale."""
-    for span in range(longest // K_BLOCK * K_BLOCK, 0, -K_BLOCK):
-        run, inside = Var("run", k.size // span), Var("inside", span)
-        if k.size % span == 0 and inside not in substitute(scale, {k: run.index * span + inside.index}).vars:
-            return span
-    return None
 
 
 def _note_padding(editor: Editor, product: Product) -> None:

@@ -14,7 +14,7 @@ from jax_mpk.compiler.ir.index import ZERO, Index, Var
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.base import Anchor
-from jax_mpk.compiler.ops.matmul.call import NarrowCall, ProductCall, WideCall
+from jax_mpk.compiler.ops.matmul.call import Grouping, NarrowCall, ProductCall, WideCall
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling
 from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling
 
@@ -30,7 +30,7 @@ class Rows(NamedTuple):
     bindings: dict[Var, Index]  # the product's g and m, for each of the task's rows
     owned: Expr  # whether a row is this task's to store
     strip: Index
-    narrow_call: Callable[..., ProductCall] = NarrowCall
+    grouping: Grouping | None = None
 
 
 def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: TaskBuilder) -> ProductCall:
@@ -38,7 +38,7 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
     tiles = ceil_div(anchor.column.size, tiling.columns)
     m, n, k = Var("m", tiling.rows), Var("n", tiling.columns), product.k
     round = Var("round", ceil_div(tiles, tiling.strips))
-    group, bindings, owns_row, strip, narrow_call = product.rows(tiling, m, task)
+    group, bindings, owns_row, strip, grouping = product.rows(tiling, m, task)
     # Neighbouring tasks take neighbouring columns at the same time, which keeps DRAM pages open.
     first_column, owns_column = tile_start(round.index * tiling.strips + strip, n, anchor.column.size)
 
@@ -86,7 +86,7 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
     owned = apply("and", owns_row, owns_column)
     task.add_epilogue(anchor, (m, n), bindings | {anchor.column: first_column + n.index}, read_sums, owned)
     call: Callable[..., ProductCall] = (
-        partial(narrow_call, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
+        partial(NarrowCall, x=x) if x else partial(WideCall, x=operand, m=m, along=k)
     )
     return call(
         whole=product.cost_shape(anchor),
@@ -99,6 +99,7 @@ def build_task(product: Product, anchor: Anchor, tiling: ProductTiling, task: Ta
         weights=tuple(weights),
         sums=sums,
         scales=scales,
+        grouping=grouping,
     )
 
 

@@ -11,7 +11,8 @@ from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, load
 from jax_mpk.compiler.ir.graph import Map, Node, Pin, axes
 from jax_mpk.compiler.ir.index import Var, indices_of, sizes_of
-from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.ir.relabel import digits, merge, position
+from jax_mpk.compiler.ir.rewrite import substitute, walk
 from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.ops.matmul import wide_cost
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape
@@ -76,3 +77,11 @@ class Operands:
             number = self._editor.next_number()
             self._nodes[key] = Map(number, shape, dtype, source, body, pin=pin, is_rounded=True)
         return load(self._nodes[key], indices_of(vars))
+
+    def stored_once(self, x: Expr, g: Var, k: Var, dtype: DType, source: str) -> Expr:
+        """For a row in each group. Groups that have the same, as a token's experts do, share it."""
+        cut = digits([index for part in walk(x) for index in part.indices], [g])
+        used = [var for var in cut.vars if var in substitute(x, cut.join).vars]
+        m, parts = merge(used, "m")
+        stored = self.stored(substitute(substitute(x, cut.join), parts), g, m, k, dtype, source)
+        return substitute(stored, {m: position(used, cut)})
