@@ -116,7 +116,7 @@ def _attend_slots(
     cap: float | None,
     sinks: jax.Array | None,
 ) -> jax.Array:
-    keys, values = (read(stored, span.pages) for stored in cache)
+    keys, values = (read(stored, span.pages, queries.dtype) for stored in cache)
     batch, count, _, head_size = queries.shape
     groups = queries.reshape(batch, count, keys.shape[1], -1, head_size)
     scores = jnp.einsum("btkgd,bksd->bktgs", groups, keys, preferred_element_type=jnp.float32)

@@ -1,24 +1,16 @@
-"""Writes and reads a layer's keys or values: contiguous or paged, as floats or as int8."""
+"""Writes and reads a layer's keys or values: contiguous or paged, in any of the cache dtypes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-
-class Int8(NamedTuple):
-    """Keys or values with one scale for each head of each token."""
-
-    values: jax.Array  # [B, KV, S, D], int8
-    scales: jax.Array  # [B, KV, S, 1], in the model's dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
+from .cache_dtypes import decoded, encoded
 
 
 class State(NamedTuple):
@@ -31,13 +23,6 @@ class State(NamedTuple):
 # Keys and values, each an array or an Int8. They are [B, KV, S, D], or a pool [pages, KV, page size, D].
 # A recurrent layer has a State instead, and a layer that keeps nothing has ().
 LayerCache = tuple[Any, ...]
-
-
-def abstract(shape: tuple[int, ...], dtype: DTypeLike, int8: bool = False) -> Any:
-    describe: Any = jax.ShapeDtypeStruct
-    if int8:
-        return Int8(describe(shape, jnp.int8), describe((*shape[:-1], 1), dtype))
-    return describe(shape, dtype)
 
 
 def capacity_of(cache: Sequence[LayerCache], pages: jax.Array | None = None) -> int:
@@ -57,14 +42,10 @@ def with_state_rows(shapes: Sequence[LayerCache], rows: int) -> list[LayerCache]
 
 def store(cache: Any, new: jax.Array, first_slots: jax.Array, pages: jax.Array | None) -> Any:
     """Writes new [B, T, KV, D] to consecutive slots. pages [B, N] lists each row's pages in the pool."""
-    if isinstance(cache, Int8):
-        wide = new.astype(jnp.float32)
-        scales = (jnp.abs(wide).max(-1, keepdims=True) / 127).astype(cache.scales.dtype)
-        values = jnp.round(wide / jnp.where(scales == 0, 1, scales)).clip(-127, 127)
-        return Int8(
-            store(cache.values, values, first_slots, pages), store(cache.scales, scales, first_slots, pages)
-        )
-    new = new.astype(cache.dtype)
+    return jax.tree.map(partial(_store, first_slots, pages), cache, encoded(cache, new))
+
+
+def _store(first_slots: jax.Array, pages: jax.Array | None, cache: jax.Array, new: jax.Array) -> jax.Array:
     if pages is not None:
         slots, size = first_slots[:, None] + jnp.arange(new.shape[1]), cache.shape[2]
         return cache.at[jnp.take_along_axis(pages, slots // size, 1, mode="clip"), :, slots % size].set(new)
@@ -75,21 +56,29 @@ def store(cache: Any, new: jax.Array, first_slots: jax.Array, pages: jax.Array |
     return store_row(cache, new, first_slots, 1)
 
 
-def store_chunk(pool: jax.Array, new: jax.Array, start: jax.Array, count: jax.Array, pages: jax.Array) -> Any:
+def store_chunk(pool: Any, new: jax.Array, start: jax.Array, count: jax.Array, pages: jax.Array) -> Any:
     """Writes the first count of one row's tokens [T, KV, D], and leaves the padding out."""
+    return jax.tree.map(partial(_store_chunk, start, count, pages), pool, encoded(pool, new))
+
+
+def _store_chunk(
+    start: jax.Array, count: jax.Array, pages: jax.Array, pool: jax.Array, new: jax.Array
+) -> jax.Array:
     _, heads, size, _ = pool.shape
     tokens, flat = jnp.arange(len(new))[:, None], pool.reshape(-1, pool.shape[-1])
     slots = start + tokens
     # By rows of the flattened pool, since XLA would transpose it to scatter along two axes apart.
     rows = (jnp.take(pages, slots // size, mode="clip") * heads + jnp.arange(heads)) * size + slots % size
     rows = jnp.where(tokens < count, rows, len(flat) + tokens * heads + jnp.arange(heads))
-    return flat.at[rows].set(new.astype(pool.dtype), mode="drop", unique_indices=True).reshape(pool.shape)
+    return flat.at[rows].set(new, mode="drop", unique_indices=True).reshape(pool.shape)
 
 
-def read(cache: Any, pages: jax.Array | None) -> jax.Array:
-    """Every slot of every row, as floats [B, KV, S, D]."""
-    if isinstance(cache, Int8):
-        return read(cache.values, pages).astype(cache.scales.dtype) * read(cache.scales, pages)
+def read(cache: Any, pages: jax.Array | None, dtype: DTypeLike) -> jax.Array:
+    """Every slot of every row, as floats [B, KV, S, D]. The dtype is what fp8 is widened to."""
+    return decoded(jax.tree.map(partial(_rows, pages), cache), dtype)
+
+
+def _rows(pages: jax.Array | None, cache: jax.Array) -> jax.Array:
     if pages is None:
         return cache
     rows = jnp.take(cache, pages, axis=0, mode="clip").swapaxes(1, 2)

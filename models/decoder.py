@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from . import caches
 from .attention import LayerKind, Span, soft_cap
+from .cache_dtypes import abstract
 from .caches import LayerCache, State, capacity_of
 from .cuts import Part
 from .experts import Routing
@@ -196,24 +197,26 @@ class Decoder(nnx.Module):
         """The number and the size of the heads in a layer's cache."""
         return self.config.kv_heads, self.config.head_size
 
-    def cache_shapes(self, batch: int, capacity: int, int8: bool = False) -> Cache:
+    def cache_shapes(self, batch: int, capacity: int, kv_cache_dtype: str | None = None) -> Cache:
         def shapes(depth: int, kind: LayerKind) -> LayerCache:
             if isinstance(kind, Stateless) or self.config.owner_of(depth) != depth:
                 return ()
             if isinstance(kind, Recurrent):
-                memory = kind.memory and caches.abstract((batch, *kind.memory), jnp.float32)
-                return State(caches.abstract((batch, *kind.inputs), self.dtype), memory)
+                memory = kind.memory and abstract((batch, *kind.memory), jnp.float32)
+                return State(abstract((batch, *kind.inputs), self.dtype), memory)
             heads, size = self.kv_shape(depth)
             heads = max(heads, self.devices)  # devices that share a head each keep a copy
-            return (caches.abstract((batch, heads, capacity, size), self.dtype, int8),) * 2
+            return (abstract((batch, heads, capacity, size), self.dtype, kv_cache_dtype),) * 2
 
         return [shapes(depth, kind) for depth, kind in enumerate(self.config.layers)]
 
-    def empty_cache(self, batch: int, capacity: int, int8: bool = False, *, rows: int | None = None) -> Cache:
+    def empty_cache(
+        self, batch: int, capacity: int, kv_cache_dtype: str | None = None, *, rows: int | None = None
+    ) -> Cache:
         """For a pool, batch is the number of pages and capacity is their size. Recurrent state has no
-        pages, so it then needs the number of rows.
+        pages, so it then needs the number of rows. kv_cache_dtype may be "fp8" or "int8".
         """
-        shapes = caches.with_state_rows(self.cache_shapes(batch, capacity, int8), rows or batch)
+        shapes = caches.with_state_rows(self.cache_shapes(batch, capacity, kv_cache_dtype), rows or batch)
         by_head = Devices(len(first_devices(self.devices))).shardings(BY_HEAD)
         return jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype, device=by_head), shapes)
 

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from .cache_dtypes import checked_cache_dtype
 from .coded import FP8_SHRINKAGE, CodedMatrix
 from .cuts import split_of
 from .decoder import Cache, Decoder
@@ -63,9 +64,18 @@ def _draw_weights(model: Decoder, seed: int, rank: int) -> None:
         parameter.set_value(_draw(key, *_moments(module, role, shape), shape, parameter.dtype))
 
 
-def random_cache(model: Decoder, batch: int, capacity: int, seed: int = 0, int8: bool = False) -> Cache:
+def random_cache(
+    model: Decoder,
+    batch: int,
+    capacity: int,
+    seed: int = 0,
+    int8: bool = False,
+    *,
+    kv_cache_dtype: str | None = None,
+) -> Cache:
     """A cache that looks as if every slot had been written."""
-    shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity, int8))
+    name = checked_cache_dtype(kv_cache_dtype, int8)
+    shapes, structure = jax.tree.flatten(model.cache_shapes(batch, capacity, name))
     spread, drawn = 127 * _UNIFORM, []
     for index, leaf in enumerate(shapes):
         moments = (0.0, spread if leaf.dtype == jnp.int8 else 1.0)

@@ -13,7 +13,9 @@ import jax.numpy as jnp
 
 # jax.nn's wrapper rounds the log-sum-exp to 16 bits, which is too coarse to merge two attentions by.
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.typing import DTypeLike
 
+from .cache_dtypes import rounded
 from .caches import LayerCache, read
 from .memory import map_in_place
 
@@ -59,10 +61,12 @@ def attend_chunk(
     return _blockwise(queries, cache, pages, start, start + chunk.length, scale, window, cap, sinks)
 
 
-def _block_of(cache: LayerCache, pages: jax.Array, number: jax.Array | int, count: int) -> list[jax.Array]:
+def _block_of(
+    cache: LayerCache, pages: jax.Array, number: jax.Array | int, count: int, dtype: DTypeLike
+) -> list[jax.Array]:
     """The keys and values [KV, S, D] in the numbered run of count pages."""
     chosen = jnp.take(pages, number * count + jnp.arange(count), mode="clip")
-    return [read(pool, chosen[None])[0] for pool in cache]
+    return [read(pool, chosen[None], dtype)[0] for pool in cache]
 
 
 def _fused(
@@ -83,7 +87,8 @@ def _fused(
         return mixed[0], total[0].T
 
     window = window if window is not None and window < len(queries) else None
-    part = flash(*own, mask_type=cudnn.MaskType.CAUSAL, sliding_window_length=window)
+    # Rounded as in the pool, or the text would depend on where its chunks end.
+    part = flash(*map(rounded, cache, own), mask_type=cudnn.MaskType.CAUSAL, sliding_window_length=window)
     if history == "none":
         return part
     page_size = cache[0].shape[2]
@@ -91,7 +96,9 @@ def _fused(
     slots = count * page_size
 
     def with_block(number: jax.Array | int, part: Part) -> Part:
-        keys, values = (array.swapaxes(0, 1) for array in _block_of(cache, pages, number, count))
+        keys, values = (
+            array.swapaxes(0, 1) for array in _block_of(cache, pages, number, count, queries.dtype)
+        )
         lengths = jnp.int32([len(queries)]), jnp.minimum(start - number * slots, slots)[None]
         mixed, total = flash(
             keys, values, mask_type=cudnn.MaskType.PADDING, q_seqlen=lengths[0], kv_seqlen=lengths[1]
@@ -128,7 +135,7 @@ def _blockwise(
 
         def add_keys(number: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             top, total, mixed = state
-            keys, values = _block_of(cache, pages, number, count)
+            keys, values = _block_of(cache, pages, number, count, queries.dtype)
             scores = jnp.einsum("ktgd,ksd->ktgs", groups, keys, preferred_element_type=jnp.float32) * scale
             age = positions - (number * slots + jnp.arange(slots))
             visible = (age >= 0) if window is None else (age >= 0) & (age < window)

@@ -16,6 +16,7 @@ from jax_mpk.generation.sampling import Controls, candidates
 from jax_mpk.generation.step import Layout, full_precision
 from jax_mpk.models import Cache, Decoder, Span
 from jax_mpk.models.attention import LayerKind
+from jax_mpk.models.cache_dtypes import FP8
 from jax_mpk.models.caches import LayerCache, State, capacity_of, read
 from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, devices_of, weight_specs
 from jax_mpk.packing import unpack
@@ -23,6 +24,7 @@ from jax_mpk.tolerance import FLOAT32_TOLERANCE, narrow_tolerance, relative_erro
 
 _TOKEN_MARGIN = 8  # in units of a logit's allowed root-mean-square error
 _STATE_SAMPLE = 1 << 16  # about the most elements of one array of recurrent state that are compared
+_SLOTS = "keys and values"
 
 Written = dict[str, np.ndarray]  # by what they are, each with all its layers pooled
 
@@ -62,6 +64,8 @@ class Reference:
                 for name, values in written.items()
             }
             logit_error = narrow_tolerance(logits, self._logits, model.dtype)
+        if any(leaf.dtype == FP8 for leaf in jax.tree.leaves(cache)):
+            self._allowed[_SLOTS] += _one_fp8_level(self._written[_SLOTS])
         kept = np.asarray(_candidates(self._logits, jax.tree.map(lambda rows: rows[:1], controls)))
         margin = _TOKEN_MARGIN * logit_error * np.sqrt(np.mean(self._logits**2))
         self._least_logits = np.where(kept, self._logits, np.inf).min(-1) - margin
@@ -88,6 +92,11 @@ class Reference:
         return max(parities, key=lambda parity: parity.error / parity.allowed)
 
 
+def _one_fp8_level(values: np.ndarray) -> float:
+    """The relative error if the largest of them rounds the other way, which XLA's own run may escape."""
+    return float(jnp.finfo(FP8).eps) * float(np.abs(values).max() / np.linalg.norm(values))
+
+
 def _run(
     model: Decoder, cache: Cache, tokens: jax.Array, span: Span, dtype: Any
 ) -> tuple[Written, np.ndarray]:
@@ -108,7 +117,7 @@ def _written(cache: LayerCache, span: Span) -> Written:
     if isinstance(cache, State):
         parts = {"inputs of convolutions": cache.inputs, "recurrent memories": cache.memory}
         return {name: np.asarray(_sample(part)) for name, part in parts.items() if part is not None}
-    return {"keys and values": np.asarray(_slot(cache, span))}
+    return {_SLOTS: np.asarray(_slot(cache, span))}
 
 
 def _pooled(layers: list[Written]) -> Written:
@@ -132,7 +141,7 @@ def _cast(tree: Any, dtype: Any) -> Any:
 
 def _written_slot(cache: LayerCache, span: Span) -> jax.Array:
     rows = jnp.arange(len(span.first_slots))
-    slots = [read(part, span.pages)[rows, :, span.first_slots].ravel() for part in cache]
+    slots = [read(part, span.pages, jnp.float32)[rows, :, span.first_slots].ravel() for part in cache]
     return jnp.concatenate(slots).astype(jnp.float32)
 
 

@@ -67,6 +67,7 @@ def measure(
     Raises:
         ParityError: if an engine's first step is wrong. Nothing is timed then.
     """
+    workload.require_parity_check()
     on_phase("drawing weights")
     batch, steps = workload.batch, workload.steps
     weights, cache, *inputs = workload.random_arguments()

@@ -22,6 +22,7 @@ from jax_mpk.generation.step import (
 )
 from jax_mpk.generation.trees import ancestor_words
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
+from jax_mpk.models.cache_dtypes import checked_cache_dtype
 from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
 from jax_mpk.models.sharding import Devices, each_share, first_devices, share_shapes
@@ -43,7 +44,7 @@ class Workload:
     steps: int = 1
     tokens: int = 1  # of each row in a step; several form a tree, as in speculation
     page_size: int | None = None  # makes the cache a pool of pages, dealt to the rows at random
-    int8_cache: bool = False
+    kv_cache_dtype: str | None = None
     fallback: bool = False  # as for megakernel: XLA runs the collectives, with kernels between them
 
     def __post_init__(self) -> None:
@@ -51,11 +52,7 @@ class Workload:
         require_tree(self.model, self.tokens, MAX_TOKENS)
         if self.page_size is not None and not 1 <= self.page_size <= self.model.config.context:
             raise ValueError(f"A page must hold from 1 token to the whole context, not {self.page_size:,}.")
-        if self.int8_cache and self.model.dtype == np.float32:
-            raise ValueError(
-                "An int8 cache is not supported with float32, where one rounding would fail parity: "
-                "use bfloat16 or float16."
-            )
+        object.__setattr__(self, "kv_cache_dtype", checked_cache_dtype(self.kv_cache_dtype))
         end, context = self.position + self.steps + self.tokens - 1, self.model.config.context
         if self.position < 0:
             raise ValueError(f"The position must be 0 or more, not {self.position}.")
@@ -79,14 +76,14 @@ class Workload:
             f"{self.model.quantize} weights": self.model.quantize,
             f"{self.tokens} tokens": self.tokens > 1,
             f"pages of {self.page_size}": self.page_size,
-            "int8 cache": self.int8_cache,
+            f"{self.kv_cache_dtype} cache": self.kv_cache_dtype,
         }
         return [name for name, is_used in named.items() if is_used]
 
     def bytes_per_step(self) -> int:
         """On each device."""
         middle = self.position + (self.steps - 1) / 2
-        return bytes_per_step(self.model, self.batch, middle, self.tokens, self.int8_cache)
+        return bytes_per_step(self.model, self.batch, middle, self.tokens, self.kv_cache_dtype)
 
     def step(self) -> Step:
         """The model's step, with the sampler that generate runs. On several devices, one `shard_map`."""
@@ -94,9 +91,17 @@ class Workload:
         return Devices(self.model.devices).map(step, *step_specs(self.model))
 
     def abstract_arguments(self) -> tuple[Any, ...]:
-        cache = with_state_rows(self.model.cache_shapes(*self._cache_size(), self.int8_cache), self.batch)
+        cache = with_state_rows(self.model.cache_shapes(*self._cache_size(), self.kv_cache_dtype), self.batch)
         pages = self.page_size and jax.ShapeDtypeStruct((self.batch, self.slots // self.page_size), np.int32)
         return tuple(shapes_of((jax.tree.leaves(self.model), cache, *self._inputs(pages))))
+
+    def require_parity_check(self) -> None:
+        """Two right float32 runs may round a key to neighbouring bytes, and later layers spread that."""
+        if self.kv_cache_dtype and self.model.dtype == np.float32:
+            raise ValueError(
+                f"Timing an {self.kv_cache_dtype} cache is not supported with float32, where one rounding "
+                "would fail parity: use bfloat16 or float16."
+            )
 
     def require_room(self) -> None:
         devices, (_, cache, *inputs) = len(first_devices(self.model.devices)), self.abstract_arguments()
@@ -120,7 +125,7 @@ class Workload:
         return jax.tree.leaves(model), self.random_cache(), *Devices(model.devices).put(self._inputs(pages))
 
     def random_cache(self) -> Cache:
-        draw = partial(random_cache, self.model, int8=self.int8_cache)
+        draw = partial(random_cache, self.model, kv_cache_dtype=self.kv_cache_dtype)
         if not (self.page_size and self.model.config.is_recurrent):
             return draw(*self._cache_size())
 

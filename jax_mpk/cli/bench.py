@@ -24,6 +24,7 @@ EXAMPLES = (
     "bench qwen3-8b --quantize int4 --compare",
     "bench gpt-oss-20b --quantize mxfp4",
     "bench llama-3.2-1b --batch 8 --position 1024 --page-size 16 --compare",
+    "bench qwen3-8b --batch 16 --position 4096 --kv-cache-dtype fp8 --compare",
     "bench llama-3.1-70b --devices 4",
     "bench --list",
 )
@@ -42,6 +43,7 @@ def bench(
     quantize: options.QuantizeShape = None,
     tokens: options.Tokens = 1,
     page_size: options.PageSize = None,
+    kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     int8_cache: options.Int8Cache = False,
     compare: Annotated[
         bool,
@@ -65,25 +67,28 @@ def bench(
     from jax_mpk.bench import Workload, measure, read_bandwidth
     from jax_mpk.generation import Sampling
     from jax_mpk.models import SHAPES
+    from jax_mpk.models.cache_dtypes import checked_cache_dtype
 
     if list_shapes:
         print(json.dumps(list(SHAPES)) if as_json else "\n".join(SHAPES))
         return
     provide_devices(devices)
     sampling = Sampling(temperature, top_k, top_p, seed)
+    cache_dtype = checked_cache_dtype(kv_cache_dtype, int8_cache)
     names = [*(shapes or []), *([] if model is None else [model])] or [options.DEFAULT_SHAPE]
     workloads = []
     for name in names:
         decoder = find_shape(name, dtype, quantize, name == model, devices)
         common = (batch, position, capacity, sampling, steps)
-        workload = Workload(name, decoder, *common, tokens, page_size, int8_cache, fallback)
+        workload = Workload(name, decoder, *common, tokens, page_size, cache_dtype, fallback)
         if compare and not workload.features:
-            raise ValueError("--compare needs --quantize, --tokens, --page-size or --int8-cache.")
+            raise ValueError("--compare needs --quantize, --tokens, --page-size or --kv-cache-dtype.")
         if compare:
             plain = find_shape(name, dtype, None, name == model, devices)
             workloads.append(Workload(name, plain, *common, fallback=fallback))
         workloads.append(workload)
     for workload in workloads:
+        workload.require_parity_check()
         workload.require_room()
 
     results = []

@@ -56,6 +56,7 @@ def explain(
     quantize: options.Quantize = None,
     tokens: options.Tokens = 1,
     page_size: options.PageSize = None,
+    kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     int8_cache: options.Int8Cache = False,
     devices: options.Devices = 1,
     temperature: options.Temperature = None,
@@ -90,6 +91,7 @@ def explain(
         capacity=capacity,
         tokens=tokens,
         page_size=page_size,
+        kv_cache_dtype=kv_cache_dtype,
         int8_cache=int8_cache,
     )
     with activity() as shown:
@@ -114,6 +116,7 @@ def profile(
     quantize: options.Quantize = None,
     tokens: options.Tokens = 1,
     page_size: options.PageSize = None,
+    kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     int8_cache: options.Int8Cache = False,
     temperature: options.Temperature = None,
     top_k: options.TopK = None,
@@ -139,6 +142,7 @@ def profile(
         capacity=capacity,
         tokens=tokens,
         page_size=page_size,
+        kv_cache_dtype=kv_cache_dtype,
         int8_cache=int8_cache,
     )
     with activity() as shown:
@@ -162,17 +166,21 @@ def _workload(
     quantize: options.FormatName | None,
     sampler: tuple[float | None, int | None, float | None],
     devices: int = 1,
+    *,
+    kv_cache_dtype: options.CacheDTypeName,
+    int8_cache: bool,
     **step: Any,
 ) -> Workload:
     from jax_mpk.bench import Workload
     from jax_mpk.generation import Sampling
+    from jax_mpk.models.cache_dtypes import checked_cache_dtype
 
     if shape is not None and model is not None:
         raise ValueError("Give a named shape or --model, not both.")
-    sampling = Sampling(*sampler, seed=0)
+    sampling, cache_dtype = Sampling(*sampler, seed=0), checked_cache_dtype(kv_cache_dtype, int8_cache)
     name = next(name for name in (shape, model, options.DEFAULT_SHAPE) if name is not None)
     decoder = find_shape(name, dtype, quantize, model is not None, devices)
-    return Workload(name, decoder, sampling=sampling, **step)
+    return Workload(name, decoder, sampling=sampling, kv_cache_dtype=cache_dtype, **step)
 
 
 def _require_writable(option: str, path: Path | None, suffixes: tuple[str, ...]) -> None:

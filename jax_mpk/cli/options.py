@@ -29,6 +29,12 @@ class FormatName(StrEnum):
     int4 = "int4"
 
 
+class CacheDTypeName(StrEnum):
+    auto = "auto"
+    fp8 = "fp8"
+    int8 = "int8"
+
+
 class MethodName(StrEnum):
     lookup = "lookup"
 
@@ -56,6 +62,10 @@ QuantizeShape = Annotated[
         help=f"Hold the weight matrices as {', '.join(FormatName)}; or as checkpoints do, in awq, gptq, "
         "gptq-ordered, fp8-block or mxfp4. awq+int4 holds the head as int4 too.",
     ),
+]
+KVCacheDType = Annotated[
+    CacheDTypeName,
+    Option(help="Keep keys and values in the model's dtype, or in a byte each, which can change the text."),
 ]
 Engine = Annotated[EngineName, Option(help="mpk runs a step as one kernel; xla leaves it to XLA.")]
 Devices = Annotated[
@@ -122,7 +132,7 @@ GuessCost = Annotated[
 ]
 Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 64, checked as a tree.")]
 PageSize = Annotated[int | None, Option(help="Keep the cache in pages of so many tokens.")]
-Int8Cache = Annotated[bool, Option("--int8-cache", help="Keep keys and values as int8.")]
+Int8Cache = Annotated[bool, Option("--int8-cache", help="Short for --kv-cache-dtype int8.")]
 Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 256.")]
 Position = Annotated[int, Option(help="Tokens already in the cache.")]
 Capacity = Annotated[int | None, Option(help="Slots in the cache. By default, the position plus 128.")]

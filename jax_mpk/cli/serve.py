@@ -40,6 +40,7 @@ def serve(
     template_args: TemplateArgs = None,
     dtype: options.DType = None,
     quantize: options.Quantize = None,
+    kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     engine: options.Engine = options.EngineName.mpk,
     devices: options.Devices = 1,
     fallback: options.Fallback = False,
@@ -118,7 +119,14 @@ def serve(
             decoder, speculation = load_models(
                 model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices
             )
-            runner = jax_mpk.Engine(decoder, engine=engine.value, fallback=fallback, **sizes, **speculation)
+            runner = jax_mpk.Engine(
+                decoder,
+                kv_cache_dtype=kv_cache_dtype,
+                engine=engine.value,
+                fallback=fallback,
+                **sizes,
+                **speculation,
+            )
             service = Service(runner, name or model, limits, as_kwargs(template_args))
 
             def report() -> None:

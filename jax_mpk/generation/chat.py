@@ -42,6 +42,7 @@ class Chat:
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         logprobs: int | None = None,
+        kv_cache_dtype: str | None = None,
         engine: str = "mpk",
         speculate: str | None = None,
         draft: Decoder | None = None,
@@ -53,6 +54,7 @@ class Chat:
         require_served(model)
         self._model = model
         self._engine_options = {
+            "kv_cache_dtype": kv_cache_dtype,
             "engine": engine,
             "speculate": speculate,
             "draft": draft,

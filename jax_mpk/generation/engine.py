@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jax_mpk.models import Decoder
+from jax_mpk.models.cache_dtypes import checked_cache_dtype
 from jax_mpk.models.memory import free_bytes
 from jax_mpk.models.rotary import LongScaling
 
@@ -83,7 +84,7 @@ class Engine:
         prefill_chunk: the most tokens of prompts that are read before the running requests go on.
             With None, all that can be admitted is read first, in chunks as large as memory allows.
         batch_sizes: those below max_batch get a kernel, as it does. A batch is padded to the next.
-        engine, speculate, draft, tree_size, guess_cost, fallback: as for generate.
+        kv_cache_dtype, engine, speculate, draft, tree_size, guess_cost, fallback: as for generate.
     """
 
     def __init__(
@@ -96,6 +97,7 @@ class Engine:
         page_size: int = PAGE_SIZE,
         prefill_chunk: int | None = PREFILL_CHUNK,
         batch_sizes: Iterable[int] = BATCH_SIZES,
+        kv_cache_dtype: str | None = None,
         engine: str = "mpk",
         speculate: str | None = None,
         draft: Decoder | None = None,
@@ -105,6 +107,7 @@ class Engine:
     ) -> None:
         require_served(model)
         require_engine(engine)
+        kv_cache_dtype = checked_cache_dtype(kv_cache_dtype)
         self._speculation = speculation = Speculation.of(model, speculate, draft, tree_size, guess_cost)
         self.model, self._engine, self._fallback = model, engine, bool(fallback)
         self._tree_size = speculation.tree_size if speculation else None
@@ -120,7 +123,7 @@ class Engine:
 
         self._totals = Totals()
         self._guess_cost: float | None = None  # of the latest request
-        self._versions = Versions([each for each in (model, draft) if each is not None])
+        self._versions = Versions([each for each in (model, draft) if each is not None], kv_cache_dtype)
         self._version: Version | None = None  # the one that the runner has, and that all jobs run
         self._fit(self._versions.current().shapes, context)
         self._scheduler = self._new_scheduler()

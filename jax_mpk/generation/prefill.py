@@ -26,7 +26,7 @@ from jax_mpk.models.sharding import WHOLE, Devices, cache_spec, weight_specs
 
 from .lanes import NO_SEAT
 from .pages import BLANK
-from .served import overrides_call, run_model
+from .served import dtype_of, overrides_call, run_model
 from .step import Weights, full_precision, shapes_of, split_pages
 
 _GPU_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
@@ -145,7 +145,7 @@ class Prefill:
         self._weight_specs, self._pool_spec = weight_specs(shapes), cache_spec(shapes)
         self._structure, self._weights, self._pool, self._width = structure, weights, pool, width
         self._columns = 2 * width if has_window_pages else width
-        self._page_size, self._dtype = capacity_of(pool), jax.tree.leaves(pool)[0].dtype
+        self._page_size, self._dtype = capacity_of(pool), dtype_of(shapes)
         self._compiled: dict[tuple[int, History], dict[int, jax.stages.Compiled]] = {}
         self._programs: list[Callable[..., Any]] = [self._run_whole]
         self._calls = [_Call(0, list(range(len(weights))), slice(None))]

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mpk.models import Decoder
+from jax_mpk.models.cache_dtypes import abstract
 from jax_mpk.models.caches import State, with_rows, with_state_rows
 from jax_mpk.models.memory import size_in_bytes
 from jax_mpk.models.sharding import WHOLE, Devices, cache_spec, devices_of, weight_specs
@@ -57,30 +58,37 @@ class Variant(NamedTuple):
 
 
 class ModelShape:
-    """A model without its weights."""
+    """A model without its weights, and the dtype of its KV cache."""
 
-    def __init__(self, structure: Any, types: tuple[tuple[tuple[int, ...], Any], ...]) -> None:
-        self.structure = structure
+    def __init__(
+        self, structure: Any, types: tuple[tuple[tuple[int, ...], Any], ...], kv_cache_dtype: str | None
+    ) -> None:
+        self.structure, self._kv_cache_dtype = structure, kv_cache_dtype
         self.weights: list[Any] = [jax.ShapeDtypeStruct(*kind) for kind in types]
         self.model = structure.unflatten(self.weights)
         self.devices = devices_of(self.model)
         self.weight_specs, self.pool_spec = weight_specs(self.model), cache_spec(self.model)
         self.footprint = self._measure()
-        self._cache_bytes = cache_bytes(self.model) if isinstance(self.model, Decoder) else None
+        self._cache_bytes = (
+            cache_bytes(self.model, kv_cache_dtype) if isinstance(self.model, Decoder) else None
+        )
         self._weight_bytes = functools.cache(self._read_of_weights)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ModelShape) and (self.structure, self.weights) == (
-            other.structure,
-            other.weights,
-        )
+        return isinstance(other, ModelShape) and self._identity == other._identity
+
+    @property
+    def _identity(self) -> tuple[Any, ...]:
+        return self.structure, self.weights, self._kv_cache_dtype
 
     def __hash__(self) -> int:
         return hash(self.structure)
 
     @staticmethod
-    def of(weights: Weights, structure: Any) -> ModelShape:
-        return _model_shape(structure, tuple((weight.shape, weight.dtype) for weight in weights))
+    def of(weights: Weights, structure: Any, kv_cache_dtype: str | None = None) -> ModelShape:
+        return _model_shape(
+            structure, tuple((weight.shape, weight.dtype) for weight in weights), kv_cache_dtype
+        )
 
     def pool(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> Any:
         def empty(weights: Weights) -> Any:
@@ -94,11 +102,14 @@ class ModelShape:
         def is_pair(cache: Any) -> bool:
             return isinstance(cache, tuple | list) and len(cache) == 2 and all(map(is_pool, cache))
 
+        def held(cache: Any) -> tuple[Any, ...]:
+            return tuple(abstract(part.shape, part.dtype, self._kv_cache_dtype) for part in cache)
+
         if isinstance(self.model, Decoder):
             return [
                 with_rows(cache, states)
                 if isinstance(cache, State)
-                else with_rows(tuple(cache), window_pages if kind.window and window_pages else pages)
+                else with_rows(held(cache), window_pages if kind.window and window_pages else pages)
                 for kind, cache in zip(self.model.config.layers, pool, strict=True)
             ]
         if not (isinstance(pool, tuple | list) and pool and all(map(is_pair, pool))):
@@ -106,7 +117,7 @@ class ModelShape:
                 "empty_cache(pages, page_size) must give a list with each layer's keys and values, "
                 "as a pair of arrays [pages, heads, page_size, size]."
             )
-        return [tuple(cache) for cache in pool]
+        return list(map(held, pool))
 
     def _measure(self) -> Footprint:
         pool = self.pool(1, 1)

@@ -53,6 +53,13 @@ def weights_of(model: Served, leaves: list[Any]) -> list[jax.Array]:
     return [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
 
 
+def dtype_of(model: Served) -> np.dtype:
+    """What the model computes in. For one of your own, that is what its `empty_cache` gives."""
+    if isinstance(model, Decoder):
+        return model.dtype
+    return jax.tree.leaves(jax.eval_shape(lambda model: model.empty_cache(1, 1), model))[0].dtype
+
+
 def overrides_call(model: Decoder) -> bool:
     return type(model).__call__ is not Decoder.__call__
 

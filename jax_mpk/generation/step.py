@@ -23,7 +23,7 @@ from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, share_shapes, weigh
 
 from .bans import without_banned
 from .sampling import Controls, choose
-from .served import run_model
+from .served import dtype_of, run_model
 from .trees import MAX_TREE_SIZE, tree_positions, tree_span
 
 ENGINES = ("mpk", "xla")
@@ -96,10 +96,10 @@ def logits_of(
     structure: Any, weights: Weights, cache: Any, tokens: jax.Array, positions: jax.Array, layout: Layout
 ) -> tuple[jax.Array, Any]:
     """Feeds tokens to a model that jax.tree.flatten took apart. Gives logits [B, T, V] and the new cache."""
-    leaves, nesting = jax.tree.flatten(cache)
+    model, nesting = structure.unflatten(weights), jax.tree.structure(cache)
     span = layout.span(positions, capacity_of(cache, layout.pages))
-    with full_precision(leaves[0].dtype):
-        logits, cache = run_model(structure.unflatten(weights), tokens.reshape(len(tokens), -1), span, cache)
+    with full_precision(dtype_of(model)):
+        logits, cache = run_model(model, tokens.reshape(len(tokens), -1), span, cache)
     return logits, jax.tree.unflatten(nesting, jax.tree.leaves(cache))
 
 
@@ -173,10 +173,10 @@ def _compile_loop(
 
 
 def bytes_per_step(
-    model: Decoder, batch: int, position: float, tokens: int = 1, int8_cache: bool = False
+    model: Decoder, batch: int, position: float, tokens: int = 1, kv_cache_dtype: str | None = None
 ) -> int:
     """What each device reads in a step: the visible cache, and the weights less unused rows and experts."""
-    row_bytes = cache_bytes(model, int8_cache)(position, tokens)
+    row_bytes = cache_bytes(model, kv_cache_dtype)(position, tokens)
     return round(weight_bytes(model, batch * tokens) + batch * row_bytes)
 
 
@@ -191,9 +191,9 @@ def weight_bytes(model: Decoder, fed: int) -> float:
     return weights
 
 
-def cache_bytes(model: Decoder, int8: bool = False) -> Callable[[float, int], float]:
+def cache_bytes(model: Decoder, kv_cache_dtype: str | None = None) -> Callable[[float, int], float]:
     """What one row reads of its cache on each device, by its position and the tokens that it feeds."""
-    shapes, state_bytes, token_bytes = model.cache_shapes(1, 1, int8), 0, Counter[float]()
+    shapes, state_bytes, token_bytes = model.cache_shapes(1, 1, kv_cache_dtype), 0, Counter[float]()
     for depth, kind in enumerate(model.config.layers):
         cache = shapes[model.config.owner_of(depth)]
         if isinstance(cache, LayerState):

@@ -39,6 +39,7 @@ def generate(
     logprobs: int | None = None,
     raw: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    kv_cache_dtype: str | None = None,
     engine: str = "mpk",
     speculate: str | None = None,
     draft: Decoder | None = None,
@@ -67,6 +68,8 @@ def generate(
         logprobs: gives each token's log-probability, and so many of the likeliest tokens', up to 20.
         raw: skips the chat template.
         chat_template_kwargs: variables for the chat template, such as {"enable_thinking": False}.
+        kv_cache_dtype: "fp8" or "int8" keeps keys and values in a byte each, which can change the text.
+            None or "auto" keeps them in the model's dtype.
         engine: "mpk" runs each step as one kernel; "xla" leaves it to XLA.
         speculate: "lookup" guesses tokens from earlier in the text, and checks several in one step.
         draft: a smaller model with the same tokenizer, to make the guesses instead.
@@ -105,6 +108,7 @@ def generate(
     ]
     longest = max(len(request.prompt) for request in requests) + max_tokens
     options = {
+        "kv_cache_dtype": kv_cache_dtype,
         "engine": engine,
         "speculate": speculate,
         "draft": draft,

@@ -7,6 +7,7 @@ import operator
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -48,8 +49,9 @@ def deleted_weights() -> RuntimeError:
 class Versions:
     """Flattening a large NNX model takes milliseconds, so it is done only after something in it was set."""
 
-    def __init__(self, models: Sequence[Served]) -> None:
+    def __init__(self, models: Sequence[Served], kv_cache_dtype: str | None) -> None:
         self._models, self._lock = list(models), threading.Lock()
+        self._shape_of = partial(ModelShape.of, kv_cache_dtype=kv_cache_dtype)
         self.forget()
 
     def forget(self) -> None:
@@ -81,7 +83,7 @@ class Versions:
         ):
             return latest
         weights = list(map(weights_of, self._models, leaves))
-        version = Version(tuple(map(ModelShape.of, weights, structures)), weights)
+        version = Version(tuple(map(self._shape_of, weights, structures)), weights)
         pairs = zip(every, chain(*weights), strict=True)
         self._writable = [(own, copy) for own, copy in pairs if own is not copy and own.flags.writeable]
         self._leaves = every

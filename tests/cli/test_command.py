@@ -12,9 +12,11 @@ from tiny_checkpoints import CONFIG, write_checkpoint, write_json, write_scripte
 from typer.testing import CliRunner
 
 import jax_mpk
+from jax_mpk import Engine
 from jax_mpk.cli import app, cuda_advice, terminal
 from jax_mpk.generation import Chat, generate
 from jax_mpk.models import SHAPES, load
+from jax_mpk.models.cache_dtypes import KV_CACHE_DTYPES
 
 COMMANDS = ["generate", "chat", "serve", "bench", "explain", "profile", "doctor"]
 generate_and_chat = pytest.mark.parametrize(
@@ -103,6 +105,16 @@ def test_quantising_and_speculating(folder, command):
     assert "int8 weights" in result.stderr and "3.00 tokens a step" in result.stderr
 
 
+@pytest.mark.parametrize("command", [["generate", "hi"], ["chat"], ["serve", "--port", 0]], ids=str)
+def test_the_kv_cache_dtype_reaches_the_engine(folder, command, monkeypatch):
+    def refuse(self, model, kv_cache_dtype, **options):
+        raise ValueError(f"given {kv_cache_dtype}")
+
+    monkeypatch.setattr(Engine, "__init__", refuse)
+    assert "given fp8" in run(*command, "-m", folder, "--kv-cache-dtype", "fp8", status=1).stderr
+    assert all(name in run(*command, "--kv-cache-dtype", "fp4", status=2).stderr for name in KV_CACHE_DTYPES)
+
+
 @generate_and_chat
 def test_a_template_argument_turns_thinking_off(command, tmp_path):
     write_scripted(tmp_path, [":", "[THINK]", "!", "4", "<|end|>"])
@@ -161,6 +173,8 @@ def test_chat_takes_a_line_a_turn(folder):
         (["bench", "gpt2", "--tokens", "65"], "1 to 64 tokens"),
         (["bench", "gpt2", "--page-size", "0"], "A page must hold"),
         (["bench", "gpt2", "--int8-cache", "--dtype", "float32"], "not supported with float32"),
+        (["bench", "gpt2", "--kv-cache-dtype", "fp8", "--dtype", "float32"], "not supported with float32"),
+        (["explain", "gpt2", "--kv-cache-dtype", "fp8", "--int8-cache"], "both int8 and fp8"),
         (["bench", "gpt2", "--compare"], "--compare needs"),
         (["bench", "llama-9"], "no shape named 'llama-9', only gpt2"),
         (["bench", "gpt2", "--batch", "257"], "1 to 256 rows"),
@@ -271,6 +285,17 @@ def test_bench_compares_features_with_the_plain_step(folder):
     ratio = other["timings"]["mpk"]["step_us"] / plain["timings"]["mpk"]["step_us"]
     assert document["time_over_plain"] == {str(folder): ratio}
     assert "the plain step's time" in run(*arguments).stdout
+
+
+def test_explain_counts_the_bytes_of_each_kv_cache_dtype(folder):
+    def bytes_read(*flags):
+        report = run(
+            "explain", "--model", folder, "--dtype", "bfloat16", "--target", "h100", "--json", *flags
+        )
+        return json.loads(report.stdout)["bytes_read"]
+
+    plain, fp8, int8 = (bytes_read("--kv-cache-dtype", name) for name in KV_CACHE_DTYPES)
+    assert fp8 < int8 == bytes_read("--int8-cache") < plain
 
 
 def test_explain_needs_only_the_config(tmp_path):

@@ -13,6 +13,7 @@ from support.surroundings import SURROUNDINGS, draw, surround
 import jax_mpk
 from jax_mpk import _native
 from jax_mpk.generation.prefill import quick_jit
+from jax_mpk.models import cache_dtypes
 from jax_mpk.runtime import custom_call, nvrtc
 
 _CARD = """
@@ -69,6 +70,16 @@ def print_matrices_unpacked_at_once():
     shapes = jax.tree.map(lambda x: x.update(sharding=sharding), (x, [jax_mpk.pack(weights)] * 8))
     compiled = quick_jit(layers).lower(*shapes).compile()
     print(compiled.memory_analysis().temp_size_in_bytes / (2 * weights.size))
+
+
+def print_whether_keys_pass_through_fp8():
+    keys = jax.ShapeDtypeStruct(
+        (128, 8, 128), "bfloat16", sharding=jax.sharding.SingleDeviceSharding(described("h100"))
+    )
+    pool = cache_dtypes.abstract(keys.shape, keys.dtype, "fp8")
+    print(
+        "f8e4m3fn" in quick_jit(lambda keys: cache_dtypes.rounded(pool, keys)).lower(keys).compile().as_text()
+    )
 
 
 def print_calls(seeds):

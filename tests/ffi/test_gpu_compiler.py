@@ -52,6 +52,11 @@ def test_xla_holds_no_second_copy_of_packed_weights(compile_for_gpu):
     assert float(compile_for_gpu("print_matrices_unpacked_at_once()")[0]) < 3
 
 
+@pytest.mark.slow
+def test_xla_keeps_the_rounding_of_a_chunks_own_keys(compile_for_gpu):
+    assert compile_for_gpu("print_whether_keys_pass_through_fp8()") == ["True"]
+
+
 @pytest.mark.skipif(jax.default_backend() == "gpu", reason="the real driver would be loaded instead")
 def test_the_driver_gets_exactly_the_cubin_and_a_stored_step_needs_no_nvrtc(compile_for_gpu, tmp_path):
     shared = ["-shared", "-fPIC"]

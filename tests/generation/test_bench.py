@@ -27,11 +27,12 @@ slow = pytest.mark.slow
     [
         pytest.param("float32", {}, marks=slow),
         ("bfloat16", {}),
-        pytest.param("bfloat16", {"tokens": 5, "page_size": 4, "int8_cache": True}, marks=slow),
+        pytest.param("bfloat16", {"tokens": 5, "page_size": 4, "kv_cache_dtype": "int8"}, marks=slow),
+        ("bfloat16", {"batch": 32, "kv_cache_dtype": "fp8"}),
     ],
 )
 def test_the_parity_check_tells_right_from_wrong(dtype, features):
-    workload = Workload("tiny", abstract_model(CONFIG, dtype), batch=2, position=30, **features)
+    workload = Workload("tiny", abstract_model(CONFIG, dtype), position=30, **{"batch": 2} | features)
     weights, cache, *inputs = workload.random_arguments()
     reference = Reference(jax.tree.structure(workload.model).unflatten(weights), cache, *inputs)
     with jax.default_matmul_precision("highest"):
@@ -41,7 +42,9 @@ def test_the_parity_check_tells_right_from_wrong(dtype, features):
     assert parity.error <= parity.allowed < 0.05
     for wrong in (
         [written[0], cache[1]],
-        jax.tree.map(lambda x: x if x.dtype == "int8" else x * 1.05, written),
+        jax.tree.map(
+            lambda x: x if x.dtype == "int8" else (x.astype("float32") * 1.05).astype(x.dtype), written
+        ),
     ):
         with pytest.raises(ParityError, match="keys and values"):
             reference.judge(wrong, chosen)
@@ -125,7 +128,14 @@ PACKED = {"hidden_size": 512, "intermediate_size": 528, "vocab_size": 1024, "tie
     [
         ({}, "float32", "int8", {"tokens": 16}),
         ({"tie_word_embeddings": True}, "bfloat16", "int4", {"page_size": 16, "batch": 8}),
-        ({}, "float16", "fp8", {"int8_cache": True, "sampling": Sampling(top_k=3, seed=0), "tokens": 3}),
+        (
+            {},
+            "float16",
+            "fp8",
+            {"kv_cache_dtype": "int8", "sampling": Sampling(top_k=3, seed=0), "tokens": 3},
+        ),
+        ({}, "bfloat16", None, {"kv_cache_dtype": "fp8", "batch": 40, "page_size": 16}),
+        ({}, "float16", None, {"kv_cache_dtype": "fp8", "batch": 4, "tokens": 3}),
         (EXPERTS, "bfloat16", None, {"batch": 3}),
         (EXPERTS, "bfloat16", None, {"batch": 2, "tokens": 8, "page_size": 5}),
         (EXPERTS, "bfloat16", None, {"tokens": 40}),

@@ -296,6 +296,13 @@ def test_a_model_of_your_own_is_followed_and_called():
     assert submit(engine, 2).result().tokens == [59, 59]
 
 
+@pytest.mark.parametrize(("name", "held"), [("fp8", "float8_e4m3fn"), ("int8", "int8")])
+def test_a_model_of_your_own_gets_a_cache_of_bytes(name, held):
+    engine = Engine(Own(jnp.eye(64)), kv_cache_dtype=name, **SIZES)
+    assert submit(engine, 2).result().tokens == [59, 59]
+    assert jax.tree.leaves(engine._runner.allocate())[0].dtype == held
+
+
 def test_a_model_whose_leaves_are_new_each_time_generates():
     fresh = type("Fresh", (Own,), {"tree_flatten": lambda self: ([copy(self.holder.table)], None)})
     model = jax.tree_util.register_pytree_node_class(fresh)(jnp.eye(64))

@@ -195,6 +195,19 @@ def test_a_row_of_nans_fails_alone_and_leaves_no_trace(tmp_path, model, kind, po
     assert_empty(engine)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fp8", "int8"])
+def test_a_nan_in_a_cache_of_bytes_is_found_and_cleaned(tmp_path, name):
+    tensors = random_tensors()
+    tensors["model.embed_tokens.weight"][7] = np.nan
+    tensors["lm_head.weight"][7] = 0
+    engine = Engine(load(write_checkpoint(tmp_path, tensors)), kv_cache_dtype=name, engine="xla", **SIZES)
+    before = submit(engine, [9], 80).result().tokens
+    with pytest.raises(FloatingPointError, match="NaN or infinite"):
+        submit(engine, [7] * 90, 2).result()
+    assert [submit(engine, [row], 80).result().tokens for row in (8, 9)][1] == before
+
+
 def test_after_a_timeout_the_rows_on_the_device_fail_and_the_rest_go_on(model, monkeypatch):
     engine = Engine(model, **SIZES)
     requests = [submit(engine, [row, 1], 30) for row in range(5)]

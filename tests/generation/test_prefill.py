@@ -30,11 +30,18 @@ def plain_attention(queries, keys, values, window, cap, sinks=None):
     return (np.exp(scores) / totals @ values).swapaxes(0, 1).reshape(len(queries), -1)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize(
+    ("dtype", "held", "tolerance"),
+    [
+        ("float32", "float32", 2e-5),
+        ("bfloat16", "bfloat16", 3e-2),
+        pytest.param("bfloat16", "float8_e4m3fn", 3e-2, marks=slow),
+    ],
+)
 @pytest.mark.parametrize(
     ("window", "cap", "sinks"), [(None, None, None), (37, None, None), (300, 2.0, None), (None, None, SINKS)]
 )
-def test_chunks_attend_as_a_whole_prompt_does(dtype, tolerance, window, cap, sinks, monkeypatch):
+def test_chunks_attend_as_a_whole_prompt_does(dtype, held, tolerance, window, cap, sinks, monkeypatch):
     monkeypatch.setattr(flash, "FUSED_BLOCK", 256)  # so that a GPU meets every kind of history
     rng, counts, width = np.random.default_rng(0), [100, 128, 1, 128, 128, 77], 40
     arrays = [2 * rng.standard_normal((sum(counts), heads, SIZE)) for heads in (HEADS, KV_HEADS, KV_HEADS)]
@@ -49,7 +56,7 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, tolerance, window, cap, sin
         with jax.default_matmul_precision("highest" if dtype == "float32" else None):
             return attend(*chunk, span, cache, SIZE**-0.5, cap, sinks)
 
-    read, stale = jax.jit(read, static_argnums=0), jnp.full((50, KV_HEADS, PAGE, SIZE), 9, dtype)
+    read, stale = jax.jit(read, static_argnums=0), jnp.full((50, KV_HEADS, PAGE, SIZE), 9, held)
     cache, start, results = (stale, stale), 0, []
     for count in counts:
         chunk = [np.resize(array[start : start + count], (1, 128, *array.shape[1:])) for array in arrays]
@@ -57,6 +64,7 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, tolerance, window, cap, sin
         results.append(np.asarray(mixed, np.float64)[0, :count])
         assert np.isfinite(np.asarray(mixed, np.float64)).all()
         start += count
+    arrays[1:] = [array.astype(jnp.dtype(held)) for array in arrays[1:]]
     np.testing.assert_allclose(
         np.concatenate(results), plain_attention(*arrays, window, cap, sinks), atol=tolerance
     )

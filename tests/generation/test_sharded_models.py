@@ -140,7 +140,7 @@ def test_a_step_for_more_devices_than_there_are_is_one_shard_map():
         (EXPERTS | {"quantize": "gptq-ordered+int4", "tie_word_embeddings": True}, {"tokens": 3}),
         (
             {"quantize": "lossless", "hidden_size": 256, "intermediate_size": 2048},
-            {"batch": 2, "page_size": 16, "int8_cache": True},
+            {"batch": 2, "page_size": 16, "kv_cache_dtype": "int8"},
         ),
     ],
     ids=str,

@@ -1,6 +1,7 @@
 """References for generated text, from one pass over it with no chunks, no pages and no kept cache."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -29,21 +30,22 @@ HYBRIDS = {
 }
 
 
-@jax.jit
-def all_logits(model, tokens):
+@partial(jax.jit, static_argnums=2)
+def all_logits(model, tokens, kv_cache_dtype=None):
+    cache = model.empty_cache(1, len(tokens), kv_cache_dtype)
     with jax.default_matmul_precision("highest"):
-        return model(tokens[None], jnp.zeros(1, jnp.int32), model.empty_cache(1, len(tokens)))[0][0]
+        return model(tokens[None], jnp.zeros(1, jnp.int32), cache)[0][0]
 
 
-def logits_before(model, prompt, tokens):
+def logits_before(model, prompt, tokens, kv_cache_dtype=None):
     """For each of the tokens, the logits from which it was chosen."""
     text = np.array(prompt + tokens, np.int32)
-    logits = np.asarray(all_logits(model, np.pad(text, (0, -len(text) % 256))))
+    logits = np.asarray(all_logits(model, np.pad(text, (0, -len(text) % 256)), kv_cache_dtype))
     return logits[len(prompt) - 1 : len(text) - 1].astype(np.float64)
 
 
-def assert_greedy(model, prompt, tokens):
-    assert tokens and tokens == logits_before(model, prompt, tokens).argmax(-1).tolist()
+def assert_greedy(model, prompt, tokens, kv_cache_dtype=None):
+    assert tokens and tokens == logits_before(model, prompt, tokens, kv_cache_dtype).argmax(-1).tolist()
 
 
 @contextmanager

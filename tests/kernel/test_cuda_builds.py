@@ -58,6 +58,11 @@ def test_a_step_builds_for_each_card(card, shape, batch):
     assert_builds_and_fits(program_for(card, shape, batch), card)
 
 
+@pytest.mark.slow
+def test_a_step_with_an_fp8_cache_builds():
+    assert_builds_and_fits(program_for("h100", "qwen3-8b", 8, page_size=64, kv_cache_dtype="fp8"), "h100")
+
+
 @pytest.mark.parametrize(
     ("card", "shape", "batch", "devices"),
     [
