@@ -1,13 +1,15 @@
-"""Measures what each quantised format costs in perplexity.
+"""Measures what each quantised format of the weights, or of the KV cache, costs in perplexity.
 
     python -m benchmarks.perplexity [--model NAME_OR_FOLDER] [--text FILE] [--windows 16] [--length 512]
+    python -m benchmarks.perplexity --kv-cache --dtype bfloat16
 
 The text is cut into windows, and each is scored from an empty cache, by XLA. The default text is the Python
 language reference that comes with the interpreter, so nothing but the model is downloaded.
 """
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,18 +22,22 @@ from jax_mpk.cli.options import DEFAULT_MODEL
 from jax_mpk.generation.served import require_tokenizer
 from jax_mpk.generation.step import full_precision
 from jax_mpk.models import Decoder
+from jax_mpk.models.cache_dtypes import KV_CACHE_DTYPES
 from jax_mpk.models.memory import size_in_bytes
 from jax_mpk.models.quantisation import FORMATS
 
 
-@jax.jit
-def _surprise(model: Decoder, window: jax.Array) -> jax.Array:
+@partial(jax.jit, static_argnums=2)
+def _surprise(model: Decoder, window: jax.Array, kv_cache_dtype: str | None) -> jax.Array:
+    cache = model.empty_cache(1, len(window), kv_cache_dtype)
     with full_precision(model.dtype):
-        logits, _ = model(window[None, :-1], jnp.zeros(1, jnp.int32), model.empty_cache(1, len(window)))
+        logits, _ = model(window[None, :-1], jnp.zeros(1, jnp.int32), cache)
     return -jnp.take_along_axis(jax.nn.log_softmax(logits[0].astype(jnp.float32)), window[1:, None], 1).mean()
 
 
-def perplexity(model: Decoder, text: str, windows: int, length: int) -> float:
+def perplexity(
+    model: Decoder, text: str, windows: int, length: int, kv_cache_dtype: str | None = None
+) -> float:
     """Over windows spread evenly through the text."""
     tokens = np.array(require_tokenizer(model).encode(text), np.int32)
     if not (windows >= 1 and 2 <= length <= model.config.context and windows * length <= len(tokens)):
@@ -40,9 +46,20 @@ def perplexity(model: Decoder, text: str, windows: int, length: int) -> float:
             f"and a context of {model.config.context:,}."
         )
     starts = np.arange(windows) * (len(tokens) // windows)
-    return float(
-        np.exp(np.mean([float(_surprise(model, tokens[start : start + length])) for start in starts]))
-    )
+    surprises = [float(_surprise(model, tokens[start : start + length], kv_cache_dtype)) for start in starts]
+    return float(np.exp(np.mean(surprises)))
+
+
+def _cases(options: argparse.Namespace) -> Iterator[tuple[str, Decoder, str | None]]:
+    """A row's name and size, its model, and the dtype of its cache. The first is the plain one."""
+    if options.kv_cache:
+        model = jax_mpk.load(options.model, options.dtype)
+        for name in KV_CACHE_DTYPES:
+            yield f"{name:<9} {size_in_bytes(model.cache_shapes(1, 1, name)):>8,} B a token", model, name
+        return
+    for name in (None, *FORMATS):
+        model = jax_mpk.load(options.model, options.dtype, quantize=name)
+        yield f"{name or options.dtype:<9} {size_in_bytes(model) / 1e6:>8,.0f} MB", model, None
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -54,6 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--length", type=int, default=512)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--kv-cache", action="store_true", help="vary the cache's dtype, and not the weights")
     options = parser.parse_args(argv)
     text = (
         options.text.read_text("utf-8-sig")
@@ -62,17 +80,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
 
     found = []
-    for name in (None, *FORMATS):
-        model = jax_mpk.load(options.model, options.dtype, quantize=name)
+    for label, model, kv_cache_dtype in _cases(options):
         try:
-            found.append(perplexity(model, text, options.windows, options.length))
+            found.append(perplexity(model, text, options.windows, options.length, kv_cache_dtype))
         except ValueError as error:
             parser.error(str(error))
-        print(
-            f"{name or options.dtype:<9} {size_in_bytes(model) / 1e6:>8,.0f} MB  "
-            f"perplexity {found[-1]:.2f} ({found[-1] / found[0] - 1:+.1%})",
-            flush=True,
-        )
+        print(f"{label}  perplexity {found[-1]:.2f} ({found[-1] / found[0] - 1:+.1%})", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,13 @@ def test_a_model_that_knows_nothing_has_its_vocabulary_for_perplexity(tmp_path, 
     assert capsys.readouterr().out.count("perplexity 259.00") == 4
 
 
+def test_each_kv_cache_dtype_has_a_perplexity_of_its_own(tmp_path, capsys):
+    perplexity.main(["--model", str(write_checkpoint(tmp_path)), "--length", "16", "--kv-cache"])
+    found = {row[0]: float(row[-2]) for row in map(str.split, capsys.readouterr().out.splitlines())}
+    assert found["fp8"] != found["auto"] != found["int8"]
+    assert found == pytest.approx(dict.fromkeys(found, found["auto"]), rel=0.02)
+
+
 def test_a_model_accepts_all_that_it_drafts_itself(tmp_path, capsys):
     folder = str(write_checkpoint(tmp_path, max_position_embeddings=1024))
     options = "--dtype float32 --tree-sizes 4 --max-tokens 12 --repeats 1"
