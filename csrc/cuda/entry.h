@@ -3,8 +3,12 @@
 
 #include "cuda/calls.h"
 #include "cuda/ring.h"
+#include "cuda/wgmma.h"
 
 namespace mpk {
+
+// Of each thread, at the launch.
+constexpr int kRegisters = 65536 / (kThreads + kLoaders) / 8 * 8;
 
 // A row of the table as it was loaded. Taken apart, it would need a register for each field.
 template <class Row>
@@ -173,9 +177,12 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   if (__builtin_expect(may_inherit, 0)) inherit_fault(w);
   __syncthreads();
   if (!is_loader) {
+    if constexpr (kLentRegisters > 0) ptx::set_registers<kRegisters + kLentRegisters, true>();
     work<false>(w, finder);
     if (warp_id() == 0) report_fault(w);
   } else if constexpr (kLoaders > 0) {
+    if constexpr (kLentRegisters > 0)
+      ptx::set_registers<kRegisters - kLentRegisters * kWarps / kLoaderWarps, false>();
     w.hidden_zero = w.table().stages[lane_id()].workers >> 31;
     work<true>(w, finder);
     ptx::wait_for_copies();

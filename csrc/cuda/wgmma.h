@@ -5,6 +5,14 @@
 
 namespace mpk::ptx {
 
+// All of a warpgroup's threads change to so many registers. Those who take more wait until others give some
+// up.
+template <int kCount, bool kIsMore>
+MPK_INLINE void set_registers() {
+  if constexpr (kIsMore) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+  if constexpr (!kIsMore) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // Between a thread's writes to shared memory and the barrier after which tensor cores read them.
 MPK_INLINE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -105,6 +105,10 @@ def _in_unit(unit: int, name: str, struct: list[str]) -> list[str]:
     return [f"#if MPK_IS_IN_UNIT({unit})", *struct, *called, *stand_in, "#endif"]
 
 
+def _lent_registers(schedule: Schedule) -> int:
+    return max((stage.call.borrowed_registers for stage in schedule.stages if stage.call), default=0)
+
+
 def _includes(kinds: list[str]) -> list[str]:
     on_cuda, on_cpu = ([f'#include "{folder}/{kind}.h"' for kind in kinds] for folder in ("cuda", "cpu"))
     return ["#ifdef __CUDACC__", *on_cuda, "#else", *on_cpu, "#endif"] if kinds else []
@@ -116,6 +120,7 @@ def _constants(schedule: Schedule, memory: Memory, target: Target, streaming_rou
         "Workers": target.workers,
         "Warps": target.tuning.warps,
         "LoaderWarps": target.tuning.loader_warps if shared.tiles else 0,
+        "LentRegisters": _lent_registers(schedule),
         "RingTiles": shared.tiles,
         "TileBytes": shared.tile_bytes,
         "TilesInFlight": shared.in_flight,

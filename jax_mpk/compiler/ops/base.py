@@ -150,6 +150,11 @@ class Call(ABC):
         return 1
 
     @property
+    def borrowed_registers(self) -> int:
+        """That each compute thread needs from the loaders. Only Hopper's can lend any."""
+        return 0
+
+    @property
     def mailboxes(self) -> tuple[Mailbox, ...]:
         """Those through which its tasks talk to each other."""
         return ()

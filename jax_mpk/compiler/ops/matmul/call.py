@@ -20,6 +20,7 @@ from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_teams, busy_time, held_registers
+from jax_mpk.compiler.ops.matmul.warpgroup_layouts import BORROWED_REGISTERS
 from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling, most_rows
 from jax_mpk.compiler.target import Target
 
@@ -94,6 +95,10 @@ class ProductCall(Call):
     def row_tiles(self) -> int:
         return ceil_div(self.whole.rows, self.tiling.rows)
 
+    def reads_of_weights(self, stage: Stage) -> int:
+        """From memory."""
+        return self.row_tiles
+
     def fields(self) -> Mapping[str, object]:
         has_work = self.grouping and self.grouping.has_work
         return {
@@ -112,15 +117,17 @@ class ProductCall(Call):
         held = sum(array.size * array.dtype.itemsize for array in {raw.attr for raw in self.exprs})
         each = self.round.size * self.round_time(target)
         busy = ceil_div(self.whole.groups * self.row_tiles * self.tiling.strips, stage.workers) * each
-        return Work(self.streamed_bytes * self.row_tiles, min(self.streamed_bytes, held), busy)
+        return Work(self.streamed_bytes * self.reads_of_weights(stage), min(self.streamed_bytes, held), busy)
 
     def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
         rows, tuning = self.whole.rows // self.whole.format.x_terms, target.tuning
         if self.grouping:
             return
         most = most_rows(self.whole.format, target)
-        if self.row_tiles > 1 and (rows > most or self.streamed_bytes >= _WARNED_BYTES):
-            text = f"{rows} rows read the weights {self.row_tiles} times"
+        if (reads := self.reads_of_weights(stage)) > 1 and (
+            rows > most or self.streamed_bytes >= _WARNED_BYTES
+        ):
+            text = f"{rows} rows read the weights {reads} times"
             text += f"; a megakernel pays up to {most} rows, so leave larger batches to XLA" * (rows > most)
             matters = target.has_ring and self.streamed_bytes >= _WARNED_BYTES
             yield Note(stage.source, text, is_warning=rows > most and matters)
@@ -248,12 +255,19 @@ class WideCall(ProductCall):
     along: Var
 
     @property
+    def borrowed_registers(self) -> int:
+        return BORROWED_REGISTERS if self.tiling.batches else 0
+
+    @property
     def copied(self) -> tuple[Mailbox, ...]:
         return self.x.attr, *super().copied
 
     @property
     def reads(self) -> tuple[Access, ...]:
         return (Access(self.x.attr, self.x.indices),)
+
+    def reads_of_weights(self, stage: Stage) -> int:
+        return 1 if self.tiling.batches and stage.tasks <= stage.workers else self.row_tiles
 
     def fields(self) -> Mapping[str, object]:
         return {"x": self.x, **super().fields()}

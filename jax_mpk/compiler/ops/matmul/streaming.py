@@ -15,7 +15,7 @@ from jax_mpk.compiler.algebra.ranges import holds, integer_range
 from jax_mpk.compiler.formats.lossless import LosslessStream
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.formats.weights import K_BLOCK, SHORTEST_SPAN, Format
-from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
+from jax_mpk.compiler.ir.dtypes import BF16, F8_E4M3, F16, F32, DType
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, round_to
 from jax_mpk.compiler.ir.index import Var
@@ -70,10 +70,15 @@ def with_x_in(dtype: DType, editor: Editor, found: Contraction, format: Format) 
     """On tensor cores of this type. Unchanged, if its scales keep it from them."""
     may_shift = _is_shifted_exactly(editor, found, dtype)
     # Another scale, if it follows the sum, may be what keeps the weights within float16's range.
-    is_narrow = found.weight_dtype == declared_type(found.group_scale) == dtype != F32
+    is_narrow = found.weight_dtype == dtype != F32 and _is_held_in(dtype, found.group_scale)
     may_scale = may_shift and is_narrow and (dtype == BF16 or is_tame(editor, found.scale))
     moved = format._replace(x_dtype=dtype, may_shift=may_shift, may_scale=may_scale)
     return format if moved.must_scale and not may_scale else moved
+
+
+def _is_held_in(dtype: DType, value: Expr) -> bool:
+    """Both narrow types hold every float8_e4m3."""
+    return declared_type(value) in (dtype, F8_E4M3)
 
 
 def _is_shifted_exactly(editor: Editor, found: Contraction, dtype: DType) -> bool:
@@ -92,7 +97,7 @@ def _type_for_both(editor: Editor, scale: Expr, zero: Expr) -> DType:
 
     def fits(value: Expr, dtype: DType) -> bool:
         value = value.args[0] if value.op == "neg" else value
-        return declared_type(value) == dtype or holds(dtype, integer_range(editor, value))
+        return _is_held_in(dtype, value) or holds(dtype, integer_range(editor, value))
 
     return next((dtype for dtype in (BF16, F16) if fits(scale, dtype) and fits(zero, dtype)), F32)
 

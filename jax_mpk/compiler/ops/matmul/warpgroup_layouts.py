@@ -18,6 +18,7 @@ from jax_mpk.compiler.ops.matmul.wide_layout import (
 )
 from jax_mpk.compiler.target import Target
 
+BORROWED_REGISTERS = 40  # which leaves a loader 88
 _WARPS = 4  # of a warpgroup
 _WARP_COLUMNS = 16  # of one product
 _PLANE_DEPTH, _ALIGNMENT = 64, 1024  # of x's swizzle
