@@ -13,6 +13,8 @@ from .caches import LayerCache, read, store, store_chunk
 from .flash import Chunk, attend_chunk
 from .rotary import Rotary, rotate
 
+_NO_PAGE = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class LayerKind:
@@ -35,11 +37,35 @@ class Span(NamedTuple):
     window: int | None = None  # the one that `visible` has been narrowed to
     seats: jax.Array | None = None  # [B]: each row's place in recurrent layers' state; by default its number
     window_pages: jax.Array | None = None  # [B, N]: windowed layers' pages, if they have a pool of their own
+    owners: jax.Array | None = None  # [B]: each row's request, where several rows may have the same
 
     @staticmethod
     def causal(first_slots: jax.Array, count: int, capacity: int, pages: jax.Array | None = None) -> Span:
         positions = first_slots[:, None] + jnp.arange(count, dtype=first_slots.dtype)
         return Span(first_slots, positions, jnp.arange(capacity) <= positions[:, :, None], pages)
+
+    @staticmethod
+    def ragged(
+        owners: jax.Array, slots: jax.Array, capacity: int, pages: jax.Array, hidden: jax.Array | None = None
+    ) -> Span:
+        """For rows of one token each, which belong to requests as data has it. Pass the tokens as [rows, 1].
+
+        Row r fills slot slots[r] of request owners[r], whose pages are a row of pages [requests, N]. It sees
+        that request's slots up to its own, with those that other rows fill. A tree's node must not see other
+        branches: bit i of hidden [rows, W], in words of 32, hides the slot i before its own.
+        A row whose owner is out of range is padding, and stores nothing.
+        """
+        is_real = (owners >= 0) & (owners < len(pages))
+        own_pages = jnp.where(is_real[:, None], jnp.take(pages, owners, axis=0, mode="clip"), _NO_PAGE)
+        slots = jnp.where(is_real, slots, 0)
+        back, positions = slots[:, None] - jnp.arange(capacity, dtype=slots.dtype), slots
+        visible = jnp.arange(capacity) <= slots[:, None]
+        for number, word in enumerate(
+            () if hidden is None else jnp.unstack(hidden * is_real[:, None], axis=1)
+        ):
+            visible &= (back >> 5 != number) | ((word[:, None] >> (back & 31)) & 1 == 0)
+            positions -= jax.lax.population_count(word)
+        return Span(slots, positions[:, None], visible[:, None], own_pages, owners=owners)
 
     def seen_by(self, kind: LayerKind) -> Span:
         """This span narrowed to a layer's window, with that layer's rotary angles."""

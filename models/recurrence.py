@@ -116,6 +116,8 @@ def _is_one_step(span: Span) -> bool:
 
 
 def _own_rows(state: jax.Array, span: Span) -> jax.Array:
+    if span.owners is not None:
+        raise ValueError("A recurrent layer cannot take ragged rows: give each request a row of its own.")
     if span.seats is not None:
         return state.at[span.seats].get(mode="clip")
     if len(state) != len(span.positions):

@@ -6,6 +6,13 @@
 
 namespace mpk {
 
+// A lane's part of 16 rows by 16 along k, for tensor cores: pairs from two rows, then the same eight further
+// on.
+template <class X>
+struct Fragment {
+  u32 words[4];
+};
+
 // Constants of the format X, in both halves of a word.
 template <class X>
 struct Pairs {

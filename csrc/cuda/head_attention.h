@@ -184,6 +184,33 @@ struct Attention : S {
     }
   }
 
+  // 16 slots by the kth 16 features. `words` keeps what was loaded for the next k, if it has that too.
+  static MPK_INLINE Fragment<Query> key_fragment(int lane, u32 (&words)[4], Keys keys, int row, int k) {
+    if (k % kKeysPerHalf == 0) {
+      const u32 column = lane / 16 * Keys::kChunk;
+      keys.template load_matrices<false>(words, row, lane % 16, column, 16 * k);
+    }
+    const auto key = [&](int half, int at) {
+      return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half],
+                                                     at % kKeysPerHalf);
+    };
+    return {{key(0, 2 * k), key(1, 2 * k), key(0, 2 * k + 1), key(1, 2 * k + 1)}};
+  }
+
+  // Likewise the vth 16 features by 16 slots.
+  template <class X>
+  static MPK_INLINE Fragment<X> value_fragment(int lane, u32 (&words)[4], Values values, int row, int v) {
+    if (v % kValuesPerHalf == 0) {
+      const u32 slot = lane % 8 + lane / 16 * 8, column = lane / 8 % 2 * Values::kChunk;
+      values.template load_matrices<true>(words, row, slot, column, 16 * v);
+    }
+    const auto value = [&](int half, int at) {
+      return decode_pair<typename S::ValueCode, X>(words[half * 2 + at / kValuesPerHalf % 2],
+                                                   at % kValuesPerHalf);
+    };
+    return {{value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v), value(1, 2 * v + 1)}};
+  }
+
   template <class Routine, bool kIsHeld = kHoldsQuery, bool kUnrolls = kIsHeld>
   static MPK_INLINE void find_logits(int lane, float (&logits)[4], const Rows& rows, int block,
                                      Local<Query> query, Keys keys, int row) {
@@ -197,16 +224,8 @@ struct Attention : S {
       for (int k = 0; k < kKeyBlocks; ++k) {
         if constexpr (!kIsHeld) load_query<2>(lane, loaded, block, query, 2 * k);
         const u32* own = kIsHeld ? rows.query + 2 * k : loaded;
-        if (k % kKeysPerHalf == 0) {
-          const u32 column = lane / 16 * Keys::kChunk;
-          keys.template load_matrices<false>(words, row, lane % 16, column, 16 * k);
-        }
-        const auto key = [&](int half, int at) {
-          return decode_pair<typename S::KeyCode, Query>(words[at / kKeysPerHalf % 2 * 2 + half],
-                                                         at % kKeysPerHalf);
-        };
-        ptx::mma<Query>(k % 2 ? odd : logits, key(0, 2 * k), key(1, 2 * k), key(0, 2 * k + 1),
-                        key(1, 2 * k + 1), own[0], own[1]);
+        const auto [a, b, c, d] = key_fragment(lane, words, keys, row, k).words;
+        ptx::mma<Query>(k % 2 ? odd : logits, a, b, c, d, own[0], own[1]);
       }
       MPK_UNROLL for (int at = 0; at < 4; ++at) logits[at] += odd[at];
     }
@@ -242,26 +261,34 @@ struct Attention : S {
                                Score score, WeightOf weight_of, ShareOf share_of) {
     MPK_UNROLL for (int side = 0; side < 2; ++side) {
       const int m = real_row(row_of(lane, block, side));
-      float scores[2 * kCount], weights[2 * kCount], shares[2 * kCount], top = rows.top[side];
-      MPK_UNROLL for (int at = 0; at < 2 * kCount; ++at) {
-        const int slot = first_slot + at * 8 + lane / 4;
-        const bool is_real = S::kSlots % S::kTileSlots == 0 || slot < S::kSlots;
-        scores[at] = is_real ? score(m, slot, held[at / 2][at % 2 * 2 + side]) : minus_infinity();
-        weights[at] = is_real ? weight_of(m, slot) : 0.f;
-        shares[at] = is_real ? share_of(m, slot) : 1.f;
-        top = op_max(top, scores[at]);
-      }
-      MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) top =
-          op_max(top, ptx::shuffle_xor(top, distance));
-      const float factor = rescale(rows.top[side], top);
-      rows.top[side] = top;
-      rows.sum[side] *= factor;
-      MPK_UNROLL for (int at = 0; at < 2 * kValueBlocks; ++at) rows.out[at / 2][at % 2 * 2 + side] *= factor;
-      MPK_UNROLL for (int at = 0; at < 2 * kCount; ++at) {
-        const float power = rescale(scores[at], top);
-        rows.sum[side] += power * shares[at];
-        held[at / 2][at % 2 * 2 + side] = power * weights[at];
-      }
+      weigh_row(
+          lane, held, rows, side, first_slot, [&](int s, float logit) { return score(m, s, logit); },
+          [&](int s) { return weight_of(m, s); }, [&](int s) { return share_of(m, s); });
+    }
+  }
+
+  template <int kCount, class Score, class WeightOf, class ShareOf>
+  static MPK_INLINE void weigh_row(int lane, float (&held)[kCount][4], Rows& rows, int side, int first_slot,
+                                   Score score, WeightOf weight_of, ShareOf share_of) {
+    float scores[2 * kCount], weights[2 * kCount], shares[2 * kCount], top = rows.top[side];
+    MPK_UNROLL for (int at = 0; at < 2 * kCount; ++at) {
+      const int slot = first_slot + at * 8 + lane / 4;
+      const bool is_real = S::kSlots % S::kTileSlots == 0 || slot < S::kSlots;
+      scores[at] = is_real ? score(slot, held[at / 2][at % 2 * 2 + side]) : minus_infinity();
+      weights[at] = is_real ? weight_of(slot) : 0.f;
+      shares[at] = is_real ? share_of(slot) : 1.f;
+      top = op_max(top, scores[at]);
+    }
+    MPK_UNROLL for (int distance = 4; distance < 32; distance *= 2) top =
+        op_max(top, ptx::shuffle_xor(top, distance));
+    const float factor = rescale(rows.top[side], top);
+    rows.top[side] = top;
+    rows.sum[side] *= factor;
+    MPK_UNROLL for (int at = 0; at < 2 * kValueBlocks; ++at) rows.out[at / 2][at % 2 * 2 + side] *= factor;
+    MPK_UNROLL for (int at = 0; at < 2 * kCount; ++at) {
+      const float power = rescale(scores[at], top);
+      rows.sum[side] += power * shares[at];
+      held[at / 2][at % 2 * 2 + side] = power * weights[at];
     }
   }
 
@@ -298,18 +325,9 @@ struct Attention : S {
       }
       u32 words[4];
       MPK_UNROLL for (int v = 0; v < kValueBlocks; ++v) {
-        if (v % kValuesPerHalf == 0) {
-          const u32 slot = lane % 8 + lane / 16 * 8, column = lane / 8 % 2 * Values::kChunk;
-          values.template load_matrices<true>(words, row, slot, column, 16 * v);
-        }
-        const auto value = [&](int half, int at) {
-          return decode_pair<typename S::ValueCode, Narrow>(words[half * 2 + at / kValuesPerHalf % 2],
-                                                            at % kValuesPerHalf);
-        };
-        MPK_UNROLL for (int term = 0; term < kTerms; ++term) {
-          ptx::mma<Narrow>(rows.out[v], value(0, 2 * v), value(0, 2 * v + 1), value(1, 2 * v),
-                           value(1, 2 * v + 1), low[term], high[term]);
-        }
+        const auto [a, b, c, d] = value_fragment<Narrow>(lane, words, values, row, v).words;
+        MPK_UNROLL for (int term = 0; term < kTerms; ++term)
+            ptx::mma<Narrow>(rows.out[v], a, b, c, d, low[term], high[term]);
       }
     }
   }

@@ -141,7 +141,7 @@ struct WarpgroupProduct : ProductStream<S> {
     Sums run;
     ColumnScale<S> columns[2];
     MPK_UNROLL for (int first = 0; first < S::kStretch; first += S::kBatchDepth) {
-      typename Weights::Fragment batch[kBatch];
+      Fragment<X> batch[kBatch];
       MPK_UNROLL for (int at = 0; at < kBatch; ++at) {
         const int within = first + at * 16;
         if (at % 2 == 0) weights.load_two(batch + at, pair, step + within, spilled);
@@ -168,7 +168,7 @@ struct WarpgroupProduct : ProductStream<S> {
 
   // The rows from kFirst on, a power of two at a time.
   template <int kFirst, int kCount = 256>
-  static MPK_INLINE void start(Sums& sums, const WeightFragment<X>& weights, Descriptor rows, bool adds) {
+  static MPK_INLINE void start(Sums& sums, const Fragment<X>& weights, Descriptor rows, bool adds) {
     if constexpr (kCount >= 8 && kFirst + kCount <= S::kWarpRows) {
       ptx::wgmma<X, kCount>(sums + kFirst / 2, weights.words, rows.moved(kFirst, 0).bits(), adds);
       start<kFirst + kCount, kCount / 2>(sums, weights, rows, adds);

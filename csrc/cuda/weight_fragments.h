@@ -8,18 +8,10 @@
 
 namespace mpk {
 
-// 16 columns by 16 along k. Its words have a lane's first column, its second, and both again eight further
-// on.
-template <class X>
-struct WeightFragment {
-  u32 words[4];
-};
-
 template <class S, int kWidth>
 struct WeightFragments {
   using Blocks = ProductBlocks<S, 8, kWidth>;
   using Code = typename S::WeightCode;
-  using Fragment = WeightFragment<typename S::X>;
   using Packed = typename Blocks::Packed;
   static_assert(Blocks::kLoadsMatrices && Blocks::kGroups % 2 == 0);
 
@@ -30,7 +22,7 @@ struct WeightFragments {
 
   // Of two groups of columns, a constant step further along k. That shares no bit with `first_k`.
   template <class Spilled>
-  MPK_INLINE void load_two(Fragment* to, int pair, u32 step, Spilled spilled) const {
+  MPK_INLINE void load_two(Fragment<typename S::X>* to, int pair, u32 step, Spilled spilled) const {
     if constexpr (S::kIsLossless) {
       const u32 k = first_k + step;
       const Packed packed = Blocks::packed_of(tile, pair);

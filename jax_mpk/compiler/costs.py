@@ -79,7 +79,10 @@ def _stage_costs(stage: Stage, first_tenants: set[Mailbox], target: Target) -> S
         bytes_read=bytes_read,
         bytes_needed=bytes_needed,
         bytes_written=sum(_elements(write, stage, False) * write.buffer.dtype.itemsize for write in results),
-        scratch_bytes=sum(box.nbytes for box in first_tenants.intersection(w.buffer for w in stage.writes)),
+        scratch_bytes=sum(
+            call.filled_bytes(box) if call else box.nbytes
+            for box in first_tenants.intersection(w.buffer for w in stage.writes)
+        ),
         operations=count * stage.tasks,
         busy_ns=work.busy_ns + turns * (before + after) + (turns - 1) * tuning.batch_latency,
     )

@@ -90,7 +90,7 @@ def plan_jaxpr(jaxpr: Any, target: Target, platform: str | None = None, *, profi
         return not is_rank and declared[argument.position] == (result.declared.shape, result.declared.dtype)
 
     with compiling():
-        imported = import_jaxpr(jaxpr, platform or target.platform)
+        imported = import_jaxpr(jaxpr, platform or target.platform, target.chained_rows)
         graph = trim(imported)
         require_buffers(sum(isinstance(node, Input) for node in graph.order) + len(graph.computed) + profile)
         matched = match(graph, target, may_alias)

@@ -6,6 +6,7 @@ from typing import Literal
 
 KB = 1024
 WARP = 32
+MAX_CHAINED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class Tuning:
     sliced_solo_tiles: int = 4  # that one task takes sooner than a stage merges their parts
     merging_time: int = 6000  # that parts must save on a full cache, since an empty one pays for their hop
     attention_parts: int = 64  # at most; with 128, DeepSeek-V2-Lite's layers take 5 us more at 32,000 slots
+    tiled_from_rows: int = 0  # query rows of all heads, from which they go by tiles; never if 0. Not measured
+    attention_warp_rows: int = 16  # of such a tile
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
     # Recurrences.
@@ -186,6 +189,7 @@ class Target:
                 product_columns=96,
                 warp_sums=36,
                 sliced_rows=8,
+                attention_warp_rows=8,
                 attention_splits=12,
                 wide_head_splits=8,
             )
@@ -212,6 +216,11 @@ class Target:
     def wide_local_bytes(self) -> int:
         """The same for a task of so many rows that it is bound by arithmetic, and needs less ring."""
         return self.shared_bytes * 2 // 3
+
+    @property
+    def chained_rows(self) -> int:
+        """Of a scatter, that may each become a write of their own. Tiled attention needs one for all."""
+        return 8 if self.has_ring and self.tuning.tiled_from_rows else MAX_CHAINED_ROWS
 
     @property
     def has_warpgroups(self) -> bool:

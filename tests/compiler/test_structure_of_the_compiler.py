@@ -23,7 +23,7 @@ def test_nothing_but_an_operation_knows_its_own_folder():
 
 
 def test_each_operation_has_a_matcher_and_a_header_for_each_back_end():
-    assert len(ops.matchers()) == len(Operation.__subclasses__())
+    assert len(ops.matchers()) == len({own.__module__.split(".")[3] for own in Operation.__subclasses__()})
     for operation in Operation.__subclasses__():
         assert {f"cuda/{operation.kind}.h", f"cpu/{operation.kind}.h"} <= runtime.kernel_headers().keys()
 

@@ -56,6 +56,11 @@ def on_warpgroups(target=None):
     return retuned(always_wide(target), warpgroup_rows=256)
 
 
+def always_tiled(target=None):
+    """Attention goes by tiles of query rows wherever it can."""
+    return retuned(target or card(), tiled_from_rows=1)
+
+
 def always_grouped(target=None):
     """Rows that gather a matrix each form crews, however little that saves."""
     return retuned(target or card(), grouped_from_rows=2, grouped_share=1, grouping_time=0)

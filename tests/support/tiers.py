@@ -7,6 +7,10 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def in_cuda(*values, is_slow=False):
+    return pytest.param(*values, marks=[pytest.mark.cuda, *[pytest.mark.slow] * is_slow])
+
+
 def slow_but_for(values, quick):
     return [value if value in quick else slow(value) for value in values]
 

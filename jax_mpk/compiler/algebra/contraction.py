@@ -134,6 +134,11 @@ class Factorizer:
                 options.append(replace(found, others=(other,), dtype=declared_type(large)))
         return _streamed_of(options, over)
 
+    def stream_in(self, expr: Expr, over: Sequence[Var]) -> Stream | None:
+        """The large operand that `expr` is, with no scale."""
+        found = self._stream(expr, over)
+        return found.stream if found and not (found.scales or found.zero) else None
+
     def must_round(self, node: Node, factored: Factored) -> bool:
         """Whether the rounding of the scaled operand could show in a result."""
         return any(

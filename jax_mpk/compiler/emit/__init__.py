@@ -53,7 +53,7 @@ def emit(schedule: Schedule, memory: Memory, target: Target) -> Emitted:
     lines += ["", "namespace mpk {"]
     cases = []
     for number, stage in enumerate(first_users.values()):
-        name = f"{stage.kind.capitalize()}{number}"
+        name = f"{stage.kind.title().replace('_', '')}{number}"
         title = f"{stage.kind} {stage.call.shape}" if stage.call else stage.kind
         lines += ["", comment(f"Stages that run this: {uses[number]}. The first is a {title}", stage.source)]
         struct = [f"struct {name} {{", *indent([f"using Self = {name};", *routines[stage].readable()]), "};"]

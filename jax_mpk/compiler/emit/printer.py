@@ -75,9 +75,11 @@ class Printer:
             line if is_comment(line) else _WORD.sub(lambda w: names.get(w[0], w[0]), line) for line in lines
         ]
 
-    def closure(self, name: str, parameters: str, vars: Sequence[Var], result: Expr) -> None:
+    def closure(
+        self, name: str, parameters: str, vars: Sequence[Var], result: Expr, captures: str = "&"
+    ) -> None:
         self.expect(result)
-        with self.block(f"const auto {name} = [&]({parameters}) {{", "};", vars):
+        with self.block(f"const auto {name} = [{captures}]({parameters}) {{", "};", vars):
             self.add(f"return {self.value(result)};")
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Prints one stage as the body of a C++ struct, from parts that a heavy operation joins to its primitive."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import NamedTuple
 
@@ -142,22 +142,37 @@ class RoutinePrinter:
         head = f"static MPK_INLINE float {name}({C_NAMES[compute_type(stream.dtype)]} element, int part) {{"
         self._parts.append(([head, *indent(out.lines), "}"], out))
 
-    def addresses(self, name: str, raws: Sequence[Expr], parameters: str, vars: Sequence[Var]) -> None:
-        """A function that gives a lambda from a place in a tile to its address."""
-        with self.function(f"auto {name}") as out:
+    def addresses(
+        self,
+        name: str,
+        raws: Sequence[Expr],
+        parameters: str,
+        vars: Sequence[Var],
+        of_tile: tuple[str, Sequence[Var]] | None = None,
+    ) -> None:
+        """A function that gives a lambda from a place in a tile to its address.
+
+        With `of_tile`, that comes from a lambda with those parameters, which does what the whole tile shares.
+        """
+        with self.function(f"auto {name}") as out, ExitStack() as lambdas:
             self._await_streams(out, raws)
             out.expect(*raws)
-            with out.block(f"return [=](Worker& w, {parameters}) {{", "};", vars):
-                for branch, raw in enumerate(raws):
-                    place = out.place(raw)
-                    condition = f"if (branch == {branch}) " * (branch + 1 < len(raws))
-                    out.add(f"{condition}return {place.name}.data + ({out.index(place.at)});")
+            for own_parameters, own_vars in filter(None, (of_tile, (parameters, vars))):
+                lambdas.enter_context(
+                    out.block(f"return [=](Worker& w, {own_parameters}) {{", "};", own_vars)
+                )
+            for branch, raw in enumerate(raws):
+                place = out.place(raw)
+                condition = f"if (branch == {branch}) " * (branch + 1 < len(raws))
+                out.add(f"{condition}return {place.name}.data + ({out.index(place.at)});")
 
     def _await_streams(self, out: Printer, raws: Sequence[Expr]) -> None:
         """Loaders run ahead of their task's own waits."""
         assert self._stage.call is not None
         buffers = {raw.attr for own in self._stage.call.streams.values() for raw in own if raw in raws}
-        for producer in (stage for stage in self._awaited if not buffers.isdisjoint(stage.sent)):
+        for producer in (
+            stage for stage in self._awaited if not buffers.isdisjoint(write.buffer for write in stage.writes)
+        ):
             counter = out.arrays.name(self.memory.counters[producer])
             out.add(f"w.await_to_stream({counter}, {producer.workers});")
 

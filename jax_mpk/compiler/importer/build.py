@@ -14,13 +14,14 @@ from jax_mpk.compiler.importer.table import has_pairs, rule_for
 from jax_mpk.compiler.importer.values import ArrayType, Site, Value, axis_indices
 from jax_mpk.compiler.ir.expr import const
 from jax_mpk.compiler.ir.graph import Graph, GraphBuilder, Result
+from jax_mpk.compiler.target import MAX_CHAINED_ROWS
 
 
-def import_jaxpr(closed_jaxpr: Any, platform: str = "cpu") -> Graph:
+def import_jaxpr(closed_jaxpr: Any, platform: str = "cpu", chained_rows: int = MAX_CHAINED_ROWS) -> Graph:
     """The tensor IR of a jaxpr on a platform. Raises UnsupportedError for what it cannot hold."""
     trace = flatten_jaxpr(closed_jaxpr, platform)
     check(trace)
-    builder = _Builder(from_tables=fold_constants(trace))
+    builder = _Builder(fold_constants(trace), chained_rows)
     for position, slot in enumerate(trace.arguments):
         builder.add_argument(position, slot)
     for step in trace.steps:
@@ -44,10 +45,10 @@ def _as_list(values: Value | Sequence[Value]) -> Sequence[Value]:
 
 
 class _Builder:
-    def __init__(self, from_tables: set[Slot]) -> None:
+    def __init__(self, from_tables: set[Slot], chained_rows: int) -> None:
         self.graph = GraphBuilder()
         self._constants = Constants(self.graph)
-        self._from_tables = from_tables
+        self._from_tables, self._chained_rows = from_tables, chained_rows
         self._values: dict[Slot, Value] = {}
         self._sources: dict[Slot, str] = {}
         self._positions: dict[Slot | Value, int] = {}
@@ -64,7 +65,7 @@ class _Builder:
         kinds = [_type_of(slot) for slot in step.outputs]
         if all(0 in kind.shape for kind in kinds):
             return
-        rule, site = rule_for(step), Site(self.graph, step.source, step.params, kinds)
+        rule, site = rule_for(step), Site(self.graph, step.source, step.params, kinds, self._chained_rows)
         operands = [self._value(slot) for slot in step.inputs]
         if rule.pairs == "halves" and has_pairs(step):
             first, second = (_as_list(rule.lower(site, *(x.half(n) for x in operands))) for n in (0, 1))

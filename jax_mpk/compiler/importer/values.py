@@ -112,6 +112,7 @@ class Site:
     source: str
     params: dict[str, Any]
     results: Sequence[ArrayType]
+    chained_rows: int  # a scatter of up to so many is a chain of selects, and of more a keyed reduction
 
     @property
     def shape(self) -> Shape:

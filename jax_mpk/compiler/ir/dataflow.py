@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from jax_mpk.compiler.ir.dtypes import DType
 from jax_mpk.compiler.ir.expr import Expr, from_index
-from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, Sorted, nodes_read, topological
+from jax_mpk.compiler.ir.graph import Change, Input, Map, Node, Reduce, Sorted, nodes_read, topological
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of
 from jax_mpk.compiler.ir.rewrite import Rewriter
 
@@ -64,13 +64,28 @@ class Write:
         return replace(self, indices=indices, value=move(self.value), guard=move(self.guard))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Written(Node):
+    """A result after a write in place that an operation waits for, and so that does not end the step."""
+
+    write: Write
+
+    @property
+    def bodies(self) -> tuple[Expr, ...]:
+        return self.write.exprs
+
+    def changed(self, change: Change) -> Self:
+        assert isinstance(change, Rewriter)
+        return replace(self, write=self.write.rewritten(change))
+
+
 def roots_of(writes: Iterable[Write]) -> tuple[Node, ...]:
     return nodes_read(*(expr for write in writes for expr in write.exprs))
 
 
 def is_heavy(node: Node) -> bool:
     """Whether it is one of the operations of ops/."""
-    return not isinstance(node, Input | Map | Reduce | Sorted)
+    return not isinstance(node, Input | Map | Reduce | Sorted | Written)
 
 
 @dataclass(frozen=True)
@@ -79,7 +94,7 @@ class Dataflow:
 
     results: tuple[ResultBuffer, ...]
     writes: tuple[Write, ...]
-    updaters: tuple[Node, ...]  # the operations that store a result themselves
+    updaters: tuple[Node, ...]  # the nodes that store a result themselves
     notes: tuple[Note, ...]
 
     @cached_property

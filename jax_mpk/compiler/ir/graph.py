@@ -252,6 +252,14 @@ class GraphBuilder:
             self._nodes[key] = Map(self.next_number(), sizes_of(used), dtype, source, body)
         return load(self._nodes[key], indices_of(used))
 
+    def table(self, vars: Sequence[Var], body: Expr, dtype: DType, source: str, pin: Pin) -> Expr:
+        """As `node`, but pinned, and with an axis for each of `vars`, even if `body` ignores it."""
+        shape = sizes_of(vars)
+        body = substitute(body, dict(zip(vars, indices_of(axes(shape)), strict=True)))
+        if (key := (Pin, shape, dtype, body)) not in self._nodes:
+            self._nodes[key] = Map(self.next_number(), shape, dtype, source, body, pin=pin)
+        return load(self._nodes[key], indices_of(vars))
+
     def reduce(
         self, op: str, vars: Sequence[Var], over: Sequence[Var], body: Expr, dtype: DType, source: str
     ) -> Expr:

@@ -17,6 +17,7 @@ from jax_mpk.compiler.ir.expr import TRUE, Expr, from_index
 from jax_mpk.compiler.ir.graph import Input, Node
 from jax_mpk.compiler.ir.index import Index, Var, constant
 from jax_mpk.compiler.ir.rewrite import loads
+from jax_mpk.compiler.ir.updates import are_apart, box_of
 from jax_mpk.compiler.target import WARP
 
 if TYPE_CHECKING:
@@ -214,14 +215,15 @@ class Stage:
 
     @cached_property
     def is_routed(self) -> bool:
-        """Whether its loaders wait for an address that this step computes."""
+        """Whether its loaders wait for an address or for data that this step computes."""
         raws = [raw for own in self.call.streams.values() for raw in own] if self.call else []
-        return any(isinstance(access.attr, Mailbox | Local) for access in loads(*raws))
+        return any(not isinstance(access.attr, Input) for access in loads(*raws))
 
     @cached_property
     def sent(self) -> tuple[Mailbox, ...]:
         """The mailboxes that it fills for other stages."""
-        return tuple(phase.buffer for phase in self.phases if isinstance(phase.buffer, Mailbox))
+        own = (phase.buffer for phase in self.phases if isinstance(phase.buffer, Mailbox))
+        return *own, *(self.call.filled if self.call else ())
 
 
 @dataclass(frozen=True)
@@ -237,6 +239,19 @@ class Tasks:
         for stage in self.stages:
             for buffer in dict.fromkeys(read.buffer for read in stage.reads):
                 found.setdefault(buffer, []).append(stage)
+        return found
+
+    def writers_of(self, read: Access) -> list[tuple[Stage, Access]]:
+        """Those whose writes to a result it may meet."""
+        box = box_of(read.indices)
+        return [own for own in self._result_writes[read.buffer] if not are_apart(box_of(own[1].indices), box)]
+
+    @cached_property
+    def _result_writes(self) -> Mapping[DeviceBuffer, list[tuple[Stage, Access]]]:
+        found: dict[DeviceBuffer, list[tuple[Stage, Access]]] = {result: [] for result in self.results}
+        for stage in self.stages:
+            for write in (write for write in stage.writes if write.buffer in found):
+                found[write.buffer].append((stage, write))
         return found
 
     @cached_property

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
-from jax_mpk.compiler.ir.dataflow import Dataflow, Note
+from jax_mpk.compiler.ir.dataflow import Dataflow, Note, Write
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ir.index import Index, Var
@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 
 class Matcher(NamedTuple):
-    """Both functions redefine reductions, through `Matching.editor`."""
+    """Its functions redefine nodes, through `Matching.editor`."""
 
     reductions: int  # how many one match takes; the larger patterns go first
     match: Callable[[Matching], None]
     normalise: Callable[[Matching], None] = lambda _: None  # before any operation is matched
+    # Once the step's writes are planned. It gives those that it leaves to the step's end.
+    revise: Callable[[Matching, Sequence[Write]], Sequence[Write]] = lambda _, writes: writes
 
 
 class Tiling(Protocol):
@@ -171,8 +173,17 @@ class Call(ABC):
         return tuple(dict.fromkeys(buffer for buffer in streamed if isinstance(buffer, Mailbox)))
 
     @property
+    def filled(self) -> tuple[Mailbox, ...]:
+        """Those that the primitive itself fills for other stages, where no epilogue does."""
+        return ()
+
+    def filled_bytes(self, mailbox: Mailbox) -> int:
+        """Of one that its stage writes, in a usual step."""
+        return mailbox.nbytes
+
+    @property
     def reads(self) -> tuple[Access, ...]:
-        """The primitive's accesses to both kinds."""
+        """The primitive's accesses to all three kinds."""
         return ()
 
     @property

@@ -4,6 +4,7 @@ A counter costs the hand-off one more trip to L2. In return the data needs no cl
 used again.
 """
 
+from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.tasks import Mailbox, Stage, Tasks
 from jax_mpk.compiler.target import Tuning
 
@@ -19,4 +20,9 @@ def counted_stages(tasks: Tasks, tuning: Tuning) -> frozenset[Stage]:
         is_large = is_worthwhile and mailbox.nbytes >= tuning.counted_bytes
         return mailbox in copied or (is_large and mailbox not in polled)
 
-    return frozenset(stage for stage in tasks.stages if any(map(is_counted, stage.sent)))
+    # A result has no pattern to spare for "unwritten".
+    rereads = (
+        read for stage in tasks.stages for read in stage.reads if isinstance(read.buffer, ResultBuffer)
+    )
+    early = frozenset(writer for read in rereads for writer, _ in tasks.writers_of(read))
+    return early.union(stage for stage in tasks.stages if any(map(is_counted, stage.sent)))

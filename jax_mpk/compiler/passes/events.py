@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
+from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.index import Atom, Clamp, Div, Division, Index, Var
 from jax_mpk.compiler.ir.plan import Wait
-from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Mailbox, Stage
+from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Mailbox, Stage, Tasks
 
 Integers = NDArray[np.int64]
 _TASKS_AT_ONCE = 256
@@ -39,15 +40,18 @@ class _Boxes(NamedTuple):
         return tasks, corners[0][:, tasks], corners[1][:, tasks]
 
 
-def find_waits(stages: Sequence[Stage]) -> dict[Stage, list[Wait]]:
+def find_waits(tasks: Tasks) -> dict[Stage, list[Wait]]:
     """Each task waits for the run of a producer's tasks that holds all whose writes overlap its reads."""
-    writers = {write.buffer: (stage, write) for stage in stages for write in stage.writes}
+    writers = {write.buffer: (stage, write) for stage in tasks.stages for write in stage.writes}
     waits = {}
-    for stage in stages:
+    for stage in tasks.stages:
         needed: defaultdict[Stage, dict[tuple[_Boxes, _Boxes], None]] = defaultdict(dict)
         for read in stage.reads:
-            if isinstance(read.buffer, Mailbox):
-                producer, write = writers[read.buffer]
+            if isinstance(read.buffer, Input):
+                continue
+            for producer, write in (
+                [writers[read.buffer]] if isinstance(read.buffer, Mailbox) else tasks.writers_of(read)
+            ):
                 needed[producer][_Boxes.of(stage, read), _Boxes.of(producer, write)] = None
         waits[stage] = [Wait(producer, _ranges(tuple(pairs))) for producer, pairs in needed.items()]
     return waits

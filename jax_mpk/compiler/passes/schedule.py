@@ -23,7 +23,7 @@ def schedule(tasks: Tasks, target: Target) -> Schedule:
         stage: [
             _whole(stage, w.producer) if w.producer in counted and w.producer is not stage else w for w in own
         ]
-        for stage, own in find_waits(tasks.stages).items()
+        for stage, own in find_waits(tasks).items()
     }
     stages, waits = _fenced(_ordered(tasks.stages, found), found, target)
     first_worker = _place(stages, waits, target)

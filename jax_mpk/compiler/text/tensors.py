@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 
-from jax_mpk.compiler.ir.dataflow import Dataflow
+from jax_mpk.compiler.ir.dataflow import Dataflow, Written
 from jax_mpk.compiler.ir.expr import TRUE
 from jax_mpk.compiler.ir.graph import Gathered, Graph, Map, Node, Reduce, Sorted, axes
 from jax_mpk.compiler.ir.index import Var, indices_of
@@ -56,5 +56,10 @@ def _nodes(nodes: Iterable[Node]) -> Iterator[str]:
             vars = (var for field in fields(node) if isinstance(var := getattr(node, field.name), Var))
             yield cited(f"{head} = {node.kind} over {ranges(vars)}", node.source)
             yield from (f"  {line}" for line in field_lines(node.fields()))
+        elif isinstance(node, Written):
+            write = node.write
+            yield cited(f"{head} = {write.result}, after", node.source)
+            lines = assignment(write.vars, write.result, write.indices, write.value, write.guard)
+            yield from (f"  {line}" for line in lines)
         else:
             yield head

@@ -45,8 +45,6 @@ from jax_mpk.compiler.ir.index import (
 from jax_mpk.compiler.ir.keyed import window_of
 from jax_mpk.compiler.ir.rewrite import Transform, chain, substitute
 
-# A scatter of up to this many rows is a chain of selects. More are a keyed reduction.
-MAX_CHAINED_ROWS = 32
 # Rows that combine with a far larger array are chained only so far: in place, each would take two stages.
 _MAX_CHAINED_TERMS = 2
 _SPARSE = 1024
@@ -207,7 +205,7 @@ def _scatter(op: str | None) -> Lowering:
         writes = _writes(site, site.params["dimension_numbers"], indices, new)
         shape = sizes_of(writes.rows)
         is_sparse = op is not None and math.prod(site.shape) >= _SPARSE * math.prod(new.shape)
-        if math.prod(shape) <= (_MAX_CHAINED_TERMS if is_sparse else MAX_CHAINED_ROWS):
+        if math.prod(shape) <= (_MAX_CHAINED_TERMS if is_sparse else site.chained_rows):
             body = old.expr
             for row in itertools.product(*map(range, shape)):
                 hit, value = writes.of_row([constant(n) for n in row])

@@ -143,33 +143,11 @@ class AttentionCall(Call):
         if self.slicing:
             sliced = {"RestSize": rest.k.size * (rest is not first)}
             sliced |= {"PieceSlots": self.slicing.piece_slots, "KeysAreValues": not self.slicing.value_slices}
-        routine.primitive(
-            "SlicedAttention" if sliced else "Attention",
-            types={
-                "KeyCode": self.key,
-                "ValueCode": self.value,
-                "Query": self.query.dtype,
-                "Weight": self.weight_dtype,
-            },
-            values={
-                "Members": self.member.size,
-                "Rows": self.m.size,
-                "Slots": self.s.size,
-                "KeySize": first.k.size,
-                "ValueSize": self.v.size,
-                "QueryPitch": self.query.shape[1],
-                "TileSlots": self.tile_slots,
-                "TailTiles": self.tail_tiles,
-                "Splits": self.tiling.splits,
-                "Parts": self.parts,
-                "KeysAreSlotsLast": not first.stream.is_chunked_along(first.k),
-                "ValuesAreSlotsLast": not self.value.is_chunked_along(self.v),
-                "SoloTiles": self.tiling.solo_tiles,
-                **sliced,
-            },
-        )
-        routine.decoder("decode_key", self.key)
-        routine.decoder("decode_value", self.value)
+        values = {"Members": self.member.size, "Rows": self.m.size, "Slots": self.s.size}
+        values |= {"TileSlots": self.tile_slots, "TailTiles": self.tail_tiles, "Splits": self.tiling.splits}
+        values |= {"Parts": self.parts, "SoloTiles": self.tiling.solo_tiles, **sliced}
+        name = "SlicedAttention" if sliced else "Attention"
+        declare_attention(routine, name, first, self.value, self.v, self.query, self.weight_dtype, values)
         opening = "return [=](Worker& w, int member) {"
         with routine.function("auto own_tiles") as out, out.block(opening, "};", [self.member], sealed=True):
             out.add(f"return {_tiles(out, self.span)};")
@@ -217,6 +195,32 @@ class AttentionCall(Call):
         out.closure(f"is_new_{name}", "int s", [self.s], stream.changed)
         out.closure(f"new_{name}", f"int s, int {along.name}", [self.s, along], stream.fresh)
         return f"patch(is_new_{name}, new_{name})"
+
+
+def declare_attention(
+    routine: RoutinePrinter,
+    name: str,
+    key: KeyPart,
+    value: Stream,
+    v: Var,
+    query: Local,
+    weight_dtype: DType,
+    own: Mapping[str, int],
+) -> None:
+    routine.primitive(
+        name,
+        types={"KeyCode": key.stream, "ValueCode": value, "Query": query.dtype, "Weight": weight_dtype},
+        values={
+            "KeySize": key.k.size,
+            "ValueSize": v.size,
+            "QueryPitch": query.shape[1],
+            "KeysAreSlotsLast": not key.stream.is_chunked_along(key.k),
+            "ValuesAreSlotsLast": not value.is_chunked_along(v),
+            **own,
+        },
+    )
+    routine.decoder("decode_key", key.stream)
+    routine.decoder("decode_value", value)
 
 
 def _tiles(out: Printer, span: Sequence[Expr]) -> str:

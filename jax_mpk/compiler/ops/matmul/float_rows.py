@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from jax_mpk.compiler.algebra.choices import choice_of
 from jax_mpk.compiler.algebra.contraction import Contraction, product_of
 from jax_mpk.compiler.formats.weights import Format
 from jax_mpk.compiler.ir.bits import from_bits, to_bits
@@ -11,7 +12,6 @@ from jax_mpk.compiler.ir.expr import Expr, apply, const, select, within
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.grouped import crews_for
-from jax_mpk.compiler.ops.matmul.grouping import choice_of
 from jax_mpk.compiler.target import Target
 
 TERMS = 3

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from jax_mpk.compiler.algebra.choices import choice_of
 from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.dataflow import Dataflow
 from jax_mpk.compiler.ir.dtypes import I32
@@ -18,7 +19,7 @@ from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.ops.matmul import wide_cost
 from jax_mpk.compiler.ops.matmul.call import Grouping
 from jax_mpk.compiler.ops.matmul.cost import MMA_COLUMNS, ProductTiling, Shape, best_tiling, feasible_splits
-from jax_mpk.compiler.ops.matmul.grouping import choice_of, expected_crews, members_of, most_crews
+from jax_mpk.compiler.ops.matmul.grouping import expected_crews, members_of, most_crews
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.task import Rows
 from jax_mpk.compiler.ops.matmul.wide import Operands

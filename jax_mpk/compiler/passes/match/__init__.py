@@ -1,10 +1,10 @@
 """Match: finds the heavy operations, and the results that can be written in place."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from jax_mpk.compiler import ops
 from jax_mpk.compiler.algebra.matching import Matching
-from jax_mpk.compiler.ir.dataflow import Dataflow, is_heavy, roots_of
+from jax_mpk.compiler.ir.dataflow import Dataflow, Write, is_heavy, roots_of
 from jax_mpk.compiler.ir.dtypes import NARROW_FLOATS
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.graph import Graph, Input, Node, Result
@@ -26,7 +26,10 @@ def match(graph: Graph, target: Target, may_alias: Callable[[Input, Result], boo
     for node in matching.reductions():
         split_long_reduction(editor, node, target)
     unroll_short_reductions(editor, matching.nodes(), matching.kept_whole)
-    results, writes = WritePlanner(matching).plan()
+    results, planned = WritePlanner(matching).plan()
+    writes: Sequence[Write] = planned
+    for matcher in ops.matchers():
+        writes = matcher.revise(matching, writes)
     for operation in filter(is_heavy, matching.nodes()):
         search_patched_rows(editor, operation)
     _round_shared_nodes(editor, [*roots_of(writes), *matching.updaters])

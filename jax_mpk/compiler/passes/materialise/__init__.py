@@ -8,6 +8,7 @@ import heapq
 from collections.abc import Callable
 from functools import partial
 
+from jax_mpk.compiler.ir.dataflow import Written
 from jax_mpk.compiler.ir.graph import Node, Sorted, nodes_read
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.tasks import Stage, Tasks
@@ -66,14 +67,23 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
         if not copied:
             level = 1 + max((flow.level[node] for node in nodes_read(*write.exprs)), default=0)
             workers = target.workers if write.rereads is None else target.workers * write.size // in_place
-            add(partial(write_stage, tiled, homes, target, write, level, max(workers, 1)))
+            kind = "write" if write.result.alias else "light"
+            add(partial(write_stage, tiled, homes, target, write, level, max(workers, 1), kind))
     updaters = set(flow.updaters)
     for output, updating in tiled.grids.items():
         request(output if updating.anchor.operation in updaters else None)
+    for node in updaters:
+        request(node if isinstance(node, Written) else None)
     while pending:
         node = flow.order[-heapq.heappop(pending)]
         if grid := tiled.grids.get(node):
             add(partial(_heavy_stage, homes, target, grid, flow.level[grid.anchor.operation]))
+        elif isinstance(node, Written):
+            add(
+                partial(
+                    write_stage, tiled, homes, target, node.write, flow.level[node], target.workers, "light"
+                )
+            )
         elif isinstance(node, Sorted):
             add(partial(sorted_stage, homes, target, node, flow.level[node]))
         else:

@@ -20,7 +20,7 @@ from jax_mpk.compiler.ir.rewrite import (
     substitute,
     walk,
 )
-from jax_mpk.compiler.ir.tasks import Buffer, Local, Phase, Stage
+from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Stage
 from jax_mpk.compiler.ir.traversal import Memo
 from jax_mpk.compiler.ops.base import Anchor, Call
 from jax_mpk.compiler.passes.materialise.accesses import (
@@ -91,6 +91,12 @@ class TaskBuilder(Prologue):
         )
         for buffer, at, stored in self._homes.destinations(anchor.output, indices, value):
             self._epilogue.append(Phase(vars, buffer, at, stored, anchor.output.source, 0, owned))
+
+    def own_mailbox(self) -> Mailbox:
+        """For an operation whose primitive stores its elements itself."""
+        mailbox = self._own and self._homes.buffer(self._own)
+        assert isinstance(mailbox, Mailbox)
+        return mailbox
 
     def assign_last(self, vars: Sequence[Var], buffer: Buffer, indices: Sequence[Index], value: Expr) -> None:
         """Adds a phase to the end of the epilogue, where it delays no hand-off."""

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum
 
-from jax_mpk.compiler.ir.dataflow import Dataflow, ResultBuffer, Write, is_heavy
+from jax_mpk.compiler.ir.dataflow import Dataflow, ResultBuffer, Write, Written, is_heavy
 from jax_mpk.compiler.ir.dtypes import DType, compute_type
 from jax_mpk.compiler.ir.expr import Expr, round_to
 from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, Sorted
@@ -49,9 +49,11 @@ class Homes:
         """Gives a stage to a node that does not fit in some reader, or on which its readers must agree."""
         self._homes[node] = Home.STAGE
 
-    def buffer(self, node: Node) -> Input | Mailbox:
+    def buffer(self, node: Node) -> DeviceBuffer:
         if isinstance(node, Input):
             return node
+        if isinstance(node, Written):
+            return node.write.result
         if node not in self._mailboxes:
             fields = node.shape, node.dtype, self._stored_type(node), node.source, self._order(node)
             self._mailboxes[node] = Mailbox(str(node), *fields)

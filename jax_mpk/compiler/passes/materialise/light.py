@@ -40,7 +40,9 @@ def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: in
     return task.finish("light", min(target.workers, boxes.task.size))
 
 
-def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level: int, workers: int) -> Stage:
+def write_stage(
+    tiled: Tiled, homes: Homes, target: Target, write: Write, level: int, workers: int, kind: str
+) -> Stage:
     work = _work(tiled, homes, write.value, None, write.size, level)
     workers = target.workers if work.reduces else workers
     if write.rereads is None:
@@ -59,7 +61,7 @@ def write_stage(tiled: Tiled, homes: Homes, target: Target, write: Write, level:
         value = from_own_element(write, value)
     value, inside, move = _coalesced(task, boxes, value)
     task.assign(inside, write.result, tuple(map(move.index, indices)), move(value), move(guard))
-    return task.finish("write" if write.result.alias else "light", min(target.workers, boxes.task.size))
+    return task.finish(kind, min(target.workers, boxes.task.size))
 
 
 def _large_loads(value: Expr, terms: int, homes: Homes, level: int, own: Node | None) -> Sequence[Footprint]:

@@ -12,7 +12,6 @@ import numpy as np
 
 from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.expr import Expr
-from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.index import flatten
 from jax_mpk.compiler.ir.plan import PROGRESS_AT, PROGRESS_BYTES, Memory, Schedule
 from jax_mpk.compiler.ir.tasks import Access, DeviceBuffer, Local, Mailbox, Phase, Stage
@@ -42,6 +41,7 @@ def verify(schedule: Schedule, memory: Memory, target: Target) -> None:
     ):
         raise PlanError(f"The {stage.label} {fault}.")
     _check_reads(schedule, writers)
+    _check_reads_of_results(schedule)
     _check_overwrites(schedule, position, target)
     if memory.shared.nbytes > target.shared_bytes:
         raise PlanError(
@@ -156,13 +156,28 @@ def _check_reads(schedule: Schedule, writers: Mapping[Mailbox, tuple[Stage, Acce
     for stage in schedule.stages:
         ranges = {wait.producer: wait.ranges.tobytes() for wait in schedule.waits[stage]}
         for read in stage.reads:
-            if isinstance(read.buffer, Input):
+            if not isinstance(read.buffer, Mailbox):
                 continue
             _require(read.buffer in writers, stage, "reads {}, which nothing writes for it", read.buffer)
-            producer, write = writers[read.buffer]  # type: ignore[index]
+            producer, write = writers[read.buffer]
             awaited = ranges.get(producer) or bytes(8 * stage.tasks)
             is_safe = waits_for_all_writers(region(stage.task, read), region(producer.task, write), awaited)
             _require(is_safe, stage, "may read {} before the {} writes it", read.buffer, producer.label)
+
+
+def _check_reads_of_results(schedule: Schedule) -> None:
+    """A result cannot be polled, so its reader waits for the counter of every stage that writes there."""
+    writes: defaultdict[DeviceBuffer, list[tuple[Stage, Access]]] = defaultdict(list)
+    for stage in schedule.stages:
+        for write in stage.writes:
+            writes[write.buffer].append((stage, write))
+    for stage in schedule.stages:
+        awaited = {w.producer for w in schedule.waits[stage] if (w.ranges == (0, w.producer.tasks)).all()}
+        for read in (read for read in stage.reads if isinstance(read.buffer, ResultBuffer)):
+            own = writes[read.buffer]
+            for writer in (own[at][0] for at in meeting(read, hulls([write for _, write in own]))):
+                is_safe = writer in awaited and writer in schedule.counted
+                _require(is_safe, stage, "may read {} while the {} writes it", read.buffer, writer.label)
 
 
 def _check_overwrites(schedule: Schedule, position: Mapping[Stage, int], target: Target) -> None:

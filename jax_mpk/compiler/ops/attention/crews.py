@@ -1,0 +1,237 @@
+"""Forms attention's rows into crews that read the same slots, and deals their work out among the workers.
+
+All of it is light work on the masks and the page tables, which layers share. csrc/tiled_attention_shape.h
+reads its tables.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+from jax_mpk.compiler.algebra.choices import choice_of
+from jax_mpk.compiler.algebra.contraction import gathered_vars
+from jax_mpk.compiler.integers import ceil_div, round_up
+from jax_mpk.compiler.ir.dtypes import F32, I32
+from jax_mpk.compiler.ir.editor import Editor
+from jax_mpk.compiler.ir.expr import Expr, all_of, apply, clamp, const, from_index, select, within
+from jax_mpk.compiler.ir.graph import Change, Pin, Reduce
+from jax_mpk.compiler.ir.index import Index, Var
+from jax_mpk.compiler.ir.relabel import digits, merge, position
+from jax_mpk.compiler.ir.rewrite import Rewriter, substitute, walk
+from jax_mpk.compiler.ops.attention.cost import MMA_ROWS
+from jax_mpk.compiler.ops.attention.node import Attention
+from jax_mpk.compiler.target import Target
+
+_PASS_COST = 1  # in tiles of each head: for its query, and for its partial sums
+_MAX_RAGGED_UNITS = 1024  # each is compared with every other
+_MAX_COST = 1 << 29
+_FEW_TERMS = 1 << 12
+
+
+class Sizes(NamedTuple):
+    """A unit is one request's rows for each head, or a tile of them, or a token's if requests are ragged."""
+
+    units: int
+    unit_rows: int
+    crew_units: int  # at most
+    heads: int
+    tiles: int
+    warp_rows: int
+    warps: int
+    workers: int
+    value_size: int
+
+    def passes(self, units: int) -> int:
+        """Of a crew with so many."""
+        teams = self.warps >> (ceil_div(units * self.unit_rows, self.warp_rows) - 1).bit_length()
+        return self.heads // min(teams, self.heads & -self.heads)
+
+    @property
+    def unit_passes(self) -> int:
+        return max(ceil_div(self.passes(units), units) for units in range(1, self.crew_units + 1))
+
+    @property
+    def parts_shape(self) -> tuple[int, int, int]:
+        """Each cut between workers adds a piece."""
+        return (
+            (self.units * self.unit_passes + self.workers) * self.warps,
+            self.warp_rows,
+            self.value_size + 4,
+        )
+
+    def parameters(self) -> dict[str, int]:
+        own = {name.title().replace("_", ""): size for name, size in self._asdict().items()}
+        own["CrewRows"] = own.pop("CrewUnits") * self.unit_rows
+        pieces = self.parts_shape[0] // self.warps
+        return own | {"PassCost": _PASS_COST, "UnitPasses": self.unit_passes, "Pieces": pieces}
+
+
+@dataclass(frozen=True)
+class Crews:
+    sizes: Sizes
+    member: Var  # a crew's first unit, and one of its heads
+    row: Var  # of a crew
+    rows: dict[Var, Index]  # attention's g and m, from those two
+    seat: tuple[Expr, ...]  # the crew, the head and the row, from g and m
+    tables: tuple[Expr, ...]  # loads of all of the deal, and of all crews' records
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return *self.seat, *self.tables
+
+    def changed(self, change: Change) -> Crews:
+        return replace(self, seat=tuple(map(change, self.seat)), tables=tuple(map(change, self.tables)))
+
+
+class Axes(NamedTuple):
+    """Attention's groups, as requests that each see their own slots, and heads that see them alike."""
+
+    request: Var
+    head: Var
+    g: Index  # from those two
+    from_g: tuple[Index, Index]
+    choice: Index | None  # over requests: the number read from data that alone decides which slots they read
+
+
+def axes_of(editor: Editor, attention: Attention) -> Axes:
+    g, streams = attention.g, (attention.keys[0].stream, attention.value)
+    exprs = [*(stream.raw for stream in streams), *attention.span]
+    cut = digits([index for part in walk(*exprs) for index in part.indices], [g])
+    own = frozenset().union(
+        *(gathered_vars(stream.at(cut.join)) for stream in streams),
+        *(substitute(end, cut.join).vars for end in attention.span),
+    )
+    requests, heads = ([var for var in cut.vars if (var in own) == side] for side in (True, False))
+    (request, of_request), (head, of_head) = merge(requests, "request"), merge(heads, "head")
+    joined = Rewriter(of_request | of_head).index(cut.join.get(g, g.index))
+    raws = [substitute(stream.raw, {g: joined}) for stream in streams]
+    choice = choice_of(editor, raws, request) if 1 < request.size <= _MAX_RAGGED_UNITS else None
+    return Axes(request, head, joined, (position(requests, cut), position(heads, cut)), choice)
+
+
+def sizes_of(attention: Attention, axes: Axes, target: Target) -> Sizes | None:
+    """None if its cost would overflow."""
+    rows, tuning = attention.m.size, target.tuning
+    is_light = F32 not in (attention.query_dtype, attention.weight_dtype) and attention.v.size <= 128
+    warp_rows = tuning.attention_warp_rows if is_light and (rows > MMA_ROWS or axes.choice) else MMA_ROWS
+    row_tiles = ceil_div(rows, most := warp_rows * tuning.warps)
+    unit_rows = rows if row_tiles == 1 else round_up(ceil_div(rows, row_tiles), warp_rows)
+    crew_units = min(most // rows, axes.request.size) if axes.choice and row_tiles == 1 else 1
+    units, heads = axes.request.size * row_tiles, axes.head.size
+    own = units, unit_rows, crew_units, heads, attention.tiles, warp_rows, tuning.warps, target.workers
+    return (
+        Sizes(*own, attention.v.size) if units * heads * (attention.tiles + _PASS_COST) < _MAX_COST else None
+    )
+
+
+def form_crews(editor: Editor, attention: Attention, axes: Axes, sizes: Sizes) -> Crews:
+    work, m = _Work(editor, attention.source, sizes), attention.m
+    unit, row_tiles = work.unit, sizes.units // axes.request.size
+    member, row = Var("member", sizes.units * sizes.heads), Var("row", sizes.crew_units * sizes.unit_rows)
+    first_unit, request, head = member.index // sizes.heads, *axes.from_g
+    # The mask is the same for all heads.
+    ends = [
+        substitute(substitute(end, {attention.g: axes.g}), {axes.request: unit.index // row_tiles})
+        for end in attention.span
+    ]
+    if sizes.crew_units > 1:
+        assert axes.choice is not None
+        leader = work.leaders(substitute(from_index(axes.choice), {axes.request: unit.index}))
+        rows, ends = work.of_crews(leader, ends)
+        own_request, own_m = _within(first_unit + row.index // m.size, axes.request), row.index % m.size
+        crew = substitute(leader, {unit: request})
+        seat_row = apply("sub", from_index(request * m.size + m.index), apply("mul", crew, _number(m.size)))
+    else:
+        left = from_index(-(unit.index % row_tiles * sizes.unit_rows) + m.size)
+        rows = apply("min", left, _number(sizes.unit_rows))
+        own_request = first_unit // row_tiles
+        own_m = _within(first_unit % row_tiles * sizes.unit_rows + row.index, m)
+        crew = from_index(request * row_tiles + m.index // sizes.unit_rows)
+        seat_row = from_index(m.index % sizes.unit_rows)
+    own_g = Rewriter({axes.request: own_request, axes.head: member.index % sizes.heads}).index(axes.g)
+    seat = crew, from_index(head), seat_row
+    return Crews(sizes, member, row, {attention.g: own_g, m: own_m}, seat, work.tables(rows, *ends))
+
+
+def _within(index: Index, var: Var) -> Index:
+    return clamp(from_index(index), 0, var.size - 1)
+
+
+_number = partial(const, dtype=I32)
+
+
+class _Work:
+    """Makes nodes with an element for each unit."""
+
+    def __init__(self, editor: Editor, source: str, sizes: Sizes) -> None:
+        self._editor, self._source, self._sizes = editor, source, sizes
+        self.unit, self._other = Var("unit", sizes.units), Var("other", sizes.units)
+
+    def leaders(self, choice: Expr) -> Expr:
+        """Each unit's crew. Neighbours that choose alike form crews, all full but the last."""
+        unit, other, own = self.unit, self._other, from_index(self.unit.index)
+        choice = self._stored([unit], choice)
+        differs = all_of([self._is_before(), apply("ne", self._of_other(choice), choice)])
+        start = self._over_others("max", select(differs, from_index(other.index + 1), _number(0)))
+        seat = apply("rem", apply("sub", own, start), _number(self._sizes.crew_units))
+        return self._stored([unit], apply("sub", own, seat))
+
+    def of_crews(self, leader: Expr, ends: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+        """The rows of the crew that each unit leads, and all that they see."""
+        seat = Var("seat", self._sizes.crew_units)
+        place = self.unit.index + seat.index
+        of_seat: Callable[[Expr], Expr] = partial(substitute, bindings={self.unit: _within(place, self.unit)})
+        is_member = all_of(
+            [within(place, self.unit.size), apply("eq", of_seat(leader), from_index(self.unit.index))]
+        )
+
+        def combined(op: str, value: Expr, nothing: int) -> Expr:
+            term = select(is_member, of_seat(value), _number(nothing))
+            return self._editor.reduce(op, [self.unit], [seat], term, I32, self._source)
+
+        rows = combined("add", _number(self._sizes.unit_rows), 0)
+        return rows, [combined("min", ends[0], self._sizes.tiles), combined("max", ends[1], 0)]
+
+    def tables(self, rows: Expr, first: Expr, end: Expr) -> tuple[Expr, Expr]:
+        sizes, unit, zero = self._sizes, self.unit, _number(0)
+        tiles = apply("max", apply("sub", end, first), zero)
+        cost = apply("mul", apply("add", tiles, _number(_PASS_COST)), _number(sizes.heads))
+        cost = self._stored([unit], select(apply("lt", zero, tiles), cost, zero))
+        start = self._over_others("add", select(self._is_before(), self._of_other(cost), zero))
+        total = self._editor.reduce("add", [], [unit], cost, I32, self._source)
+        quota = apply("div", apply("add", total, _number(sizes.workers - 1)), _number(sizes.workers))
+        quota, worker = apply("max", quota, _number(sizes.warps)), Var("worker", sizes.workers)
+        has_begun = apply("le", start, apply("mul", quota, from_index(worker.index)))
+        begun = select(all_of([has_begun, apply("lt", zero, cost)]), from_index(unit.index), zero)
+        first_unit = self._editor.reduce("max", [worker], [unit], begun, I32, self._source)
+        return self._table(worker, [first_unit, quota]), self._table(unit, [rows, first, tiles, start])
+
+    def _table(self, var: Var, values: Sequence[Expr]) -> Expr:
+        field = Var("field", len(values))
+        value = values[-1]
+        for number in reversed(range(len(values) - 1)):
+            value = select(within(field.index, number + 1), values[number], value)
+        return self._editor.table([var, field], value, I32, self._source, Pin("aside"))
+
+    def _stored(self, vars: Sequence[Var], value: Expr) -> Expr:
+        if not value.reads:
+            return value
+        stored = self._editor.node(vars, value, I32, self._source)
+        if self.unit.size**2 > _FEW_TERMS:
+            self._editor.pin(stored.attr, Pin("aside"))
+        return stored
+
+    def _over_others(self, op: str, term: Expr) -> Expr:
+        total = self._editor.reduce(op, [self.unit], [self._other], term, I32, self._source)
+        if isinstance(total.attr, Reduce) and self.unit.size**2 > _FEW_TERMS:
+            self._editor.pin(total.attr, Pin("aside"))
+        return total
+
+    def _of_other(self, value: Expr) -> Expr:
+        return substitute(value, {self.unit: self._other.index})
+
+    def _is_before(self) -> Expr:
+        return within(self.unit.index - 1 - self._other.index, self.unit.size)
