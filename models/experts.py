@@ -16,7 +16,7 @@ from .matrix import Matrix
 from .memory import map_in_place, size_in_bytes
 
 MOST_EXPERTS = 4096
-_MOST_DECODED_TOKENS = 16  # of a row; more are a prompt
+_MOST_DECODED_TOKENS = 64  # of a row; more are a prompt
 _SMALLEST_TILE, _LARGEST_TILE = 4, 512
 _GATHERED_BYTES = 256 << 20  # of experts' weights at a time
 

@@ -117,7 +117,7 @@ struct ColumnScale {
   float factor;
   u32 factors, offsets;
 
-  MPK_INLINE ColumnScale() {}
+  ColumnScale() = default;
   MPK_INLINE ColumnScale(typename S::Scale scale)
       : factor(scale.factor),
         factors(ptx::narrow_pair<X>({factor, factor})),

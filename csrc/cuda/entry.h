@@ -26,6 +26,9 @@ struct Held {
   }
 };
 
+// Before Hopper, and beside warpgroups' sums, registers are too scarce to hold an address for a whole stage.
+constexpr bool kHoldsAddress = ptx::kIsHopperOrLater && kLentRegisters == 0;
+
 // Finds this worker's stages in the table. A warp holds 32 rows, one in each lane, and looks one stage ahead.
 class StageFinder {
  public:
@@ -35,21 +38,21 @@ class StageFinder {
     Addresses addresses;
   };
 
-  MPK_INLINE StageFinder(const Table& table, int routines) : table_(table), routines_(routines) {
+  MPK_INLINE StageFinder(const Table& table, int routines) : table_(&table), routines_(routines) {
     look_ahead();
   }
 
   MPK_INLINE bool has_next() const { return mine_ != 0; }
 
   MPK_INLINE Found next() {
-    if constexpr (!ptx::kIsHopperOrLater) address_.load(next_address());
+    if constexpr (!kHoldsAddress) address_.load(next_address());
     const StageRow row = *row_;
     const Found found{first_ + __ffs(mine_) - 1,
                       of_next(row.function),
                       of_next(first_task(row, blockIdx.x)),
                       of_next(row.workers),
                       of_next(row.tasks),
-                      {resolve(*address_), table_.addresses + of_next(row.first_address)}};
+                      {resolve(*address_), table_->addresses + of_next(row.first_address)}};
     mine_ &= mine_ - 1;
     look_ahead();
     return found;
@@ -59,28 +62,27 @@ class StageFinder {
   MPK_INLINE u32 of_next(u32 field) const { return __shfl_sync(~0u, field, __ffs(mine_) - 1); }
 
   MPK_INLINE const AddressRow* next_address() const {
-    return table_.addresses + of_next((*row_).first_address) + lane_id();
+    return table_->addresses + of_next((*row_).first_address) + lane_id();
   }
 
   MPK_INLINE void look_ahead() {
     while (mine_ == 0) {
       first_ += 32;
       if (first_ >= kStages) return;
-      row_.load(table_.stages + first_ + lane_id());
-      ptx::prefetch(table_.stages + first_ + 32 + lane_id());
+      row_.load(table_->stages + first_ + lane_id());
+      ptx::prefetch(table_->stages + first_ + 32 + lane_id());
       const StageRow row = *row_;
       mine_ = __ballot_sync(~0u, first_task(row, blockIdx.x) < row.workers && row.function < routines_);
     }
-    // Before Hopper, registers are too scarce to hold it for a whole stage.
-    if constexpr (ptx::kIsHopperOrLater) {
+    if constexpr (kHoldsAddress) {
       address_.load(next_address());
     } else {
       ptx::prefetch(next_address());
     }
   }
 
-  const Table& table_;
-  const int routines_;
+  const Table* table_;
+  int routines_;
   int first_ = -32;
   u32 mine_ = 0;  // the rows held that are yet to run
   Held<StageRow> row_ = {};
@@ -118,6 +120,18 @@ MPK_INLINE void work(Worker& w, StageFinder& finder) {
     }
     w.mark(kIsLoader ? kLoadEnded : kEnded);
     if constexpr (!kIsLoader) w.record(kStarved, w.starved_ns);
+  }
+}
+
+constexpr int kAllRoutines = 1 << 16;
+
+// A register that both roles hold must be among the loaders' few, where a warpgroup's sums lie. So each role
+// then finds its stages anew.
+template <bool kIsLoader>
+MPK_INLINE void take_role(Worker& w, StageFinder& finder) {
+  if constexpr (kLentRegisters > 0) {
+    ptx::set_registers<kRegisters + (kIsLoader ? -kWarps / kLoaderWarps : 1) * kLentRegisters, !kIsLoader>();
+    finder = StageFinder(w.table(), kIsLoader ? kStreamingRoutines : kAllRoutines);
   }
 }
 
@@ -167,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   u32 may_inherit = 0;
   if (kRanks == 1 && threadIdx.x == 0)
     ptx::load_relaxed<4>(&may_inherit, reinterpret_cast<const char*>(&may_have_fault));
-  StageFinder finder(w.table(), is_loader ? kStreamingRoutines : 1 << 16);
+  StageFinder finder(w.table(), is_loader ? kStreamingRoutines : kAllRoutines);
   for (int at = threadIdx.x; at < kBuffers; at += kThreads + kLoaders)
     buffer_pointers()[at] = launch.buffers[at];
   if constexpr (kRingTiles > 0) {  // ptxas crashes on barriers that it alone finds dead
@@ -177,12 +191,11 @@ extern "C" __global__ void __launch_bounds__(mpk::kThreads + mpk::kLoaders, 1)
   if (__builtin_expect(may_inherit, 0)) inherit_fault(w);
   __syncthreads();
   if (!is_loader) {
-    if constexpr (kLentRegisters > 0) ptx::set_registers<kRegisters + kLentRegisters, true>();
+    take_role<false>(w, finder);
     work<false>(w, finder);
     if (warp_id() == 0) report_fault(w);
   } else if constexpr (kLoaders > 0) {
-    if constexpr (kLentRegisters > 0)
-      ptx::set_registers<kRegisters - kLentRegisters * kWarps / kLoaderWarps, false>();
+    take_role<true>(w, finder);
     w.hidden_zero = w.table().stages[lane_id()].workers >> 31;
     work<true>(w, finder);
     ptx::wait_for_copies();

@@ -22,8 +22,9 @@ struct Merge : Light {
       MPK_ROLLED for (int done = 0; done < parts.count; done += kAtOnce) {
         // Past L1, which may still hold an earlier layer's.
         u32 totals[kAtOnce][2], own[kAtOnce][4 * kVectors];
-        MPK_UNROLL for (int part = 0; part < kAtOnce && done + part < parts.count; ++part) {
-          const int at = parts[done + part];
+        MPK_UNROLL for (int part = 0; part < kAtOnce; ++part) {
+          // A load under a condition would keep its registers for the whole kernel.
+          const int at = parts[min(done + part, parts.count - 1)];
           ptx::load_relaxed<8>(totals[part], stored.address(at + S::kValueSize));
           MPK_UNROLL for (int vector = 0; vector < kVectors; ++vector)
               ptx::load_relaxed<16>(own[part] + 4 * vector,

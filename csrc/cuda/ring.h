@@ -82,14 +82,22 @@ MPK_INLINE void consume_together(Worker& w, Use use) {
   w.next.advance(kCount);
 }
 
-// For all the compute warps at once.
-template <class Use>
-MPK_INLINE void consume(Worker& w, Use use) {
+// For all the compute warps at once. Each must release a tile before it acquires the next.
+MPK_INLINE char* acquire(Worker& w) {
   await_tile(w, w.next);
-  use(shared_memory + w.next.tile * kTileBytes);
+  return shared_memory + w.next.tile * kTileBytes;
+}
+
+MPK_INLINE void release(Worker& w) {
   __syncwarp();
   if (lane_id() == 0) ptx::barrier_arrive(empty(w.next.tile));
   w.next.advance();
+}
+
+template <class Use>
+MPK_INLINE void consume(Worker& w, Use use) {
+  use(acquire(w));
+  release(w);
 }
 
 }  // namespace ring

@@ -68,7 +68,6 @@ struct WarpgroupProduct : ProductStream<S> {
     }
     const auto x = Routine::operand(w, addresses, task);
     const auto spilled = Blocks::template spills_of<Routine>(w, addresses, task, round);
-    Sums own[kPairs] = {};
     int slab = 0, now = S::kSlabs - 1;
     const auto next_slab = [&] {
       ptx::wait_for_groups<kAhead - 1>();
@@ -77,28 +76,51 @@ struct WarpgroupProduct : ProductStream<S> {
       now = after(now, 1);
       Operand::send_for(w, x, task, slab++ + kAhead, Slab(sums, after(now, kAhead)));
     };
-    MPK_ROLLED for (u32 done = 0; done < S::kDepth; done += S::kTileDepth) {
-      const u32 in_slab = done % S::kSlabDepth * (S::kTileDepth < S::kSlabDepth);
-      if (in_slab == 0) next_slab();
-      const u32 first_k = Operand::place(task, slab - 1) + in_slab;
-      ring::consume(w, [&](char* tile) {
-        const Place place;
-        const Weights weights{place.lane, place.slice, tile, place.k};
-        Descriptor rows = Slab(sums, now).descriptor(place.row, in_slab + place.k);
-        MPK_UNROLL for (int step = 0; step < S::kTileDepth; step += Operand::kTurns * S::kStretch) {
-          if (step > 0 && step % S::kSlabDepth == 0)
-            next_slab(), rows = Slab(sums, now).descriptor(place.row, place.k);
-          const auto scale = [&](int group, int within) {
-            const u32 k = first_k + place.k + step + within, column = Blocks::column_of(group, place.lane);
-            return S::scale(scales, round, place.slice * kWarpWidth + column,
-                            Operand::kIsEven ? k : min(k, S::kDepth - 1u));
-          };
-          MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) multiply_stretch(
-              own[pair], weights, pair, step, rows.moved(0, step % S::kSlabDepth), scale, spilled);
-        }
+    Place place;
+    Weights weights;
+    u32 first_k;  // of this warpgroup's part of the tile
+    Batch next = {};
+    // Decodes a batch of the tile that starts `done` along k.
+    const auto prepare = [&](int number, u32 done) {
+      const Position at(number);
+      const u32 in_slab = S::kTileDepth < S::kSlabDepth ? done % S::kSlabDepth : 0;
+      if (at.step % S::kSlabDepth + at.pair + at.within == 0) {
+        if (in_slab == 0) next_slab();
+        next.rows = Slab(sums, now).descriptor(place.row, in_slab + place.k);
+      }
+      if (number == 0) {
+        first_k = Operand::place(task, slab - 1) + in_slab + place.k;
+        weights = Weights(place.lane, place.slice, ring::acquire(w), place.k);
+      }
+      decode(next, weights, at, spilled, [&](int group, u32 step) {
+        const u32 k = first_k + step,
+                  column = place.slice * kWarpWidth + Blocks::column_of(group, place.lane);
+        return S::scale(scales, round, column, Operand::kIsEven ? k : min(k, S::kDepth - 1u));
       });
+      if (number + 1 == kBatches) ring::release(w);
+    };
+
+    Sums own[kPairs] = {}, run = {};
+    prepare(0, 0);
+    // No product is under way between turns of this loop, or ptxas would hold its registers for the whole
+    // kernel. So a tile's first batch is decoded in the turn before.
+    MPK_ROLLED for (u32 done = 0; done < S::kDepth; done += S::kTileDepth) {
+      MPK_UNROLL for (int number = 0; number < kBatches; ++number) {
+        const Position at(number);
+        const Batch batch = next;
+        start(kScalesRuns ? run : own[at.pair], batch, at);
+        ptx::wait_for_products<1>();
+        if (number + 1 < kBatches) {
+          prepare(number + 1, done);
+        } else if (next = {}; done + S::kTileDepth < S::kDepth) {
+          place = Place();
+          prepare(0, done + S::kTileDepth);
+        }
+        const bool ends_run = kScalesRuns && at.within + S::kBatchDepth == S::kStretch;
+        if (ends_run || number + 1 == kBatches) ptx::wait_for_products<0>();
+        if (ends_run) add_run(own[at.pair], run, batch);
+      }
     }
-    ptx::wait_for_products<0>();
     MPK_UNROLL for (Sums& each : own) ptx::pin(each);
     w.sync();
     store(own, sums.data);
@@ -118,62 +140,77 @@ struct WarpgroupProduct : ProductStream<S> {
   using Sums = float[S::kWarpRows / 2];  // of 64 columns, as `mma` has each eight rows
   static constexpr int kPairs = Blocks::kPairs;
   static constexpr bool kScalesRuns = Blocks::kScalesRuns;
-  // A batch is decoded while the one before multiplies. A lone one would need its own registers too soon.
-  static constexpr int kBatch = S::kBatchDepth / 16;
-  static constexpr int kPending = kPairs * S::kTileDepth > Operand::kTurns* S::kBatchDepth;
+  // A warpgroup decodes a batch while the one before multiplies.
+  static constexpr int kInStretch = S::kStretch / S::kBatchDepth, kStep = Operand::kTurns * S::kStretch;
+  static constexpr int kBatches = S::kTileDepth / kStep * kPairs * kInStretch;
+  static_assert(kBatches > 1);
 
   // This thread's part of a tile. It is found anew each time, since registers are scarce.
   struct Place {
-    const u32 thread = thread_id(), lane = thread % 32, slice = thread / 32 % S::kColumnWarps;
-    const u32 row = thread / 128 % S::kRowWarps * S::kWarpRows;
-    const u32 turn = thread / 128 % Operand::kTurns, k = turn * S::kStretch;
+    u32 thread = thread_id(), lane = thread % 32, slice = thread / 32 % S::kColumnWarps;
+    u32 row = thread / 128 % S::kRowWarps * S::kWarpRows;
+    u32 turn = thread / 128 % Operand::kTurns, k = turn * S::kStretch;
+  };
+
+  // Of a batch in its tile: a stretch along k, 64 of the columns, and how far into the stretch it starts.
+  struct Position {
+    int step, pair, within;
+
+    MPK_INLINE explicit Position(int number)
+        : step(number / kInStretch / kPairs * kStep),
+          pair(number / kInStretch % kPairs),
+          within(number % kInStretch * S::kBatchDepth) {}
+  };
+
+  struct Batch {
+    Fragment<X> weights[S::kBatchDepth / 16];
+    ColumnScale<S> columns[2];
+    Descriptor rows;  // where the tile's first stretch in this slab begins
   };
 
   static MPK_INLINE int after(int slab, int count) {
     return slab + count - (slab + count >= S::kSlabs ? S::kSlabs : 0);
   }
 
-  // 64 columns, by as much of k as a warpgroup takes at a time. Scales that follow a sum cover all of that.
-  template <class Scale, class Spilled>
-  static MPK_INLINE void multiply_stretch(Sums& sums, const Weights& weights, int pair, int step,
-                                          Descriptor rows, Scale scale, Spilled spilled) {
+  template <class Spilled, class Scale>
+  static MPK_INLINE void decode(Batch& batch, const Weights& weights, Position at, Spilled spilled,
+                                Scale scale) {
+    // Scales that follow the sums cover a whole stretch.
     constexpr int kRun = S::kScaleSpan % S::kStretch == 0 ? S::kStretch : Blocks::kShortestRun;
-    Sums run;
-    ColumnScale<S> columns[2];
-    MPK_UNROLL for (int first = 0; first < S::kStretch; first += S::kBatchDepth) {
-      Fragment<X> batch[kBatch];
-      MPK_UNROLL for (int at = 0; at < kBatch; ++at) {
-        const int within = first + at * 16;
-        if (at % 2 == 0) weights.load_two(batch + at, pair, step + within, spilled);
-        MPK_UNROLL for (int word = 0; S::kScaleSpan != 0 && word < 4; ++word) {
-          if (word < 2 && within % kRun == 0) columns[word] = scale(2 * pair + word, within);
-          batch[at].words[word] = columns[word % 2].applied(batch[at].words[word]);
-        }
+    MPK_UNROLL for (int k = 0; k < S::kBatchDepth; k += 16) {
+      u32(&words)[4] = batch.weights[k / 16].words;
+      if (k % 32 == 0) weights.load_two(batch.weights + k / 16, at.pair, at.step + at.within + k, spilled);
+      MPK_UNROLL for (int word = 0; S::kScaleSpan != 0 && word < 4; ++word) {
+        if (word < 2 && (at.within + k) % kRun == 0)
+          batch.columns[word] = scale(2 * at.pair + word, at.step + at.within + k);
+        words[word] = batch.columns[word % 2].applied(words[word]);
       }
-      ptx::begin_group_of_products();
-      MPK_UNROLL for (int at = 0; at < kBatch; ++at) {
-        start<0>(kScalesRuns ? run : sums, batch[at], rows.moved(0, first + at * 16),
-                 !kScalesRuns || first + at > 0);
-      }
-      ptx::end_group_of_products();
-      ptx::wait_for_products<kPending>();
     }
-    if constexpr (kScalesRuns) {
-      ptx::wait_for_products<0>();
-      ptx::pin(run);
-      MPK_UNROLL for (int at = 0; at < S::kWarpRows / 2; ++at) sums[at] =
-          fmaf(run[at], columns[at / 2 % 2].factor, sums[at]);
+  }
+
+  static MPK_INLINE void start(Sums& sums, const Batch& batch, Position at) {
+    ptx::begin_group_of_products();
+    MPK_UNROLL for (int k = 0; k < S::kBatchDepth; k += 16) {
+      const Descriptor rows = batch.rows.moved(0, at.step % S::kSlabDepth + at.within + k);
+      start_rows<0>(sums, batch.weights[k / 16], rows, !kScalesRuns || at.within + k > 0);
     }
+    ptx::end_group_of_products();
+  }
+
+  static MPK_INLINE void add_run(Sums& sums, Sums& run, const Batch& last) {
+    ptx::pin(run);
+    MPK_UNROLL for (int at = 0; at < S::kWarpRows / 2; ++at) sums[at] =
+        fmaf(run[at], last.columns[at / 2 % 2].factor, sums[at]);
   }
 
   // The rows from kFirst on, a power of two at a time.
   template <int kFirst, int kCount = 256>
-  static MPK_INLINE void start(Sums& sums, const Fragment<X>& weights, Descriptor rows, bool adds) {
+  static MPK_INLINE void start_rows(Sums& sums, const Fragment<X>& weights, Descriptor rows, bool adds) {
     if constexpr (kCount >= 8 && kFirst + kCount <= S::kWarpRows) {
       ptx::wgmma<X, kCount>(sums + kFirst / 2, weights.words, rows.moved(kFirst, 0).bits(), adds);
-      start<kFirst + kCount, kCount / 2>(sums, weights, rows, adds);
+      start_rows<kFirst + kCount, kCount / 2>(sums, weights, rows, adds);
     } else if constexpr (kCount > 8) {
-      start<kFirst, kCount / 2>(sums, weights, rows, adds);
+      start_rows<kFirst, kCount / 2>(sums, weights, rows, adds);
     }
   }
 

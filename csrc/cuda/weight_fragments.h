@@ -15,10 +15,13 @@ struct WeightFragments {
   using Packed = typename Blocks::Packed;
   static_assert(Blocks::kLoadsMatrices && Blocks::kGroups % 2 == 0);
 
-  const u32 lane, slice;
-  char* const tile;
-  const u32 first_k;  // of the tile
-  const typename Blocks::Opened opened = Blocks::open(lane, tile, slice);
+  u32 lane, slice, first_k;  // of the tile
+  char* tile;
+  typename Blocks::Opened opened;
+
+  WeightFragments() = default;
+  MPK_INLINE WeightFragments(u32 lane, u32 slice, char* tile, u32 first_k)
+      : lane(lane), slice(slice), first_k(first_k), tile(tile), opened(Blocks::open(lane, tile, slice)) {}
 
   // Of two groups of columns, a constant step further along k. That shares no bit with `first_k`.
   template <class Spilled>

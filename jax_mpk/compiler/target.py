@@ -87,6 +87,7 @@ class Tuning:
     # Wide products on wgmma. These figures follow from the card's data sheet, and none is measured.
     warpgroup_rows: int = 0  # at most, up to 256; with 0, no plan uses wgmma
     warpgroup_sums: int = 128  # in each thread's registers
+    borrowed_registers: int = 40  # that each then takes from the loaders, who lose twice as many
     unrounded_rows: int = 64  # up to which scales follow each group's sums, though weights may be rounded
     warpgroup_l2_rate: int = 58  # as `l2_rate`
     # Cycles: for each tile, each slab, each row of a product, a product at least, and a wait for them all.

@@ -10,14 +10,14 @@ from tiny_checkpoints import CONFIG
 from jax_mpk.models import Span, abstract_model, random_cache, with_random_weights
 from jax_mpk.models.recurrence import gated_delta
 
-ROWS, REQUESTS, PAGES, PAGE_SIZE = 24, 6, 3, 16
+ROWS, REQUESTS, PAGES, PAGE_SIZE, POOL = 24, 6, 3, 16, 21
 
 
 def test_each_row_gets_the_logits_of_its_own_path():
     model, generator = with_random_weights(abstract_model(CONFIG, "float32")), np.random.default_rng(2)
-    pool = random_cache(model, REQUESTS * PAGES + 3, PAGE_SIZE)
+    pool = random_cache(model, POOL, PAGE_SIZE)
     rows, tokens = (
-        draw_rows(generator, ROWS, REQUESTS, PAGES, PAGE_SIZE),
+        draw_rows(generator, ROWS, REQUESTS, PAGES, PAGE_SIZE, POOL),
         generator.integers(0, 50, (ROWS, 1)),
     )
     real = np.flatnonzero(rows.owners < REQUESTS)

@@ -15,6 +15,8 @@ from tiny_checkpoints import CONFIG
 from jax_mpk import runtime
 from jax_mpk.models import LayerKind, Span, abstract_model, attend, random_cache, with_random_weights
 
+POOL = 80  # pages
+
 
 def kinds_in(fn, *args, target):
     return [stage.kind for stage in plan_of(fn, *args, target=target).schedule.stages]
@@ -56,10 +58,10 @@ def test_random_ragged_rows(seed):
     def draw(dtype, *shape):
         return generator.normal(0, 1, shape).astype(jnp.dtype(dtype))
 
-    cache = tuple(draw(stored, requests * pages + 3, heads, page_size, size) for _ in range(2))
+    cache = tuple(draw(stored, POOL, heads, page_size, size) for _ in range(2))
     new = [draw(dtype, rows, 1, count, size) for count in (heads * group, heads, heads)]
     arrays = *new, draw("float32", heads * group)
-    layouts = [draw_rows(generator, rows, requests, pages, page_size) for _ in range(2)]
+    layouts = [draw_rows(generator, rows, requests, pages, page_size, POOL) for _ in range(2)]
     target = always_tiled(card(workers=pick(1, 3, 7, 20)))
     assert "tiled_attention" in kinds_in(step, cache, layouts[0], *arrays, target=target)
     check(step, target, *((cache, layout, *arrays) for layout in layouts))
@@ -134,6 +136,6 @@ def test_a_model_with_ragged_rows(quantize, kv_cache_dtype):
     generator, target = np.random.default_rng(3), always_tiled(on_warpgroups(card(workers=4)))
     cache = jax.tree.map(np.asarray, random_cache(model, 27, 16, kv_cache_dtype=kv_cache_dtype))
     tokens = generator.integers(0, model.vocabulary, (40, 1), "i")
-    args = cache, draw_rows(generator, 40, 6, 4, 16), tokens, weights
+    args = cache, draw_rows(generator, 40, 6, 4, 16, 27), tokens, weights
     assert kinds_in(step, *args, target=target).count("tiled_attention") == 2
     check(step, target, args)

@@ -12,7 +12,7 @@ class Rows(NamedTuple):
     pages: np.ndarray
 
 
-def draw_rows(generator, rows, requests, pages, page_size):
+def draw_rows(generator, rows, requests, pages, page_size, pool):
     """Requests that decode, verify a tree or read a prompt, at any lengths, and then padding."""
     owners, slots, hidden = np.full(rows, requests), np.zeros(rows, int), np.zeros((rows, 64), bool)
     first, capacity = 0, pages * page_size
@@ -26,6 +26,6 @@ def draw_rows(generator, rows, requests, pages, page_size):
                 is_ancestor[node] |= is_ancestor[generator.integers(node)]
                 hidden[first + node, : node + 1] = ~is_ancestor[node, node::-1]
         first += count
-    table = generator.permutation(requests * pages + 3)[: requests * pages].reshape(requests, pages)
+    table = generator.permutation(pool)[: requests * pages].reshape(requests, pages)
     words = np.packbits(hidden, axis=1, bitorder="little").view("<i4")
     return Rows(owners.astype(np.int32), slots.astype(np.int32), words, table.astype(np.int32))

@@ -41,7 +41,8 @@ def emit(schedule: Schedule, memory: Memory, target: Target) -> Emitted:
     constants = _constants(schedule, memory, target, len(streaming))
     uses = Counter(functions)
     busiest = [number for number, _ in uses.most_common() if number < len(streaming)]
-    units = _deal_into_units([routines[stage] for stage in first_users.values()], busiest, target)
+    inlined = {number for number, stage in enumerate(streaming) if stage.call and stage.call.uses_wgmma}
+    units = _deal_into_units([routines[stage] for stage in first_users.values()], busiest, inlined, target)
     constants["Units"] = max(units, default=0)
     lines += [f"constexpr int k{name} = {value};" for name, value in constants.items()]
     lines += [
@@ -77,10 +78,13 @@ def emit(schedule: Schedule, memory: Memory, target: Target) -> Emitted:
     return Emitted("\n".join(lines), table.words())
 
 
-def _deal_into_units(routines: Sequence[Routine], busiest: Sequence[int], target: Target) -> list[int]:
+def _deal_into_units(
+    routines: Sequence[Routine], busiest: Sequence[int], inlined: set[int], target: Target
+) -> list[int]:
     """The unit that compiles each routine: 0 if it is inlined, and else one of several of equal length.
 
-    `busiest` has the heavy ones' numbers, from the one that most stages run.
+    `busiest` has the heavy ones' numbers, from the one that most stages run. ptxas waits for each wgmma
+    in a routine that is called, or in a kernel of several units. So those are `inlined`, and there is one unit.
     """
     tuning, units = target.tuning, [0] * len(routines)
     lengths = {number: len(routine.code) for number, routine in enumerate(routines)}
@@ -89,9 +93,9 @@ def _deal_into_units(routines: Sequence[Routine], busiest: Sequence[int], target
         return units
     room = tuning.busiest_lines
     for number in busiest:
-        if lengths[number] <= room:
+        if lengths[number] <= room or number in inlined:
             room -= lengths.pop(number)
-    totals = dict.fromkeys(range(1, tuning.compiled_units + 1), 0)
+    totals = dict.fromkeys(range(1, 1 + (1 if inlined else tuning.compiled_units)), 0)
     for number in sorted(lengths, key=lambda number: -lengths[number]):
         units[number] = min(totals, key=totals.__getitem__)
         totals[units[number]] += lengths[number]
@@ -105,10 +109,6 @@ def _in_unit(unit: int, name: str, struct: list[str]) -> list[str]:
     return [f"#if MPK_IS_IN_UNIT({unit})", *struct, *called, *stand_in, "#endif"]
 
 
-def _lent_registers(schedule: Schedule) -> int:
-    return max((stage.call.borrowed_registers for stage in schedule.stages if stage.call), default=0)
-
-
 def _includes(kinds: list[str]) -> list[str]:
     on_cuda, on_cpu = ([f'#include "{folder}/{kind}.h"' for kind in kinds] for folder in ("cuda", "cpu"))
     return ["#ifdef __CUDACC__", *on_cuda, "#else", *on_cpu, "#endif"] if kinds else []
@@ -120,7 +120,8 @@ def _constants(schedule: Schedule, memory: Memory, target: Target, streaming_rou
         "Workers": target.workers,
         "Warps": target.tuning.warps,
         "LoaderWarps": target.tuning.loader_warps if shared.tiles else 0,
-        "LentRegisters": _lent_registers(schedule),
+        "LentRegisters": target.tuning.borrowed_registers
+        * any(s.call and s.call.uses_wgmma for s in schedule.stages),
         "RingTiles": shared.tiles,
         "TileBytes": shared.tile_bytes,
         "TilesInFlight": shared.in_flight,

@@ -152,9 +152,8 @@ class Call(ABC):
         return 1
 
     @property
-    def borrowed_registers(self) -> int:
-        """That each compute thread needs from the loaders. Only Hopper's can lend any."""
-        return 0
+    def uses_wgmma(self) -> bool:
+        return False
 
     @property
     def mailboxes(self) -> tuple[Mailbox, ...]:

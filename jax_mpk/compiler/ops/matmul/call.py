@@ -20,7 +20,6 @@ from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
 from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_teams, busy_time, held_registers
-from jax_mpk.compiler.ops.matmul.warpgroup_layouts import BORROWED_REGISTERS
 from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling, most_rows
 from jax_mpk.compiler.target import Target
 
@@ -255,8 +254,8 @@ class WideCall(ProductCall):
     along: Var
 
     @property
-    def borrowed_registers(self) -> int:
-        return BORROWED_REGISTERS if self.tiling.batches else 0
+    def uses_wgmma(self) -> bool:
+        return self.tiling.batches is not None
 
     @property
     def copied(self) -> tuple[Mailbox, ...]:

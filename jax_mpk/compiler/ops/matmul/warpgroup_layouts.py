@@ -18,7 +18,6 @@ from jax_mpk.compiler.ops.matmul.wide_layout import (
 )
 from jax_mpk.compiler.target import Target
 
-BORROWED_REGISTERS = 40  # which leaves a loader 88
 _WARPS = 4  # of a warpgroup
 _WARP_COLUMNS = 16  # of one product
 _PLANE_DEPTH, _ALIGNMENT = 64, 1024  # of x's swizzle
@@ -26,7 +25,7 @@ _SLABS = 4  # two on their way, one in use, and one whose last products may stil
 _SLAB_BYTES = 12288, 16384  # that last until the next has come, and at most unless it is one plane
 _STRETCHES = 128, 64, 32
 _RUN_REGISTERS = 16  # for a run's scales, and the moves that its sums cause
-_ROOMY_SUMS = 96  # registers, that leave enough for batches of 64 along k
+_ROOMY_SUMS = 64  # registers, that leave enough for batches of 64 along k
 # A warp's instructions for one product's weights: to load and decode them, and to shift or to scale them.
 _PLAIN, _LOSSLESS, _BYTES, _NIBBLES, _EACH_STEP = 4, 24, 32, 20, 4
 
@@ -94,6 +93,10 @@ def _layout(warps: Warps, shape: Shape, target: Target) -> Layout | None:
     slab_depth = next((each for each in depths if each >= min(least // x_bytes, whole)), depths[-1])
     slabs = Slabs(_SLABS, slab_depth, _PLANE_DEPTH)
     batch_depth = min(stretches[0], K_BLOCK * (1 + (_sums(warps, shape, target) <= _ROOMY_SUMS)))
+    each = depth // warps.along_k * warps.columns * shape.branches // _WARP_COLUMNS
+    batch_depth = batch_depth if 2 * batch_depth <= each else K_BLOCK
+    if 2 * batch_depth > each:  # one is decoded while another multiplies
+        return None
     batches = Batches(stretches[0], batch_depth, _scales_weights(shape, target))
 
     sum_pitch = width * shape.branches + 4  # a lane's two rows then fall in different banks
