@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support.comparison import assert_correct, in_float32, under_xla
 from support.plans import plan_of, run_program
+from support.tiers import slow
 
 from jax_mpk.compiler.pipeline import program_of
 
@@ -31,7 +32,7 @@ def attend(query, keys, values, new, position):
 @pytest.mark.parametrize(
     ("size", "rows", "prelude"),
     [
-        (*shape, prelude)
+        (*shape, prelude) if shape in [(48, 16), (96, 3)] else slow(*shape, prelude)
         for shape, prelude in zip(
             [(64, 4), (48, 16), (96, 3), (128, 8), (160, 5), (192, 1), (256, 2), (256, 8)],
             itertools.cycle(["", "#define MPK_SM80_PATH\n"]),

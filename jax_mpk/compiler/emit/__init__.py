@@ -84,7 +84,7 @@ def _deal_into_units(
     """The unit that compiles each routine: 0 if it is inlined, and else one of several of equal length.
 
     `busiest` has the heavy ones' numbers, from the one that most stages run. ptxas waits for each wgmma
-    in a routine that is called, or in a kernel of several units. So those are `inlined`, and there is one unit.
+    in a called routine, or in a kernel of several units. So those are `inlined`, and there is one unit.
     """
     tuning, units = target.tuning, [0] * len(routines)
     lengths = {number: len(routine.code) for number, routine in enumerate(routines)}

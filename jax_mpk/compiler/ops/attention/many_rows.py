@@ -49,7 +49,7 @@ def tile_many_rows(matching: Matching, writes: Sequence[Write]) -> list[Write]:
             if write not in written:
                 head = editor.next_number(), write.result.shape, write.result.dtype, write.source
                 written[write] = Written(*head, write, pin=Pin())
-        _replace(matching, node, attention, [own and written[own] for own in streams.values()])
+        _replace(matching, node, attention, [written[each] if each else None for each in streams.values()])
     matching.updaters += written.values()
     return [write for write in writes if write not in written]
 

@@ -62,8 +62,9 @@ class GroupedProduct(Product):
         return _fewest_parts(shape, target) or _fewest_parts(unbranched, target) or 1
 
     def _round_time(self, tiling: ProductTiling, shape: Shape, target: Target) -> float:
-        is_wide = isinstance(tiling, wide_cost.WideTiling)
-        return tiling.busy_time if is_wide else super()._round_time(tiling, shape, target)
+        if isinstance(tiling, wide_cost.WideTiling):
+            return tiling.busy_time
+        return super()._round_time(tiling, shape, target)
 
     def tile(self, anchor: Anchor, workers: int, target: Target) -> ProductTiling | None:
         """How many crews have work is not known yet. With many short tasks, workers end together anyway."""

@@ -5,7 +5,7 @@ import math
 from jax_mpk.compiler.ir.dtypes import I32
 from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr, all_of, apply, cast, const, from_index, select, within
-from jax_mpk.compiler.ir.graph import Pin
+from jax_mpk.compiler.ir.graph import Pin, identity
 from jax_mpk.compiler.ir.index import Index, Var
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.target import Tuning
@@ -25,7 +25,7 @@ def expected_crews(rows: int, choices: int, size: int) -> int:
 def members_of(
     editor: Editor, choice: Index, g: Var, crew: Var, seat: Var, source: str, tuning: Tuning
 ) -> Expr:
-    """The row in each seat of each crew, or `g.size` if it is empty. Empty seats and crews come last."""
+    """The row in each seat of each crew, or a larger number for none. Empty seats and crews come last."""
     other = Var("other", g.size)
 
     def for_other(expr: Expr) -> Expr:
@@ -45,8 +45,10 @@ def members_of(
     is_no_later = apply("or", is_lower, all_of([is_alike, within(g.index - other.index, g.size)]))
     crews_so_far = count(is_no_later, apply("eq", for_other(own_seat), const(0, I32)))
     place = editor.node([g], apply("add", apply("mul", crews_so_far, size), own_seat), I32, source)
-    sits_here = apply("eq", place, from_index((crew.index + 1) * seat.size + seat.index))
-    member = select(sits_here, from_index(g.index), const(g.size, I32))
-    members = editor.reduce("min", [crew, seat], [g], member, I32, source)
+    # Along one axis, many rows reach their seats in one pass.
+    each = Var("each", crew.size * seat.size)
+    sits_here = apply("eq", from_index(each.index), apply("sub", place, size))
+    member = select(sits_here, from_index(g.index), identity("min", I32))
+    members = editor.reduce("min", [each], [g], member, I32, source)
     editor.pin(members.attr, Pin())
-    return members
+    return substitute(members, {each: crew.index * seat.size + seat.index})

@@ -22,6 +22,7 @@ from jax_mpk.compiler.target import Target
 
 _MAX_SURVEYED_NODES = 256
 _MIN_SURVEYED_TERMS = 1 << 17  # fewer are a few loads for each thread, however they lie
+_FEW_SERVED, _MIN_TERMS_BEHIND = 32, 1 << 14
 _TERM_OPERATIONS = 24  # that take as long as a load
 
 
@@ -93,8 +94,24 @@ def _work(tiled: Tiled, homes: Homes, value: Expr, own: Node | None, size: int, 
         elif isinstance(node, Reduce):
             longest = max(longest, node.length)
             by_keys += [node] * (node.size == size and is_worth_keys(node))
-    terms = max(longest, parts, operations // _TERM_OPERATIONS)
+    terms = max(
+        longest, parts, operations // _TERM_OPERATIONS, _terms_behind(homes, nodes, own, size) // size
+    )
     return LightWork(terms, longest > 1, tuple(by_keys), _large_loads(value, size * terms, homes, level, own))
+
+
+def _terms_behind(homes: Homes, nodes: Sequence[Node], own: Node | None, size: int) -> int:
+    """Of the reductions with fewer elements that each serve a few, as in the top-k of many rows."""
+    terms, pending, seen = 0, list(nodes), set(nodes)
+    while pending and len(seen) < _MAX_SURVEYED_NODES:
+        node = pending.pop()
+        if homes[node] is Home.STAGE and node is not own:
+            continue
+        if isinstance(node, Reduce) and node.size < size <= node.size * _FEW_SERVED:
+            terms += node.size * node.length
+        pending += [operand for operand in node.operands if operand not in seen]
+        seen.update(node.operands)
+    return terms if terms > _MIN_TERMS_BEHIND else 0
 
 
 def _reduces_its_rows(homes: Homes, node: Node) -> bool:
