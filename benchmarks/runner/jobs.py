@@ -17,6 +17,10 @@ class Case:
     steps: int = 16  # in each loop
     least_allowed: float = 0  # an error that passes, where a rounding may change a token's experts
     facts: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for its line
+    tuning: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # changes to the card's
+    # For arrays that `Random` cannot describe, such as quantised weights. `args` may then be abstract.
+    draw: Callable[[], Sequence[Any]] | None = None
+    bytes_needed: int | None = None
 
 
 class Job(NamedTuple):

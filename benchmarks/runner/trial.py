@@ -13,6 +13,7 @@ import numpy as np
 import jax_mpk
 from benchmarks.architectures.architecture import Random, abstract, needed_bytes
 from benchmarks.decoder.draws import from_pool, pool_offset, random_pool
+from benchmarks.tuning import retuned
 from jax_mpk.comparison.agreement import judge
 from jax_mpk.comparison.flat_step import ENGINES, FlatStep
 from jax_mpk.comparison.loop import Loop
@@ -33,10 +34,10 @@ class Trial:
         self._abstract = abstract(tuple(case.args))
 
     def explain(self, target: str | None) -> Line:
-        card, started = jax_mpk.runtime.resolve_target(target), time.perf_counter()
+        card, started = self._card(target), time.perf_counter()
         report = jax_mpk.explain(self._case.step, *self._abstract, target=card)
         notes = [(f"{note.source}: {note.text}", note.is_warning) for note in report.slow_paths]
-        needed = needed_bytes(self._random)
+        needed = self._case.bytes_needed or needed_bytes(self._random)
         return {
             "plan_s": round(time.perf_counter() - started, 1),
             "estimate_us": report.estimate_us and round(report.estimate_us, 1),
@@ -52,7 +53,7 @@ class Trial:
     def compile_kernel(self) -> Line:
         """And all else that leaves the device alone."""
         self._step = step = FlatStep(
-            self._case.step, self._abstract, donate_argnums=self._case.donate_argnums
+            self._case.step, self._abstract, donate_argnums=self._case.donate_argnums, target=self._card(None)
         )
         started = time.perf_counter()
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # `explain` has them
@@ -76,8 +77,9 @@ class Trial:
         """Keeps what `check` needs, and frees the weights."""
         started, drawn = time.perf_counter(), iter(self._fill(random_pool(), self._draws()))
         closed_over = self._step.arrays[: len(self._step.arrays) - len(self._leaves)]
+        leaves = jax.tree.leaves(self._case.draw()) if self._case.draw else self._leaves
         arrays = jax.device_put(
-            [*closed_over, *(next(drawn) if isinstance(x, Random) else x for x in self._leaves)]
+            [*closed_over, *(next(drawn) if isinstance(x, Random) else x for x in leaves)]
         )
         self._results = [self._once[name](*arrays) for name in (*ENGINES, "float32")]
         jax_mpk.check(self._results)
@@ -104,6 +106,9 @@ class Trial:
             "agrees": not faults,
             "faults": faults,
         }
+
+    def _card(self, name: str | None) -> jax_mpk.Target:
+        return retuned(jax_mpk.runtime.resolve_target(name), **self._case.tuning)
 
     def _draws(self) -> list[np.ndarray]:
         return [np.float32([pool_offset(n), each.mean, each.spread]) for n, each in enumerate(self._random)]

@@ -37,10 +37,11 @@ class FlatStep:
         kwargs: Mapping[str, Any] | None = None,
         donate_argnums: int | Sequence[int] = (),
         fallback: bool = False,
+        target: jax_mpk.Target | None = None,
     ) -> None:
         kwargs, numbers = kwargs or {}, _argument_numbers(donate_argnums, len(args))
         self.jaxpr, self.arrays, self._out_tree = trace(fn, *args, **kwargs)
-        self._fallback = fallback
+        self._fallback, self._target = fallback, target
         jaxpr = open_jaxpr(self.jaxpr)[0]
         positions = {id(var): at for at, var in enumerate(jaxpr.invars)}
         passed = {at: positions[id(var)] for at, var in enumerate(jaxpr.outvars) if id(var) in positions}
@@ -68,7 +69,7 @@ class FlatStep:
 
     @functools.cached_property
     def _kernel(self) -> Callable[..., list[Any]]:
-        return jax_mpk.megakernel(self._plain, fallback=self._fallback)
+        return jax_mpk.megakernel(self._plain, fallback=self._fallback, target=self._target)
 
     def _positions_of(self, args: Sequence[Any], kwargs: Any, numbers: list[int]) -> dict[int, range]:
         counts = [len(Structure.split(tree)[1]) for tree in (*args, kwargs)]

@@ -5,8 +5,9 @@ import numpy as np
 from small_programs import H100, Passes, array, attend, attention_arguments, mlp
 from support.comparison import assert_correct, under_xla
 from support.engines import compiled
-from support.plans import card, plan_of, retuned
+from support.plans import card, plan_of
 
+from benchmarks.tuning import retuned
 from jax_mpk.compiler.emit import emit
 from jax_mpk.compiler.pipeline import program_of
 

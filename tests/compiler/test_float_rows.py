@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.engines import compiled
-from support.plans import card, retuned
+from support.plans import card
 
 import jax_mpk
+from benchmarks.tuning import retuned
 
 DEPTH, COLUMNS = 256, 64
 

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from support.comparison import assert_correct, in_float32, under_xla
 from support.engines import compiled
-from support.plans import card, retuned
+from support.plans import card
 from support.tiers import slow
 
 import jax_mpk
 from benchmarks.architectures import ARCHITECTURES
+from benchmarks.tuning import retuned
 
 BF16 = jnp.bfloat16
 

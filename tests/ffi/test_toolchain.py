@@ -103,7 +103,8 @@ def test_the_nvrtc_of_the_cuda12_extra_is_found_and_compiles_a_model(release, tm
     found = run_python(f"""
         import sys
         sys.path[:0] = [{str(tmp_path / "site")!r}, {str(Path(__file__).parents[1])!r}]
-        from support.plans import retuned, shared_program
+        from benchmarks.tuning import retuned
+        from support.plans import shared_program
         from jax_mpk import _native, runtime
 
         _native.driver_version = lambda: 12_090

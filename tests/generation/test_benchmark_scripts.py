@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
-from benchmarks import logits, perplexity, speculation, whole_request
+from benchmarks import logits, many_rows, perplexity, speculation, whole_request
 
 pytestmark = pytest.mark.slow
 
@@ -50,3 +50,20 @@ def test_work_on_logits_is_checked_and_timed(capsys, monkeypatch):
     monkeypatch.setattr(logits.jax_mpk, "megakernel", lambda step, **_: lambda *args: [step(*args)[0] + 1])
     with pytest.raises(SystemExit, match="penalty_set differs"):
         logits.main(options)
+
+
+@pytest.mark.parametrize("case", ["int8:2x3", "bf16:3x1+1x5", "--mlp-only int8:1x9"])
+def test_many_rows_are_checked_and_timed(capsys, case):
+    many_rows.main(["--shape", "smollm2-135m", "--layers", "1", "--position", "70", *case.split()])
+    line = json.loads(capsys.readouterr().out)
+    assert line["agrees"] and line["mpk_us"] > 0
+    assert line["bytes_needed"] == pytest.approx(line["bytes_read"], rel=0.3)
+
+
+def test_a_case_of_many_rows_is_planned_with_its_own_tuning(capsys):
+    many_rows.main(["--plan-only", "h100", "--layers", "1", "bf16:1x16", "bf16:1x16:tiled_from_rows=1"])
+    plain, tiled = map(json.loads, capsys.readouterr().out.splitlines())
+    assert tiled["bytes_read"] < plain["bytes_read"]
+    with pytest.raises(SystemExit):
+        many_rows.main(["bf16:1x16:tiled=1"])
+    assert "Tuning has no tiled" in capsys.readouterr().err

@@ -4,11 +4,12 @@ import re
 
 import jax
 import pytest
-from support.plans import plan_of, retuned, shared_program
+from support.plans import plan_of, shared_program
 from support.tiers import slow, slow_but_for
 
 from benchmarks import logits
 from benchmarks.architectures import ARCHITECTURES
+from benchmarks.tuning import retuned
 from jax_mpk import explain, runtime
 from jax_mpk.bench import Workload
 from jax_mpk.compiler.pipeline import program_of

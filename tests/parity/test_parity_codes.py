@@ -102,6 +102,7 @@ DEPTH, WIDTH = 576, 160
 CENTRINGS = {
     "none": lambda levels, scales, zeros: levels * scales,
     "before": lambda levels, scales, zeros: (levels - zeros.astype(levels.dtype)) * scales,
+    "by a nibble": lambda levels, scales, zeros: (levels - (zeros & 15).astype(levels.dtype)) * scales,
     "after": lambda levels, scales, zeros: levels * scales + zeros.astype(levels.dtype) / 4,
 }
 
@@ -199,7 +200,7 @@ def test_zero_points(name, dtype, centring, rows):
         for case, dtype, rows in zip(
             [(name, "none") for name in FORMATS if name != "unlike nibbles"]
             + [
-                (name, "before")
+                (name, "by a nibble")
                 for name in ("words of shuffled nibbles", "words of nibbles", "signed nibbles")
             ],
             itertools.cycle(["bfloat16", "float16"]),
@@ -210,6 +211,15 @@ def test_zero_points(name, dtype, centring, rows):
 def test_every_layout_is_decoded_once_for_warpgroups(name, centring, dtype, rows):
     calls = check_layouts(name, dtype, rows, on_warpgroups(card(workers=2)), centring)
     assert all(call.tiling.batches for call in calls)
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+def test_weights_that_a_zero_point_could_round_stay_off_warpgroups():
+    """-8 less a byte may be -263, which bfloat16 does not hold."""
+    target = on_warpgroups(card(workers=2))
+    calls = check_layouts("words of shuffled nibbles", "bfloat16", 64, target, "before")
+    assert not any(call.tiling.batches for call in calls)
 
 
 @pytest.mark.cuda

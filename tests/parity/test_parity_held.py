@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support.engines import compiled
-from support.plans import card, plan_of, retuned
+from support.plans import card, plan_of
 from support.products import draw_product
 from support.tiers import slow_but_for
 
+from benchmarks.tuning import retuned
 from jax_mpk import runtime
 from jax_mpk.compiler.pipeline import program_of
 

@@ -10,9 +10,9 @@ import pytest
 
 import jax_mpk
 from benchmarks.decoder import Decoder, Form, Sizes, host_draws
+from benchmarks.tuning import retuned
 from jax_mpk import api, runtime
 from jax_mpk.compiler.pipeline import plan_jaxpr, program_of
-from jax_mpk.compiler.target import Target
 from support.comparison import to_host
 from support.decoding import tokens_at
 
@@ -27,21 +27,6 @@ def card(**changes):
     """The local GPU. Where there is none, an H100, whose plans the CPU back end runs."""
     target = runtime.resolve_target(None if jax.default_backend() == "gpu" else "h100")
     return dataclasses.replace(target, **changes)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Retuned(Target):
-    changes: tuple = ()
-
-    @functools.cached_property
-    def tuning(self):
-        return dataclasses.replace(Target.tuning.func(self), **dict(self.changes))
-
-
-def retuned(target, **changes):
-    """So that small programs take the paths that are meant for large ones."""
-    fields = dataclasses.asdict(target)
-    return _Retuned(**fields | {"changes": (*fields.get("changes", ()), *changes.items())})
 
 
 def always_wide(target=None):
