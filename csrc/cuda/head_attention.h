@@ -30,7 +30,9 @@ struct Attention : S {
   using Values = CacheTile<typename S::Value, S::kTileSlots, S::kValueSize, S::kValuesAreSlotsLast>;
   using Query = typename S::Query;
   using Weight = typename S::Weight;
-  static constexpr int kSteps = S::kTileSlots > 16 ? 2 : 1, kWarpSlots = 16 * kSteps;
+  // Before Hopper, the assembler decodes all of a warp's float8 values at once, and has room for half.
+  static constexpr bool kTakesFew = !ptx::kIsHopperOrLater && S::ValueCode::kCoding == Coding::kE4M3;
+  static constexpr int kSteps = S::kTileSlots > 16 && !kTakesFew ? 2 : 1, kWarpSlots = 16 * kSteps;
   static constexpr int kTileWarps = S::kTileSlots / kWarpSlots, kTurns = kWarps / kTileWarps;
   // How many of a cache's elements share half a word on their way into tensor cores.
   static constexpr int kKeysPerHalf = kSame<Query, float> ? 1 : 2 / sizeof(typename S::Key);

@@ -76,3 +76,13 @@ def test_a_copy_that_only_a_write_awaits_runs_where_workers_are_idle():
     (copy,) = (stage for stage in stages if stage.kind == "light" and not written.isdisjoint(stage.sent))
     beside = [stage for stage in stages if stage.level == copy.level and stage.kind != "write"]
     assert copy.level > 2 and sum(stage.workers for stage in beside) <= 132
+
+
+def test_many_rows_choose_their_experts_on_many_workers():
+    def choose(x, router):
+        shares, choices = jax.lax.top_k(jax.nn.softmax((x @ router).astype(jnp.float32)), 8)
+        return shares / shares.sum(-1, keepdims=True), choices
+
+    stages = Passes(choose, array(128, 2048, dtype=BF16), array(2048, 128, dtype=BF16)).tasks.stages
+    ranking = [stage for stage in stages if not stage.call and any(phase.over for phase in stage.phases)]
+    assert ranking and min(stage.tasks for stage in ranking) >= 32

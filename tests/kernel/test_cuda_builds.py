@@ -28,17 +28,15 @@ def assert_builds_and_fits(program, card):
     assert program.workers <= target.workers and program.shared_bytes <= target.shared_bytes
     binary = runtime.compile_cuda(program.source, ARCHES[card])
     assert binary.spill_bytes == 0, binary.log
+    assert "wgmma" not in binary.log, "ptxas waits for each one"
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(
-    card, shape, batch=1, dtype="bfloat16", quantize=None, compiled_units=None, devices=1, **options
-):
+def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, tuning=None, devices=1, **options):
     depth = {"n_layer" if shape == "gpt2" else "num_hidden_layers": 2}
     model = abstract_model(shape, dtype, quantize=quantize, devices=devices, **depth)
     workload = Workload(shape, model, batch, capacity=1024, **options)
-    target = runtime.resolve_target(card)
-    target = retuned(target, compiled_units=compiled_units) if compiled_units else target
+    target = retuned(runtime.resolve_target(card), **tuning or {})
     (plan,) = explain(workload.step(), *workload.abstract_arguments(), target=target).plans
     return program_of(plan)
 
@@ -60,8 +58,38 @@ def test_a_step_builds_for_each_card(card, shape, batch):
 
 
 @pytest.mark.slow
-def test_a_step_with_an_fp8_cache_builds():
-    assert_builds_and_fits(program_for("h100", "qwen3-8b", 8, page_size=64, kv_cache_dtype="fp8"), "h100")
+@pytest.mark.parametrize("card", ARCHES)
+def test_a_step_with_an_fp8_cache_builds(card):
+    assert_builds_and_fits(program_for(card, "qwen3-8b", 8, page_size=64, kv_cache_dtype="fp8"), card)
+
+
+@pytest.mark.parametrize(
+    ("shape", "batch", "tokens", "quantize"),
+    [
+        ("qwen3-8b", 4, 16, "int4"),
+        slow("qwen3-8b", 256, 1, None),
+        slow("qwen3-8b", 2, 64, "fp8"),
+        slow("qwen3-8b", 64, 1, "nvfp4"),
+        slow("qwen3-8b", 200, 1, "lossless"),
+        slow("llama-3.2-1b", 37, 1, "int8"),
+        slow("qwen3-30b-a3b", 16, 16, None),
+    ],
+)
+def test_warpgroups_build(shape, batch, tokens, quantize):
+    tuning = {"warpgroup_rows": 256, "tiled_from_rows": 512}
+    program = program_for("h100", shape, batch, quantize=quantize, tuning=tuning, tokens=tokens, page_size=64)
+    assert "WarpgroupProduct<" in program.source
+    assert_builds_and_fits(program, "h100")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ARCHES)
+@pytest.mark.parametrize(("shape", "cache"), [("qwen3-8b", None), ("qwen3-8b", "fp8"), ("gemma-2-9b", None)])
+def test_tiled_attention_builds_for_every_card(card, shape, cache):
+    options = {"tokens": 16, "page_size": 64, "kv_cache_dtype": cache}
+    program = program_for(card, shape, 4, tuning={"tiled_from_rows": 512}, **options)
+    assert "TiledAttention<" in program.source
+    assert_builds_and_fits(program, card)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from jax_mpk.compiler.pipeline import program_of
 
 SLOTS = 3001
 TYPES = [("bfloat16", "bfloat16"), ("float32", "float32"), ("float16", "int8"), ("float32", "bfloat16")]
+TYPES += [slow("bfloat16", "float8_e4m3fn")]
 
 
 def attend(query, keys, values, new, position):

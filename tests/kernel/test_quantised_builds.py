@@ -33,4 +33,6 @@ def test_words_with_a_table_and_zero_points_build(card, rows, dtype):
 
 @pytest.mark.slow
 def test_many_rows_with_zero_points_fit_the_registers():
-    assert_builds_and_fits(program_for("a100", "qwen3-8b", 32, quantize="awq", compiled_units=1), "a100")
+    assert_builds_and_fits(
+        program_for("a100", "qwen3-8b", 32, quantize="awq", tuning={"compiled_units": 1}), "a100"
+    )

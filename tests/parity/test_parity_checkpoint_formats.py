@@ -24,6 +24,7 @@ FORMATS = {
     "fp8 by one row of blocks": Fp8(64, 256),
     "fp8 by channel": Fp8(),
     "mxfp4": Mxfp4(),
+    "nvfp4": Nvfp4(),
 }
 
 
