@@ -4,7 +4,7 @@ import jax
 import pytest
 from support.comparison import assert_correct, in_float32, under_xla
 from support.engines import compiled
-from support.plans import card
+from support.plans import always_tiled, card, on_warpgroups
 from support.tiers import slow, slow_but_for
 
 from benchmarks.architectures.architecture import abstract, drawn
@@ -21,13 +21,24 @@ def tiny(text):
     return step.step, drawn(step.arguments(), host_draws())
 
 
-@pytest.mark.parametrize("seed", slow_but_for(range(60), quick=(2, 3)))
-def test_a_step_gives_xlas_results(seed):
-    flat = FlatStep(*tiny(seed), donate_argnums=1)
-    ours = compiled(flat.function("xla"), target=card() if seed % 2 else None)(*flat.arrays)
+def check_step(text, target):
+    flat = FlatStep(*tiny(text), donate_argnums=1)
+    ours = compiled(flat.function("xla"), target=target)(*flat.arrays)
     xla, truth = (jax.jit(fn)(*flat.arrays) for fn in (flat.function("xla"), widened_step(flat.jaxpr)))
     found = judge(flat, flat.arrays, ours, xla, truth)
     assert not found.faults and 0 < found.allowed < 0.2
+
+
+@pytest.mark.parametrize("seed", slow_but_for(range(60), quick=(2, 3)))
+def test_a_step_gives_xlas_results(seed):
+    check_step(seed, card() if seed % 2 else None)
+
+
+@pytest.mark.slow
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(100, 140))
+def test_a_step_gives_them_on_the_paths_for_many_rows(seed):
+    check_step(f"{seed},batch={(9, 37, 70)[seed % 3]}", always_tiled(on_warpgroups(card(workers=6))))
 
 
 @pytest.mark.slow
