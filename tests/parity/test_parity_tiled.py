@@ -67,6 +67,28 @@ def test_random_ragged_rows(seed):
     check(step, target, *((cache, layout, *arrays) for layout in layouts))
 
 
+@pytest.mark.parametrize("seed", [in_cuda(0), slow(1)])
+def test_any_numbers_in_a_layout_touch_the_slots_that_xla_touches(seed):
+    def step(cache, layout, queries, new):
+        span = Span.ragged(layout.owners, layout.slots, 64, layout.pages, layout.hidden)
+        return attend(queries, new, new, span, cache, 0.2)
+
+    def spoilt(array):
+        junk = generator.choice([-(2**31), -POOL - 1, -1, 0, 5, 64, POOL, 2**31 - 1], array.shape)
+        return np.where(generator.random(array.shape) < 0.3, junk, array).astype(np.int32)
+
+    generator, target = np.random.default_rng(seed), always_tiled(card(workers=5))
+    shapes = (POOL, 2, 16, 32), (30, 1, 6, 32), (30, 1, 2, 32)
+    pool, queries, new = (generator.normal(size=shape).astype(np.float32) for shape in shapes)
+    new[:] = new[0]  # so that it does not matter which of two rows wins a slot
+    ours, theirs = compiled(step, target=target), under_xla(step)
+    for _ in range(8):
+        layout = jax.tree.map(spoilt, draw_rows(generator, 30, 5, 4, 16, POOL))
+        args = (pool, pool), layout, queries, new
+        assert_correct(ours(*args), theirs(*args), before=(None, args[0]))
+    assert "tiled_attention" in kinds_in(step, *args, target=target)
+
+
 def test_a_users_own_spelling_with_requests_in_any_order():
     def step(cache, owners, slots, queries, new):
         cache = cache.at[:, owners, slots].set(new)
