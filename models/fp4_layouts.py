@@ -43,11 +43,7 @@ class PackedMxfp4(Compressed, Mxfp4Blocks):
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
         self.values = self.take_main("U8", 2)
         outputs, inputs = self.values.shape[0], 2 * self.values.shape[1]
-        if inputs % self.format.group:
-            raise Mismatch(f"{self.values.key} has no whole groups of {self.format.group} inputs")
-        return (outputs, inputs), self.take(
-            "_scale", ("U8", "F8_E8M0"), (outputs, inputs // self.format.group)
-        )
+        return (outputs, inputs), self.take("_scale", ("U8", "F8_E8M0"), (outputs, _groups(self, inputs)))
 
 
 class _Nvfp4(Compressed):

@@ -6,6 +6,7 @@ quickest for a few rows, and grows with them all. So here stages store the queri
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, Stream, stored_operand
@@ -17,11 +18,18 @@ from jax_mpk.compiler.ir.index import indices_of
 from jax_mpk.compiler.ir.rewrite import loads, substitute
 from jax_mpk.compiler.ir.updates import are_apart, box_of
 from jax_mpk.compiler.ops.attention.cost import MMA_ROWS
-from jax_mpk.compiler.ops.attention.crews import axes_of, form_crews, sizes_of
+from jax_mpk.compiler.ops.attention.crews import Axes, Sizes, axes_of, form_crews, sizes_of
 from jax_mpk.compiler.ops.attention.node import Attention
 from jax_mpk.compiler.ops.attention.tiled import in_tiles
 
 Streams = dict[Stream, Write | None]  # an attention's caches, each with the write that makes it
+
+
+class _Chosen(NamedTuple):
+    attention: Attention  # opened
+    streams: Streams
+    axes: Axes
+    sizes: Sizes
 
 
 def tile_many_rows(matching: Matching, writes: Sequence[Write]) -> list[Write]:
@@ -30,26 +38,26 @@ def tile_many_rows(matching: Matching, writes: Sequence[Write]) -> list[Write]:
     if not least or not matching.target.has_ring:
         return list(writes)
     order = editor.order([*roots_of(writes), *matching.updaters])
-    chosen: dict[Node, tuple[Attention, Streams]] = {}
+    chosen: dict[Node, _Chosen] = {}
     for node in order:
         if type(node) is Attention and (opened := _opened(editor, node)):
             axes = axes_of(editor, opened)
             is_many = axes.choice is not None or node.g.size * node.m.size >= least
             if (
                 is_many
-                and sizes_of(opened, axes, matching.target)
+                and (sizes := sizes_of(opened, axes, matching.target))
                 and (own := _writes_of(matching, node, writes))
             ):
-                chosen[node] = opened, own
+                chosen[node] = _Chosen(opened, own, axes, sizes)
     _keep_sole_readers(chosen, editor.consumers(order), set(roots_of(writes)))
 
     written: dict[Write, Written] = {}
-    for node, (attention, streams) in chosen.items():
-        for write in filter(None, streams.values()):
+    for node, found in chosen.items():
+        for write in filter(None, found.streams.values()):
             if write not in written:
                 head = editor.next_number(), write.result.shape, write.result.dtype, write.source
                 written[write] = Written(*head, write, pin=Pin())
-        _replace(matching, node, attention, [written[each] if each else None for each in streams.values()])
+        _replace(editor, node, found, [written[each] if each else None for each in found.streams.values()])
     matching.updaters += written.values()
     return [write for write in writes if write not in written]
 
@@ -95,14 +103,14 @@ def _writes_of(matching: Matching, attention: Attention, writes: Sequence[Write]
 
 
 def _keep_sole_readers(
-    chosen: dict[Node, tuple[Attention, Streams]], consumers: dict[Node, list[Node]], roots: set[Node]
+    chosen: dict[Node, _Chosen], consumers: dict[Node, list[Node]], roots: set[Node]
 ) -> None:
     """An early write must not meet a read of what it replaces."""
 
     def reads_only_new(reader: Node, write: Write) -> bool:
         if reader not in chosen:
             return False
-        attention, streams = chosen[reader]
+        attention, streams, *_ = chosen[reader]
         old = [stream.raw for stream, own in streams.items() if own is None]
         others = attention.keys[0].query, attention.score, attention.weight, attention.share
         return write.result.alias not in nodes_read(*old, *others)
@@ -114,23 +122,20 @@ def _keep_sole_readers(
         )
 
     while unsafe := [
-        n for n, (_, own) in chosen.items() if not all(map(is_safe, filter(None, own.values())))
+        n for n, own in chosen.items() if not all(map(is_safe, filter(None, own.streams.values())))
     ]:
         for node in unsafe:
             del chosen[node]
 
 
-def _replace(matching: Matching, node: Node, attention: Attention, written: Sequence[Written | None]) -> None:
-    editor, (key,) = matching.editor, attention.keys
+def _replace(editor: Editor, node: Node, found: _Chosen, written: Sequence[Written | None]) -> None:
+    attention, (key,) = found.attention, found.attention.keys
 
     def in_memory(stream: Stream, own: Written | None) -> Stream:
         raw = load(own, stream.raw.indices) if own else stream.raw
         return Stream(raw, FALSE, undefined(raw.dtype), stream.decode)
 
-    own_axes = axes_of(editor, attention)
-    sizes = sizes_of(attention, own_axes, matching.target)
-    assert sizes is not None
-    crews = form_crews(editor, attention, own_axes, sizes)
+    crews = form_crews(editor, attention, found.axes, found.sizes)
     query = stored_operand(editor, key.query, key.query_dtype, [attention.g, attention.m, key.k], node.source)
     keys = (key._replace(query=query, stream=in_memory(key.stream, written[0])),)
     whole = replace(attention, keys=keys, value=in_memory(attention.value, written[-1]))
