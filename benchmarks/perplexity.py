@@ -22,9 +22,9 @@ from jax_mpk.cli.options import DEFAULT_MODEL
 from jax_mpk.generation.served import require_tokenizer
 from jax_mpk.generation.step import full_precision
 from jax_mpk.models import Decoder
-from jax_mpk.models.cache_dtypes import KV_CACHE_DTYPES
-from jax_mpk.models.formats import FORMATS
 from jax_mpk.models.memory import size_in_bytes
+from jax_mpk.models.quantisation.cache_dtypes import KV_CACHE_DTYPES
+from jax_mpk.models.quantisation.formats import FORMATS
 
 
 @partial(jax.jit, static_argnums=2)

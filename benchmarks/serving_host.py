@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 import jax_mpk
 from jax_mpk.cli.serve import exiting_on_sigterm
 from jax_mpk.models import Decoder, Tokenizer, abstract_model, load_abstract, with_random_weights
-from jax_mpk.models.chat_template import ChatTemplate
+from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 from jax_mpk.serve import Limits
 from jax_mpk.serve.listener import Listener
 from jax_mpk.serve.service import Service

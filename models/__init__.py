@@ -1,13 +1,13 @@
 """Plain Flax NNX language models, and a loader for their Hugging Face checkpoints."""
 
-from .attention import LayerKind, Span, attend
-from .checkpoint import load, load_abstract
 from .decoder import Cache, Config, Decoder
-from .drawing import random_cache, with_random_weights
 from .errors import CheckpointError
-from .rotary import Rotary
+from .layers.attention import LayerKind, Span, attend
+from .layers.rotary import Rotary
+from .loading.checkpoint import load, load_abstract
+from .loading.token_bans import TokenBans
+from .random_weights import random_cache, with_random_weights
 from .shapes import SHAPES, abstract_model
-from .token_bans import TokenBans
 from .tokenizer import Tokenizer
 
 __all__ = [

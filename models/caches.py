@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from .cache_dtypes import decoded, encoded
+from .quantisation.cache_dtypes import decoded, encoded
 
 
 class State(NamedTuple):

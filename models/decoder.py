@@ -12,19 +12,19 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from . import caches
-from .attention import LayerKind, Span, soft_cap
-from .cache_dtypes import abstract
 from .caches import LayerCache, State, capacity_of
 from .cuts import Part
 from .experts import Routing
-from .formats import require_format
 from .layers import Factory, Table, as_head
-from .matrix import Matrix
+from .layers.attention import LayerKind, Span, soft_cap
+from .layers.linear import Matrix
+from .loading.sampling_defaults import SamplingDefaults
+from .loading.token_bans import TokenBans
 from .overrides import offered_span
-from .sampling_defaults import SamplingDefaults
+from .parallel import BY_HEAD, WHOLE, Devices, first_devices, is_on_a_share, require_count, weight_specs
+from .quantisation.cache_dtypes import abstract
+from .quantisation.formats import require_format
 from .settings import Settings
-from .sharding import BY_HEAD, WHOLE, Devices, first_devices, is_on_a_share, require_count, weight_specs
-from .token_bans import TokenBans
 from .tokenizer import Tokenizer
 
 Cache = list[LayerCache]

@@ -12,7 +12,7 @@ from flax import nnx
 
 from .cuts import Part, added_once, summed
 from .layers import ACTIVATIONS, Factory
-from .matrix import Matrix
+from .layers.linear import Matrix
 from .memory import map_in_place, size_in_bytes
 
 MOST_EXPERTS = 4096

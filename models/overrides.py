@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from .attention import Span
+from .layers.attention import Span
 
 # `Decoder.__call__` has no argument for a span, so the span goes around whatever wraps that method.
 _offered: ContextVar[list[Span]] = ContextVar("offered")

@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
-from .checkpoint import build_abstract, float_dtype
 from .decoder import Decoder
 from .families import read_architecture
-from .prequantised import read_scheme
+from .loading.checkpoint import build_abstract, float_dtype
+from .quantisation.config import read_scheme
 from .settings import Settings
 
 _COLUMNS = (

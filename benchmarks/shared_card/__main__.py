@@ -16,7 +16,7 @@ import numpy as np
 from jax_mpk.bench import Workload, measure
 from jax_mpk.bench.timing import STEPS
 from jax_mpk.models import abstract_model
-from jax_mpk.models.drawing import random_share
+from jax_mpk.models.random_weights import random_share
 from jax_mpk.profiler.recording import Profile, read_clocks
 
 from . import Run, SharedCard, jaxpr_of_a_rank, on_axis

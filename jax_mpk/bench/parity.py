@@ -15,10 +15,10 @@ from jax_mpk.generation.prefill import quick_jit
 from jax_mpk.generation.sampling import Controls, candidates
 from jax_mpk.generation.step import Layout, full_precision
 from jax_mpk.models import Cache, Decoder, Span
-from jax_mpk.models.attention import LayerKind
-from jax_mpk.models.cache_dtypes import FP8
 from jax_mpk.models.caches import LayerCache, State, capacity_of, read
-from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, devices_of, weight_specs
+from jax_mpk.models.layers.attention import LayerKind
+from jax_mpk.models.parallel import BY_HEAD, WHOLE, Devices, devices_of, weight_specs
+from jax_mpk.models.quantisation.cache_dtypes import FP8
 from jax_mpk.packing import unpack
 from jax_mpk.tolerance import FLOAT32_TOLERANCE, narrow_tolerance, relative_error
 

@@ -12,7 +12,7 @@ from flax import nnx
 
 from jax_mpk.models import Decoder
 from jax_mpk.models.experts import Router
-from jax_mpk.models.matrix import Matrix
+from jax_mpk.models.layers.linear import Matrix
 
 _WRITERS = ("o_proj", "out_proj", "down_proj", "fc2_latent_proj", "per_layer_projection")  # into the residual
 

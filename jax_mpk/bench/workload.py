@@ -22,10 +22,10 @@ from jax_mpk.generation.step import (
 )
 from jax_mpk.generation.trees import ancestor_words
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
-from jax_mpk.models.cache_dtypes import checked_cache_dtype
 from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
-from jax_mpk.models.sharding import Devices, each_share, first_devices, share_shapes
+from jax_mpk.models.parallel import Devices, each_share, first_devices, share_shapes
+from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
 
 from .routing import settle_routing
 

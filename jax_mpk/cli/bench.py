@@ -67,7 +67,7 @@ def bench(
     from jax_mpk.bench import Workload, measure, read_bandwidth
     from jax_mpk.generation import Sampling
     from jax_mpk.models import SHAPES
-    from jax_mpk.models.cache_dtypes import checked_cache_dtype
+    from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
 
     if list_shapes:
         print(json.dumps(list(SHAPES)) if as_json else "\n".join(SHAPES))

@@ -173,7 +173,7 @@ def _workload(
 ) -> Workload:
     from jax_mpk.bench import Workload
     from jax_mpk.generation import Sampling
-    from jax_mpk.models.cache_dtypes import checked_cache_dtype
+    from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
 
     if shape is not None and model is not None:
         raise ValueError("Give a named shape or --model, not both.")

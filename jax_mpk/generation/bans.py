@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mpk.models.token_bans import TokenBans
+from jax_mpk.models.loading.token_bans import TokenBans
 
 from .served import Served
 from .trees import Tree, depths_of

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jax_mpk.models import CheckpointError, Decoder
-from jax_mpk.models.chat_template import checked_variables
+from jax_mpk.models.tokenizer.chat_template import checked_variables
 
 from .channels import ChannelSplitter, opens_channels
 from .checks import positive

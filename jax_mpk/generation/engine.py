@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jax_mpk.models import Decoder
-from jax_mpk.models.cache_dtypes import checked_cache_dtype
+from jax_mpk.models.layers.rotary import LongScaling
 from jax_mpk.models.memory import free_bytes
-from jax_mpk.models.rotary import LongScaling
+from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
 
 from .bans import bans_of
 from .checks import positive

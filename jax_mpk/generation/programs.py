@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_mpk.models import Decoder
-from jax_mpk.models.cache_dtypes import abstract
 from jax_mpk.models.caches import State, with_rows, with_state_rows
 from jax_mpk.models.memory import size_in_bytes
-from jax_mpk.models.sharding import WHOLE, Devices, cache_spec, devices_of, weight_specs
+from jax_mpk.models.parallel import WHOLE, Devices, cache_spec, devices_of, weight_specs
+from jax_mpk.models.quantisation.cache_dtypes import abstract
 
 from .bans import bans_of
 from .decoding import PAGES, Seated, chunk_function, log_probabilities, row_step

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jax_mpk.models.chat_template import checked_variables
+from jax_mpk.models.tokenizer.chat_template import checked_variables
 
 from .checks import checked_tokens, is_number, positive
 from .sampling import MAX_LOGPROBS, Sampling

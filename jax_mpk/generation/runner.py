@@ -17,8 +17,8 @@ import jax
 import numpy as np
 
 import jax_mpk
-from jax_mpk.models.flash import FUSED_BLOCK
-from jax_mpk.models.sharding import WHOLE, Devices
+from jax_mpk.models.layers.prefill_attention import FUSED_BLOCK
+from jax_mpk.models.parallel import WHOLE, Devices
 
 from .decoding import FRESH_TOKEN, LAST_POSITION, NOT_FRESH, PAGES, POSITION, SEAT, Seated
 from .lanes import Lanes, states_of, with_states

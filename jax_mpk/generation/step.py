@@ -19,7 +19,7 @@ from jax_mpk.models.caches import State as LayerState
 from jax_mpk.models.caches import capacity_of
 from jax_mpk.models.experts import Experts
 from jax_mpk.models.memory import size_in_bytes
-from jax_mpk.models.sharding import BY_HEAD, WHOLE, Devices, share_shapes, weight_specs
+from jax_mpk.models.parallel import BY_HEAD, WHOLE, Devices, share_shapes, weight_specs
 
 from .bans import without_banned
 from .sampling import Controls, choose

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_mpk.models.sharding import Devices
+from jax_mpk.models.parallel import Devices
 
 from .programs import ModelShape
 from .served import Served, weights_of

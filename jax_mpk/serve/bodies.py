@@ -10,7 +10,7 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from jax_mpk.generation.sampling import MAX_LOGPROBS
-from jax_mpk.models.prompt_limit import NO_LIMIT, PromptLimit
+from jax_mpk.models.tokenizer.prompt_limit import NO_LIMIT, PromptLimit
 
 from .errors import ApiError, invalid, too_long, unsupported
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jax_mpk.models import Tokenizer
-from jax_mpk.models.adaptations import parsed_arguments
-from jax_mpk.models.chat_template import ChatTemplate
+from jax_mpk.models.tokenizer.adaptations import parsed_arguments
+from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 
 from .bodies import Call, ChatBody, Message, Part
 from .errors import ApiError, invalid, log, loggable, unsupported

@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 from jax_mpk.generation import Engine, Request, Sampling
-from jax_mpk.models.sampling_defaults import SamplingDefaults
+from jax_mpk.models.loading.sampling_defaults import SamplingDefaults
 
 from .bodies import Body
 from .errors import log

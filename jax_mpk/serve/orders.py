@@ -14,9 +14,9 @@ from jax_mpk.generation.request import Encoded, encoded
 from jax_mpk.generation.served import require_tokenizer
 from jax_mpk.generation.streaming import end_of
 from jax_mpk.models import CheckpointError
-from jax_mpk.models.chat_template import checked_variables
 from jax_mpk.models.errors import ConversationError
-from jax_mpk.models.prompt_limit import PromptLimit, PromptTooLong
+from jax_mpk.models.tokenizer.chat_template import checked_variables
+from jax_mpk.models.tokenizer.prompt_limit import PromptLimit, PromptTooLong
 
 from .admission import Limits
 from .bodies import Body, ChatBody, TextBody

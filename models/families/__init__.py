@@ -8,8 +8,8 @@ import pkgutil
 
 from ..decoder import Config, Decoder
 from ..errors import CheckpointError
-from ..model_settings import ModelSettings
 from ..settings import Settings
+from .model_settings import ModelSettings
 
 
 @functools.cache

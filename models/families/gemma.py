@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 
-from ..attention import Span
 from ..caches import LayerCache
 from ..layers import ACTIVATIONS, Factory
-from ..rope_settings import read_rope, with_unscaled_windows
+from ..layers.attention import Span
+from ..layers.rope_settings import read_rope, with_unscaled_windows
 from ..settings import Settings
 from .llama import Llama, LlamaConfig, LlamaLayer, read_llama_config
 

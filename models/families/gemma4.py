@@ -15,11 +15,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import Span, attend, attend_shared
 from ..caches import LayerCache
 from ..decoder import Config
 from ..experts import Experts, Router, Routing
 from ..layers import ACTIVATIONS, Bare, Factory, look_up, normalise, scaled
+from ..layers.attention import Span, attend, attend_shared
 from ..settings import Settings
 from .gemma4_config import Gemma4Config, read_gemma4_config
 from .llama import GatedMLP, Llama

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..experts import MOST_EXPERTS, Routing
 from ..layers import ACTIVATIONS
-from ..rotary import read_rotary
+from ..layers.rotary import read_rotary
 from ..settings import Settings
 from .llama import LlamaConfig, extend, read_llama_config
 

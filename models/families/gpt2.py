@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import LayerKind, Span, attend
 from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
 from ..layers import ACTIVATIONS, Factory, LayerNorm, Table, look_up
+from ..layers.attention import LayerKind, Span, attend
 from ..settings import Settings
 
 

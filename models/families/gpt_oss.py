@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import Span, attend
 from ..caches import LayerCache
 from ..cuts import split_parameter
 from ..decoder import Config
 from ..experts import MOST_EXPERTS, Experts, Project, Router, Routing
 from ..layers import Bare, Factory
-from ..rope_settings import with_usual_rope
+from ..layers.attention import Span, attend
+from ..layers.rope_settings import with_usual_rope
+from ..loading.views import transposed_experts
 from ..settings import Settings, is_unlimited
-from ..views import transposed_experts
 from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_llama_config
 
 _GATES, _UPS = slice(0, None, 2), slice(1, None, 2)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import jax
 from flax import nnx
 
-from ..attention import LayerKind, Span
 from ..caches import LayerCache
 from ..layers import Factory, gate_halves, scaled
+from ..layers.attention import LayerKind, Span
 from ..settings import Settings
 from .llama import Attention, GatedMLP, Llama, LlamaConfig, extend, read_uniform_config
 

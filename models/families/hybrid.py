@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..attention import LayerKind
 from ..decoder import MAX_LAYERS
+from ..layers.attention import LayerKind
 from ..settings import Settings
 from .llama import LlamaConfig, read_llama_config
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import Span, attend
 from ..caches import LayerCache, State
 from ..decoder import MAX_LAYERS, Config, Recurrent
 from ..layers import Factory
-from ..recurrence import ShortConvolution
+from ..layers.attention import Span, attend
+from ..layers.recurrence import ShortConvolution
 from ..settings import Settings
 from .hybrid import read_hybrid_config, with_layer_types
 from .llama import Llama, LlamaConfig, extend

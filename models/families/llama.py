@@ -9,15 +9,15 @@ from typing import Any, ClassVar, TypeVar
 import jax
 from flax import nnx
 
-from ..attention import LayerKind, Span, attend
 from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
 from ..experts import Mixture
 from ..layers import ACTIVATIONS, Factory, RMSNorm, Table, look_up
-from ..media import MEDIA_TENSORS
-from ..rope_settings import LAYER_TYPES, scaled_context
-from ..rotary import read_rotary
+from ..layers.attention import LayerKind, Span, attend
+from ..layers.rope_settings import LAYER_TYPES, scaled_context
+from ..layers.rotary import read_rotary
 from ..settings import Settings, is_unlimited
+from .multimodal import MEDIA_TENSORS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..attention import Span
 from ..layers import scaled
-from ..rope_settings import read_rope, with_usual_rope
+from ..layers.attention import Span
+from ..layers.rope_settings import read_rope, with_usual_rope
 from ..settings import Settings
 from .llama import Attention, Llama, LlamaConfig, LlamaLayer, extend, read_uniform_config, require_uniform
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import LayerKind, Span
 from ..caches import LayerCache, State
 from ..decoder import MAX_LAYERS, Decoder, Recurrent, Stateless
 from ..experts import MOST_EXPERTS, Experts, Router, Routing
 from ..layers import ACTIVATIONS, Bare, Factory, Table, look_up, normalise
-from ..recurrence import ShortConvolution, selective_scan
+from ..layers.attention import LayerKind, Span
+from ..layers.recurrence import ShortConvolution, selective_scan
 from ..settings import Settings, is_unlimited
 from .hybrid import PREDICTOR_TENSORS, read_hybrid_config
 from .llama import Attention, LlamaConfig, extend

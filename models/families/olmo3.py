@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import Span
 from ..caches import LayerCache
 from ..cuts import AXIS, Part, split_parameter
 from ..layers import Factory, RMSNorm
-from ..rope_settings import with_unscaled_windows
+from ..layers.attention import Span
+from ..layers.rope_settings import with_unscaled_windows
 from ..settings import Settings
 from .llama import Attention, GatedMLP, Llama, LlamaConfig, read_llama_config
 

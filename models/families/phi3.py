@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import Span, attend
 from ..caches import LayerCache
 from ..layers import Factory, gate_halves
+from ..layers.attention import Span, attend
 from ..settings import Settings
 from .llama import Llama, LlamaConfig, LlamaLayer, read_uniform_config
 

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from ..attention import Span, attend
 from ..caches import LayerCache, State
 from ..decoder import MAX_LAYERS, Recurrent
 from ..experts import MOST_EXPERTS, Mixture, Routing
 from ..layers import ACTIVATIONS, Bare, Factory, RMSNorm
-from ..recurrence import ShortConvolution, gated_delta
+from ..layers.attention import Span, attend
+from ..layers.recurrence import ShortConvolution, gated_delta
 from ..settings import Settings
 from .hybrid import PREDICTOR_TENSORS, read_hybrid_config, with_layer_types
 from .llama import Attention, GatedMLP, Llama, LlamaConfig, extend

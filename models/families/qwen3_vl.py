@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..decoder import Config
+from ..loading.views import transposed_experts
 from ..settings import Settings
-from ..views import transposed_experts
 from .llama import Llama, LlamaConfig, read_uniform_config
 from .mixtral import Qwen3Moe
 

@@ -16,7 +16,7 @@ from jax_mpk import Engine
 from jax_mpk.cli import app, cuda_advice, terminal
 from jax_mpk.generation import Chat, generate
 from jax_mpk.models import SHAPES, load
-from jax_mpk.models.cache_dtypes import KV_CACHE_DTYPES
+from jax_mpk.models.quantisation.cache_dtypes import KV_CACHE_DTYPES
 
 COMMANDS = ["generate", "chat", "serve", "bench", "explain", "profile", "doctor"]
 generate_and_chat = pytest.mark.parametrize(

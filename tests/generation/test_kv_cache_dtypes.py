@@ -12,7 +12,9 @@ from texts import HYBRIDS, assert_greedy, logits_before, small_model
 from jax_mpk import Engine, explain
 from jax_mpk.bench import Workload
 from jax_mpk.generation import Chat, generate, sizing
-from jax_mpk.models import Span, abstract_model, attend, cache_dtypes, caches, flash
+from jax_mpk.models import Span, abstract_model, attend, caches
+from jax_mpk.models.layers import prefill_attention
+from jax_mpk.models.quantisation import cache_dtypes
 
 PROMPT = np.random.default_rng(0).integers(0, 256, 150).tolist()
 SIZES = {"max_batch": 1, "context": 256, "page_size": 8, "prefill_chunk": 32}
@@ -74,7 +76,7 @@ def test_cudnn_gets_a_chunks_own_values_as_the_pool_holds_them(name, monkeypatch
     def gives_its_values(queries, keys, values, **options):
         return keys + 2 * values, jnp.zeros((1, 2, 16))
 
-    monkeypatch.setattr(flash.cudnn, "dot_product_attention", gives_its_values)
+    monkeypatch.setattr(prefill_attention.cudnn, "dot_product_attention", gives_its_values)
     keys, values = np.random.default_rng(0).normal(0, 300, (2, 1, 16, 2, 8)).astype(jnp.bfloat16)
     pages = jnp.array([[1, 0]])
 
@@ -82,7 +84,7 @@ def test_cudnn_gets_a_chunks_own_values_as_the_pool_holds_them(name, monkeypatch
     def given_and_held():
         pool = jax.tree.map(jnp.zeros_like, cache_dtypes.abstract((2, 2, 8, 8), jnp.bfloat16, name))
         span = Span.causal(jnp.zeros(1, jnp.int32), 16, 16, pages)._replace(
-            chunk=flash.Chunk(16, "none", 128)
+            chunk=prefill_attention.Chunk(16, "none", 128)
         )
         mixed, cache = attend(keys, keys, values, span, (pool, pool), 1.0)
         held = (caches.read(part, pages, jnp.bfloat16).swapaxes(1, 2) for part in cache)

@@ -9,8 +9,9 @@ from texts import assert_greedy, small_model
 from jax_mpk import Engine
 from jax_mpk.generation import prefill
 from jax_mpk.generation.programs import ModelShape
-from jax_mpk.models import Span, abstract_model, attend, flash
+from jax_mpk.models import Span, abstract_model, attend
 from jax_mpk.models.experts import Experts
+from jax_mpk.models.layers import prefill_attention
 from jax_mpk.models.memory import size_in_bytes
 
 PAGE, HEADS, KV_HEADS, SIZE = 16, 4, 2, 64
@@ -42,7 +43,7 @@ def plain_attention(queries, keys, values, window, cap, sinks=None):
     ("window", "cap", "sinks"), [(None, None, None), (37, None, None), (300, 2.0, None), (None, None, SINKS)]
 )
 def test_chunks_attend_as_a_whole_prompt_does(dtype, held, tolerance, window, cap, sinks, monkeypatch):
-    monkeypatch.setattr(flash, "FUSED_BLOCK", 256)  # so that a GPU meets every kind of history
+    monkeypatch.setattr(prefill_attention, "FUSED_BLOCK", 256)  # so that a GPU meets every kind of history
     rng, counts, width = np.random.default_rng(0), [100, 128, 1, 128, 128, 77], 40
     arrays = [2 * rng.standard_normal((sum(counts), heads, SIZE)) for heads in (HEADS, KV_HEADS, KV_HEADS)]
     arrays = [
@@ -52,7 +53,9 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, held, tolerance, window, ca
 
     def read(history, cache, start, count, *chunk):
         span = Span.causal(start[None], 128, width * PAGE, pages[None])
-        span = span._replace(chunk=flash.Chunk(count, history, prefill.widest_fused_head()), window=window)
+        span = span._replace(
+            chunk=prefill_attention.Chunk(count, history, prefill.widest_fused_head()), window=window
+        )
         with jax.default_matmul_precision("highest" if dtype == "float32" else None):
             return attend(*chunk, span, cache, SIZE**-0.5, cap, sinks)
 
@@ -60,7 +63,9 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, held, tolerance, window, ca
     cache, start, results = (stale, stale), 0, []
     for count in counts:
         chunk = [np.resize(array[start : start + count], (1, 128, *array.shape[1:])) for array in arrays]
-        mixed, cache = read(flash.history_before(start), cache, np.int32(start), np.int32(count), *chunk)
+        mixed, cache = read(
+            prefill_attention.history_before(start), cache, np.int32(start), np.int32(count), *chunk
+        )
         results.append(np.asarray(mixed, np.float64)[0, :count])
         assert np.isfinite(np.asarray(mixed, np.float64)).all()
         start += count

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from tiny_checkpoints import CONFIG
 
-from jax_mpk.models import abstract_model, cache_dtypes, caches, random_cache
+from jax_mpk.models import abstract_model, caches, random_cache
+from jax_mpk.models.quantisation import cache_dtypes
 
 
 @pytest.mark.parametrize("name", [None, "fp8", "int8"])

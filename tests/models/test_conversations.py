@@ -8,8 +8,8 @@ import pytest
 from tiny_checkpoints import END, START, byte_tokenizer
 
 from jax_mpk.models import Tokenizer
-from jax_mpk.models.chat_template import ChatTemplate
 from jax_mpk.models.errors import ConversationError
+from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 
 
 def each(body, condition="true"):

@@ -137,7 +137,7 @@ def test_a_template_for_tools_is_downloaded_from_its_folder(hub, tmp_path, run_p
     (served / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
     program = """
         from jax_mpk.models import Tokenizer
-        from jax_mpk.models.files import Files
+        from jax_mpk.models.loading.files import Files
 
         print(Tokenizer.read(Files("test/named")).template.render([], {"tools": [1]}))
     """

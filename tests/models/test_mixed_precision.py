@@ -10,7 +10,7 @@ from test_quantised_checkpoints import EXPERTS, assert_alike, expert_tensors, mi
 from tiny_checkpoints import CONFIG, write_checkpoint, write_json
 
 from jax_mpk.models import CheckpointError, abstract_model, load, load_abstract
-from jax_mpk.models.matrix import Matrix
+from jax_mpk.models.layers.linear import Matrix
 
 LAYER = "model.layers.0."
 FORMATS = {"q_proj": "fp8", "o_proj": "fp8", "gate": "plain"}

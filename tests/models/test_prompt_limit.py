@@ -8,9 +8,10 @@ from tiny_checkpoints import byte_tokenizer
 from tokenizer_cases import byte_level, sentencepiece
 from tokenizers import AddedToken
 
-from jax_mpk.models import Tokenizer, control_tokens, tokenizer
-from jax_mpk.models.chat_template import ChatTemplate
-from jax_mpk.models.prompt_limit import PromptLimit, PromptTooLong
+from jax_mpk.models import Tokenizer
+from jax_mpk.models.tokenizer import control_tokens, tokenizer
+from jax_mpk.models.tokenizer.chat_template import ChatTemplate
+from jax_mpk.models.tokenizer.prompt_limit import PromptLimit, PromptTooLong
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.content.split('</think>')[-1] }}"

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
-from jax_mpk.models import load, load_abstract, weights
-from jax_mpk.models.formats import FORMATS, Planes
+from jax_mpk.models import load, load_abstract
+from jax_mpk.models.loading import weights
+from jax_mpk.models.quantisation.formats import FORMATS, Planes
 
 SIZES = {"hidden_size": 96, "intermediate_size": 256}
 ERRORS = {"int8": 0.008, "fp8": 0.03, "int4": 0.11}  # of rounding normal values to so many levels

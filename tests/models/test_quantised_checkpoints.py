@@ -22,7 +22,7 @@ from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_jso
 
 from jax_mpk import generate
 from jax_mpk.models import CheckpointError, abstract_model, load, load_abstract
-from jax_mpk.models.formats import PLAIN, Coded
+from jax_mpk.models.quantisation.formats import PLAIN, Coded
 
 QUERY = "model.layers.0.self_attn.q_proj."
 QUICK = {"awq", "gptq with zero points", "gptq v2, ordered, a short last group", "fp8 by block", "modelopt"}

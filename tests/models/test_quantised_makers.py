@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from quantised_cases import integers
 
-from jax_mpk.models.files import Files
-from jax_mpk.models.prequantised import read_scheme
+from jax_mpk.models.loading.files import Files
+from jax_mpk.models.loading.tensors import list_tensors
+from jax_mpk.models.quantisation.config import read_scheme
 from jax_mpk.models.settings import Settings
-from jax_mpk.models.tensors import list_tensors
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.slow

@@ -8,7 +8,7 @@ from support.ragged import draw_rows
 from tiny_checkpoints import CONFIG
 
 from jax_mpk.models import Span, abstract_model, random_cache, with_random_weights
-from jax_mpk.models.recurrence import gated_delta
+from jax_mpk.models.layers.recurrence import gated_delta
 
 ROWS, REQUESTS, PAGES, PAGE_SIZE, POOL = 24, 6, 3, 16, 21
 

@@ -2,7 +2,7 @@ import pytest
 from tiny_checkpoints import write_checkpoint, write_json
 
 from jax_mpk.models import load
-from jax_mpk.models.sampling_defaults import SamplingDefaults
+from jax_mpk.models.loading.sampling_defaults import SamplingDefaults
 from jax_mpk.models.settings import Settings
 
 

@@ -8,7 +8,7 @@ from quantised_cases import CASES, SIZES
 from tiny_checkpoints import CONFIG, write_json
 
 from jax_mpk.models import CheckpointError, load_abstract
-from jax_mpk.models.prequantised import read_scheme
+from jax_mpk.models.quantisation.config import read_scheme
 from jax_mpk.models.settings import Settings
 
 GPTQ, AWQ, COMPRESSED = (CASES[name].declared for name in ("gptq", "awq", "compressed w4a16"))

@@ -17,7 +17,7 @@ from jax_mpk.models import SHAPES, abstract_model, load, load_abstract, with_ran
 from jax_mpk.models.families import families
 from jax_mpk.models.families.llama import Llama
 from jax_mpk.models.memory import size_in_bytes
-from jax_mpk.models.sharding import share_shapes
+from jax_mpk.models.parallel import share_shapes
 from jax_mpk.packing import Packed
 
 WIDE = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -6,8 +6,8 @@ from tiny_checkpoints import END, START, TEMPLATE, TOKENIZER_CONFIG, byte_tokeni
 from tokenizer_cases import byte_level, sentencepiece, write_tokenizer
 
 from jax_mpk.models import CheckpointError, Tokenizer
-from jax_mpk.models.chat_template import ChatTemplate
-from jax_mpk.models.files import Files
+from jax_mpk.models.loading.files import Files
+from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 
 HELLO = [{"role": "user", "content": "hello"}]
 

@@ -9,7 +9,7 @@ from tiny_checkpoints import SMOLLM2, load_or_skip
 from tokenizer_cases import byte_level, sentencepiece, with_flags, write_tokenizer
 
 from jax_mpk.models import Tokenizer
-from jax_mpk.models.files import Files
+from jax_mpk.models.loading.files import Files
 
 transformers = pytest.importorskip("transformers", reason="the comparison needs the `reference` extra")
 

@@ -11,9 +11,9 @@ from support.tiers import slow
 import jax_mpk
 from jax_mpk.bench import Workload, measure
 from jax_mpk.models import abstract_model, with_random_weights
-from jax_mpk.models.formats import Fp8, Int4, Int8, Mxfp4, Nvfp4
-from jax_mpk.models.matrix import Matrix
-from jax_mpk.models.prequantised import PUBLISHED
+from jax_mpk.models.layers.linear import Matrix
+from jax_mpk.models.quantisation.config import PUBLISHED
+from jax_mpk.models.quantisation.formats import Fp8, Int4, Int8, Mxfp4, Nvfp4
 
 FORMATS = {
     "zeros": Int4(64, has_zeros=True),

@@ -10,7 +10,7 @@ from servers import FLOOD, HELLO, LONG
 
 import jax_mpk
 from jax_mpk.models import Tokenizer
-from jax_mpk.models.chat_template import ChatTemplate
+from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 from jax_mpk.serve import Limits, listener
 from jax_mpk.serve.app import app_of
 from jax_mpk.serve.service import Service

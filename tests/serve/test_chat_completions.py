@@ -9,7 +9,7 @@ from servers import HELLO, cue
 from tiny_checkpoints import byte_tokenizer
 
 from jax_mpk.models import Tokenizer
-from jax_mpk.models.chat_template import ChatTemplate
+from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 from jax_mpk.serve.bodies import ChatBody
 from jax_mpk.serve.conversation import conversation_of
 

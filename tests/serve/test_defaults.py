@@ -5,7 +5,7 @@ from servers import launched
 from tiny_checkpoints import write_checkpoint, write_json
 
 import jax_mpk
-from jax_mpk.models.sampling_defaults import SamplingDefaults
+from jax_mpk.models.loading.sampling_defaults import SamplingDefaults
 from jax_mpk.serve.bodies import TextBody
 from jax_mpk.serve.defaults import defaults_for, sampling_of
 

@@ -1,0 +1,162 @@
+"""The parts of recurrent layers: a short convolution, the gated delta rule and Mamba-2's scan.
+
+Each takes its array of a layer's State, and gives it back with the span's rows advanced. One token takes the
+plain step. Several are cut into blocks, within which the recurrence is a few matrix products.
+"""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from . import Factory
+from .attention import Span
+
+BLOCK = 64
+
+
+class ShortConvolution(nnx.Module):
+    """Mixes each channel with its own last few values."""
+
+    def __init__(self, channels: int, taps: int, make: Factory, bias: bool = False) -> None:
+        self.weight = nnx.Param(jnp.zeros((channels, 1, taps), make.dtype))
+        self.bias = nnx.Param(jnp.zeros(channels, make.dtype)) if bias else None
+
+    def __call__(self, x: jax.Array, span: Span, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For x [B, T, channels], the result in float32."""
+        count, weight = x.shape[1], self.weight[...].astype(jnp.float32)
+        joined = jnp.concatenate([_unless_first(_own_rows(inputs, span), span), x], 1)
+        taps = [joined[:, tap : tap + count] * weight[:, 0, tap] for tap in range(weight.shape[-1])]
+        mixed = sum(taps[1:], taps[0])
+        if span.chunk is None:
+            latest = joined[:, count:]
+        else:
+            latest = jax.lax.dynamic_slice_in_dim(joined, span.chunk.length, inputs.shape[1], 1)
+        return mixed if self.bias is None else mixed + self.bias[...], _with_rows(inputs, latest, span)
+
+
+def gated_delta(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    log_decays: jax.Array,
+    rates: jax.Array,
+    span: Span,
+    memory: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Each token decays the memory [rows, H, K, V], moves its key's entry towards its value, and reads.
+
+    Queries and keys are [B, T, H, K], values and the result [B, T, H, V], and the others [B, T, H].
+    """
+    held = _own_rows(memory, span)
+    if _is_one_step(span):
+        query, key = queries[:, 0, :, :, None], keys[:, 0, :, :, None]
+        held = held * _unless_first(jnp.exp(log_decays[:, 0]), span)[..., None, None]
+        change = (values[:, 0] - (held * key).sum(-2)) * rates[:, 0, :, None]
+        held = held + key * change[:, :, None]
+        return (held * query).sum(-2)[:, None], _with_rows(memory, held, span)
+
+    count = queries.shape[1]
+    queries, keys, values, rates = (_blocks(x, span) for x in (queries, keys, values, rates[..., None]))
+    since_start, between, until_end = _decays(_blocks(log_decays[..., None], span))
+    # A token's change depends on the earlier ones in its block, which makes a triangular system.
+    overlaps = rates * (keys @ keys.mT) * between
+    identity = jnp.broadcast_to(jnp.eye(keys.shape[-2], dtype=keys.dtype), overlaps.shape)
+    inverse = jax.lax.linalg.triangular_solve(
+        overlaps, identity, left_side=True, lower=True, unit_diagonal=True
+    )
+    written, recalled = inverse @ (rates * values), inverse @ (rates * since_start * keys)
+
+    # A whole block is one affine map of the memory, so the loop over blocks holds a single product.
+    lasting = (keys * until_end).mT
+    maps = since_start[..., -1:, :], lasting @ recalled, lasting @ written
+    held, starts = jax.lax.scan(
+        lambda held, block: (block[0] * held - block[1] @ held + block[2], held),
+        _unless_first(held, span),
+        maps,
+    )
+    changes = written - recalled @ starts
+    read = (queries * since_start) @ starts + ((queries @ keys.mT) * between) @ changes
+    return _tokens(read, count), _with_rows(memory, held, span)
+
+
+def selective_scan(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    log_decays: jax.Array,
+    span: Span,
+    memory: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Each token decays the memory [rows, H, V, K], adds its value times its key, and reads.
+
+    Shapes are as for gated_delta. Mamba's papers call the queries C, the keys B and the values x.
+    """
+    held = _own_rows(memory, span)
+    if _is_one_step(span):
+        held = held * _unless_first(jnp.exp(log_decays[:, 0]), span)[..., None, None]
+        held = held + values[:, 0, :, :, None] * keys[:, 0, :, None]
+        return (held * queries[:, 0, :, None]).sum(-1)[:, None], _with_rows(memory, held, span)
+
+    count = queries.shape[1]
+    queries, keys, values = (_blocks(x, span) for x in (queries, keys, values))
+    since_start, between, until_end = _decays(_blocks(log_decays[..., None], span))
+    held, starts = jax.lax.scan(
+        lambda held, block: (block[0] * held + block[1], held),
+        _unless_first(held, span),
+        (since_start[..., -1:, :], (values * until_end).mT @ keys),
+    )
+    read = since_start * (queries @ starts.mT) + ((queries @ keys.mT) * between) @ values
+    return _tokens(read, count), _with_rows(memory, held, span)
+
+
+def _is_one_step(span: Span) -> bool:
+    return span.chunk is None and span.positions.shape[1] == 1
+
+
+def _own_rows(state: jax.Array, span: Span) -> jax.Array:
+    if span.owners is not None:
+        raise ValueError("A recurrent layer cannot take ragged rows: give each request a row of its own.")
+    if span.seats is not None:
+        return state.at[span.seats].get(mode="clip")
+    if len(state) != len(span.positions):
+        raise ValueError(
+            f"The recurrent state has {len(state)} rows for a batch of {len(span.positions)}: "
+            "make the cache with empty_cache(pages, page_size, rows=batch)."
+        )
+    return state
+
+
+def _with_rows(state: jax.Array, own: jax.Array, span: Span) -> jax.Array:
+    """A row whose seat is out of range keeps nothing."""
+    return own if span.seats is None else state.at[span.seats].set(own, mode="drop")
+
+
+def _unless_first(kept: jax.Array, span: Span) -> jax.Array:
+    """Zeros for each row that starts its text, whatever an earlier text left there."""
+    return jnp.where(jnp.expand_dims(span.positions[:, 0] == 0, range(1, kept.ndim)), 0, kept)
+
+
+def _blocks(x: jax.Array, span: Span) -> jax.Array:
+    """[B, T, H, D] as [blocks, B, H, block, D]. Padding is zeros, which leave the memory as it is."""
+    batch, count, *features = x.shape
+    if span.chunk is not None:
+        x = jnp.where(jnp.arange(count)[:, None, None] < span.chunk.length, x, 0)
+    block = min(BLOCK, count)
+    x = jnp.pad(x, [(0, 0), (0, -count % block), (0, 0), (0, 0)])
+    return x.reshape(batch, -1, block, *features).transpose(1, 0, 3, 2, 4)
+
+
+def _tokens(blocks: jax.Array, count: int) -> jax.Array:
+    _, batch, heads, _, size = blocks.shape
+    return blocks.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, size)[:, :count]
+
+
+def _decays(logs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For a block's [..., block, 1], how much survives: of the memory at its start until each token,
+    of each token (a column) until each later one (a row), and of each token until the block's end.
+    """
+    sums = jnp.cumsum(logs, -2)
+    between = jnp.where(jnp.tri(logs.shape[-2], dtype=bool), sums - sums.mT, -jnp.inf)
+    return jnp.exp(sums), jnp.exp(between), jnp.exp(sums[..., -1:, :] - sums)

@@ -1,0 +1,184 @@
+"""Loads a Hugging Face checkpoint as a Flax model. Nothing is unpickled, and none of its code is run."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from ..decoder import Config, Decoder
+from ..errors import CheckpointError
+from ..families import read_architecture
+from ..memory import shortage, size_in_bytes
+from ..parallel import first_devices, require_count, share_shapes
+from ..quantisation.config import PUBLISHED, published_scheme, read_scheme
+from ..quantisation.formats import FORMATS, require_format
+from ..quantisation.schemes import Scheme
+from ..quantisation.tensors import CodedTensor
+from ..settings import Settings
+from ..tokenizer import Tokenizer
+from . import weights
+from .files import Files
+from .sampling_defaults import SamplingDefaults, warn_of_unsupported
+from .tensors import list_tensors
+from .token_bans import TokenBans
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    dtype: DTypeLike | None = None,
+    *,
+    quantize: str | None = None,
+    revision: str | None = None,
+    on_progress: Callable[[int, int], None] | None = None,
+    devices: int = 1,
+) -> Decoder:
+    """Loads a checkpoint onto the first devices, with its tokenizer, stop tokens and sampling defaults.
+
+    Args:
+        name_or_folder: a folder, or a name on the Hugging Face hub.
+        dtype: float32, bfloat16 or float16. By default, the checkpoint's own.
+        quantize: "int8", "fp8" or "int4", to hold the matrices in that format. They compute in dtype.
+            "lossless" packs bfloat16 matrices in about 12 bits, and changes no weight.
+            Matrices that the checkpoint holds quantised stay as they are.
+        revision: a branch, tag or commit on the hub.
+        on_progress: called after each tensor with the bytes loaded and the bytes in all.
+        devices: how many share the model, each with some of its heads, hidden units and vocabulary.
+
+    Raises:
+        CheckpointError: with one sentence that names the cause.
+        ValueError: if there are too few devices, or the model cannot be split among so many.
+    """
+    chosen = None if dtype is None else float_dtype(dtype)
+    if quantize in PUBLISHED:
+        raise ValueError(
+            f"{quantize} is a format of checkpoints: load one that has it, and leave quantize out."
+        )
+    require_format(quantize)
+    require_count(devices)
+    first_devices(devices)
+    files = Files(name_or_folder, revision)
+    settings = files.config()
+    family, config = read_architecture(settings)
+    scheme = read_scheme(settings, files)
+    chosen = _declared_dtype(settings) if chosen is None else chosen
+
+    # Whatever can be refused is refused before the weights are downloaded.
+    model = build_abstract(
+        family, config, jnp.bfloat16 if chosen is None else chosen, quantize, scheme, devices
+    )
+    _require_room(files.name, model)
+    tokenizer = Tokenizer.read(files)
+    generation = files.settings("generation_config.json")
+    stop_tokens = _stop_tokens(generation, settings, tokenizer, config.vocabulary)
+    # As in transformers, config.json stands in for a generation_config.json that is missing.
+    rules = generation if generation.values else settings.text_model().changed(**settings.values)
+    token_bans = TokenBans.read(rules, config.vocabulary)
+    warn_of_unsupported(rules)
+
+    stored = list_tensors(files)
+    tensors = scheme.gather(stored, model.unused_tensors) if scheme else stored
+    named = weights.strip_prefix(model, family.arrange(tensors, config))
+    files.warn_of_hub_failure()
+    if chosen is None:
+        floats = (tensor for tensor in named.values() if not isinstance(tensor, CodedTensor))
+        largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
+        chosen = largest.dtype if largest else model.dtype
+    if config.tied and weights.has_own_head(model, named):
+        message = f"{files.name} says that its head is tied, but stores a different one, which is used."
+        warnings.warn(message, stacklevel=2)
+        config = replace(config, tied=False)
+    if scheme or (config, chosen) != (model.config, model.dtype):
+        model = family.abstract(config, chosen, quantize, devices, is_coded=bool(scheme))
+        if scheme:
+            weights.quantise_as_stored(model, scheme, named)
+        _require_room(files.name, model)
+
+    weights.fill(model, named, on_progress or (lambda done, total: None))
+    model.tokenizer, model.stop_tokens = tokenizer, stop_tokens
+    model.sampling_defaults, model.token_bans = SamplingDefaults.read(generation), token_bans
+    return model
+
+
+def load_abstract(
+    name_or_folder: str | os.PathLike[str],
+    dtype: DTypeLike | None = None,
+    *,
+    quantize: str | None = None,
+    devices: int = 1,
+) -> Decoder:
+    """A checkpoint's model with shapes in place of weights. Reads no weights and no tokenizer."""
+    files = Files(name_or_folder)
+    settings = files.config()
+    family, config = read_architecture(settings)
+    scheme = read_scheme(settings, files)
+    files.warn_of_hub_failure()
+    chosen = _declared_dtype(settings) if dtype is None else dtype
+    return build_abstract(
+        family, config, float_dtype("bfloat16" if chosen is None else chosen), quantize, scheme, devices
+    )
+
+
+def build_abstract(
+    family: type[Decoder],
+    config: Config,
+    dtype: DTypeLike,
+    quantize: str | None,
+    scheme: Scheme | None,
+    devices: int = 1,
+) -> Decoder:
+    """`quantize` is for the matrices that the scheme leaves alone. It may name one, as in "awq+int4"."""
+    name, _, rest = str(quantize).partition("+")
+    if name in PUBLISHED:
+        quantize, scheme = rest or None, published_scheme(name, has_experts=config.routing is not None)
+    model = family.abstract(config, dtype, quantize, devices, is_coded=bool(scheme))
+    if scheme:
+        weights.quantise_as_declared(model, scheme)
+    return model
+
+
+def float_dtype(dtype: DTypeLike) -> jnp.dtype:
+    try:
+        if jnp.dtype(dtype).name in DTYPES:
+            return jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+
+
+def _declared_dtype(settings: Settings) -> jnp.dtype | None:
+    for key in ("dtype", "torch_dtype"):
+        name = str(settings.values.get(key)).removeprefix("torch.")
+        if name in DTYPES:
+            return jnp.dtype(name)
+    return None
+
+
+def _require_room(name: str, model: Decoder) -> None:
+    if problem := shortage(size_in_bytes(share_shapes(model)), model.devices):
+        can_shrink = not model.quantize or (model.quantize in FORMATS and FORMATS[model.quantize].bits > 4)
+        cure = "quantised weights or a smaller model" if can_shrink else "a smaller model"
+        if model.dtype.itemsize > 2 and not model.quantize:
+            cure = f"bfloat16, {cure}"
+        if jax.default_backend() != "cpu" and jax.local_device_count() > model.devices:
+            cure = f"more devices, {cure}"
+        raise CheckpointError(f"{name} in {model.quantize or model.dtype.name} {problem}: use {cure}.")
+
+
+def _stop_tokens(
+    generation: Settings, config: Settings, tokenizer: Tokenizer | None, limit: int
+) -> tuple[int, ...]:
+    """Every end token that the checkpoint names: fine-tunes often update only one of the three files."""
+    sources = (generation, config, config.section("text_config"))
+    ids = [token for source in sources for token in source.token_ids("eos_token_id")]
+    if tokenizer is not None and tokenizer.end_token is not None:
+        ids.append(tokenizer.end_token)
+    return tuple(token for token in dict.fromkeys(ids) if 0 <= token < limit)

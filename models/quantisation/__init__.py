@@ -1,0 +1,1 @@
+"""Quantised weights and KV caches: how the device holds them, and how checkpoints store them."""
