@@ -14,8 +14,7 @@ from jax_mpk.compiler.ir.graph import Gathered, Graph, Input, Reduce, Sorted
 from jax_mpk.compiler.ir.index import sizes_of
 from jax_mpk.compiler.ir.plan import Memory, Schedule
 from jax_mpk.compiler.ir.rewrite import distinct, loads
-from jax_mpk.compiler.ir.tasks import LATE_STEP, Access, Local, Mailbox, Stage
-from jax_mpk.compiler.ops.base import Work
+from jax_mpk.compiler.ir.tasks import LATE_STEP, Access, Local, Mailbox, Stage, Work
 from jax_mpk.compiler.step_costs import operations, steps_time
 from jax_mpk.compiler.target import Target
 

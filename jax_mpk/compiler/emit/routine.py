@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from jax_mpk.compiler.emit.arrays import Address, Arrays
 from jax_mpk.compiler.emit.comments import is_comment
@@ -40,6 +40,7 @@ class RoutinePrinter:
 
     def print(self) -> Routine:
         if self._stage.call:
+            assert isinstance(self._stage.call, Printable)
             self._stage.call.emit(self)
         else:
             self._parts.append((["using Primitive = Light;"], None))
@@ -179,6 +180,13 @@ class RoutinePrinter:
     def _readable(self) -> list[str]:
         named = [line for lines, out in self._parts for line in (out.renamed(lines) if out else lines)]
         return [*self._arrays.legend(), *named]
+
+
+@runtime_checkable
+class Printable(Protocol):
+    """What every `Call` provides to the emitter."""
+
+    def emit(self, routine: RoutinePrinter) -> None: ...
 
 
 def _code(stream: Stream) -> str:

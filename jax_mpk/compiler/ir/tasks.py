@@ -6,10 +6,11 @@ A stage is one routine, run as many tasks. Every expression in it may use the va
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from jax_mpk.compiler.ir.dataflow import Note, ResultBuffer
 from jax_mpk.compiler.ir.dtypes import BF16, F16, F32, DType
@@ -18,10 +19,7 @@ from jax_mpk.compiler.ir.graph import Input, Node
 from jax_mpk.compiler.ir.index import Index, Var, constant
 from jax_mpk.compiler.ir.rewrite import loads
 from jax_mpk.compiler.ir.updates import are_apart, box_of
-from jax_mpk.compiler.target import WARP
-
-if TYPE_CHECKING:
-    from jax_mpk.compiler.ops.base import Call
+from jax_mpk.compiler.target import WARP, Target
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +150,100 @@ class Trade(NamedTuple):
     def slot_bytes(self) -> int:
         """Each word travels with a tag."""
         return 2 * self.nbytes
+
+
+class Work(NamedTuple):
+    """What a primitive does over all the tasks of its stage."""
+
+    bytes_read: int
+    bytes_needed: int  # if no byte were read twice
+    busy_ns: float  # of the slowest worker, were memory no limit
+
+
+class Call(ABC):
+    """An operation in the task IR: the arguments of its primitive."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> str:
+        """As the user's program has it."""
+
+    @property
+    @abstractmethod
+    def streams(self) -> Mapping[str, Sequence[Expr]]:
+        """The loads that go through the ring, by the name of their role."""
+
+    @property
+    @abstractmethod
+    def exprs(self) -> tuple[Expr, ...]:
+        """All that the primitive and its loaders evaluate, the streams included."""
+
+    @property
+    @abstractmethod
+    def streamed_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def tile_bytes(self) -> int: ...
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether it leaves parts for its readers to add up."""
+        return False
+
+    @property
+    def epilogue_runs(self) -> int:
+        """How often a task runs its epilogue, at most."""
+        return 1
+
+    @property
+    def uses_wgmma(self) -> bool:
+        return False
+
+    @property
+    def mailboxes(self) -> tuple[Mailbox, ...]:
+        """Those through which its tasks talk to each other."""
+        return ()
+
+    @property
+    def trade(self) -> Trade | None:
+        """What each of its tasks sends to other devices."""
+        return None
+
+    @property
+    def copied(self) -> tuple[Mailbox, ...]:
+        """Other stages' mailboxes that the primitive copies to shared memory, without polling them."""
+        streamed = (raw.attr for raws in self.streams.values() for raw in raws)
+        return tuple(dict.fromkeys(buffer for buffer in streamed if isinstance(buffer, Mailbox)))
+
+    @property
+    def filled(self) -> tuple[Mailbox, ...]:
+        """Those that the primitive itself fills for other stages, where no epilogue does."""
+        return ()
+
+    def filled_bytes(self, mailbox: Mailbox) -> int:
+        """Of one that its stage writes, in a usual step."""
+        return mailbox.nbytes
+
+    @property
+    def reads(self) -> tuple[Access, ...]:
+        """The primitive's accesses to all three kinds."""
+        return ()
+
+    @property
+    def writes(self) -> tuple[Access, ...]:
+        return ()
+
+    @abstractmethod
+    def fields(self) -> Mapping[str, object]:
+        """Its arguments by name, for printing."""
+
+    @abstractmethod
+    def work(self, stage: Stage, target: Target) -> Work: ...
+
+    def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
+        """Why it reads more than it needs, if it does."""
+        return iter(())
 
 
 @dataclass(frozen=True, eq=False)

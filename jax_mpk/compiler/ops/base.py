@@ -1,24 +1,23 @@
-"""All that the passes know of a heavy operation: its match, its tiling, its tasks, its cost and its C++."""
+"""What the passes know of a heavy operation until its tasks are built: its match and its tiling.
+
+Each later layer states what it needs: `materialise.builder.Buildable`, `ir.tasks.Call` and
+`emit.routine.Printable`. So this file imports no pass and no emitter.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
-from jax_mpk.compiler.ir.dataflow import Dataflow, Note, Write
+from jax_mpk.compiler.algebra.matching import Matching
+from jax_mpk.compiler.ir.dataflow import Dataflow, Write
+from jax_mpk.compiler.ir.editor import Editor
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Node
 from jax_mpk.compiler.ir.index import Index, Var
-from jax_mpk.compiler.ir.tasks import Access, Mailbox, Stage, Trade
 from jax_mpk.compiler.target import Target
-
-if TYPE_CHECKING:
-    from jax_mpk.compiler.algebra.matching import Matching
-    from jax_mpk.compiler.emit.routine import RoutinePrinter
-    from jax_mpk.compiler.ir.editor import Editor
-    from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
 
 
 class Matcher(NamedTuple):
@@ -101,104 +100,3 @@ class Operation(Node, ABC):
     @abstractmethod
     def tile(self, anchor: Anchor, workers: int, target: Target) -> Tiling | None:
         """The fastest tiling; None if none fits. Without an epilogue, one must."""
-
-    @abstractmethod
-    def build(self, anchor: Anchor, tiling: Tiling, task: TaskBuilder) -> Call:
-        """Gives the task its locals, its prologue and its epilogue."""
-
-
-class Work(NamedTuple):
-    """What a primitive does over all the tasks of its stage."""
-
-    bytes_read: int
-    bytes_needed: int  # if no byte were read twice
-    busy_ns: float  # of the slowest worker, were memory no limit
-
-
-class Call(ABC):
-    """An operation in the task IR: the arguments of its primitive."""
-
-    @property
-    @abstractmethod
-    def shape(self) -> str:
-        """As the user's program has it."""
-
-    @property
-    @abstractmethod
-    def streams(self) -> Mapping[str, Sequence[Expr]]:
-        """The loads that go through the ring, by the name of their role."""
-
-    @property
-    @abstractmethod
-    def exprs(self) -> tuple[Expr, ...]:
-        """All that the primitive and its loaders evaluate, the streams included."""
-
-    @property
-    @abstractmethod
-    def streamed_bytes(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def tile_bytes(self) -> int: ...
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether it leaves parts for its readers to add up."""
-        return False
-
-    @property
-    def epilogue_runs(self) -> int:
-        """How often a task runs its epilogue, at most."""
-        return 1
-
-    @property
-    def uses_wgmma(self) -> bool:
-        return False
-
-    @property
-    def mailboxes(self) -> tuple[Mailbox, ...]:
-        """Those through which its tasks talk to each other."""
-        return ()
-
-    @property
-    def trade(self) -> Trade | None:
-        """What each of its tasks sends to other devices."""
-        return None
-
-    @property
-    def copied(self) -> tuple[Mailbox, ...]:
-        """Other stages' mailboxes that the primitive copies to shared memory, without polling them."""
-        streamed = (raw.attr for raws in self.streams.values() for raw in raws)
-        return tuple(dict.fromkeys(buffer for buffer in streamed if isinstance(buffer, Mailbox)))
-
-    @property
-    def filled(self) -> tuple[Mailbox, ...]:
-        """Those that the primitive itself fills for other stages, where no epilogue does."""
-        return ()
-
-    def filled_bytes(self, mailbox: Mailbox) -> int:
-        """Of one that its stage writes, in a usual step."""
-        return mailbox.nbytes
-
-    @property
-    def reads(self) -> tuple[Access, ...]:
-        """The primitive's accesses to all three kinds."""
-        return ()
-
-    @property
-    def writes(self) -> tuple[Access, ...]:
-        return ()
-
-    @abstractmethod
-    def fields(self) -> Mapping[str, object]:
-        """Its arguments by name, for printing."""
-
-    @abstractmethod
-    def work(self, stage: Stage, target: Target) -> Work: ...
-
-    def slow_paths(self, stage: Stage, target: Target) -> Iterator[Note]:
-        """Why it reads more than it needs, if it does."""
-        return iter(())
-
-    @abstractmethod
-    def emit(self, routine: RoutinePrinter) -> None: ...

@@ -13,10 +13,9 @@ from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import FALSE, Expr
 from jax_mpk.compiler.ir.graph import axes
 from jax_mpk.compiler.ir.index import Var, indices_of
-from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
+from jax_mpk.compiler.ir.tasks import Access, Call, Local, Mailbox, Stage, Work
 from jax_mpk.compiler.ops.attention.cost import SLICE, AttentionTiling, Slicing, busy_time
 from jax_mpk.compiler.ops.attention.keys import KeyPart
-from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:

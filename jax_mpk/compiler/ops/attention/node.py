@@ -16,11 +16,12 @@ from jax_mpk.compiler.ir.expr import Expr, apply, from_index, load, select, with
 from jax_mpk.compiler.ir.graph import Change, Pin, axes
 from jax_mpk.compiler.ir.index import ZERO, Index, Var, indices_of
 from jax_mpk.compiler.ir.rewrite import Rewriter
+from jax_mpk.compiler.ir.tasks import Call
 from jax_mpk.compiler.ops.attention import softmax
 from jax_mpk.compiler.ops.attention.cost import AttentionTiling, Slicing, best_tiling, fewest_row_tiles
 from jax_mpk.compiler.ops.attention.keys import KeyPart
 from jax_mpk.compiler.ops.attention.task import build_task
-from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
+from jax_mpk.compiler.ops.base import Anchor, Operation, Tiling
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:

@@ -14,10 +14,11 @@ from jax_mpk.compiler.ir.graph import Change, axes
 from jax_mpk.compiler.ir.index import Var, indices_of
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import Rewriter, substitute
+from jax_mpk.compiler.ir.tasks import Call
 from jax_mpk.compiler.ops.attention.crews import Crews
 from jax_mpk.compiler.ops.attention.node import Attention
 from jax_mpk.compiler.ops.attention.tiled_calls import MergeCall, TiledCall
-from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
+from jax_mpk.compiler.ops.base import Anchor, Operation, Tiling
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:

@@ -12,12 +12,11 @@ from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.ir.expr import Expr, clamp
 from jax_mpk.compiler.ir.graph import axes
 from jax_mpk.compiler.ir.index import Var, indices_of
-from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
+from jax_mpk.compiler.ir.tasks import Access, Call, Local, Mailbox, Stage, Work
 from jax_mpk.compiler.ops.attention.call import declare_attention
 from jax_mpk.compiler.ops.attention.cost import busy_time
 from jax_mpk.compiler.ops.attention.crews import Crews
 from jax_mpk.compiler.ops.attention.node import Attention
-from jax_mpk.compiler.ops.base import Call, Work
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:

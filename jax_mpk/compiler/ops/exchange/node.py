@@ -11,7 +11,8 @@ from jax_mpk.compiler.integers import ceil_div, round_up
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.graph import Change
 from jax_mpk.compiler.ir.index import Var
-from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
+from jax_mpk.compiler.ir.tasks import Call
+from jax_mpk.compiler.ops.base import Anchor, Operation, Tiling
 from jax_mpk.compiler.ops.exchange.task import build_task
 from jax_mpk.compiler.target import Target
 

@@ -14,8 +14,8 @@ from jax_mpk.compiler.ir.expr import Expr, load
 from jax_mpk.compiler.ir.index import Var, constant
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import substitute
-from jax_mpk.compiler.ir.tasks import Local, Stage, Trade
-from jax_mpk.compiler.ops.base import Anchor, Call, Work
+from jax_mpk.compiler.ir.tasks import Call, Local, Stage, Trade, Work
+from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.target import Target
 from jax_mpk.compiler.text.quantities import size
 

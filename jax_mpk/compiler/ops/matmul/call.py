@@ -17,8 +17,7 @@ from jax_mpk.compiler.ir.dataflow import Note
 from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr
 from jax_mpk.compiler.ir.index import Index, Var
-from jax_mpk.compiler.ir.tasks import Access, Local, Mailbox, Stage
-from jax_mpk.compiler.ops.base import Call, Work
+from jax_mpk.compiler.ir.tasks import Access, Call, Local, Mailbox, Stage, Work
 from jax_mpk.compiler.ops.matmul.cost import ProductTiling, Shape, best_teams, busy_time, held_registers
 from jax_mpk.compiler.ops.matmul.wide_cost import WideTiling, most_rows
 from jax_mpk.compiler.target import Target

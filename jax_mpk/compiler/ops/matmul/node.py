@@ -17,7 +17,8 @@ from jax_mpk.compiler.ir.graph import Change, Map, Node, Pin, Reduce, axes, node
 from jax_mpk.compiler.ir.index import Var, indices_of, unflatten
 from jax_mpk.compiler.ir.relabel import tile_start
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, substitute, walk
-from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
+from jax_mpk.compiler.ir.tasks import Call
+from jax_mpk.compiler.ops.base import Anchor, Operation, Tiling
 from jax_mpk.compiler.ops.matmul.cost import (
     ProductTiling,
     Shape,

@@ -13,7 +13,8 @@ from jax_mpk.compiler.ir.dataflow import ResultBuffer
 from jax_mpk.compiler.ir.expr import FALSE, Expr
 from jax_mpk.compiler.ir.graph import Change
 from jax_mpk.compiler.ir.index import Var
-from jax_mpk.compiler.ops.base import Anchor, Call, Operation, Tiling
+from jax_mpk.compiler.ir.tasks import Call
+from jax_mpk.compiler.ops.base import Anchor, Operation, Tiling
 from jax_mpk.compiler.ops.recurrence.task import build_task
 from jax_mpk.compiler.target import Target
 

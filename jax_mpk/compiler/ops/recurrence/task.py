@@ -12,8 +12,8 @@ from jax_mpk.compiler.ir.dtypes import F32, DType
 from jax_mpk.compiler.ir.expr import Expr, load, select, symbol, within
 from jax_mpk.compiler.ir.index import Var, sizes_of, unflatten
 from jax_mpk.compiler.ir.rewrite import Transform, substitute
-from jax_mpk.compiler.ir.tasks import Local, Stage
-from jax_mpk.compiler.ops.base import Anchor, Call, Work
+from jax_mpk.compiler.ir.tasks import Call, Local, Stage, Work
+from jax_mpk.compiler.ops.base import Anchor
 from jax_mpk.compiler.target import Target
 
 if TYPE_CHECKING:

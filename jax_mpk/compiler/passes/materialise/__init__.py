@@ -14,7 +14,7 @@ from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.tasks import Stage, Tasks
 from jax_mpk.compiler.limits import require_stages
 from jax_mpk.compiler.passes.materialise.agreement import disputed_sums
-from jax_mpk.compiler.passes.materialise.builder import TaskBuilder
+from jax_mpk.compiler.passes.materialise.builder import Buildable, TaskBuilder
 from jax_mpk.compiler.passes.materialise.homes import Homes
 from jax_mpk.compiler.passes.materialise.light import node_stage, write_stage
 from jax_mpk.compiler.passes.materialise.postponing import postponed
@@ -97,5 +97,6 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
 
 def _heavy_stage(homes: Homes, target: Target, grid: Grid, level: int) -> Stage:
     operation = grid.anchor.operation
+    assert isinstance(operation, Buildable)
     task = TaskBuilder(homes, target, Var("task", grid.tiling.tasks), level, operation.source, operation)
     return task.finish(operation.kind, grid.workers, operation.build(grid.anchor, grid.tiling, task))

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
 
 from jax_mpk.compiler.ir.dtypes import DType, compute_type, is_integer
 from jax_mpk.compiler.ir.editor import levels_of
@@ -20,9 +21,9 @@ from jax_mpk.compiler.ir.rewrite import (
     substitute,
     walk,
 )
-from jax_mpk.compiler.ir.tasks import Buffer, Local, Mailbox, Phase, Stage
+from jax_mpk.compiler.ir.tasks import Buffer, Call, Local, Mailbox, Phase, Stage
 from jax_mpk.compiler.ir.traversal import Memo
-from jax_mpk.compiler.ops.base import Anchor, Call
+from jax_mpk.compiler.ops.base import Anchor, Tiling
 from jax_mpk.compiler.passes.materialise.accesses import (
     gathers_each_term,
     polls_beside_strided_loads,
@@ -222,3 +223,11 @@ class TaskBuilder(Prologue):
 
     def _numbered(self, name: str) -> str:
         return f"{name}{sum(local.name.startswith(name) for local in self._steps)}"
+
+
+@runtime_checkable
+class Buildable(Protocol):
+    """What every `Operation` provides to this pass."""
+
+    def build(self, anchor: Anchor, tiling: Tiling, task: TaskBuilder) -> Call:
+        """Gives the task its locals, its prologue and its epilogue."""
