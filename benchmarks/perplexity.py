@@ -24,7 +24,7 @@ from jax_mpk.generation.step import full_precision
 from jax_mpk.models import Decoder
 from jax_mpk.models.memory import size_in_bytes
 from jax_mpk.models.quantisation.cache_dtypes import KV_CACHE_DTYPES
-from jax_mpk.models.quantisation.formats import FORMATS
+from jax_mpk.models.quantisation.formats import FORMATS, Quantised
 
 
 @partial(jax.jit, static_argnums=2)
@@ -57,7 +57,7 @@ def _cases(options: argparse.Namespace) -> Iterator[tuple[str, Decoder, str | No
         for name in KV_CACHE_DTYPES:
             yield f"{name:<9} {size_in_bytes(model.cache_shapes(1, 1, name)):>8,} B a token", model, name
         return
-    for name in (None, *(name for name, format in FORMATS.items() if format.made_from == "rows")):
+    for name in (None, *(name for name, format in FORMATS.items() if isinstance(format, Quantised))):
         model = jax_mpk.load(options.model, options.dtype, quantize=name)
         yield f"{name or options.dtype:<9} {size_in_bytes(model) / 1e6:>8,.0f} MB", model, None
 

@@ -1,6 +1,6 @@
-"""How tensor parallelism cuts a parameter among devices, and the collectives that undo each cut.
+"""What a family declares of tensor parallelism: how each parameter is divided into shards.
 
-A split parameter holds the devices' shares side by side, so that `shard_map` hands each its own.
+A sharded parameter holds the devices' shards side by side, so that `shard_map` hands each its own.
 """
 
 from __future__ import annotations
@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-AXIS = "model"  # of the mesh
 _ALIGNED_ROWS = 16  # a tensor core's block, and that of lossless packing
-_CODED_GROUP = 32  # the fewest quantised inputs that the kernel decodes at full speed
+_QUANTISED_GROUP = 32  # the fewest quantised inputs that the kernel decodes at full speed
 
 Side = Literal["outputs", "inputs", "gathered"]
 
@@ -36,17 +35,17 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cut:
-    """Of one side of a matrix.
+class ShardSpec:
+    """How one side of a matrix is sharded. `make.cut` gives one.
 
     With "outputs", each device keeps its own results. With "inputs", their results are summed. With
-    "gathered", each device gets all the outputs, so their number need not divide: the last share is padded.
+    "gathered", each device gets all the outputs, so their number need not divide: the last shard is padded.
     """
 
     side: Side
     parts: tuple[Part, ...]
     devices: int
-    is_coded: bool = False  # some of the model's matrices are quantised, so shares are padded to whole groups
+    is_quantised: bool = False  # as some of the model's matrices are, so shards are padded to whole groups
 
     def __post_init__(self) -> None:
         for name, number, _, may_repeat, _ in () if self.side == "gathered" else self.parts:
@@ -63,7 +62,7 @@ class Cut:
 
     @property
     def length(self) -> int:
-        """Of one device's share."""
+        """Of one device's shard."""
         return sum(self._lengths)
 
     @property
@@ -75,9 +74,8 @@ class Cut:
         if self.side == "gathered":
             multiple = _ALIGNED_ROWS
         else:
-            multiple = (
-                _CODED_GROUP if self.is_coded and part.may_pad and part.number % _CODED_GROUP == 0 else 1
-            )
+            is_padded = self.is_quantised and part.may_pad and part.number % _QUANTISED_GROUP == 0
+            multiple = _QUANTISED_GROUP if is_padded else 1
         return -(-part.number // (self.devices * multiple)) * multiple
 
     def places(self, rank: int) -> np.ndarray:
@@ -90,71 +88,54 @@ class Cut:
             start += part.length
         return np.concatenate(runs)
 
-    def uncut(self, block: int) -> int:
-        """The largest equal pieces of a block, such as a scale's group, that no share's edge goes through."""
+    def undivided(self, block: int) -> int:
+        """The largest equal pieces of a block, such as a scale's group, that no shard's edge goes through."""
         return math.gcd(block, *self._lengths, *(part.length for part in self.parts[:-1]))
 
 
 @dataclass(frozen=True)
-class Split:
-    """How one array follows a cut."""
+class ArraySharding:
+    """How one array follows a `ShardSpec`."""
 
-    cut: Cut
+    spec: ShardSpec
     axis: int  # counted from the end
     block: int = 1  # the rows or columns that one entry stands for
 
-    def share(self, whole: np.ndarray, rank: int) -> np.ndarray:
-        entries = self.cut.places(rank)[:: self.cut.uncut(self.block)] // self.block
+    def shard(self, whole: np.ndarray, rank: int) -> np.ndarray:
+        entries = self.spec.places(rank)[:: self.spec.undivided(self.block)] // self.block
         along = whole.swapaxes(0, self.axis)
         if entries[0] >= 0 and (np.diff(entries) == 1).all():  # which needs no copy
             return along[entries[0] : entries[-1] + 1].swapaxes(0, self.axis)
-        share = whole.take(entries, self.axis)
-        share.swapaxes(0, self.axis)[entries < 0] = 0
-        return share
+        shard = whole.take(entries, self.axis)
+        shard.swapaxes(0, self.axis)[entries < 0] = 0
+        return shard
 
-    def share_shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
-        return with_length(whole, self.axis, self.cut.length // self.cut.uncut(self.block))
+    def shard_shape(self, whole: tuple[int, ...]) -> tuple[int, ...]:
+        return with_length(whole, self.axis, self.spec.length // self.spec.undivided(self.block))
 
-    def side_by_side(self, share: Any) -> jax.ShapeDtypeStruct:
-        length = share.shape[self.axis] * self.cut.devices
-        return jax.ShapeDtypeStruct(with_length(share.shape, self.axis, length), share.dtype)
+    def side_by_side(self, shard: Any) -> jax.ShapeDtypeStruct:
+        length = shard.shape[self.axis] * self.spec.devices
+        return jax.ShapeDtypeStruct(with_length(shard.shape, self.axis, length), shard.dtype)
 
 
 def with_length(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
     return tuple(length if at == axis % len(shape) else own for at, own in enumerate(shape))
 
 
-def split_of(parameter: Any) -> Split | None:
-    split = parameter.get_metadata().get("split") if isinstance(parameter, nnx.Variable) else None
-    return split if isinstance(split, Split) else None
+def sharding_of(parameter: Any) -> ArraySharding | None:
+    sharding = parameter.get_metadata().get("shards") if isinstance(parameter, nnx.Variable) else None
+    return sharding if isinstance(sharding, ArraySharding) else None
 
 
-def split_parameter(whole: nnx.Param, cut: Cut | None, axis: int = -1, block: int = 1) -> nnx.Param:
-    """An empty parameter of the same kind, for the shares of this one. Without a cut, the very same."""
-    if cut is None:
+def split_parameter(whole: nnx.Param, spec: ShardSpec | None, axis: int = -1, block: int = 1) -> nnx.Param:
+    """An empty parameter of the same kind, for the shards of this one. Without a spec, the very same."""
+    if spec is None:
         return whole
-    split, value = Split(cut, axis, block), whole.get_value()
-    held = split.side_by_side(jax.ShapeDtypeStruct(split.share_shape(value.shape), value.dtype))
+    sharding, value = ArraySharding(spec, axis, block), whole.get_value()
+    held = sharding.side_by_side(jax.ShapeDtypeStruct(sharding.shard_shape(value.shape), value.dtype))
     empty: Any = held if isinstance(value, jax.ShapeDtypeStruct) else jnp.zeros_like(held)
-    return type(whole)(empty, **{**whole.get_metadata(), "split": split})
+    return type(whole)(empty, **{**whole.get_metadata(), "shards": sharding})
 
 
-def cuts_inputs(cut: Cut | None) -> bool:
-    return cut is not None and cut.side == "inputs"
-
-
-def summed(partial: jax.Array, cut: Cut | None) -> jax.Array:
-    return jax.lax.psum(partial, AXIS) if cuts_inputs(cut) else partial
-
-
-def added_once(bias: jax.Array, cut: Cut | None) -> jax.Array:
-    """For a bias on results that have yet to be summed."""
-    return jnp.where(jax.lax.axis_index(AXIS) == 0, bias, 0) if cuts_inputs(cut) else bias
-
-
-def all_gathered(own: jax.Array) -> jax.Array:
-    return jax.lax.all_gather(own, AXIS, axis=own.ndim - 1, tiled=True)
-
-
-def gathered(own: jax.Array, cut: Cut | None) -> jax.Array:
-    return all_gathered(own)[..., : cut.whole] if cut is not None and cut.side == "gathered" else own
+def shards_inputs(spec: ShardSpec | None) -> bool:
+    return spec is not None and spec.side == "inputs"

@@ -15,15 +15,22 @@ from . import caches
 from .caches import LayerCache, State, capacity_of
 from .cuts import Part
 from .experts import Routing
-from .layers import Factory, Table, as_head
+from .layers import Embedding, Factory, Linear, as_head
 from .layers.attention import LayerKind, Span, soft_cap
-from .layers.linear import Matrix
 from .loading.sampling_defaults import SamplingDefaults
 from .loading.token_bans import TokenBans
 from .overrides import offered_span
-from .parallel import BY_HEAD, WHOLE, Devices, first_devices, is_on_a_share, require_count, weight_specs
+from .parallel import (
+    BY_HEAD,
+    WHOLE,
+    Devices,
+    devices_of,
+    first_devices,
+    is_on_a_shard,
+    require_count,
+    weight_specs,
+)
 from .quantisation.cache_dtypes import abstract
-from .quantisation.formats import require_format
 from .settings import Settings
 from .tokenizer import Tokenizer
 
@@ -91,14 +98,14 @@ class Decoder(nnx.Module):
     stores_out_in: ClassVar[bool] = True  # checkpoints hold its matrices transposed, as torch.nn.Linear does
     holds_out_in: ClassVar[bool] = False  # and so does the device, where by default they are [in, out]
     unused_tensors: ClassVar[str] = r"\.rotary_emb\.inv_freq$"  # a pattern for stored tensors to pass over
-    # Its layers compute rightly on one device's share of their matrices. A subclass must say so again.
+    # Its layers compute rightly on one device's shard of their matrices. A subclass must say so again.
     is_shardable: ClassVar[bool] = False
 
     layers: nnx.List
-    devices: int = 1  # that share its weights and its cache
+    quantize: str | None = None  # names the formats of its matrices, if any is not plain
 
     def __init__(self, config: Config, make: Factory) -> None:
-        self.config, self.quantize, self.devices = config, make.quantize, make.devices
+        self.config = config
         self.lm_head = None if config.tied else make.gathering(config.width, config.vocabulary)
         self.tokenizer: Tokenizer | None = None
         self.stop_tokens: tuple[int, ...] = ()
@@ -114,7 +121,7 @@ class Decoder(nnx.Module):
         return stored
 
     @property
-    def token_table(self) -> Table:
+    def token_table(self) -> Embedding:
         raise NotImplementedError
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> Any:
@@ -137,20 +144,20 @@ class Decoder(nnx.Module):
         """
         if offered := offered_span(self, tokens, positions):
             return self.forward(tokens, offered, cache)
-        if self.devices > 1 and not is_on_a_share():
+        if self.devices > 1 and not is_on_a_shard():
             # A megakernel takes a `shard_map` only with nothing around it, such as the mask.
-            return self._on_each_share(
-                lambda share, cache: Decoder.__call__(share, tokens, positions, cache, pages), cache
+            return self._on_each_shard(
+                lambda shard, cache: Decoder.__call__(shard, tokens, positions, cache, pages), cache
             )
         span = Span.causal(positions, tokens.shape[1], capacity_of(cache, pages), pages)
         return self.forward(tokens, span._replace(lengths=span.positions[:, -1] + 1), cache)
 
     def forward(self, tokens: jax.Array, span: Span, cache: Cache) -> tuple[jax.Array, Cache]:
         """The forward pass, under any mask. A recurrent layer sees all earlier tokens, whatever the mask."""
-        if self.devices > 1 and not is_on_a_share():
-            # Not share.forward, which would apply a subclass's override a second time.
-            return self._on_each_share(
-                lambda share, cache: Decoder.forward(share, tokens, span, cache), cache
+        if self.devices > 1 and not is_on_a_shard():
+            # Not shard.forward, which would apply a subclass's override a second time.
+            return self._on_each_shard(
+                lambda shard, cache: Decoder.forward(shard, tokens, span, cache), cache
             )
         spans = {kind: span.seen_by(kind) for kind in dict.fromkeys(self.config.layers)}
         x, updated = self.embed(tokens, span.positions), list[LayerCache]()
@@ -162,7 +169,7 @@ class Decoder(nnx.Module):
             updated.append(own)
         return self.logits(x), updated
 
-    def _on_each_share(self, run: Callable[[Decoder, Cache], Any], cache: Cache) -> tuple[jax.Array, Cache]:
+    def _on_each_shard(self, run: Callable[[Decoder, Cache], Any], cache: Cache) -> tuple[jax.Array, Cache]:
         weights, structure = jax.tree.flatten(self)
         return Devices(self.devices).map(
             lambda weights, cache: run(jax.tree.unflatten(structure, weights), cache),
@@ -184,9 +191,14 @@ class Decoder(nnx.Module):
         return self.config.context
 
     @property
+    def devices(self) -> int:
+        """How many share its weights and its cache."""
+        return devices_of((self.token_table, self.lm_head))
+
+    @property
     def dtype(self) -> jnp.dtype:
         table = self.token_table
-        return table.dtype if isinstance(table, Matrix) else jnp.dtype(table.embedding.dtype)
+        return table.dtype if isinstance(table, Linear) else jnp.dtype(table.embedding.dtype)
 
     def lookup_tables(self) -> list[nnx.Embed]:
         """The tables of which a token reads one row: all but an embedding that is also the head."""
@@ -225,12 +237,10 @@ class Decoder(nnx.Module):
         cls,
         config: Config,
         dtype: DTypeLike,
-        quantize: str | None = None,
         devices: int = 1,
-        is_coded: bool = False,
+        is_quantised: bool = False,
     ) -> Decoder:
-        """The model with shapes in place of weights: it takes no memory."""
-        require_format(quantize)
+        """The model with shapes in place of weights, all still plain: it takes no memory."""
         require_count(devices)
         if devices > 1 and config.is_recurrent:
             raise ValueError(
@@ -241,5 +251,5 @@ class Decoder(nnx.Module):
                 f"{cls.__name__} cannot be split among devices, since its class does not set is_shardable: "
                 "use one device."
             )
-        storage = quantize, cls.holds_out_in, int(devices), is_coded
+        storage = cls.holds_out_in, int(devices), is_quantised
         return nnx.eval_shape(lambda: cls(config, Factory(dtype, nnx.Rngs(0), *storage)))

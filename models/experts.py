@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from .cuts import Part, added_once, summed
-from .layers import ACTIVATIONS, Factory
-from .layers.linear import Matrix
+from .cuts import Part
+from .layers import ACTIVATIONS, Factory, Linear
 from .memory import map_in_place, size_in_bytes
+from .parallel import added_once, summed
 
 MOST_EXPERTS = 4096
 _MOST_DECODED_TOKENS = 64  # of a row; more are a prompt
@@ -49,7 +49,7 @@ class Routing:
 
 
 class Experts(nnx.Module):
-    """MLPs, each matrix stacked as [experts, out, in]. Each device has a share of every expert."""
+    """MLPs, each matrix stacked as [experts, out, in]. Each device has a shard of every expert."""
 
     def __init__(self, routing: Routing, width: int, activation: str, make: Factory) -> None:
         self.activation = activation
@@ -75,20 +75,27 @@ class Experts(nnx.Module):
         else:  # gathering would read more than all the experts
             results = jnp.take_along_axis(self(rows, None), chosen[..., None], 1, mode="clip")
         return summed(
-            (results * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape), self.down_proj.cut
+            (results * shares[..., None]).sum(1).astype(x.dtype).reshape(x.shape), self.down_proj.shard_spec
         )
 
     def __call__(self, x: jax.Array, chosen: jax.Array | None) -> jax.Array:
         """For tokens [N, width], the results [N, K, width] of the chosen experts [N, K], or of them all."""
         weight = "koi" if chosen is None else "nkoi"
+        return self._with_chosen(x, chosen, lambda x: f"{'ni' if x.ndim == 2 else 'nki'},{weight}->nko")
 
-        def project(stack: Matrix, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-            y = stack.multiply(f"{'ni' if x.ndim == 2 else 'nki'},{weight}->nko", x, chosen)
+    def _with_chosen(
+        self, x: jax.Array, chosen: jax.Array | None, equation: Callable[[jax.Array], str]
+    ) -> jax.Array:
+        """`chosen` is [N, K] for tokens, or [N] for tiles whose tokens all meet one expert."""
+
+        def project(stack: Linear, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+            y = stack.multiply(equation(x), x, chosen)
             if bias is None:
                 return y
-            return y + added_once(
-                bias if chosen is None else jnp.take(bias, chosen, 0, mode="clip"), stack.cut
-            )
+            if chosen is not None:
+                bias = jnp.take(bias, chosen, 0, mode="clip")
+                bias = bias[:, None] if chosen.ndim == 1 else bias
+            return y + added_once(bias, stack.shard_spec)
 
         return self.compute(project, x)
 
@@ -112,27 +119,20 @@ class Experts(nnx.Module):
         owners = (ends <= jnp.arange(rounds * at_once)[:, None]).sum(-1)
 
         def run(number: jax.Array, rows: jax.Array) -> jax.Array:
-            owner = owners.reshape(rounds, at_once)[number]
-
-            def project(stack: Matrix, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-                y = stack.multiply("tni,toi->tno", x, owner)
-                if bias is None:
-                    return y
-                return y + added_once(jnp.take(bias, owner, 0, mode="clip")[:, None], stack.cut)
-
-            return self.compute(project, rows)
+            return self._with_chosen(rows, owners.reshape(rounds, at_once)[number], lambda _: "tni,toi->tno")
 
         results = map_in_place(run, x[tokens.reshape(rounds, at_once, tile)])
         return results.reshape(-1, x.shape[-1])[places].reshape(*chosen.shape, -1)
 
 
-class Router(Matrix):
+class Router(Linear):
     """Scores the experts. It is small and sensitive, so it is never quantised."""
 
     def logits(self, x: jax.Array) -> jax.Array:
         """For x [B, T, width], float32 [B * T, experts]."""
         rows = x.reshape(-1, x.shape[-1])
         logits = jnp.einsum("ni,ei->ne", rows, self.weight[...], preferred_element_type=jnp.float32)
+        logits = self._adapted(rows, logits)
         return logits if self.bias is None else logits + self.bias[...]
 
 

@@ -12,11 +12,10 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
-from .cuts import split_of
+from .cuts import sharding_of
 from .decoder import Cache, Decoder
-from .layers import Bare
-from .layers.linear import Matrix
-from .parallel import devices_of, each_share, first_devices, joined, share_shape, share_shapes
+from .layers import Bare, Linear
+from .parallel import devices_of, each_shard, first_devices, joined, shard_shape, shard_shapes
 from .quantisation.cache_dtypes import checked_cache_dtype
 from .quantisation.formats import UNIFORM
 
@@ -24,17 +23,17 @@ from .quantisation.formats import UNIFORM
 def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
     """A copy of the model with weights drawn on the device, scaled to keep activations near 1."""
     if devices_of(abstract) > 1:
-        return each_share(abstract, lambda share, rank: _draw_weights(share, seed, rank))
+        return each_shard(abstract, lambda shard, rank: _draw_weights(shard, seed, rank))
     model = nnx.clone(abstract)
     _draw_weights(model, seed, 0)
     return model
 
 
-def random_share(abstract: Decoder, rank: int, seed: int = 0) -> Decoder:
+def random_shard(abstract: Decoder, rank: int, seed: int = 0) -> Decoder:
     """What one device would hold of that copy, on the default device."""
-    share = nnx.clone(share_shapes(abstract))
-    _draw_weights(share, seed, rank)
-    return share
+    shard = nnx.clone(shard_shapes(abstract))
+    _draw_weights(shard, seed, rank)
+    return shard
 
 
 def _draw_weights(model: Decoder, seed: int, rank: int) -> None:
@@ -46,9 +45,9 @@ def _draw_weights(model: Decoder, seed: int, rank: int) -> None:
         if isinstance(value, nnx.Param)
     ]
     for index, (module, role, parameter) in enumerate(found):
-        key = _key(seed, index + (rank * len(found) if split_of(parameter) else 0))
-        if isinstance(module, Matrix) and role != "bias":
-            parameter.set_value(_draw_plane(module, role, key, rank))
+        key = _key(seed, index + (rank * len(found) if sharding_of(parameter) else 0))
+        if isinstance(module, Linear) and role != "bias":
+            parameter.set_value(_draw_array(module, role, key, rank))
             continue
         shape = tuple(parameter.shape)
         parameter.set_value(_draw(key, *_moments(module, role, shape), shape, parameter.dtype))
@@ -78,11 +77,11 @@ def random_cache(
 def _draw_by_head(seed: int, index: int, moments: tuple[float, float], held: Any, devices: int) -> jax.Array:
     if devices == 1:
         return _draw(_key(seed, index), *moments, held.shape, held.dtype)
-    shape, shares = share_shape(held, 1, devices).shape, []
+    shape, shards = shard_shape(held, 1, devices).shape, []
     for rank, device in enumerate(first_devices(devices)):
         key = jax.device_put(_key(seed, index + (rank << 32)), device)
-        shares.append(_draw(key, *moments, shape, held.dtype))
-    return joined(shares, 1)
+        shards.append(_draw(key, *moments, shape, held.dtype))
+    return joined(shards, 1)
 
 
 def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[float, float]:
@@ -94,12 +93,12 @@ def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[flo
     return 0.0, shape[0 if role == "kernel" else -1] ** -0.5
 
 
-def _draw_plane(matrix: Matrix, role: str, key: np.ndarray, rank: int) -> Any:
+def _draw_array(matrix: Linear, role: str, key: np.ndarray, rank: int) -> Any:
     parameter = getattr(matrix, role)
     held = parameter.get_value()
     sample = partial(_draw, key, shape=tuple(held.shape), dtype=held.dtype)
     if role == "order":
-        first = rank * held.shape[-1] if split_of(parameter) else 0
+        first = rank * held.shape[-1] if sharding_of(parameter) else 0
         return first + jnp.argsort(sample(0.0, 1.0, dtype=jnp.float32)).astype(held.dtype)
     return matrix.format.draw(role, sample, matrix.shape[-1] ** -0.5)
 

@@ -16,7 +16,7 @@ import numpy as np
 from jax_mpk.bench import Workload, measure
 from jax_mpk.bench.timing import STEPS
 from jax_mpk.models import abstract_model
-from jax_mpk.models.random_weights import random_share
+from jax_mpk.models.random_weights import random_shard
 from jax_mpk.profiler.recording import Profile, read_clocks
 
 from . import Run, SharedCard, jaxpr_of_a_rank, on_axis
@@ -73,7 +73,7 @@ def measure_ranks(shape: str, ranks: int, batch: int, shows_profile: bool) -> di
     model = abstract_model(shape, devices=ranks)
     workload = Workload(shape, model, batch, _POSITION + STEPS // 2, 2 * _POSITION)
     jaxpr = jaxpr_of_a_rank(workload.step(), *workload.abstract_arguments())
-    weights = [jax.tree.leaves(random_share(model, rank)) for rank in range(ranks)]
+    weights = [jax.tree.leaves(random_shard(model, rank)) for rank in range(ranks)]
     inputs = jax.tree.leaves(
         (
             np.zeros(batch, np.int32),

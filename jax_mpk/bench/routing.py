@@ -12,7 +12,7 @@ from flax import nnx
 
 from jax_mpk.models import Decoder
 from jax_mpk.models.experts import Router
-from jax_mpk.models.layers.linear import Matrix
+from jax_mpk.models.layers import Linear
 
 _WRITERS = ("o_proj", "out_proj", "down_proj", "fc2_latent_proj", "per_layer_projection")  # into the residual
 
@@ -25,14 +25,14 @@ def settle_routing(model: Decoder) -> None:
     """
     width, table = model.config.width, model.token_table
     count = max(1, width // 8)
-    held = table.share_shape if isinstance(table, Matrix) else table.embedding.shape
+    held = table.shard_shape if isinstance(table, Linear) else table.embedding.shape
     is_free, tokens = jnp.arange(width) >= count, jnp.arange(held[0])
 
     def marked(rows: jax.Array) -> jax.Array:
         mark = (tokens[:, None] % count == jnp.arange(width)) * jnp.abs(rows).max()
         return jnp.where(is_free, rows, mark)
 
-    if isinstance(table, Matrix):
+    if isinstance(table, Linear):
         table.hold(marked(table.rows(tokens)))
     else:
         table.embedding.set_value(marked(table.embedding[...]))
@@ -45,17 +45,5 @@ def settle_routing(model: Decoder) -> None:
                     parameter.set_value(parameter[...] * (~is_free if role == "weight" else 0))
         elif name == "down_proj_bias":
             node.set_value(node[...] * is_free)
-        elif (
-            name in _WRITERS
-            and (node.out_features if isinstance(node, nnx.Linear) else node.shape[-2]) == width
-        ):
-            _keep_outputs(node, is_free)
-
-
-def _keep_outputs(module: nnx.Linear | Matrix, kept: jax.Array) -> None:
-    if isinstance(module, nnx.Linear):
-        module.kernel.set_value(module.kernel[...] * kept)
-    else:
-        module.keep_outputs(kept)
-    if module.bias is not None:
-        module.bias.set_value(module.bias[...] * kept)
+        elif name in _WRITERS and node.shape[-2] == width:
+            node.keep_outputs(is_free)

@@ -24,7 +24,7 @@ from jax_mpk.generation.trees import ancestor_words
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
 from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
-from jax_mpk.models.parallel import Devices, each_share, first_devices, share_shapes
+from jax_mpk.models.parallel import Devices, each_shard, first_devices, shard_shapes
 from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
 
 from .routing import settle_routing
@@ -105,7 +105,7 @@ class Workload:
 
     def require_room(self) -> None:
         devices, (_, cache, *inputs) = len(first_devices(self.model.devices)), self.abstract_arguments()
-        needed = size_in_bytes((share_shapes(self.model), inputs)) + size_in_bytes(cache) // devices
+        needed = size_in_bytes((shard_shapes(self.model), inputs)) + size_in_bytes(cache) // devices
         if problem := shortage(needed, devices):
             raise MemoryError(
                 f"{self.name} with its cache {problem}: choose a smaller shape, batch or capacity."
@@ -116,7 +116,7 @@ class Workload:
         self.require_room()
         model, pages = with_random_weights(self.model), None
         if model.config.routing and model.devices > 1:
-            model = each_share(model, lambda share, rank: settle_routing(share))
+            model = each_shard(model, lambda shard, rank: settle_routing(shard))
         elif model.config.routing:
             settle_routing(model)
         if self.page_size:

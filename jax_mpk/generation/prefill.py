@@ -18,11 +18,10 @@ import numpy as np
 
 from jax_mpk.models import Decoder, LayerKind, Span
 from jax_mpk.models.caches import State, capacity_of
-from jax_mpk.models.cuts import AXIS
 from jax_mpk.models.decoder import Recurrent
 from jax_mpk.models.layers.prefill_attention import Chunk, History, history_before
 from jax_mpk.models.layers.recurrence import BLOCK
-from jax_mpk.models.parallel import WHOLE, Devices, cache_spec, weight_specs
+from jax_mpk.models.parallel import AXIS, WHOLE, Devices, cache_spec, weight_specs
 
 from .lanes import NO_SEAT
 from .pages import BLANK

@@ -19,7 +19,7 @@ from jax_mpk.models.caches import State as LayerState
 from jax_mpk.models.caches import capacity_of
 from jax_mpk.models.experts import Experts
 from jax_mpk.models.memory import size_in_bytes
-from jax_mpk.models.parallel import BY_HEAD, WHOLE, Devices, share_shapes, weight_specs
+from jax_mpk.models.parallel import BY_HEAD, WHOLE, Devices, shard_shapes, weight_specs
 
 from .bans import without_banned
 from .sampling import Controls, choose
@@ -181,7 +181,7 @@ def bytes_per_step(
 
 
 def weight_bytes(model: Decoder, fed: int) -> float:
-    model = share_shapes(model)
+    model = shard_shapes(model)
     weights: float = size_in_bytes(model)
     for table in model.lookup_tables():
         weights -= max(0, 1 - fed / table.embedding.shape[0]) * size_in_bytes(table)

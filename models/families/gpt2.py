@@ -10,7 +10,7 @@ from flax import nnx
 
 from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
-from ..layers import ACTIVATIONS, Factory, LayerNorm, Table, look_up
+from ..layers import ACTIVATIONS, Embedding, Factory, LayerNorm, look_up
 from ..layers.attention import LayerKind, Span, attend
 from ..settings import Settings
 
@@ -73,7 +73,7 @@ class GPT2(Decoder):
         self.ln_f = LayerNorm(config.width, config.epsilon, make)
 
     @property
-    def token_table(self) -> Table:
+    def token_table(self) -> Embedding:
         return self.wte
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from flax import nnx
 from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
 from ..experts import Mixture
-from ..layers import ACTIVATIONS, Factory, RMSNorm, Table, look_up
+from ..layers import ACTIVATIONS, Embedding, Factory, RMSNorm, look_up
 from ..layers.attention import LayerKind, Span, attend
 from ..layers.rope_settings import LAYER_TYPES, scaled_context
 from ..layers.rotary import read_rotary
@@ -105,7 +105,7 @@ class Llama(Decoder):
         self.norm = config.norm(config.width, make)
 
     @property
-    def token_table(self) -> Table:
+    def token_table(self) -> Embedding:
         return self.embed_tokens
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:

@@ -12,7 +12,7 @@ from flax import nnx
 from ..caches import LayerCache, State
 from ..decoder import MAX_LAYERS, Decoder, Recurrent, Stateless
 from ..experts import MOST_EXPERTS, Experts, Router, Routing
-from ..layers import ACTIVATIONS, Bare, Factory, Table, look_up, normalise
+from ..layers import ACTIVATIONS, Bare, Embedding, Factory, look_up, normalise
 from ..layers.attention import LayerKind, Span
 from ..layers.recurrence import ShortConvolution, selective_scan
 from ..settings import Settings, is_unlimited
@@ -176,7 +176,7 @@ class NemotronH(Decoder):
         self.norm_f = config.norm(config.width, make)
 
     @property
-    def token_table(self) -> Table:
+    def token_table(self) -> Embedding:
         return self.embeddings
 
     def embed(self, tokens: jax.Array, positions: jax.Array) -> jax.Array:

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from ..caches import LayerCache
-from ..cuts import AXIS, Part, split_parameter
+from ..cuts import Part, split_parameter
 from ..layers import Factory, RMSNorm
 from ..layers.attention import Span
 from ..layers.rope_settings import with_unscaled_windows
+from ..parallel import AXIS
 from ..settings import Settings
 from .llama import Attention, GatedMLP, Llama, LlamaConfig, read_llama_config
 

@@ -79,7 +79,7 @@ class MixtureWithSharedExpert(Mixture):
     def __init__(self, config: Qwen35Config, routing: Routing, make: Factory) -> None:
         super().__init__(routing, config.width, config.activation, make)
         self.shared_expert = GatedMLP(config, make)
-        self.shared_expert_gate = replace(make, quantize=None).linear(config.width, 1)
+        self.shared_expert_gate = make.linear(config.width, 1)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return super().__call__(x) + jax.nn.sigmoid(self.shared_expert_gate(x)) * self.shared_expert(x)

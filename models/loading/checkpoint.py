@@ -16,18 +16,20 @@ from ..decoder import Config, Decoder
 from ..errors import CheckpointError
 from ..families import read_architecture
 from ..memory import shortage, size_in_bytes
-from ..parallel import first_devices, require_count, share_shapes
+from ..parallel import first_devices, require_count, shard_shapes
 from ..quantisation.config import PUBLISHED, published_scheme, read_scheme
 from ..quantisation.formats import FORMATS, require_format
 from ..quantisation.schemes import Scheme
-from ..quantisation.tensors import CodedTensor
+from ..quantisation.tensors import QuantisedTensor
 from ..settings import Settings
 from ..tokenizer import Tokenizer
-from . import weights
 from .files import Files
+from .matching import has_own_head, strip_prefix
+from .quantising import assign_formats
 from .sampling_defaults import SamplingDefaults, warn_of_unsupported
-from .tensors import list_tensors
+from .tensors import Tensor, list_tensors
 from .token_bans import TokenBans
+from .weights import fill
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -58,7 +60,7 @@ def load(
         ValueError: if there are too few devices, or the model cannot be split among so many.
     """
     chosen = None if dtype is None else float_dtype(dtype)
-    if quantize in PUBLISHED:
+    if str(quantize).partition("+")[0] in PUBLISHED:
         raise ValueError(
             f"{quantize} is a format of checkpoints: load one that has it, and leave quantize out."
         )
@@ -86,23 +88,21 @@ def load(
 
     stored = list_tensors(files)
     tensors = scheme.gather(stored, model.unused_tensors) if scheme else stored
-    named = weights.strip_prefix(model, family.arrange(tensors, config))
+    named = strip_prefix(model, family.arrange(tensors, config))
     files.warn_of_hub_failure()
     if chosen is None:
-        floats = (tensor for tensor in named.values() if not isinstance(tensor, CodedTensor))
+        floats = (tensor for tensor in named.values() if not isinstance(tensor, QuantisedTensor))
         largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
         chosen = largest.dtype if largest else model.dtype
-    if config.tied and weights.has_own_head(model, named):
+    if config.tied and has_own_head(model, named):
         message = f"{files.name} says that its head is tied, but stores a different one, which is used."
         warnings.warn(message, stacklevel=2)
         config = replace(config, tied=False)
     if scheme or (config, chosen) != (model.config, model.dtype):
-        model = family.abstract(config, chosen, quantize, devices, is_coded=bool(scheme))
-        if scheme:
-            weights.quantise_as_stored(model, scheme, named)
+        model = build_abstract(family, config, chosen, quantize, scheme, devices, named)
         _require_room(files.name, model)
 
-    weights.fill(model, named, on_progress or (lambda done, total: None))
+    fill(model, named, on_progress or (lambda done, total: None))
     model.tokenizer, model.stop_tokens = tokenizer, stop_tokens
     model.sampling_defaults, model.token_bans = SamplingDefaults.read(generation), token_bans
     return model
@@ -134,14 +134,16 @@ def build_abstract(
     quantize: str | None,
     scheme: Scheme | None,
     devices: int = 1,
+    stored: dict[str, Tensor] | None = None,
 ) -> Decoder:
     """`quantize` is for the matrices that the scheme leaves alone. It may name one, as in "awq+int4"."""
     name, _, rest = str(quantize).partition("+")
     if name in PUBLISHED:
         quantize, scheme = rest or None, published_scheme(name, has_experts=config.routing is not None)
-    model = family.abstract(config, dtype, quantize, devices, is_coded=bool(scheme))
-    if scheme:
-        weights.quantise_as_declared(model, scheme)
+    require_format(quantize)
+    model = family.abstract(config, dtype, devices, is_quantised=bool(quantize or scheme))
+    if quantize or scheme:
+        assign_formats(model, quantize, scheme, stored)
     return model
 
 
@@ -163,7 +165,7 @@ def _declared_dtype(settings: Settings) -> jnp.dtype | None:
 
 
 def _require_room(name: str, model: Decoder) -> None:
-    if problem := shortage(size_in_bytes(share_shapes(model)), model.devices):
+    if problem := shortage(size_in_bytes(shard_shapes(model)), model.devices):
         can_shrink = not model.quantize or (model.quantize in FORMATS and FORMATS[model.quantize].bits > 4)
         cure = "quantised weights or a smaller model" if can_shrink else "a smaller model"
         if model.dtype.itemsize > 2 and not model.quantize:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import CheckpointError
-from ..quantisation.tensors import CodedTensor, stack_coded
+from ..quantisation.tensors import QuantisedTensor, stack_quantised
 from .tensors import Tensor
 
 _MIXTRAL_NAMES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -59,7 +59,7 @@ class _Half:
 
 
 def _half(key: str, both: Tensor, which: int) -> Tensor:
-    if not isinstance(both, CodedTensor):
+    if not isinstance(both, QuantisedTensor):
         return _Half(key, both, which)
     outputs = both.shape[1] // 2
     return both.outputs(slice(which * outputs, (which + 1) * outputs))
@@ -87,6 +87,6 @@ def stack_experts(stored: dict[str, Tensor]) -> dict[str, Tensor]:
                     f"Expert {index} of {name} is missing, or differs in shape from expert 0."
                 )
         in_order = [parts[index] for index in range(len(parts))]
-        is_coded = any(isinstance(part, CodedTensor) for part in in_order)
-        tensors[name] = stack_coded(name, in_order) if is_coded else _Stack(name, in_order)
+        is_quantised = any(isinstance(part, QuantisedTensor) for part in in_order)
+        tensors[name] = stack_quantised(name, in_order) if is_quantised else _Stack(name, in_order)
     return tensors

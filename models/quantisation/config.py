@@ -12,9 +12,9 @@ from ..errors import CheckpointError
 from ..loading.files import Files
 from ..settings import Settings
 from .config_keys import ANY, KEYS, require_known
-from .formats import Coded, Fp8, Int4, Int8, Mxfp4, Nvfp4
+from .formats import Fp8, Int4, Int8, Mxfp4, Nvfp4, Quantised
 from .fp4_layouts import ModelOptNvfp4, Mxfp4Blocks, PackedMxfp4, PackedNvfp4
-from .layouts import Awq, Bytes, FirstGptq, Gptq, Layout, PackedIntegers
+from .layouts import Awq, Bytes, FirstGptq, Gptq, PackedIntegers, StoredLayout
 from .schemes import HEAD, Listed, Rule, Scheme, Storage, matching, named
 
 # What `quantize` takes for random weights in a checkpoint's format, as each is usually published.
@@ -133,13 +133,13 @@ def _group(declared: Settings, default: int | None = 128) -> int:
     return 0 if declared.values.get(key) == -1 else declared.integer(key, default)
 
 
-def _integers(declared: Settings, method: str, bits: int, group: int, has_zeros: bool) -> Coded:
+def _integers(declared: Settings, method: str, bits: int, group: int, has_zeros: bool) -> Quantised:
     if bits not in (4, 8):
         _refuse(declared, f"{bits}-bit {method}")
     return (Int4 if bits == 4 else Int8)(group, has_zeros=has_zeros)
 
 
-def _blocks(declared: Settings, key: str) -> Coded:
+def _blocks(declared: Settings, key: str) -> Quantised:
     sizes = declared.integers(key)
     if len(sizes) != 2 or not all(0 < size < 2**31 for size in sizes):
         declared.refuse(key, "two positive whole numbers")
@@ -168,7 +168,7 @@ def _awq(declared: Settings) -> Iterable[Rule]:
     return _packed(declared, "AWQ", _awq_storage)
 
 
-def _gptq_storage(declared: Settings, layout: type[Layout]) -> Storage:
+def _gptq_storage(declared: Settings, layout: type[StoredLayout]) -> Storage:
     group, has_zeros = _group(declared), not declared.flag("sym", True)
     format = _integers(declared, "GPTQ", _bits(declared, "GPTQ"), group, has_zeros)
     is_ordered = declared.flag("desc_act") and not declared.flag("static_groups") and group > 0

@@ -8,17 +8,17 @@ import numpy as np
 
 from ..errors import CheckpointError
 from ..loading.tensors import FLOAT_FORMATS, StoredTensor
-from .formats import Planes
-from .layouts import Compressed, InPlace, Layout, Mismatch, one_each, require_numbers
-from .tensors import CodedTensor
+from .formats import WeightArrays
+from .layouts import Compressed, InPlace, Mismatch, StoredLayout, one_each, require_numbers
+from .tensors import QuantisedTensor
 
 
-class Mxfp4Blocks(Layout):
+class Mxfp4Blocks(StoredLayout):
     """Bytes [..., out, groups, 16] of float4_e2m1fn, and an exponent for each group."""
 
     main, takes_stacks = "_blocks", True
 
-    def tensors(self) -> dict[str, CodedTensor]:
+    def tensors(self) -> dict[str, QuantisedTensor]:
         return _gates_and_ups(self, super().tensors())
 
     def check(self) -> tuple[tuple[int, ...], StoredTensor]:
@@ -29,10 +29,10 @@ class Mxfp4Blocks(Layout):
             "_scales", ("U8", "F8_E8M0"), (*leading, groups)
         )
 
-    def repack(self) -> Planes:
+    def repack(self) -> WeightArrays:
         exponents = self.scales.read_as_stored().view(np.uint8)
         require_numbers(self.scales, exponents == 255)
-        return Planes(self.values.read_as_stored().reshape(*self.shape[:-1], -1), exponents)
+        return WeightArrays(self.values.read_as_stored().reshape(*self.shape[:-1], -1), exponents)
 
 
 class PackedMxfp4(Compressed, Mxfp4Blocks):
@@ -71,14 +71,14 @@ class _Nvfp4(Compressed):
         self.tensor_scale = self.take(infix + self.tensor_suffix, FLOAT_FORMATS, *one_each(stack), (), (1,))
         return (*stack, outputs, 2 * pairs), scales
 
-    def repack(self) -> Planes:
+    def repack(self) -> WeightArrays:
         weight, scales = self.values.read_as_stored(), self.scales.read_as_stored()
         require_numbers(self.scales, scales.view(np.uint8) & 127 == 127)
         if self.is_transposed:
             weight, scales = weight.swapaxes(-1, -2), scales.swapaxes(-1, -2)
         stack, factors = self.shape[:-2], self.read_factors()
         each = factors.reshape(*stack, 1) if factors.size > 1 else np.full((*stack, 1), factors.ravel())
-        return Planes(weight, scales, tensor_scale=each)
+        return WeightArrays(weight, scales, tensor_scale=each)
 
     def read_factors(self) -> np.ndarray:
         """What multiplies each matrix."""
@@ -99,7 +99,7 @@ class ModelOptNvfp4(InPlace, _Nvfp4):
     def is_transposed(self) -> bool:
         return self.has("_weight_scale")
 
-    def tensors(self) -> dict[str, CodedTensor]:
+    def tensors(self) -> dict[str, QuantisedTensor]:
         return _gates_and_ups(self, super().tensors()) if self.is_transposed else super().tensors()
 
 
@@ -118,13 +118,13 @@ class PackedNvfp4(_Nvfp4):
         return factors
 
 
-def _groups(layout: Layout, inputs: int) -> int:
+def _groups(layout: StoredLayout, inputs: int) -> int:
     if inputs % layout.format.group:
         raise Mismatch(f"{layout.stem}{layout.main} has no whole groups of {layout.format.group} inputs")
     return inputs // layout.format.group
 
 
-def _gates_and_ups(layout: Layout, tensors: dict[str, CodedTensor]) -> dict[str, CodedTensor]:
+def _gates_and_ups(layout: StoredLayout, tensors: dict[str, QuantisedTensor]) -> dict[str, QuantisedTensor]:
     """In gpt-oss's stack of both, their rows alternate."""
     owner, _, own = layout.stem.rpartition(".")
     if own != "gate_up_proj" or len(layout.shape) < 3:

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..errors import CheckpointError
 from ..loading.tensors import FLOAT_FORMATS, StoredTensor
-from .formats import Coded, Fp8, Int4, Planes
-from .tensors import CodedTensor, stack_coded
+from .formats import Fp8, Int4, Quantised, WeightArrays
+from .tensors import QuantisedTensor, stack_quantised
 
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)  # the output in each nibble of a word, from the lowest up
 _SCALES = (*FLOAT_FORMATS, "F8_E8M0")
@@ -26,7 +26,7 @@ class Mismatch(CheckpointError):
 
 
 @dataclass
-class Layout:
+class StoredLayout:
     """One matrix, as its tensors lie if it has this format. A subclass checks them as it is made."""
 
     main: ClassVar[str]  # how the key of its largest tensor ends
@@ -34,7 +34,7 @@ class Layout:
 
     stored: Mapping[str, StoredTensor]
     stem: str  # what all its keys begin with
-    format: Coded
+    format: Quantised
 
     def __post_init__(self) -> None:
         self.keys: list[str] = []
@@ -49,7 +49,7 @@ class Layout:
         """Gives the matrix's shape and its scales."""
         raise NotImplementedError
 
-    def repack(self) -> Planes:
+    def repack(self) -> WeightArrays:
         """With the columns and the groups as they are stored."""
         raise NotImplementedError
 
@@ -63,13 +63,13 @@ class Layout:
         """The key that the matrix would have unquantised."""
         return self.stem + ".weight"
 
-    def tensors(self) -> dict[str, CodedTensor]:
+    def tensors(self) -> dict[str, QuantisedTensor]:
         format = replace(self.format, is_ordered=self.groups is not None).evened(self.shape[-1])
-        return {self.name: CodedTensor(self.name, self.shape, format, lambda: self._planes(format))}
+        return {self.name: QuantisedTensor(self.name, self.shape, format, lambda: self._arrays(format))}
 
-    def _planes(self, held: Coded) -> Planes:
-        planes = self.repack()
-        weight, scales, zeros, *_ = planes
+    def _arrays(self, held: Quantised) -> WeightArrays:
+        arrays = self.repack()
+        weight, scales, zeros, *_ = arrays
         if self.groups is None or not held.is_ordered:
             order = None
         else:
@@ -79,7 +79,7 @@ class Layout:
             columns = np.arange(0, self.shape[-1], held.group) // self.format.group
             scales, zeros = (None if grid is None else grid[..., columns] for grid in (scales, zeros))
         zeros = zeros if held.has_zeros else None
-        return planes._replace(weight=weight, scales=scales, zeros=zeros, order=order)
+        return arrays._replace(weight=weight, scales=scales, zeros=zeros, order=order)
 
     def has(self, suffix: str) -> bool:
         return self.stem + suffix in self.stored
@@ -127,7 +127,7 @@ class Layout:
             )
 
 
-class Awq(Layout):
+class Awq(StoredLayout):
     """Words [in, out / 8] of shuffled nibbles, with zero points likewise and scales [groups, out]."""
 
     main = ".qweight"
@@ -141,17 +141,17 @@ class Awq(Layout):
         self.zeros = self.take(".qzeros", ("I32",), (groups, words))
         return (8 * words, inputs), self.take(".scales", FLOAT_FORMATS, (groups, 8 * words))
 
-    def repack(self) -> Planes:
+    def repack(self) -> WeightArrays:
         words, (outputs, inputs) = self.words.read_as_stored(), self.shape
         weight = np.empty((outputs, inputs // 2), np.uint8)
         for place, output in enumerate(_AWQ_ORDER):
             nibbles = words.view(np.uint8)[:, place // 2 :: 4] >> place % 2 * 4 & 15
             weight[output::8] = (nibbles[::2] | nibbles[1::2] << 4).T
         zeros = _fields(self.zeros.read_as_stored(), 4).reshape(-1, 8)[:, np.argsort(_AWQ_ORDER)]
-        return Planes(weight, self.read_scales().T, zeros.reshape(-1, outputs).T)
+        return WeightArrays(weight, self.read_scales().T, zeros.reshape(-1, outputs).T)
 
 
-class Gptq(Layout):
+class Gptq(StoredLayout):
     """Words [in / 8, out] of nibbles, with zero points [groups, out / 8]. Or of bytes, four to a word."""
 
     main = ".qweight"
@@ -167,9 +167,9 @@ class Gptq(Layout):
         self.require_centred(self.zeros.key, self._zeros())
         return (outputs, inputs), scales
 
-    def repack(self) -> Planes:
+    def repack(self) -> WeightArrays:
         weight = np.ascontiguousarray(self.words.read_as_stored().T).view(np.uint8)
-        return Planes(_signed(weight, self.format), self.read_scales().T, self._zeros())
+        return WeightArrays(_signed(weight, self.format), self.read_scales().T, self._zeros())
 
     def _zeros(self) -> np.ndarray:
         # The bias was taken from whole words, so a zero point of 0 borrowed from its neighbour.
@@ -182,7 +182,7 @@ class FirstGptq(Gptq):
     zero_bias = 1
 
 
-class Compressed(Layout):
+class Compressed(StoredLayout):
     """compressed-tensors adds suffixes to the parameter's own key: up_proj.weight, or a stack's up_proj."""
 
     main = "_packed"
@@ -214,10 +214,10 @@ class PackedIntegers(Compressed):
         self.take_groups("_g_idx", inputs)
         return (outputs, inputs), scales
 
-    def repack(self) -> Planes:
+    def repack(self) -> WeightArrays:
         weight = self.words.read_as_stored().view(np.uint8)[:, : self.shape[1] * self.format.bits // 8]
         zeros = self.zeros and self._zeros(self.zeros)
-        return Planes(_signed(weight, self.format), _on_grid(self.read_scales(), self.grid), zeros)
+        return WeightArrays(_signed(weight, self.format), _on_grid(self.read_scales(), self.grid), zeros)
 
     def _zeros(self, tensor: StoredTensor) -> np.ndarray:
         zeros = tensor.read_as_stored()
@@ -254,20 +254,22 @@ class Bytes(InPlace):
         self.take_groups("_g_idx", inputs)
         return self.values.shape, scales
 
-    def repack(self) -> Planes:
+    def repack(self) -> WeightArrays:
         weight, scales = self.values.read_as_stored(), _on_grid(self.read_scales(), self.grid)
         if not isinstance(self.format, Fp8):
-            return Planes(weight, scales, self.zeros and _on_grid(self.zeros.read_as_stored(), self.grid))
+            return WeightArrays(
+                weight, scales, self.zeros and _on_grid(self.zeros.read_as_stored(), self.grid)
+            )
         # Its two NaNs are the largest byte, signed and unsigned.
         require_numbers(self.values, weight.view(np.int8).max() == 127 or weight.view(np.uint8).max() == 255)
-        return Planes(weight.view(np.uint8), scales * Fp8.shrinkage)
+        return WeightArrays(weight.view(np.uint8), scales * Fp8.shrinkage)
 
 
 class Stacked:
     """Experts in a layout of single matrices: each of its tensors has one more axis, in front."""
 
     def __init__(
-        self, layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Coded
+        self, layout: type[StoredLayout], stored: Mapping[str, StoredTensor], stem: str, format: Quantised
     ) -> None:
         own = {key: tensor for key, tensor in stored.items() if key.startswith(stem)}
         count = own[stem + layout.main].shape[0]
@@ -280,21 +282,21 @@ class Stacked:
         # A family rearranges its stacks under this name, so none is mistaken for one in another order.
         self.name, self.keys = self.experts[0].name.removesuffix(".weight"), self.experts[0].keys
 
-    def tensors(self) -> dict[str, CodedTensor]:
+    def tensors(self) -> dict[str, QuantisedTensor]:
         parts = [part for expert in self.experts for part in expert.tensors().values()]
-        return {self.name: stack_coded(self.name, parts)}
+        return {self.name: stack_quantised(self.name, parts)}
 
 
 def read_matrix(
-    layout: type[Layout], stored: Mapping[str, StoredTensor], stem: str, format: Coded
-) -> Layout | Stacked:
+    layout: type[StoredLayout], stored: Mapping[str, StoredTensor], stem: str, format: Quantised
+) -> StoredLayout | Stacked:
     shape = stored[stem + layout.main].shape
     if ".experts." in stem and len(shape) == 3 and shape[0] and not layout.takes_stacks:
         return Stacked(layout, stored, stem, format)
     return layout(stored, stem, format)
 
 
-def _spellings(format: Coded, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _spellings(format: Quantised, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
     """The shapes that makers give these scales. One for a whole matrix stands for each output's."""
     *stack, rows, columns = grid
     if format.group or format.rows > 1:
@@ -318,7 +320,7 @@ def _fields(words: np.ndarray, bits: int) -> np.ndarray:
     return each if bits == 8 else np.stack([each & 15, each >> 4], -1).reshape(*each.shape[:-1], -1)
 
 
-def _signed(fields: np.ndarray, format: Coded) -> np.ndarray:
+def _signed(fields: np.ndarray, format: Quantised) -> np.ndarray:
     """Bytes are stored plus 128, and held without. Nibbles stay as they are."""
     return (fields ^ 128).view(np.int8) if format.bits == 8 else fields
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from ..errors import CheckpointError
 from ..loading.tensors import StoredTensor, Tensor
-from .formats import Coded
-from .layouts import Layout, Mismatch, Stacked, read_matrix
+from .formats import Quantised
+from .layouts import Mismatch, Stacked, StoredLayout, read_matrix
 
 HEAD = "lm_head"
 _MOST_REPEATS, _MOST_CHOICES = 5, 8  # in one pattern
@@ -26,8 +26,8 @@ _UNUSED = re.compile(
 
 
 class Storage(NamedTuple):
-    layout: type[Layout]
-    format: Coded
+    layout: type[StoredLayout]
+    format: Quantised
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Scheme:
     source: str
     rules: tuple[Rule, ...]
 
-    def expected(self, module: str, inputs: int) -> Coded | None:
+    def expected(self, module: str, inputs: int) -> Quantised | None:
         """The format of a module that is named without its checkpoint's prefix, before any file is read."""
         names = [module] if module == HEAD else [prefix + module for prefix in _PREFIXES]
         if ".experts." in module:
@@ -90,7 +90,7 @@ class Scheme:
 
     def _matrix(
         self, key: str, stored: Mapping[str, StoredTensor], storages: list[Storage], unused: str
-    ) -> Layout | Stacked | None:
+    ) -> StoredLayout | Stacked | None:
         mismatches = []
         for layout, format in storages:
             if (stem := layout.stem_of(key, stored)) is not None:

@@ -10,7 +10,8 @@ from test_quantised_checkpoints import EXPERTS, assert_alike, expert_tensors, mi
 from tiny_checkpoints import CONFIG, write_checkpoint, write_json
 
 from jax_mpk.models import CheckpointError, abstract_model, load, load_abstract
-from jax_mpk.models.layers.linear import Matrix
+from jax_mpk.models.layers import Linear
+from jax_mpk.models.quantisation.formats import IN_OUT
 
 LAYER = "model.layers.0."
 FORMATS = {"q_proj": "fp8", "o_proj": "fp8", "gate": "plain"}
@@ -35,7 +36,8 @@ COMPRESSED = {
 
 
 def formats_of(model):
-    return {path[-1]: node.format.name for path, node in nnx.iter_graph(model) if isinstance(node, Matrix)}
+    linears = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, Linear))
+    return {path[-1]: node.format.name for path, node in linears if node.format != IN_OUT}
 
 
 def mixed_tensors(four_bits):

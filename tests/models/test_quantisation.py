@@ -7,7 +7,7 @@ from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
 from jax_mpk.models import load, load_abstract
 from jax_mpk.models.loading import weights
-from jax_mpk.models.quantisation.formats import FORMATS, Planes
+from jax_mpk.models.quantisation.formats import FORMATS, WeightArrays
 
 SIZES = {"hidden_size": 96, "intermediate_size": 256}
 ERRORS = {"int8": 0.008, "fp8": 0.03, "int4": 0.11}  # of rounding normal values to so many levels
@@ -18,7 +18,7 @@ def quantise(matrix, name, dtype):
 
 
 def dequantise(values, scales, name):
-    return FORMATS[name].decode(Planes(values, scales), scales.dtype)
+    return FORMATS[name].decode(WeightArrays(values, scales), scales.dtype)
 
 
 def decoded(values, scales, name):

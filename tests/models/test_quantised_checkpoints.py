@@ -22,7 +22,7 @@ from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_jso
 
 from jax_mpk import generate
 from jax_mpk.models import CheckpointError, abstract_model, load, load_abstract
-from jax_mpk.models.quantisation.formats import PLAIN, Coded
+from jax_mpk.models.quantisation.formats import PLAIN, Quantised
 
 QUERY = "model.layers.0.self_attn.q_proj."
 QUICK = {"awq", "gptq with zero points", "gptq v2, ordered, a short last group", "fp8 by block", "modelopt"}
@@ -71,7 +71,7 @@ def test_experts_stored_one_by_one(name, tmp_path):
             tensors[f"model.layers.0.mlp.experts.{expert}.{part}_proj.weight"] = np.empty(shape)
     stored, plain = quantised_tensors(draw, tensors)
     ours = assert_alike(write_pair(tmp_path, declared, stored, plain, **EXPERTS), counts=(2, 20))
-    assert isinstance(ours.layers[0].mlp.experts.up_proj.format, Coded)
+    assert isinstance(ours.layers[0].mlp.experts.up_proj.format, Quantised)
 
 
 def test_experts_stored_as_stacks_and_a_quantised_router(tmp_path):
@@ -126,7 +126,7 @@ def test_packed_stacks_of_experts(name, spelling, left_out, tmp_path):
         (experts.gate_proj, experts.up_proj, experts.down_proj), expected, strict=True
     ):
         decode = jax.jit(matrix.format.decode, static_argnums=1)
-        np.testing.assert_array_equal(decode(matrix.planes, "f"), numbers)
+        np.testing.assert_array_equal(decode(matrix.arrays, "f"), numbers)
 
 
 def test_a_packed_stack_that_cannot_be_read_is_refused(tmp_path):
@@ -250,7 +250,7 @@ def test_a_scheme_in_a_file_of_its_own_and_the_rest_quantised_as_it_loads(name, 
     write_json(write_checkpoint(tmp_path, stored, **SIZES) / file, declared)
     model = load(tmp_path, "bfloat16", quantize="int8")
     assert model.quantize == f"{name}+int8" and model.lm_head.weight[...].dtype == np.int8
-    assert isinstance(model.layers[0].self_attn.q_proj.format, Coded)
+    assert isinstance(model.layers[0].self_attn.q_proj.format, Quantised)
 
 
 def compressed(format="pack-quantized", **weights):

@@ -17,7 +17,7 @@ from jax_mpk.models import SHAPES, abstract_model, load, load_abstract, with_ran
 from jax_mpk.models.families import families
 from jax_mpk.models.families.llama import Llama
 from jax_mpk.models.memory import size_in_bytes
-from jax_mpk.models.parallel import share_shapes
+from jax_mpk.models.parallel import shard_shapes
 from jax_mpk.packing import Packed
 
 WIDE = SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -143,7 +143,7 @@ def test_a_device_holds_a_quarter_of_a_large_model(quantize):
         abstract_model("llama-3.1-70b", quantize=quantize, devices=count, num_hidden_layers=2)
         for count in (1, 4)
     )
-    assert size_in_bytes(share_shapes(split)) == pytest.approx(size_in_bytes(whole) / 4, rel=1e-3)
+    assert size_in_bytes(shard_shapes(split)) == pytest.approx(size_in_bytes(whole) / 4, rel=1e-3)
 
 
 def test_random_weights_differ_between_shares_and_agree_between_copies():
@@ -185,7 +185,7 @@ def test_quantised_shares_are_padded_to_whole_groups():
         abstract_model("gpt-oss-20b", quantize=name, devices=4, num_hidden_layers=1).layers[0].mlp.experts
         for name in (None, "mxfp4")
     ]
-    assert [experts.down_proj.share_shape[-1] for experts in shares] == [720, 736]
+    assert [experts.down_proj.shard_shape[-1] for experts in shares] == [720, 736]
 
 
 @pytest.mark.slow

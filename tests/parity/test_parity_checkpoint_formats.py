@@ -11,7 +11,7 @@ from support.tiers import slow
 import jax_mpk
 from jax_mpk.bench import Workload, measure
 from jax_mpk.models import abstract_model, with_random_weights
-from jax_mpk.models.layers.linear import Matrix
+from jax_mpk.models.layers import Linear
 from jax_mpk.models.quantisation.config import PUBLISHED
 from jax_mpk.models.quantisation.formats import Fp8, Int4, Int8, Mxfp4, Nvfp4
 
@@ -41,7 +41,7 @@ FORMATS = {
 )
 def test_a_matrix_is_multiplied_on_tensor_cores(name, dtype, rows, experts):
     format, shape = FORMATS[name], (experts, 160, 320) if experts else (160, 320)
-    matrix, generator = with_random_weights(Matrix(shape, dtype, format)), np.random.default_rng(0)
+    matrix, generator = with_random_weights(Linear(shape, dtype, format)), np.random.default_rng(0)
     x, chosen = generator.standard_normal((rows, 320)).astype(dtype), generator.integers(0, 4, (rows, 2), "i")
 
     def multiply(matrix, x, chosen):
@@ -53,7 +53,7 @@ def test_a_matrix_is_multiplied_on_tensor_cores(name, dtype, rows, experts):
     (call,) = (s.call for s in plan_of(step, leaves, x, chosen, target=target).schedule.stages if s.call)
     assert call.whole.format.uses_mma and call.whole.format.weight_bytes == format.bits / 8
 
-    planes = matrix.planes._replace(scales=widened(matrix.planes.scales))
+    planes = matrix.arrays._replace(scales=widened(matrix.arrays.scales))
     weight = np.asarray(format.decode(planes, "float32"), float)
     exact = (
         np.einsum("ni,nkoi->nko", x.astype(float), weight[chosen]) if experts else x.astype(float) @ weight.T
@@ -66,7 +66,7 @@ def test_a_matrix_is_multiplied_on_tensor_cores(name, dtype, rows, experts):
 @pytest.mark.parametrize(("dtype", "experts"), [("bfloat16", 4), slow("float16", 0), slow("float32", 0)])
 def test_nvfp4_rounds_only_its_results(dtype, experts):
     """Each output meets one scale, and together they meet every float8 number."""
-    matrix = with_random_weights(Matrix((experts, 254, 96) if experts else (254, 96), dtype, Nvfp4()))
+    matrix = with_random_weights(Linear((experts, 254, 96) if experts else (254, 96), dtype, Nvfp4()))
     scales = np.delete(np.arange(256, dtype=np.uint8), [127, 255]).view(jnp.float8_e4m3fn)[:, None]
     matrix.scales.set_value(jnp.broadcast_to(scales, matrix.scales.shape))
     x, chosen = (

@@ -1,42 +1,46 @@
-"""The ways to hold a matrix on the device. Each is a `Format`.
+"""The ways to hold a matrix on the device. Each is a `WeightFormat`.
 
-| File | Formats | Made from |
-|---|---|---|
-| exact.py | `Plain`, `Lossless` | Any weights, bit for bit |
-| rounded.py | `RoundedInt8`, `RoundedFp8`, `RoundedInt4` | Any weights, rounded as they load |
-| coded.py | `Int4`, `Int8`, `Fp8`, `Mxfp4`, `Nvfp4` | A checkpoint that came quantised |
+| File | Formats |
+|---|---|
+| exact.py | `Plain`, `InOut` and `Lossless`, which change no weight |
+| quantised.py | `Int4`, `Int8`, `Fp8` and `NativeFp8` |
+| fp4.py | `Mxfp4` and `Nvfp4` |
 """
 
-from .coded import Coded, Fp8, Int4, Int8, Mxfp4, Nvfp4
-from .exact import Lossless, Plain
-from .format import UNIFORM, Block, Format, Planes
-from .rounded import RoundedFp8, RoundedInt4, RoundedInt8
+from .base import UNIFORM, Block, WeightArrays, WeightFormat
+from .exact import InOut, Lossless, Plain
+from .fp4 import Mxfp4, Nvfp4
+from .quantised import Fp8, Int4, Int8, NativeFp8, Quantised
 
-PLAIN = Plain()
+PLAIN, IN_OUT = Plain(), InOut()
 # What `load` takes as `quantize`.
-FORMATS: dict[str, Format] = {
-    format.name: format for format in (Lossless(), RoundedInt8(), RoundedFp8(), RoundedInt4())
+FORMATS: dict[str, WeightFormat] = {
+    "lossless": Lossless(),
+    "int8": Int8(is_rounded=True),
+    "fp8": NativeFp8(is_rounded=True),
+    "int4": Int4(is_rounded=True),
 }
 
 
-def require_format(name: str | None) -> Format:
+def require_format(name: str | None) -> WeightFormat | None:
     if name not in (None, *FORMATS):
         raise ValueError(f"quantize must be one of {', '.join(FORMATS)}, not {name!r}.")
-    return PLAIN if name is None else FORMATS[name]
+    return None if name is None else FORMATS[name]
 
 
 __all__ = [
     "FORMATS",
+    "IN_OUT",
     "PLAIN",
     "UNIFORM",
     "Block",
-    "Coded",
-    "Format",
     "Fp8",
     "Int4",
     "Int8",
     "Mxfp4",
     "Nvfp4",
-    "Planes",
+    "Quantised",
+    "WeightArrays",
+    "WeightFormat",
     "require_format",
 ]
