@@ -6,11 +6,11 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..errors import CheckpointError
-from ..loading.tensors import FLOAT_FORMATS, StoredTensor
-from .formats import WeightArrays
-from .layouts import Compressed, InPlace, Mismatch, StoredLayout, one_each, require_numbers
-from .tensors import QuantisedTensor
+from ...errors import CheckpointError
+from ...loading.tensors import FLOAT_FORMATS, StoredTensor
+from ..formats import WeightArrays
+from ..tensors import QuantisedTensor
+from .base import Compressed, InPlace, Mismatch, StoredLayout, one_each, require_numbers
 
 
 class Mxfp4Blocks(StoredLayout):
