@@ -15,7 +15,7 @@ from ..cuts import split_parameter
 from ..decoder import Config
 from ..experts import MOST_EXPERTS, Experts, Project, Router, Routing
 from ..layers import Bare, Factory
-from ..layers.attention import Span, attend
+from ..layers.attention import Span
 from ..layers.rope_settings import with_usual_rope
 from ..loading.views import transposed_experts
 from ..settings import Settings, is_unlimited
@@ -39,7 +39,7 @@ class SinkAttention(Attention):
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         scale, sinks = self.config.score_scale, self.sinks[...]
-        mixed, cache = attend(*self.project(x, span), span, cache, scale, sinks=sinks)
+        mixed, cache = self.attend(*self.project(x, span), span, cache, scale, sinks=sinks)
         return self.o_proj(mixed), cache
 
 

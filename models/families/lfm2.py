@@ -12,7 +12,8 @@ from flax import nnx
 from ..caches import LayerCache, State
 from ..decoder import MAX_LAYERS, Config, Recurrent
 from ..layers import Factory
-from ..layers.attention import Span, attend
+from ..layers.attention import Span
+from ..layers.kv_scales import ScaledAttention
 from ..layers.recurrence import ShortConvolution
 from ..settings import Settings
 from .hybrid import read_hybrid_config, with_layer_types
@@ -38,7 +39,7 @@ class GatedConvolution(nnx.Module):
         return self.out_proj((gate_out * mixed).astype(x.dtype)), State(inputs)
 
 
-class Lfm2Attention(nnx.Module):
+class Lfm2Attention(ScaledAttention):
     def __init__(self, config: Lfm2Config, make: Factory) -> None:
         self.config, size = config, config.head_size
         self.q_proj = make.linear(config.width, config.heads * size)
@@ -49,7 +50,7 @@ class Lfm2Attention(nnx.Module):
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         q, k, v = (self.config.by_head(project(x)) for project in (self.q_proj, self.k_proj, self.v_proj))
         q, k = self.q_layernorm(q), self.k_layernorm(k)
-        mixed, cache = attend(q, k, v, span, cache, self.config.score_scale)
+        mixed, cache = self.attend(q, k, v, span, cache, self.config.score_scale)
         return self.out_proj(mixed), cache
 
 

@@ -13,7 +13,8 @@ from ..caches import LayerCache
 from ..decoder import MAX_LAYERS, Config, Decoder
 from ..experts import Mixture
 from ..layers import ACTIVATIONS, Embedding, Factory, RMSNorm, look_up
-from ..layers.attention import LayerKind, Span, attend
+from ..layers.attention import LayerKind, Span
+from ..layers.kv_scales import ScaledAttention
 from ..layers.rope_settings import LAYER_TYPES, scaled_context
 from ..layers.rotary import read_rotary
 from ..settings import Settings, is_unlimited
@@ -37,7 +38,7 @@ class LlamaConfig(Config):
         return x.reshape(*x.shape[:2], -1, self.head_size)
 
 
-class Attention(nnx.Module):
+class Attention(ScaledAttention):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         self.config = config
         self.q_proj = make.column_parallel(config.width, config.query_part(), bias=config.qkv_bias)
@@ -55,7 +56,7 @@ class Attention(nnx.Module):
 
     def __call__(self, x: jax.Array, span: Span, cache: LayerCache) -> tuple[jax.Array, LayerCache]:
         config = self.config
-        mixed, cache = attend(*self.project(x, span), span, cache, config.score_scale, config.score_cap)
+        mixed, cache = self.attend(*self.project(x, span), span, cache, config.score_scale, config.score_cap)
         return self.o_proj(mixed), cache
 
 

@@ -10,12 +10,13 @@ from flax import nnx
 
 from ..caches import LayerCache
 from ..layers import Factory, gate_halves
-from ..layers.attention import Span, attend
+from ..layers.attention import Span
+from ..layers.kv_scales import ScaledAttention
 from ..settings import Settings
 from .llama import Llama, LlamaConfig, LlamaLayer, read_uniform_config
 
 
-class FusedAttention(nnx.Module):
+class FusedAttention(ScaledAttention):
     def __init__(self, config: LlamaConfig, make: Factory) -> None:
         self.config, self.heads = config, config.heads // make.devices
         self.qkv_proj = make.column_parallel(
@@ -27,7 +28,7 @@ class FusedAttention(nnx.Module):
         config = self.config
         heads = config.by_head(self.qkv_proj(x))
         q, k, v = jnp.split(heads, [self.heads, (self.heads + heads.shape[2]) // 2], axis=2)
-        mixed, cache = attend(q, k, v, span, cache, config.score_scale)
+        mixed, cache = self.attend(q, k, v, span, cache, config.score_scale)
         return self.o_proj(mixed), cache
 
 

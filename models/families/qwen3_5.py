@@ -13,7 +13,7 @@ from ..caches import LayerCache, State
 from ..decoder import MAX_LAYERS, Recurrent
 from ..experts import MOST_EXPERTS, Mixture, Routing
 from ..layers import ACTIVATIONS, Bare, Factory, RMSNorm
-from ..layers.attention import Span, attend
+from ..layers.attention import Span
 from ..layers.recurrence import ShortConvolution, gated_delta
 from ..settings import Settings
 from .hybrid import PREDICTOR_TENSORS, read_hybrid_config, with_layer_types
@@ -71,7 +71,7 @@ class GatedAttention(Attention):
         config = self.config
         q, gate = jnp.split(self.q_proj(x).reshape(*x.shape[:2], config.heads, -1), 2, -1)
         k, v = config.by_head(self.k_proj(x)), config.by_head(self.v_proj(x))
-        mixed, cache = attend(self.q_norm(q), self.k_norm(k), v, span, cache, config.score_scale)
+        mixed, cache = self.attend(self.q_norm(q), self.k_norm(k), v, span, cache, config.score_scale)
         return self.o_proj(mixed * jax.nn.sigmoid(gate.reshape(mixed.shape))), cache
 
 

@@ -24,6 +24,7 @@ from ..quantisation.tensors import QuantisedTensor
 from ..settings import Settings
 from ..tokenizer import Tokenizer
 from .files import Files
+from .kv_scales import add_kv_scales, fill_kv_scales
 from .matching import has_own_head, strip_prefix
 from .quantising import assign_formats
 from .sampling_defaults import SamplingDefaults, warn_of_unsupported
@@ -103,6 +104,8 @@ def load(
         _require_room(files.name, model)
 
     fill(model, named, on_progress or (lambda done, total: None))
+    if scheme and scheme.has_fp8_kv_scales:
+        fill_kv_scales(model, stored)
     model.tokenizer, model.stop_tokens = tokenizer, stop_tokens
     model.sampling_defaults, model.token_bans = SamplingDefaults.read(generation), token_bans
     return model
@@ -144,6 +147,8 @@ def build_abstract(
     model = family.abstract(config, dtype, devices, is_quantised=bool(quantize or scheme))
     if quantize or scheme:
         assign_formats(model, quantize, scheme, stored)
+    if scheme and scheme.has_fp8_kv_scales:
+        add_kv_scales(model)
     return model
 
 

@@ -47,8 +47,8 @@ def wanted_parameters(model: Decoder) -> dict[str, Wanted]:
         if not isinstance(node, nnx.Param):
             continue
         (top, *inner, leaf), module = path, nodes[path[:-1]]
-        if isinstance(module, Linear) and leaf in WeightArrays._fields[1:]:
-            continue
+        if leaf == "kv_scales" or (isinstance(module, Linear) and leaf in WeightArrays._fields[1:]):
+            continue  # these have no tensor of their own name
         parts = [
             model.stored_layers if top == "layers" else top,
             *inner,

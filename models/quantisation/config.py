@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from ..loading.files import Files
 from ..settings import Settings
 from .config_keys import ANY, KEYS, require_known
 from .methods import METHODS
-from .methods.common import key_in_use, refuse_scheme
+from .methods.common import key_in_use, refuse_scheme, word
 from .schemes import Rule, Scheme
 
 # What `quantize` takes for random weights in a checkpoint's format, as each is usually published.
@@ -52,6 +53,8 @@ def read_scheme(config: Settings, files: Files | None = None) -> Scheme | None:
         usual_method = "ModelOpt" if "quant_algo" in declared else usual_method
         scheme = _read(declared, first.name if first and usual_method != "ModelOpt" else usual_method)
         first = first or scheme
+        if scheme.has_fp8_kv_scales:
+            first = replace(first, has_fp8_kv_scales=True)
     return first
 
 
@@ -86,4 +89,14 @@ def _read(declared: Settings, usual_method: str) -> Scheme:
         refuse_scheme(declared, declared.values.get("quant_algo") or method)
     rules = tuple(METHODS[name](declared))
     require_known(declared, KEYS[name])
-    return Scheme(name, declared.source, rules)
+    return Scheme(name, declared.source, rules, _has_fp8_kv_cache(declared))
+
+
+def _has_fp8_kv_cache(declared: Settings) -> bool:
+    if "quantization" in declared:
+        declared = declared.section("quantization")
+    scheme = declared.values.get("kv_cache_scheme")
+    if isinstance(scheme, dict):
+        return (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
+    # "static" is the FP8 method's own word.
+    return str(scheme).lower() in ("fp8", "static") or word(declared, "", "kv_cache_quant_algo") == "fp8"

@@ -53,7 +53,7 @@ _NUMBERS = _any(
     """actorder block_structure dynamic group_size num_bits observer observer_kwargs scale_dtype strategy
     symmetric type zp_dtype"""
 )
-# Activations and the cache keep the model's dtype, which only leaves out a rounding.
+# Activations keep the model's dtype, and by default so does the KV cache. That only leaves out a rounding.
 _ACTIVATIONS = _any(
     """act_bits act_data_type act_dynamic act_group_size act_per_tensor act_sym activation_scale_ub
     activation_scheme kv_cache_quant_algo static_attention_dtype static_attention_granularity static_kv_dtype

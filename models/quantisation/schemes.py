@@ -18,7 +18,7 @@ HEAD = "lm_head"
 _MOST_REPEATS, _MOST_CHOICES = 5, 8  # in one pattern
 _NOTHING = "(?!)"
 _PREFIXES = ("", "model.", "model.language_model.", "language_model.model.", "backbone.", "transformer.")
-# Activations and the cache stay in the model's dtype, so their scales go unused.
+# Activations stay in the model's dtype, so their scales go unused. The KV cache's are read apart.
 _UNUSED = re.compile(
     r"[._](input|output|activation)_(global_)?(scale|zero_point)(_ub)?$"
     r"|\.(q|k|v|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$|_quantizer\._amax$"
@@ -52,6 +52,7 @@ class Scheme:
     name: str
     source: str
     rules: tuple[Rule, ...]
+    has_fp8_kv_scales: bool = False  # it was calibrated for an FP8 KV cache
 
     def expected(self, module: str, inputs: int) -> Quantised | None:
         """The format of a module that is named without its checkpoint's prefix, before any file is read."""
