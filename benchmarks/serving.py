@@ -32,8 +32,10 @@ from typing import Any
 
 import jax
 
-from benchmarks import serving_load
+from benchmarks import serving_soak
+from benchmarks.serving_client import Server
 from benchmarks.serving_host import host, shape_of
+from benchmarks.serving_rounds import time_rounds
 from jax_mpk.bench import REPEATS, STEPS, Workload
 from jax_mpk.cli.loading import device_name
 from jax_mpk.comparison.loop import time_loops
@@ -103,18 +105,16 @@ def _report(row: dict[str, Any]) -> None:
 
 
 async def _measure(url: str, step: BareStep, options: argparse.Namespace) -> None:
-    async with serving_load.connect(url) as client:
+    async with serving_soak.connect(Server(url)) as client:
         for sampling, clients in itertools.product(options.samplings, options.clients):
             sizes = options.prompt_words, options.max_tokens, options.rounds
-            row = {"sampling": sampling} | await serving_load.load(
-                client, clients, *sizes, SAMPLINGS[sampling]
-            )
+            row = {"sampling": sampling} | await time_rounds(client, clients, *sizes, SAMPLINGS[sampling])
             step_us = step.microseconds(clients, sampling, row["position"])  # while the server is idle
-            compilations = int((await serving_load.metrics(client))["compilations_total"])
+            compilations = int((await serving_soak.metrics(client))["compilations_total"])
             ratio = round(row["token_us"] / step_us, 3)
             _report(row | {"step_us": round(step_us, 1), "ratio": ratio, "compilations": compilations})
         if options.soak:
-            await serving_load.soak(
+            await serving_soak.soak(
                 client,
                 _report,
                 requests=options.soak,

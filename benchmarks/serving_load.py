@@ -1,185 +1,184 @@
-"""The clients of benchmarks.serving. While they are timed, they parse next to nothing."""
+"""Times any OpenAI server under a list of loads, and prints a row for each.
 
-import asyncio
-import contextlib
+    python -m benchmarks.serving_load http://127.0.0.1:8000 1:512:256 64:1024:256 32:128:128:logprobs
+
+A load is CLIENTS:PROMPT:ANSWER, in tokens, and then any of these, each after a colon:
+
+  requests=N   how many in all. By default 3 for each client, which sends one as soon as its last has ended
+  prefix=N     tokens that come before every prompt, the same in all, as a long system prompt is
+  logprobs     at temperature 1, with each token's logprob, as for RL rollouts. By default decoding is greedy
+  sampled      at temperature 0.7, with top_p 0.9
+
+Prompts are random token ids, sent to /v1/completions. The same command sends every server the same requests,
+so give another --seed to a server that has seen them, or its prefix cache will hold them.
+
+  Tokens/s       output tokens over the whole run
+  TTFT, TPOT     the median time to the first token, and the median time per output token after it
+  Longest stall  the longest wait between two tokens of any request
+  Ended early    answers that an end token cut short. Compare servers only where these are alike
+"""
+
+import argparse
 import json
 import random
+import re
 import statistics
-import time
-from collections import Counter
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import httpx
-from prometheus_client.parser import text_string_to_metric_families
+from benchmarks.serving_client import TEXT, Server, ServerError, named_server, server_parser
 
-_CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
-# One token each, in a real vocabulary and in the synthetic one.
-_WORDS = "the of and to in is it you he was for on are as his at be or one had by but not all we can".split()  # noqa: SIM905
-_SAMPLINGS: list[dict[str, Any]] = [
-    {"temperature": 0},
-    {"temperature": 0.8},
-    {"temperature": 0.7, "top_k": 40, "top_p": 0.9},
-    {"temperature": 1, "min_p": 0.05, "repetition_penalty": 1.1},
-    {"temperature": 0, "presence_penalty": 0.5, "frequency_penalty": 0.5},
-]
-_SOAK_REPORTS = 10
-
-
-class Timed(NamedTuple):
-    first_token_seconds: float
-    token_seconds: float
-    prompt_tokens: int
-    tokens: int
+_SAMPLINGS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.7, "top_p": 0.9},
+    "logprobs": {"temperature": 1, "logprobs": 0},
+}
+_COLUMNS = {
+    "load": "Clients : prompt : answer",
+    "tokens_per_s": "Tokens/s",
+    "ttft_ms": "TTFT, ms",
+    "tpot_ms": "TPOT, ms",
+    "stall_ms": "Longest stall, ms",
+    "ended_early": "Ended early",
+}
 
 
-def connect(url: str) -> httpx.AsyncClient:
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-    return httpx.AsyncClient(base_url=url, limits=limits, timeout=600, trust_env=False)
+@dataclass(frozen=True)
+class Load:
+    name: str
+    clients: int
+    prompt: int
+    answer: int
+    requests: int
+    prefix: int = 0
+    sampling: str = "greedy"
 
+    @staticmethod
+    def parse(text: str) -> "Load":
+        sizes, options = text.split(":")[:3], text.split(":")[3:]
+        if len(sizes) < 3 or not all(size.isdecimal() and int(size) for size in sizes):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} must begin with CLIENTS:PROMPT:ANSWER, each 1 or more"
+            )
+        clients, prompt, answer = map(int, sizes)
+        given: dict[str, Any] = {}
+        for option in options:
+            if counted := re.fullmatch(r"(requests|prefix)=([1-9][0-9]*)", option):
+                key, value = counted[1], int(counted[2])
+            else:
+                key, value = "sampling", option
+            if key in given or (key == "sampling" and option not in _SAMPLINGS):
+                allowed = f"requests=N, prefix=N and one of {', '.join(_SAMPLINGS)}"
+                raise argparse.ArgumentTypeError(f"{text!r} has {option!r}, but takes {allowed}")
+            given[key] = value
+        load = Load(text, clients, prompt, answer, **{"requests": 3 * clients} | given)
+        if load.requests < clients:
+            raise argparse.ArgumentTypeError(f"{text!r} has fewer requests than clients")
+        return load
 
-async def metrics(client: httpx.AsyncClient) -> dict[str, float]:
-    families = text_string_to_metric_families((await client.get("/metrics")).raise_for_status().text)
-    return {each.name.removeprefix("jax_mpk_"): each.value for family in families for each in family.samples}
+    def bodies(self, options: argparse.Namespace) -> list[dict[str, Any]]:
+        rng, ids = random.Random(f"{options.seed} {self.name}"), range(*options.token_ids)
+        prefix, common = rng.choices(ids, k=self.prefix), {"model": options.model} | _SAMPLINGS[self.sampling]
 
+        def around(length: int) -> int:
+            return max(1, round(length * (1 + rng.uniform(-options.spread, options.spread))))
 
-def _text(rng: random.Random, words: int) -> str:
-    return "".join(f" {word}" for word in rng.choices(_WORDS, k=words))
-
-
-def _messages(text: str) -> list[dict[str, str]]:
-    return [{"role": "user", "content": text}]
-
-
-async def _require_success(response: httpx.Response) -> None:
-    if response.is_error:
-        raise RuntimeError(f"The server answered {response.status_code}: {(await response.aread()).decode()}")
-
-
-def _require_done(events: bytes) -> None:
-    if not events.endswith(b"data: [DONE]\n\n"):
-        raise RuntimeError(f"A stream ended with {events[-400:]!r}.")
-
-
-async def _timed(client: httpx.AsyncClient, body: dict[str, Any]) -> Timed:
-    sent, first, last, events = time.perf_counter(), 0.0, 0.0, bytearray()
-    async with client.stream("POST", _CHAT, json=body) as response:
-        await _require_success(response)
-        async for data in response.aiter_raw():
-            last = time.perf_counter()
-            events += data
-            if not first and events.count(b"\n\n") > 1:  # the first event has only the role
-                first = last
-    _require_done(events)
-    usage = json.loads(events.rsplit(b"data: ", 2)[1])["usage"]
-    tokens = usage["completion_tokens"]
-    return Timed(first - sent, (last - first) / (tokens - 1), usage["prompt_tokens"], tokens)
-
-
-async def load(
-    client: httpx.AsyncClient, clients: int, words: int, tokens: int, rounds: int, sampling: dict[str, Any]
-) -> dict[str, Any]:
-    """In each round all the clients ask at once, each with a prompt that is in no cache."""
-    rng, sampling = random.Random(f"{clients}{sampling}"), sampling | {"repetition_penalty": 1}
-
-    async def together(most: int) -> list[Timed]:
-        options = sampling | {"max_tokens": most, "stream": True, "stream_options": {"include_usage": True}}
-        bodies = [options | {"messages": _messages(_text(rng, words))} for _ in range(clients)]
-        return await asyncio.gather(*(_timed(client, body) for body in bodies))
-
-    await together(min(tokens, 64))  # opens the connections
-    before, began = await metrics(client), time.perf_counter()
-    found = [timed for _ in range(rounds) for timed in await together(tokens)]
-    seconds, after = time.perf_counter() - began, await metrics(client)
-    firsts, gaps, prompts, lengths = zip(*found, strict=True)
-    spent = {name: after[name] - before[name] for name in after}
-    return {
-        "clients": clients,
-        "position": round(statistics.mean(prompts) + statistics.mean(lengths) / 2),
-        "first_token_ms": round(1e3 * statistics.median(firsts), 1),
-        "worst_first_token_ms": round(1e3 * max(firsts), 1),
-        "tokens_per_s": round(sum(lengths) / seconds, 1),
-        "token_us": round(1e6 * statistics.median(gaps), 1),
-        "best_token_us": round(1e6 * min(gaps), 1),
-        "engine_step_us": round(1e6 * spent["decode_seconds_total"] / spent["steps_total"], 1),
-        "engine_prefill_ms": round(1e3 * spent["prefill_seconds_total"] / len(found), 1),
-    }
-
-
-def _mixed_request(rng: random.Random, words: int, tokens: int) -> tuple[str, dict[str, Any]]:
-    """Most prompts and answers are short, and a third of the prompts begin alike."""
-    start = _text(random.Random(rng.randrange(4)), words // 8) if rng.random() < 1 / 3 else ""
-    text = start + _text(rng, round((words - words // 8) ** rng.random()))
-    body = rng.choice(_SAMPLINGS) | {
-        "max_tokens": round(tokens ** rng.random() ** 0.5),
-        "stream": rng.random() < 0.7,
-        "n": 2 if rng.random() < 0.05 else 1,
-        "stop": [" ab", "zz", "\n\n"] if rng.random() < 0.3 else None,
-    }
-    is_rated = rng.random() < 0.1
-    if rng.random() < 0.3:
-        return _TEXT, body | {"prompt": text, "logprobs": 5 if is_rated else None}
-    return _CHAT, body | {"messages": _messages(text), "logprobs": is_rated, "top_logprobs": 5 * is_rated}
-
-
-async def _ask(client: httpx.AsyncClient, path: str, body: dict[str, Any], hangs_up: bool) -> str:
-    if hangs_up and not body["stream"]:
-        with contextlib.suppress(httpx.ReadTimeout):
-            await _require_success(await client.post(path, json=body, timeout=httpx.Timeout(600, read=0.02)))
-            return "answered"
-        return "hung_up"
-    async with client.stream("POST", path, json=body) as response:
-        await _require_success(response)
-        if hangs_up:
-            return "hung_up"
-        data = await response.aread()
-    if body["stream"]:
-        _require_done(data)
-    return "answered"
-
-
-async def soak(
-    client: httpx.AsyncClient,
-    report: Callable[[dict[str, Any]], None],
-    *,
-    requests: int,
-    clients: int,
-    words: int,
-    tokens: int,
-    seconds: float,
-) -> None:
-    """Reports the server's memory as it goes, and once more when all is done. A failure ends it."""
-    rng, outcomes, began = random.Random(0), Counter[str](), time.perf_counter()
-    tickets = iter(range(requests))
-
-    async def measure() -> None:
-        counts, now = {"requests": outcomes.total(), "hung_up": outcomes["hung_up"]}, await metrics(client)
-        device = now.get("device_bytes")
-        report(
-            counts
-            | {
-                "seconds": round(time.perf_counter() - began, 1),
-                "host_mb": round(now["process_resident_memory_bytes"] / 1e6, 1),
-                "device_mb": device and round(device / 1e6, 1),
-                "pages_held": int(now["pages_held"]),
-                "compilations": int(now["compilations_total"]),
+        def body() -> dict[str, Any]:
+            return {
+                "prompt": prefix + rng.choices(ids, k=around(self.prompt)),
+                "max_tokens": around(self.answer),
             }
-        )
 
-    async def keep_asking() -> None:
-        for _ in tickets:
-            if time.perf_counter() - began > seconds:
-                return
-            outcome = await _ask(client, *_mixed_request(rng, words, tokens), hangs_up=rng.random() < 0.1)
-            outcomes[outcome] += 1
-            if outcomes.total() % max(1, requests // _SOAK_REPORTS) == 0 and outcomes.total() < requests:
-                await measure()
+        return [common | options.extra_body | body() for _ in range(self.requests)]
 
-    await measure()
-    await asyncio.gather(*(keep_asking() for _ in range(clients)))
-    for _ in range(100):  # the rows of those that hung up last take a moment to end
-        now = await metrics(client)
-        if not now["running"] + now["waiting"]:
-            break
-        await asyncio.sleep(0.1)
-    await measure()
+
+def measure(server: Server, load: Load, options: argparse.Namespace) -> dict[str, Any]:
+    bodies = load.bodies(options)
+    timings, seconds = server.run(TEXT, bodies, load.clients)
+    tpots = [timing.tpot for timing in timings if timing.tpot is not None]
+    tokens = [timing.tokens for timing in timings]
+    return {
+        "load": load.name,
+        "requests": len(timings),
+        "prompt_tokens": sum(timing.prompt_tokens for timing in timings),
+        "tokens": sum(tokens),
+        "tokens_per_s": round(sum(tokens) / seconds, 1),
+        "ttft_ms": round(1e3 * statistics.median(timing.ttft for timing in timings), 1),
+        "tpot_ms": round(1e3 * statistics.median(tpots), 2) if tpots else None,
+        "stall_ms": round(1e3 * max(timing.stall for timing in timings), 1),
+        "ended_early": sum(count < body["max_tokens"] for count, body in zip(tokens, bodies, strict=True)),
+    }
+
+
+def _warm_up(server: Server, options: argparse.Namespace) -> None:
+    """A few short requests for each kind of sampling, which a server may compile on its first use."""
+    for sampling in dict.fromkeys(load.sampling for load in options.loads):
+        clients = min(4, max(load.clients for load in options.loads))
+        load = Load(f"warm-up {sampling}", clients, 16, 8, clients, sampling=sampling)
+        server.run(TEXT, load.bodies(options), clients)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object")
+
+
+def _parse(argv: Sequence[str] | None) -> tuple[Server, argparse.Namespace]:
+    parser = server_parser(__doc__)
+    parser.add_argument("loads", nargs="+", type=Load.parse, metavar="load")
+    parser.add_argument("--model", help="by default, the first that the server lists")
+    parser.add_argument(
+        "--spread",
+        type=float,
+        default=0.5,
+        help="lengths vary by up to this fraction, so that clients drift apart",
+    )
+    parser.add_argument(
+        "--token-ids",
+        nargs=2,
+        type=int,
+        default=[200, 30_000],
+        metavar=("FIRST", "END"),
+        help="of the prompts",
+    )
+    parser.add_argument("--extra-body", type=_json_object, default={}, help='such as {"ignore_eos": true}')
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", action="store_true", help="a line for each load, in place of a table")
+    options = parser.parse_args(argv)
+    if not 0 <= options.spread < 1:
+        parser.error("--spread must be at least 0, and less than 1")
+    if not 0 <= options.token_ids[0] < options.token_ids[1]:
+        parser.error("--token-ids must be a first id, and a larger one")
+    return named_server(parser, options), options
+
+
+def _print_row(cells: Sequence[Any]) -> None:
+    texts = (cell if isinstance(cell, str) else "" if cell is None else f"{cell:,}" for cell in cells)
+    print(f"| {' | '.join(texts)} |", flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    server, options = _parse(argv)
+    try:
+        options.model = options.model or server.first_model()
+        _warm_up(server, options)
+        if not options.json:
+            _print_row(list(_COLUMNS.values()))
+            _print_row(["---"] * len(_COLUMNS))
+        for load in options.loads:
+            row = measure(server, load, options)
+            if options.json:
+                print(json.dumps(row), flush=True)
+            else:
+                _print_row([row[column] for column in _COLUMNS])
+    except ServerError as error:
+        raise SystemExit(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()
