@@ -26,7 +26,8 @@ from benchmarks.architectures.timing import MOST_ERROR_WITH_EXPERTS
 from benchmarks.runner import Case, positive
 from jax_mpk.bench import Workload
 from jax_mpk.compiler.target import Tuning
-from jax_mpk.generation.step import cache_bytes, logits_of, weight_bytes
+from jax_mpk.generation.runner.traffic import cache_bytes, weight_bytes
+from jax_mpk.generation.step import logits_of
 from jax_mpk.models import Decoder, Span, abstract_model, random_cache, with_random_weights
 from jax_mpk.models.memory import size_in_bytes
 
@@ -116,7 +117,7 @@ def _ragged_step(model: Decoder, rows: Rows, options: argparse.Namespace) -> Cas
         (jax.tree.leaves(model), model.cache_shapes(*size, name), *inputs),
         donate_argnums=1,
         draw=lambda: (with_random_weights(model), random_cache(model, *size, kv_cache_dtype=name), *inputs),
-        bytes_needed=round(weight_bytes(model, len(owners)) + read),
+        bytes_needed=round(weight_bytes(model)(len(owners)) + read),
     )
 
 

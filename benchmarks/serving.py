@@ -37,11 +37,11 @@ from benchmarks.serving_client import Server
 from benchmarks.serving_host import host, shape_of
 from benchmarks.serving_rounds import time_rounds
 from jax_mpk.bench import REPEATS, STEPS, Workload
+from jax_mpk.bench.loop import compile_loop
 from jax_mpk.cli.loading import device_name
 from jax_mpk.comparison.loop import time_loops
-from jax_mpk.generation import MAX_ROWS, Sampling
-from jax_mpk.generation.sizing import PAGE_SIZE
-from jax_mpk.generation.step import compile_loop
+from jax_mpk.generation import MAX_BATCH, Sampling
+from jax_mpk.generation.config import PAGE_SIZE
 
 SAMPLINGS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -66,12 +66,7 @@ class BareStep:
     def microseconds(self, batch: int, sampling: str, mean_position: int) -> float:
         workload, loop = self.compile(batch, sampling, mean_position)
         weights, cache, *inputs = workload.random_arguments()
-
-        def run(cache: Any) -> tuple[Any, Any]:
-            (cache, _, _), chosen = loop(weights, cache, *inputs)
-            return cache, chosen
-
-        return 1e6 * time_loops(run, cache, REPEATS)[0] / STEPS
+        return 1e6 * time_loops(lambda cache: loop(weights, cache, *inputs), cache, REPEATS)[0] / STEPS
 
 
 @contextlib.contextmanager
@@ -106,6 +101,8 @@ def _report(row: dict[str, Any]) -> None:
 
 async def _measure(url: str, step: BareStep, options: argparse.Namespace) -> None:
     async with serving_soak.connect(Server(url)) as client:
+        while (await serving_soak.metrics(client))["compiling"]:  # its quicker programs, in the background
+            await asyncio.sleep(0.5)
         for sampling, clients in itertools.product(options.samplings, options.clients):
             sizes = options.prompt_words, options.max_tokens, options.rounds
             row = {"sampling": sampling} | await time_rounds(client, clients, *sizes, SAMPLINGS[sampling])
@@ -137,7 +134,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--context", type=int, help="by default, the server's")
     parser.add_argument("--cache-tokens", type=int, help="by default, the server's")
     parser.add_argument("--batch-sizes", nargs="+", type=int, help="by default, the server's")
-    parser.add_argument("--clients", nargs="+", type=int, default=[1, 8, 16], help=f"up to {MAX_ROWS}")
+    parser.add_argument("--clients", nargs="+", type=int, default=[1, 8, 16], help=f"up to {MAX_BATCH}")
     parser.add_argument("--samplings", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
     parser.add_argument("--prompt-words", type=int, default=120, help="about a token each")
     parser.add_argument("--max-tokens", type=int, default=1024)
@@ -146,8 +143,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--soak-words", type=int, default=3000, help="in the longest of their prompts")
     parser.add_argument("--soak-seconds", type=float, default=90, help="after which no more are sent")
     options = parser.parse_args(argv)
-    if not all(1 <= clients <= MAX_ROWS for clients in options.clients):
-        parser.error(f"--clients must be from 1 to {MAX_ROWS}")
+    if not all(1 <= clients <= MAX_BATCH for clients in options.clients):
+        parser.error(f"--clients must be from 1 to {MAX_BATCH}")
     if min(options.rounds, options.prompt_words, options.soak_words, options.max_tokens - 1) < 1:
         parser.error(
             "--rounds, --prompt-words and --soak-words must be 1 or more, and --max-tokens 2 or more"

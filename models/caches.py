@@ -56,21 +56,30 @@ def _store(first_slots: jax.Array, pages: jax.Array | None, cache: jax.Array, ne
     return store_row(cache, new, first_slots, 1)
 
 
-def store_chunk(pool: Any, new: jax.Array, start: jax.Array, count: jax.Array, pages: jax.Array) -> Any:
-    """Writes the first count of one row's tokens [T, KV, D], and leaves the padding out."""
-    return jax.tree.map(partial(_store_chunk, start, count, pages), pool, encoded(pool, new))
+def store_tokens(
+    pool: Any, new: jax.Array, pages: jax.Array, owners: jax.Array, slots: jax.Array, is_real: jax.Array
+) -> Any:
+    """Writes each real token of new [T, KV, D] to its slot, in its owner's row of pages."""
+
+    def write(pool: jax.Array, new: jax.Array) -> jax.Array:
+        flat, rows = _flat_rows(pool, pages, owners, slots)
+        rows = jnp.where(is_real[:, None], rows, len(flat) + jnp.arange(rows.size).reshape(rows.shape))
+        return flat.at[rows].set(new, mode="drop", unique_indices=True).reshape(pool.shape)
+
+    return jax.tree.map(write, pool, encoded(pool, new))
 
 
-def _store_chunk(
-    start: jax.Array, count: jax.Array, pages: jax.Array, pool: jax.Array, new: jax.Array
-) -> jax.Array:
-    _, heads, size, _ = pool.shape
-    tokens, flat = jnp.arange(len(new))[:, None], pool.reshape(-1, pool.shape[-1])
-    slots = start + tokens
-    # By rows of the flattened pool, since XLA would transpose it to scatter along two axes apart.
-    rows = (jnp.take(pages, slots // size, mode="clip") * heads + jnp.arange(heads)) * size + slots % size
-    rows = jnp.where(tokens < count, rows, len(flat) + tokens * heads + jnp.arange(heads))
-    return flat.at[rows].set(new, mode="drop", unique_indices=True).reshape(pool.shape)
+def stored_tokens(pool: jax.Array, pages: jax.Array, owners: jax.Array, slots: jax.Array) -> jax.Array:
+    """What one of a pool's arrays holds in those places, [T, KV, D]."""
+    return jnp.take(*_flat_rows(pool, pages, owners, slots), axis=0, mode="clip")
+
+
+def _flat_rows(pool: jax.Array, pages: jax.Array, owners: jax.Array, slots: jax.Array) -> tuple[Any, Any]:
+    """By rows of the flattened pool, since XLA would transpose it to index two axes that lie apart."""
+    count, heads, size, features = pool.shape
+    page = pages.at[owners, slots // size].get(mode="clip").clip(0, count - 1)
+    rows = (page[:, None] * heads + jnp.arange(heads)) * size + slots[:, None] % size
+    return pool.reshape(-1, features), rows
 
 
 def read(cache: Any, pages: jax.Array | None, dtype: DTypeLike) -> jax.Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -86,6 +86,27 @@ class Config:
         return any(isinstance(kind, Recurrent) for kind in self.layers)
 
 
+def run_layers(
+    layers: Iterable[Any],
+    kinds: Sequence[LayerKind],
+    x: Any,
+    span: Span,
+    cache: Cache,
+    cache_owners: Sequence[int] = (),
+) -> tuple[Any, Cache]:
+    """Passes x through consecutive layers, and gives it with their new caches."""
+    spans, updated = {kind: span.seen_by(kind) for kind in dict.fromkeys(kinds)}, list[LayerCache]()
+    for depth, (layer, kind, own) in enumerate(zip(layers, kinds, cache, strict=True)):
+        if span.chunk is not None:  # or XLA could widen every layer's weights at the start, and hold them all
+            layer, x = jax.lax.optimization_barrier((layer, x))
+        if not cache_owners or cache_owners[depth] == depth:
+            x, own = layer(x, spans[kind], own)
+        else:
+            x, _ = layer(x, spans[kind], updated[cache_owners[depth]])
+        updated.append(own)
+    return x, updated
+
+
 class Decoder(nnx.Module):
     """A decoder-only language model. A family subclasses this in a file of its own under families/.
 
@@ -159,14 +180,10 @@ class Decoder(nnx.Module):
             return self._on_each_shard(
                 lambda shard, cache: Decoder.forward(shard, tokens, span, cache), cache
             )
-        spans = {kind: span.seen_by(kind) for kind in dict.fromkeys(self.config.layers)}
-        x, updated = self.embed(tokens, span.positions), list[LayerCache]()
-        for depth, (layer, kind, own) in enumerate(zip(self.layers, self.config.layers, cache, strict=True)):
-            if (owner := self.config.owner_of(depth)) == depth:
-                x, own = layer(x, spans[kind], own)
-            else:
-                x, _ = layer(x, spans[kind], updated[owner])
-            updated.append(own)
+        config, x = self.config, self.embed(tokens, span.positions)
+        x, updated = run_layers(self.layers, config.layers, x, span, cache, config.cache_owners)
+        if span.sampled is not None:
+            x = jax.tree.map(lambda rows: rows[: span.sampled], x)
         return self.logits(x), updated
 
     def _on_each_shard(self, run: Callable[[Decoder, Cache], Any], cache: Cache) -> tuple[jax.Array, Cache]:

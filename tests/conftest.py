@@ -23,6 +23,7 @@ ON_THE_BACKEND = (
     "kernel",
     "parity",
     "ffi/test_handlers.py",
+    "generation/test_batches.py",
     "generation/test_engine.py",
     "generation/test_generate.py",
     "generation/test_prefill.py",

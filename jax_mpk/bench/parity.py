@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_mpk.generation.prefill import quick_jit
+from jax_mpk.generation.runner.prefill import quick_jit
 from jax_mpk.generation.sampling import Controls, candidates
 from jax_mpk.generation.step import Layout, full_precision
 from jax_mpk.models import Cache, Decoder, Span
@@ -55,6 +55,7 @@ class Reference:
         layout: Layout,
     ) -> None:
         span = self._span = _span(layout, positions, capacity_of(cache, layout.pages))
+        sampled = len(layout.last_positions) * tokens[0].size
         self._written, self._logits = _run(model, cache, tokens, span, jnp.dtype(jnp.float32))
         self._allowed, logit_error = dict.fromkeys(self._written, FLOAT32_TOLERANCE), FLOAT32_TOLERANCE
         if model.dtype != jnp.float32:
@@ -68,7 +69,7 @@ class Reference:
             self._allowed[_SLOTS] += _one_fp8_level(self._written[_SLOTS])
         kept = np.asarray(_candidates(self._logits, jax.tree.map(lambda rows: rows[:1], controls)))
         margin = _TOKEN_MARGIN * logit_error * np.sqrt(np.mean(self._logits**2))
-        self._least_logits = np.where(kept, self._logits, np.inf).min(-1) - margin
+        self._least_logits = np.where(kept, self._logits, np.inf).min(-1)[:sampled] - margin
 
     def judge(self, cache: Cache, tokens: jax.Array) -> Parity:
         """Checks the slots that the step wrote, and that it chose tokens which the sampler allows.
@@ -84,9 +85,8 @@ class Reference:
                     f"where {allowed:.2g} is allowed."
                 )
             parities.append(Parity(error, allowed))
-        for logits, least, token in zip(
-            self._logits, self._least_logits, tokens.ravel().tolist(), strict=True
-        ):
+        chosen = zip(self._least_logits, tokens.ravel().tolist(), strict=True)
+        for logits, (least, token) in zip(self._logits, chosen, strict=False):
             if not (0 <= token < len(logits) and logits[token] >= least):
                 raise ParityError(f"Token {token} was chosen, which XLA's logits rule out.")
         return max(parities, key=lambda parity: parity.error / parity.allowed)

@@ -6,21 +6,20 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 import jax_mpk
 from jax_mpk.comparison.loop import time_loops
-from jax_mpk.generation.step import compile_loop, require_engine
+from jax_mpk.generation.config import require_engine
 
+from .loop import compile_loop
 from .parity import Reference
 from .workload import Workload
 
 STEPS = 64
 REPEATS = 7
-
-State = TypeVar("State")
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,8 @@ class Result:
     fallback: bool = False
 
 
-def _run(loop: Callable[..., Any], weights: Any, inputs: Sequence[Any], cache: State) -> tuple[State, Any]:
-    (cache, _, _), chosen = loop(weights, cache, *inputs)
-    return cache, chosen
+def _run(loop: Callable[..., Any], weights: Any, inputs: Sequence[Any], cache: Any) -> Any:
+    return loop(weights, cache, *inputs)
 
 
 def measure(
@@ -91,7 +89,7 @@ def measure(
             judged = compile_loop(model, engine, 1, cache, *inputs, fallback=workload.fallback)
             del cache
             cache = workload.random_cache()
-        (cache, _, _), chosen = jax.block_until_ready(judged(weights, cache, *inputs))
+        cache, chosen = jax.block_until_ready(judged(weights, cache, *inputs))
         jax_mpk.check()
         parity = reference.judge(cache, chosen[0])
         seconds, cache = time_loops(partial(_run, loop, weights, inputs), cache, repeats)

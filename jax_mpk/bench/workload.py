@@ -9,28 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_mpk.generation.config import MAX_BATCH, require_batch
+from jax_mpk.generation.runner.traffic import bytes_per_step
 from jax_mpk.generation.sampling import Sampling
-from jax_mpk.generation.step import (
-    Layout,
-    Step,
-    bytes_per_step,
-    require_batch,
-    require_tree,
-    shapes_of,
-    step_function,
-    step_specs,
-)
-from jax_mpk.generation.trees import ancestor_words
+from jax_mpk.generation.speculation.checks import require_tree
+from jax_mpk.generation.speculation.trees import ancestor_words
+from jax_mpk.generation.step import Layout, Step, shapes_of, step_function
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
 from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
 from jax_mpk.models.parallel import Devices, each_shard, first_devices, shard_shapes
 from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
 
+from .loop import step_specs
 from .routing import settle_routing
 
 SPARE_SLOTS = 128
-MAX_REQUESTS, MAX_TOKENS = 256, 64  # in a step, and of each request
+MAX_TOKENS = 64  # of each request in a step
 
 
 @dataclass(frozen=True)
@@ -46,10 +41,15 @@ class Workload:
     page_size: int | None = None  # makes the cache a pool of pages, dealt to the rows at random
     kv_cache_dtype: str | None = None
     fallback: bool = False  # as for megakernel: XLA runs the collectives, with kernels between them
+    prefill_tokens: int = 0  # of one more request's prompt, which end at the position; a mixed step
 
     def __post_init__(self) -> None:
-        require_batch(self.batch, MAX_REQUESTS)
-        require_tree(self.model, self.tokens, MAX_TOKENS)
+        require_batch(self.batch)
+        if not 1 <= self.tokens <= MAX_TOKENS:
+            raise ValueError(f"A step takes 1 to {MAX_TOKENS} tokens a row, not {self.tokens}.")
+        require_tree(self.model, self.tokens)
+        if self.prefill_tokens:
+            self._require_mixed_step()
         if self.page_size is not None and not 1 <= self.page_size <= self.model.config.context:
             raise ValueError(f"A page must hold from 1 token to the whole context, not {self.page_size:,}.")
         object.__setattr__(self, "kv_cache_dtype", checked_cache_dtype(self.kv_cache_dtype))
@@ -63,6 +63,21 @@ class Workload:
         if not end <= self.slots < 2**31:
             raise ValueError(f"{reach} needs a capacity from {end:,} to 2**31 - 1, not {self.slots:,}.")
 
+    def _require_mixed_step(self) -> None:
+        if not 0 < self.prefill_tokens <= (most := min(MAX_BATCH - self.batch, self.position + 1)):
+            raise ValueError(
+                f"With this batch and position, a step prefills 0 to {most} tokens, "
+                f"not {self.prefill_tokens}."
+            )
+        if self.page_size is None or self.tokens > 1 or self.model.config.is_recurrent:
+            raise ValueError(
+                "A step that prefills needs a page size, one token a row, and no recurrent layers."
+            )
+
+    @property
+    def requests(self) -> int:
+        return self.batch + bool(self.prefill_tokens)
+
     @property
     def slots(self) -> int:
         """For each row, in whole pages."""
@@ -75,6 +90,7 @@ class Workload:
         named = {
             f"{self.model.quantize} weights": self.model.quantize,
             f"{self.tokens} tokens": self.tokens > 1,
+            f"{self.prefill_tokens} prefill tokens": self.prefill_tokens,
             f"pages of {self.page_size}": self.page_size,
             f"{self.kv_cache_dtype} cache": self.kv_cache_dtype,
         }
@@ -83,16 +99,18 @@ class Workload:
     def bytes_per_step(self) -> int:
         """On each device."""
         middle = self.position + (self.steps - 1) / 2
-        return bytes_per_step(self.model, self.batch, middle, self.tokens, self.kv_cache_dtype)
+        return bytes_per_step(self.model, self.requests, middle, self.tokens, self.kv_cache_dtype)
 
     def step(self) -> Step:
-        """The model's step, with the sampler that generate runs. On several devices, one `shard_map`."""
+        """The engine's step, with its sampler. On several devices, one `shard_map`."""
         step = step_function(jax.tree.structure(self.model))
         return Devices(self.model.devices).map(step, *step_specs(self.model))
 
     def abstract_arguments(self) -> tuple[Any, ...]:
         cache = with_state_rows(self.model.cache_shapes(*self._cache_size(), self.kv_cache_dtype), self.batch)
-        pages = self.page_size and jax.ShapeDtypeStruct((self.batch, self.slots // self.page_size), np.int32)
+        pages = self.page_size and jax.ShapeDtypeStruct(
+            (self.requests, self.slots // self.page_size), np.int32
+        )
         return tuple(shapes_of((jax.tree.leaves(self.model), cache, *self._inputs(pages))))
 
     def require_parity_check(self) -> None:
@@ -121,7 +139,7 @@ class Workload:
             settle_routing(model)
         if self.page_size:
             dealt = np.random.default_rng(0).permutation(self._cache_size()[0]).astype(np.int32)
-            pages = dealt.reshape(self.batch, -1)
+            pages = dealt.reshape(self.requests, -1)
         return jax.tree.leaves(model), self.random_cache(), *Devices(model.devices).put(self._inputs(pages))
 
     def random_cache(self) -> Cache:
@@ -139,13 +157,22 @@ class Workload:
     def _cache_size(self) -> tuple[int, int]:
         if self.page_size is None:
             return self.batch, self.slots
-        return self.batch * self.slots // self.page_size, self.page_size
+        return self.requests * self.slots // self.page_size, self.page_size
 
     def _inputs(self, pages: Any) -> tuple[Any, ...]:
-        tokens: Any = np.arange(self.batch * self.tokens, dtype=np.int32) % self.model.config.vocabulary
+        count = self.batch * self.tokens + self.prefill_tokens
+        tokens: Any = np.arange(count, dtype=np.int32) % self.model.config.vocabulary
         ancestors = None
         if self.tokens > 1:
             binary_tree = ancestor_words([node // 2 for node in range(self.tokens - 1)])
             tokens, ancestors = tokens.reshape(self.batch, -1), np.tile(binary_tree, (self.batch, 1, 1))
         positions = np.full(self.batch, self.position, np.int32)
-        return tokens, positions, self.sampling.controls(self.batch), Layout(ancestors, pages)
+        layout = Layout(ancestors, pages, last_positions=np.full(self.batch, self.slots - 1, np.int32))
+        if self.prefill_tokens:
+            prompt = np.arange(1 - self.prefill_tokens, 1, dtype=np.int32) + self.position
+            positions, owners = (
+                np.concatenate([positions, prompt]),
+                np.arange(count, dtype=np.int32).clip(0, self.batch),
+            )
+            layout = layout._replace(owners=owners)
+        return tokens, positions, self.sampling.controls(self.batch), layout

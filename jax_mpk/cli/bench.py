@@ -25,6 +25,7 @@ EXAMPLES = (
     "bench gpt-oss-20b --quantize mxfp4",
     "bench llama-3.2-1b --batch 8 --position 1024 --page-size 16 --compare",
     "bench qwen3-8b --batch 16 --position 4096 --kv-cache-dtype fp8 --compare",
+    "bench qwen3-8b --batch 64 --prefill-tokens 192 --position 1024 --page-size 64 --compare",
     "bench llama-3.1-70b --devices 4",
     "bench --list",
 )
@@ -42,12 +43,13 @@ def bench(
     dtype: options.DType = None,
     quantize: options.QuantizeShape = None,
     tokens: options.Tokens = 1,
+    prefill_tokens: options.PrefillTokens = 0,
     page_size: options.PageSize = None,
     kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     int8_cache: options.Int8Cache = False,
     compare: Annotated[
         bool,
-        typer.Option("--compare", help="Also time the step without those four options, and give the ratio."),
+        typer.Option("--compare", help="Also time the step without those five options, and give the ratio."),
     ] = False,
     devices: options.Devices = 1,
     fallback: options.Fallback = False,
@@ -80,7 +82,7 @@ def bench(
     for name in names:
         decoder = find_shape(name, dtype, quantize, name == model, devices)
         common = (batch, position, capacity, sampling, steps)
-        workload = Workload(name, decoder, *common, tokens, page_size, cache_dtype, fallback)
+        workload = Workload(name, decoder, *common, tokens, page_size, cache_dtype, fallback, prefill_tokens)
         if compare and not workload.features:
             raise ValueError("--compare needs --quantize, --tokens, --page-size or --kv-cache-dtype.")
         if compare:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from .terminal import activity
 
 if TYPE_CHECKING:
     from jax_mpk.models import Decoder
+
+log = logging.getLogger("jax_mpk.load")
 
 
 def provide_devices(count: int) -> None:
@@ -34,11 +37,16 @@ def load_models(
     devices: int = 1,
 ) -> tuple[Decoder, dict[str, Any]]:
     """The model, and generate's options for speculation. A draft is whole, in the same dtype and format."""
-    from jax_mpk.generation.speculation import require_options
+    import jax
+
+    from jax_mpk.generation.config import require_speculation
+    from jax_mpk.runtime.cache import keep_xla_programs
 
     method = speculate and speculate.value
-    require_options(method, draft is not None, tree_size, guess_cost)
+    require_speculation(method, draft is not None, tree_size, guess_cost)
     provide_devices(devices)
+    if jax.default_backend() != "cpu":  # whose programs may not run on another machine that shares the folder
+        keep_xla_programs()
     model = _load(name_or_folder, dtype, quantize, devices)
     drafter = None if draft is None else _load(draft, dtype, quantize)
     return model, {"speculate": method, "draft": drafter, "tree_size": tree_size, "guess_cost": guess_cost}
@@ -55,11 +63,19 @@ def _load(
     if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
         disable_progress_bars()
     with activity() as shown:
+        quarters: set[int] = set()
+
+        def on_progress(done: int, total: int) -> None:
+            shown.show("loading", done, total)
+            if (quarter := 4 * done // max(total, 1)) not in quarters:
+                quarters.add(quarter)
+                log.info("Loaded %.1f of %.1f GB of %s.", done / 1e9, total / 1e9, name_or_folder)
+
         return load(
             name_or_folder,
             dtype and dtype.value,
             quantize=quantize and quantize.value,
-            on_progress=lambda done, total: shown.show("loading", done, total),
+            on_progress=on_progress,
             devices=devices,
         )
 

@@ -111,26 +111,31 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help
 Speculate = Annotated[
     MethodName | None,
     Option(
-        help="Guess tokens from earlier in the text, and check several a step.", rich_help_panel=_SPECULATION
+        help="Take draft tokens from earlier in the text, and verify several a step.",
+        rich_help_panel=_SPECULATION,
     ),
 ]
 Draft = Annotated[
     str | None,
     Option(
-        metavar="NAME_OR_FOLDER", help="Guess with this smaller model instead.", rich_help_panel=_SPECULATION
+        metavar="NAME_OR_FOLDER", help="Draft with this smaller model instead.", rich_help_panel=_SPECULATION
     ),
 ]
 TreeSize = Annotated[
-    int | None, Option(help="Tokens checked in a step, 2 to 16. By default, 8.", rich_help_panel=_SPECULATION)
+    int | None,
+    Option(help="Tokens verified in a step, 2 to 16. By default, 8.", rich_help_panel=_SPECULATION),
 ]
 GuessCost = Annotated[
     float | None,
     Option(
-        help="What such a step costs, in plain steps. By default, it is measured. 0 always guesses.",
+        help="What such a step costs, in plain steps. By default, it is measured. 0 always speculates.",
         rich_help_panel=_SPECULATION,
     ),
 ]
-Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 64, checked as a tree.")]
+Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 64, verified as a tree.")]
+PrefillTokens = Annotated[
+    int, Option(help="Tokens of one more request's prompt, in the same step. It needs --page-size.")
+]
 PageSize = Annotated[int | None, Option(help="Keep the cache in pages of so many tokens.")]
 Int8Cache = Annotated[bool, Option("--int8-cache", help="Short for --kv-cache-dtype int8.")]
 Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 256.")]

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from typing import Annotated, Any, NoReturn
 
@@ -23,9 +24,11 @@ EXAMPLES = (
 )
 KEY_VARIABLE = "JAX_MPK_API_KEY"
 
+log = logging.getLogger("jax_mpk.serve")
 
-def _size(meaning: str, **more: Any) -> Any:
-    return Option(min=1, help=meaning, rich_help_panel="The engine's sizes", **more)
+
+def _size(meaning: str, least: int = 1, **more: Any) -> Any:
+    return Option(min=least, help=meaning, rich_help_panel="The engine's sizes", **more)
 
 
 def _limit(meaning: str, least: int = 1) -> Any:
@@ -49,15 +52,17 @@ def serve(
     tree_size: options.TreeSize = None,
     guess_cost: options.GuessCost = None,
     max_batch: Annotated[
-        int | None, _size("Requests that decode together. By default 16, or 1 with speculation.", max=64)
+        int | None,
+        _size("Requests that decode together. By default, as many as suit the GPU's memory.", max=256),
     ] = None,
     batch_sizes: Annotated[
         list[int] | None,
         Option(
             "--batch-size",
             min=1,
-            max=64,
-            help="A smaller batch to compile a kernel for. May be repeated. By default, 1, 4, 8, 16 and 32.",
+            max=256,
+            help="A smaller batch to compile a kernel for. May be repeated. By default, 1, 4, 8, 16, 32, 64, "
+            "128 and 192.",
             rich_help_panel="The engine's sizes",
         ),
     ] = None,
@@ -65,11 +70,15 @@ def serve(
         int | None, _size("The most tokens in a request, prompt included. By default, the model's.")
     ] = None,
     cache_tokens: Annotated[
-        int | None, _size("Tokens in the cache. By default, every row's context, if that fits.")
+        int | None, _size("Tokens in the KV cache. By default, every request's context, if that fits.")
     ] = None,
-    page_size: Annotated[int | None, _size("Tokens in a page of the cache. By default, 64.")] = None,
+    page_size: Annotated[int | None, _size("Tokens in a page of the KV cache. By default, 64.")] = None,
     prefill_chunk: Annotated[
-        int | None, _size("Prompt tokens read before running requests go on. By default, 2,048.")
+        int | None, _size("Tokens that XLA prefills before running requests go on. By default, 2,048.")
+    ] = None,
+    step_tokens: Annotated[
+        int | None,
+        _size("Tokens in a step that prefills too, or 0. By default 256, where that suits.", 0, max=256),
     ] = None,
     max_body_bytes: Annotated[int | None, _limit("A larger body gets a 413. By default, 4 MiB.")] = None,
     max_prompt_tokens: Annotated[
@@ -109,6 +118,7 @@ def serve(
             cache_tokens=cache_tokens,
             page_size=page_size,
             prefill_chunk=prefill_chunk,
+            step_tokens=step_tokens,
         )
         with Listener(host, port) as listener, activity() as shown:
             write(f"{listener.url}/v1\n")
@@ -138,6 +148,7 @@ def serve(
                     f"body {limits.max_body_bytes:,} bytes."
                 )
 
+            log.info("Compiling what any request needs.")
             shown.show("warming up")
             listener.serve(service, key, report)
 
@@ -168,11 +179,15 @@ class _Notes(logging.Handler):
 
 @contextlib.contextmanager
 def _logging_as_notes() -> Iterator[None]:
-    handler, loggers = _Notes(), [logging.getLogger(name) for name in ("jax_mpk.serve", "uvicorn")]
+    """A terminal has a progress bar in place of the lines about progress."""
+    handler, ours = _Notes(), logging.getLogger("jax_mpk")
+    loggers, level = [ours, logging.getLogger("uvicorn")], ours.level
+    ours.setLevel(logging.WARNING if sys.stderr.isatty() else logging.INFO)
     for logger in loggers:
         logger.addHandler(handler)
     try:
         yield
     finally:
+        ours.setLevel(level)
         for logger in loggers:
             logger.removeHandler(handler)

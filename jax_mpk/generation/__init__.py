@@ -1,14 +1,13 @@
-"""Text generation: prefill by XLA, decode by the megakernel, and an engine that batches requests."""
+"""Text generation: an engine that batches requests, and `generate` and `Chat` on it."""
 
 from .chat import Chat
+from .config import MAX_BATCH
 from .engine import Engine
-from .request import Completion, Logprob, Piece, Request
-from .sampling import Sampling
+from .request import Completion, Piece, Request
+from .sampling import Logprob, Sampling
 from .served import Served
-from .sizing import MAX_BATCH
 from .statistics import Statistics
-from .step import MAX_ROWS
-from .text import generate
+from .text import MAX_ROWS, generate
 
 __all__ = [
     "MAX_BATCH",

@@ -6,25 +6,27 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from jax_mpk.models import CheckpointError, Decoder
+from jax_mpk.models import CheckpointError
 from jax_mpk.models.tokenizer.chat_template import checked_variables
 
-from .channels import ChannelSplitter, opens_channels
 from .checks import positive
+from .config import RunOptions, split_options, takes
+from .output.channels import ChannelSplitter, opens_channels
+from .output.detokenizer import end_of
 from .request import Completion, Request
 from .sampling import Sampling
 from .served import Served, require_served, require_tokenizer
-from .streaming import end_of
 from .text import Phase, bucket, complete, fitted_engine
 
 
 class Chat:
     """Renders the whole conversation on each turn, and feeds the model only what its cache lacks.
 
-    The cache starts with capacity slots. A conversation that outgrows it is read again into a larger one.
+    The cache starts with capacity slots. A conversation that outgrows it is recomputed in a larger one.
     The other options are those of generate.
     """
 
+    @takes(Sampling, RunOptions)
     def __init__(
         self,
         model: Served,
@@ -32,41 +34,18 @@ class Chat:
         system: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         max_tokens: int = 512,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        presence_penalty: float | None = None,
-        frequency_penalty: float | None = None,
-        seed: int | None = None,
         stop: str | Iterable[str] | None = None,
         logprobs: int | None = None,
-        kv_cache_dtype: str | None = None,
-        engine: str = "mpk",
-        speculate: str | None = None,
-        draft: Decoder | None = None,
-        tree_size: int | None = None,
-        guess_cost: float | None = None,
-        fallback: bool = False,
         capacity: int = 2048,
+        **options: Any,
     ) -> None:
         require_served(model)
         self._model = model
-        self._engine_options = {
-            "kv_cache_dtype": kv_cache_dtype,
-            "engine": engine,
-            "speculate": speculate,
-            "draft": draft,
-            "tree_size": tree_size,
-            "guess_cost": guess_cost,
-            "fallback": fallback,
-        }
+        sampling, self._engine_options = split_options(options, Sampling, RunOptions)
         self._engine = fitted_engine(model, 1, max(2, positive("capacity", capacity)), self._engine_options)
         if require_tokenizer(model).template is None:
             raise CheckpointError("The checkpoint has no chat template: use generate, or an instruct model.")
-        penalties = repetition_penalty, presence_penalty, frequency_penalty
-        self._options: dict[str, Any] = vars(Sampling(temperature, top_k, top_p, seed, min_p, *penalties)) | {
+        self._options: dict[str, Any] = vars(sampling) | {
             "max_tokens": max_tokens,
             "stop": stop if stop is None or isinstance(stop, str) else list(stop),
             "logprobs": logprobs,

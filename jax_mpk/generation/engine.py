@@ -1,41 +1,32 @@
-"""`Engine`: requests join and leave a running batch."""
+"""`Engine`: takes requests from any thread, keeps the device fed, and recovers from faults."""
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 from types import TracebackType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_mpk.models import Decoder
-from jax_mpk.models.layers.rotary import LongScaling
-from jax_mpk.models.memory import free_bytes
-from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
-
-from .bans import bans_of
-from .checks import positive
-from .pages import Pages
-from .prefill import chunk_overhead, chunk_size, chunk_sizes
-from .programs import ModelShape, Variant, programs_for
+from .config import EngineConfig, split_options, takes
+from .kv_cache.manager import KVCacheManager
 from .request import Finish, Prompt, Request
-from .runner import Outcome, Pending, Runner
-from .sampling import NO_TOKEN, Features
-from .scheduler import MOST_IN_FLIGHT, Copy, CopyState, Decode, Policy, Read, Row, Scheduler
+from .runner.adapter import ModelAdapter
+from .runner.catalog import Catalog
+from .runner.programs import Variant, programs_for
+from .runner.runner import Output, Pending, Result, Runner
+from .runner.setup import default_batch, set_up
+from .runner.versions import Version, Versions, deleted_weights
+from .sampling import NO_TOKEN
+from .scheduler import MOST_IN_FLIGHT, Batch, RequestState, Scheduler
 from .served import Served, require_served
-from .side_pools import Snapshots, Windows
-from .sizing import BATCH_SIZES, MAX_BATCH, PAGE_SIZE, PREFILL_CHUNK, checked_context, chunk_lengths, fit_pool
-from .speculation import Speculation
-from .speculative_runner import SpeculativeRunner
+from .speculation.checks import require_draft, require_tree
+from .speculation.speculator import cost_on_device, policy_for
 from .statistics import Statistics, Totals
-from .step import require_batch, require_engine
-from .versions import Version, Versions, deleted_weights
 
 _POLL_SECONDS = 0.005
 
@@ -44,17 +35,11 @@ class Status(NamedTuple):
     running: int
     waiting: int
     pages: int
-    pages_held: int  # by requests; the others are free, or keep earlier texts for reuse
+    pages_held: int  # by requests; the others are free, or in the prefix cache
     preemptions: int
     failures: int  # of the device, since it last gave tokens
     totals: Totals
-
-
-@dataclass
-class _Job:
-    request: Request
-    row: Row
-    began: Totals
+    compiling: int  # programs that a warm-up in the background has yet to compile
 
 
 class _Arrival(NamedTuple):
@@ -63,8 +48,7 @@ class _Arrival(NamedTuple):
 
 
 class _Flight(NamedTuple):
-    work: Decode
-    jobs: list[_Job]
+    batch: Batch
     pending: Pending
     sent: float
 
@@ -74,60 +58,26 @@ class Engine:
 
     Whoever waits for a request runs the engine meanwhile. Inside `with engine:`, a thread of its own does.
     A request runs the model as it was at `submit`, and waits for any requests on earlier weights to end.
-
-    Args:
-        model: from jax_mpk.load, or your own with the members of `jax_mpk.generation.Served`.
-        max_batch: the most requests that decode together, up to 64. By default 16, or 1 with speculation.
-        context: the most tokens in a request, prompt included. By default the model's, if that fits.
-        cache_tokens: the pool's size. By default, every row's whole context, or most of the free memory.
-        page_size: the tokens in a page of the pool.
-        prefill_chunk: the most tokens of prompts that are read before the running requests go on.
-            With None, all that can be admitted is read first, in chunks as large as memory allows.
-        batch_sizes: those below max_batch get a kernel, as it does. A batch is padded to the next.
-        kv_cache_dtype, engine, speculate, draft, tree_size, guess_cost, fallback: as for generate.
     """
 
-    def __init__(
-        self,
-        model: Served,
-        *,
-        max_batch: int | None = None,
-        context: int | None = None,
-        cache_tokens: int | None = None,
-        page_size: int = PAGE_SIZE,
-        prefill_chunk: int | None = PREFILL_CHUNK,
-        batch_sizes: Iterable[int] = BATCH_SIZES,
-        kv_cache_dtype: str | None = None,
-        engine: str = "mpk",
-        speculate: str | None = None,
-        draft: Decoder | None = None,
-        tree_size: int | None = None,
-        guess_cost: float | None = None,
-        fallback: bool = False,
-    ) -> None:
+    @takes(EngineConfig)
+    def __init__(self, model: Served, **options: Any) -> None:
+        """The model is from jax_mpk.load, or your own with the members of `jax_mpk.generation.Served`."""
         require_served(model)
-        require_engine(engine)
-        kv_cache_dtype = checked_cache_dtype(kv_cache_dtype)
-        self._speculation = speculation = Speculation.of(model, speculate, draft, tree_size, guess_cost)
-        self.model, self._engine, self._fallback = model, engine, bool(fallback)
-        self._tree_size = speculation.tree_size if speculation else None
-        self.max_batch = (1 if speculation else MAX_BATCH) if max_batch is None else max_batch
-        require_batch(positive("max_batch", self.max_batch))
-        if speculation and self.max_batch > 1:
-            raise ValueError("Speculation is not supported for a batch: give one prompt at a time.")
-        smaller = (size for size in batch_sizes if positive("A batch size", size) < self.max_batch)
-        self._batch_sizes = sorted({*smaller, self.max_batch})
-
-        self._page_size, self._cache_tokens = positive("page_size", page_size), cache_tokens
-        self._prefill_chunk = None if prefill_chunk is None else positive("prefill_chunk", prefill_chunk)
-
-        self._totals = Totals()
+        config: EngineConfig = split_options(options, EngineConfig)[0]
+        require_tree(model, config.tree_nodes)
+        if config.draft is not None:
+            require_draft(model, config.draft)
+        self.model, self._config, self._totals = model, config, Totals()
         self._guess_cost: float | None = None  # of the latest request
-        self._versions = Versions([each for each in (model, draft) if each is not None], kv_cache_dtype)
-        self._version: Version | None = None  # the one that the runner has, and that all jobs run
-        self._fit(self._versions.current().shapes, context)
-        self._scheduler = self._new_scheduler()
-        self._jobs: dict[Row, _Job] = {}
+        self._versions = Versions(
+            [each for each in (model, config.draft) if each is not None], config.kv_cache_dtype
+        )
+        self._version: Version | None = None  # the one that the runner has, and that all states run
+        adapters = self._versions.current().adapters
+        self.max_batch = config.max_batch or default_batch(adapters, config)
+        self._fit(adapters, config)
+        self._states: dict[Request, RequestState] = {}  # unfinished, oldest first
         self._flights: deque[_Flight] = deque()
         self._failures = 0
         self._accounted = 0.0  # the time up to which the device's seconds have been counted
@@ -137,30 +87,16 @@ class Engine:
         self._woken = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def _fit(self, shapes: tuple[ModelShape, ...], context: int | None) -> None:
-        """Sizes the pool, and makes a runner for such models. If that fails, nothing has changed."""
-        model, speculation, most = shapes[0].model, self._speculation, self._prefill_chunk
-        lengths = chunk_lengths(shapes[0].bytes_per_step([0]), speculation is not None)
-        steps, spare = (lengths.guessing or lengths.plain)[-1], self._tree_size or 0
-        # A draft model may have to read back further than any window, so all its layers take the main pages.
-        footprint = shapes[0].footprint._replace(token_bytes=sum(one.footprint.token_bytes for one in shapes))
-        window_pages = Windows.pages_needed(
-            self._page_size,
-            footprint.window,
-            self.max_batch,
-            # A tree may follow tokens that the last one left in the wrong slots.
-            MOST_IN_FLIGHT * max(lengths.plain[-1], steps * spare) + 2 * spare,
-            chunk_sizes(model, checked_context(context, model.context), math.inf, most)[-1],
+    def _fit(self, adapters: tuple[ModelAdapter, ...], config: EngineConfig) -> None:
+        """Makes a scheduler and a runner for such models. If that fails, nothing has changed."""
+        setup = set_up(adapters, config, self.max_batch)
+        programs = programs_for(
+            adapters, setup.geometry, setup.lengths, config.engine, config.tree_nodes, bool(config.fallback)
         )
-        asked = context, self._cache_tokens, self._page_size
-        geometry, context = fit_pool(footprint, self.max_batch, model.context, *asked, spare, window_pages)
-        programs = programs_for(shapes, geometry, self._engine, lengths, self._tree_size, self._fallback)
-        sizes = chunk_sizes(model, context, free_bytes() - programs.pool_bytes, most)
-        budget = math.inf if most is None else sizes[-1]
-        make = partial(SpeculativeRunner, speculation, sizes) if speculation else Runner
-        self._runner: Runner = make(programs, geometry, self._batch_sizes, self._engine, self._totals)
-        self._policy = Policy(self.max_batch, steps, partial(chunk_size, sizes), budget, spare or 1, spare)
-        self._shapes, self._geometry, self._sizes, self.context = shapes, geometry, sizes, context
+        self._runner = Runner(programs, Catalog(programs, setup, self._totals))
+        cache = KVCacheManager(setup.geometry, setup.least_snapshot_gain)
+        self._scheduler = Scheduler(cache, setup.budget, setup.costs)
+        self._adapters, self._setup, self.context = adapters, setup, setup.context
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
         """Queues text, token ids or a list of chat messages. The options are those of `Request`."""
@@ -183,60 +119,75 @@ class Engine:
                 f"The prompt has {len(request.prompt):,} tokens, which leaves no room in the {whose} context "
                 f"of {self.context:,}: shorten it."
             )
-        if self._tree_size and (request.logprobs is not None or request.sampling.features.penalties):
+        if self._config.tree_nodes and (request.features.logprobs or request.features.penalties):
             raise ValueError(
                 "Speculation is not supported with penalties or logprobs: leave out one of them."
             )
 
     def prepare(self, requests: Sequence[Request]) -> None:
-        """Compiles the kernel that these would run together, and allocates the pool."""
+        """Compiles the kernel that the first of these would run together, and allocates the KV cache."""
         with self._turn:
             self._catch_up()
-            self._runner.variant_for(requests)
+            self._runner.variant_for(requests[: self.max_batch])
             self._runner.allocate()
-            if isinstance(self._runner, SpeculativeRunner):
-                self._runner.pacer_for(requests[0])
+            if self._config.tree_nodes:
+                policy_for(requests[0], self._config, self._runner)
 
-    def warm_up(self) -> None:
-        """Compiles and runs all that any request can need. Nothing is compiled after it."""
-        tiers = [Features(), Features(True, True, True, True, penalties=not self._tree_size)]
-        menu = [Variant(batch, features) for features in tiers for batch in self._batch_sizes]
+    def warm_up(self, *, background: bool = False) -> None:
+        """Compiles and runs all that any request can need. Nothing is compiled after it.
+
+        With `background`, it returns once one general kernel and one prefill program can serve any request.
+        Threads compile the quicker ones, until the engine's `with` ends, and no request waits for them.
+        """
         with self._turn:
             self._catch_up()
             self._drain()
-            self._runner.warm_up(menu, self._sizes, self.context)
+            runner = self._runner
+            runner.rehearse(programs := runner.catalog.warm_up(only_general=background))
+            for program in programs if self._config.tree_nodes and self._config.guess_cost is None else ():
+                if isinstance(program, Variant):
+                    cost_on_device(runner, program)
+            if background:
+                runner.catalog.compile_the_rest()
 
     def release(self) -> None:
-        """Gives the pool's memory back until the next request. Unfinished requests are read again."""
+        """Gives the KV cache's memory back until the next request. Unfinished requests are recomputed."""
         with self._turn:
             self._drain()
             self._restart()
-            if not (self._jobs or self._arrivals):  # the model may have moved on from these weights
+            if not (self._states or self._arrivals):  # the model may have moved on from these weights
                 self._version, self._runner.weights = None, []
                 self._versions.forget()
 
     def step(self) -> bool:
-        """Starts or finishes one piece of work, and says whether there was any."""
+        """Sends one batch or finishes one, and says whether there was any."""
         with self._turn:
             return self._step()
 
     @property
-    def is_reading(self) -> bool:
-        """Whether some request's prompt has yet to be read."""
-        return bool(self._arrivals or self._scheduler.waiting) or any(
-            row.is_reading for row in list(self._scheduler.running)
+    def is_prefilling(self) -> bool:
+        """Whether some request's prompt has yet to be prefilled."""
+        return (
+            bool(self._arrivals or self._scheduler.waiting)
+            or any(state.to_prefill for state in list(self._scheduler.running))
+            or any(flight.batch.prefills for flight in list(self._flights))
         )
 
     def status(self) -> Status:
         scheduler = self._scheduler
-        pages, waiting = scheduler.pages, len(scheduler.waiting) + len(self._arrivals)
-        held = pages.usable - pages.available
-        counts = len(scheduler.running), waiting, pages.usable, held, scheduler.preemptions, self._failures
-        return Status(*counts, self._totals.copy())
+        pages, waiting = scheduler.cache.pages, len(scheduler.waiting) + len(self._arrivals)
+        counts = (
+            len(scheduler.running),
+            waiting,
+            pages.size,
+            pages.size - pages.available,
+            scheduler.preemptions,
+        )
+        return Status(*counts, self._failures, self._totals.copy(), self._runner.catalog.pending)
 
     def statistics(self, since: Totals, reused_tokens: int) -> Statistics:
-        totals = self._totals.since(since)
-        return totals.statistics(self._engine, bool(self._tree_size), reused_tokens, self._guess_cost)
+        totals, config = self._totals.since(since), self._config
+        return totals.statistics(config.engine, bool(config.tree_nodes), reused_tokens, self._guess_cost)
 
     def __enter__(self) -> Engine:
         if self._thread is not None:
@@ -250,13 +201,12 @@ class Engine:
         thread, self._thread = self._thread, None
         self._woken.set()
         assert thread is not None
+        self._runner.catalog.stop()
         thread.join()
         if error is not None:
             with self._turn:
-                for request, _ in list(self._arrivals):
+                for request in [*(arrival.request for arrival in list(self._arrivals)), *self._states]:
                     request.cancel()
-                for job in self._jobs.values():
-                    job.request.cancel()
         while self.step():
             pass
 
@@ -278,48 +228,44 @@ class Engine:
                 self._turn.release()
 
     def _step(self) -> bool:
-        affected: list[Row] = []
+        affected: list[RequestState] = []
         try:
             has_news = self._take_arrivals()
-            if isinstance(self._runner, SpeculativeRunner) and self._jobs and not self._flights:
-                row, job = next(iter(self._jobs.items()))  # the oldest is the one that runs
-                affected = [row]
-                row.pacer = row.pacer or self._runner.pacer_for(job.request)
-                self._guess_cost, affected = row.pacer.cost, []
-            work = self._scheduler.next_work() if len(self._flights) < MOST_IN_FLIGHT else None
-            if work is None:
+            if self._config.tree_nodes and self._states and not self._flights:
+                affected = [state := next(iter(self._states.values()))]  # the oldest is the one that runs
+                state.policy = state.policy or policy_for(state.request, self._config, self._runner)
+                self._guess_cost, affected = state.policy.cost, []
+            has_room = len(self._flights) < MOST_IN_FLIGHT
+            batch = self._scheduler.next_batch(self._runner.catalog.shapes) if has_room else None
+            if batch is None:
                 has_news |= bool(self._flights)
-                self._land(1)
+                self._land()
                 return has_news
-            affected = work.rows if isinstance(work, Decode) else [work.row]
-            if isinstance(work, CopyState):
-                self._runner.copy_state(work.source, work.target)
-            elif isinstance(work, Copy):
-                self._runner.copy_page(work.source, work.target)
-            elif isinstance(work, Read):
-                self._read(work)
-            else:
-                self._decode(work)
+            affected = _states_in([batch])
+            sent, compiled = time.perf_counter(), self._totals.compile_seconds
+            pending = self._runner.run(batch)
+            self._flights.append(_Flight(batch, pending, sent + self._totals.compile_seconds - compiled))
         except BaseException as error:
             self._recover(error, affected)
         return True
 
     def _drain(self) -> None:
         try:
-            self._land(MOST_IN_FLIGHT)
+            while self._flights:
+                self._land()
         except BaseException as error:
             self._recover(error, [])
 
     def _take_arrivals(self) -> bool:
         """Says whether any request ended."""
-        dropped = [job for job in self._jobs.values() if job.request.is_cancelled or job.request.is_done]
-        for job in dropped:
-            self._end(job, "cancelled")
-            job.request.announce()
+        dropped = [request for request in self._states if request.is_cancelled or request.is_done]
+        for request in dropped:
+            self._end(self._states[request], "cancelled")
+            request.announce()
         has_news, is_held_up = bool(dropped), False
         for arrival in list(self._arrivals):
             request, version = arrival
-            is_held_up |= version is not self._version and bool(self._jobs or self._flights)
+            is_held_up |= version is not self._version and bool(self._states or self._flights)
             if request.is_cancelled:
                 request.finish("cancelled", self.statistics(self._totals, 0))
             elif is_held_up:
@@ -337,9 +283,14 @@ class Engine:
             self._switch_to(version)
         except Exception as error:
             return request.fail(error)
-        row = self._row(request.prompt, min(len(request.prompt) + request.max_tokens, self.context))
-        self._jobs[row] = _Job(request, row, self._totals.copy())
-        self._scheduler.add(row)
+        prompt = len(request.prompt)
+        (limit, salt), *sequel = self._adapters[0].stretches(
+            prompt, min(prompt + request.max_tokens, self.context)
+        )
+        state = RequestState(request, list(request.prompt), limit, salt, sequel[0] if sequel else None)
+        self._states[request] = state
+        request.began = self._totals.copy()
+        self._scheduler.add(state)
 
     def _catch_up(self) -> None:
         """Switches to the model as it is now, once the requests on earlier weights have ended."""
@@ -355,150 +306,107 @@ class Engine:
             raise deleted_weights()
         self._version, self._runner.weights = None, []
         self._runner.forget()
-        if version.shapes != self._shapes:
-            self._fit(version.shapes, self.context)
+        if version.adapters != self._adapters:
+            catalog, preemptions = self._runner.catalog, self._scheduler.preemptions
+            self._fit(version.adapters, replace(self._config, context=self.context))
+            self._scheduler.preemptions = preemptions
+            catalog.stop()
         self._restart()
         self._runner.weights, self._version = version.placed(), version
 
-    def _row(self, prompt: Sequence[int], limit: int) -> Row:
-        """Under some rope scalings, a long text's keys depend on its length, which is then its family."""
-        model = self._shapes[0].model
-        kinds = model.config.layers if isinstance(model, Decoder) else ()
-        scaling = next((kind.rotary.dynamic for kind in kinds if kind.rotary and kind.rotary.dynamic), None)
-        if not isinstance(scaling, LongScaling):
-            return Row(list(prompt), limit, len(prompt) if scaling and len(prompt) > scaling.trained else 0)
-        # All its keys take other angles at once, so a text that outgrows the trained length is read again.
-        long = scaling.trained + 1
-        if len(prompt) < long < limit:
-            return Row(list(prompt), long, 0, sequel=(limit, long))
-        return Row(list(prompt), limit, long if len(prompt) >= long else 0)
+    def _land(self) -> None:
+        """Waits for the oldest batch in flight, and hands out its tokens."""
+        if not self._flights:
+            return
+        batch, pending, sent = self._flights[0]
+        result = pending()
+        self._account(batch, result, sent)
+        is_spoilt = not result.is_finite or any(NO_TOKEN in output.tokens for output in result.outputs)
+        if is_spoilt:
+            self._runner.require_no_timeout()
+        for entry, output in zip(batch.decodes, result.outputs, strict=True):
+            self._deliver(batch, entry.state, output)
+        for state in [entry.state for entry in batch.prefills if not result.is_finite]:
+            state.is_suspect = True
+            if len(batch.prefills) == 1 and not state.has_ended:
+                self._end(state, self._not_finite(state))
+                state.request.announce()
+        self._flights.popleft()
+        if is_spoilt:  # later batches may have read those NaNs, even in slots that they mask
+            self._restart()
 
-    def _read(self, work: Read) -> None:
-        job = self._jobs[work.row]
-        self._runner.compile_prefill(work.size, work.row.stored)
-        sent = time.perf_counter()
-        flags = self._runner.read(work, cast(int, work.row.family) or len(job.request.prompt))
-        self._land(MOST_IN_FLIGHT)
-        is_finite = all(map(bool, flags))
-        self._totals.prefill_seconds += self._seconds_since(sent)
-        self._totals.read_tokens += work.count
-        if is_finite:
-            self._scheduler.read(work)
-        else:
-            self._runner.scrub()
-            self._end(job, self._not_finite(len(work.row.tokens) - 1))
-            job.request.announce()
+    def _account(self, batch: Batch, result: Result, sent: float) -> None:
+        # A batch that was queued behind another began when that ended.
+        began, self._accounted, totals = max(sent, self._accounted), time.perf_counter(), self._totals
+        totals.prefill_tokens += sum(entry.length for entry in batch.prefills)
+        if not batch.decodes:
+            totals.prefill_seconds += self._accounted - began
+            return
+        (model, *drafts), positions = self._adapters, [entry.start for entry in batch.decodes]
+        size, self._failures = self._config.tree_nodes if batch.speculates else 1, 0
+        drafting = sum(size // 2 * draft.bytes_per_step(positions, 2) for draft in drafts)
+        totals.decode_seconds += self._accounted - began
+        totals.steps += batch.steps
+        totals.guessing_steps += batch.steps if batch.speculates else 0
+        totals.row_steps += sum(output.steps for output in result.outputs)
+        totals.tokens += sum(len(output.tokens) for output in result.outputs)
+        totals.bytes_read += round(batch.steps * (model.bytes_per_step(positions, size) + drafting))
 
-    def _decode(self, work: Decode) -> None:
-        jobs = [self._jobs[row] for row in work.rows]
-        requests = [job.request for job in jobs]
-        variant = self._runner.variant_for(requests)
-        sent, compiled = time.perf_counter(), self._totals.compile_seconds
-        pending = self._runner.decode(work, requests, variant)
-        sent += self._totals.compile_seconds - compiled  # catching a draft model up may compile its prefill
-        self._flights.append(_Flight(work, jobs, pending, sent))
-
-    def _land(self, most: int) -> None:
-        """Waits for the oldest chunks in flight, and hands out their tokens."""
-        for _ in range(min(most, len(self._flights))):
-            work, jobs, pending, sent = self._flights[0]
-            outcomes, totals, self._failures = pending(), self._totals, 0
-            totals.decode_seconds += self._seconds_since(sent)
-            totals.steps += work.steps
-            totals.guessing_steps += work.steps if work.guesses else 0
-            totals.row_steps += sum(outcome.steps for outcome in outcomes)
-            totals.tokens += sum(len(outcome.tokens) for outcome in outcomes)
-            totals.bytes_read += round(work.steps * self._bytes_per_step(work))
-            if any(NO_TOKEN in outcome.tokens for outcome in outcomes):
-                self._runner.require_no_timeout()
-                self._runner.scrub()
-            for job, outcome in zip(jobs, outcomes, strict=True):
-                self._deliver(job, outcome)
-                self._pace(job.row, work, outcome)
-            self._flights.popleft()
-
-    def _deliver(self, job: _Job, outcome: Outcome) -> None:
-        request, row, was_running = job.request, job.row, not job.row.has_ended
-        for at, token in enumerate(outcome.tokens):
-            if row.has_ended or len(row.tokens) >= row.limit:
+    def _deliver(self, batch: Batch, state: RequestState, output: Output) -> None:
+        request, was_running = state.request, not state.has_ended
+        for at, token in enumerate(output.tokens):
+            if state.has_ended or len(state.tokens) >= state.limit:
                 break
             if token == NO_TOKEN:
-                self._end(job, self._not_finite(len(row.tokens) - 1))
+                self._end(state, self._not_finite(state))
                 break
-            row.tokens.append(token)
+            state.tokens.append(token)
             if finish := request.accept(
-                token, outcome.logprobs[at] if outcome.logprobs else None, self.context
+                token, output.logprobs[at] if output.logprobs else None, self.context
             ):
-                self._end(job, finish)
-        self._scheduler.decoded(row, outcome.stored, outcome.length)
+                self._end(state, finish)
+        self._scheduler.update(batch, state, output.steps, len(output.tokens), output.computed)
         if was_running:
             request.announce()
 
-    @staticmethod
-    def _pace(row: Row, work: Decode, outcome: Outcome) -> None:
-        if row.pacer is None or row.has_ended:
-            return
-        if work.guesses:
-            row.pacer.guessed(outcome.steps, len(outcome.tokens))
-        else:
-            row.pacer.stepped(len(outcome.tokens), row.tokens, row.limit - row.planned)
-
-    def _end(self, job: _Job, outcome: Finish | BaseException) -> None:
-        self._scheduler.end(job.row)
-        del self._jobs[job.row]
-        if job.request.is_done:
+    def _end(self, state: RequestState, outcome: Finish | BaseException) -> None:
+        self._scheduler.end(state)
+        del self._states[request := state.request]
+        if request.is_done:
             return
         if isinstance(outcome, BaseException):
-            job.request.fail(outcome)
+            request.fail(outcome)
         else:
-            job.request.finish(outcome, self.statistics(job.began, job.row.reused or 0))
+            request.finish(outcome, self.statistics(request.began, state.reused or 0))
 
-    def _recover(self, error: BaseException, affected: list[Row]) -> None:
-        """The pool is lost, and the requests that were on the device fail. If that was none, all do."""
-        affected, failure = [*affected, *(row for flight in self._flights for row in flight.work.rows)], error
+    def _recover(self, error: BaseException, affected: list[RequestState]) -> None:
+        """The KV cache is lost, and the requests that were on the device fail. If that was none, all do."""
+        affected, failure = [*affected, *_states_in(flight.batch for flight in self._flights)], error
         if self._version and self._version.is_deleted:
             affected, failure = [], deleted_weights()
         else:
             self._failures += 1
-        for row in dict.fromkeys(affected or self._jobs):
-            if job := self._jobs.pop(row, None):
-                job.request.fail(failure)
-                job.request.announce()
-        self._flights.clear()
+        for request in [state.request for state in affected] or list(self._states):
+            if self._states.pop(request, None):
+                request.fail(failure)
+                request.announce()
         self._restart()
         if not isinstance(error, Exception):
             raise error
 
     def _restart(self) -> None:
-        jobs, self._jobs, preemptions = list(self._jobs.values()), {}, self._scheduler.preemptions
+        self._flights.clear()
+        self._scheduler.restart(self._states.values())
         self._runner.forget()
-        self._scheduler = self._new_scheduler()
-        self._scheduler.preemptions = preemptions
-        for job in jobs:
-            job.row = job.row.restarted()
-            self._jobs[job.row] = job
-            self._scheduler.add(job.row)
 
-    def _new_scheduler(self) -> Scheduler:
-        pages, size, _, seats, window_pages, states = self._geometry
-        windows = Windows(window_pages, size, self._shapes[0].footprint.window) if window_pages else None
-        snapshots = Snapshots(range(seats, states), chunk_overhead()) if states else None
-        return Scheduler(Pages(pages, size), self._policy, windows, snapshots)
-
-    def _seconds_since(self, sent: float) -> float:
-        """Work that was queued behind other work began when that ended."""
-        began, self._accounted = max(sent, self._accounted), time.perf_counter()
-        return self._accounted - began
-
-    def _bytes_per_step(self, work: Decode) -> float:
-        (model, *drafts), positions = self._shapes, work.positions
-        size = self._tree_size if self._tree_size and work.guesses else 1
-        drafting = sum(size // 2 * draft.bytes_per_step(positions, 2) for draft in drafts)
-        return model.bytes_per_step(positions, size) + drafting
-
-    def _not_finite(self, position: int) -> FloatingPointError:
-        overflow = any(weight.dtype == np.float16 for weight in self._shapes[0].weights)
+    def _not_finite(self, state: RequestState) -> FloatingPointError:
+        overflow = any(weight.dtype == np.float16 for weight in self._adapters[0].weights)
         cure = "float16 may have overflowed, so try bfloat16" if overflow else "its weights may be damaged"
-        if bans_of(self._shapes[0].model):
+        if self._adapters[0].bans:
             cure = f"generation_config.json may forbid every token there, or {cure}"
+        position = len(state.tokens) - 1
         return FloatingPointError(f"The model's logits are NaN or infinite at position {position}: {cure}.")
+
+
+def _states_in(batches: Iterable[Batch]) -> list[RequestState]:
+    return [entry.state for batch in batches for entry in (*batch.decodes, *batch.prefills)]

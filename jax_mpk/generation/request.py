@@ -15,22 +15,14 @@ import numpy as np
 from jax_mpk.models.tokenizer.chat_template import checked_variables
 
 from .checks import checked_tokens, is_number, positive
-from .sampling import MAX_LOGPROBS, Sampling
+from .output.detokenizer import TextStream, end_of
+from .output.stop_strings import StopStrings
+from .sampling import MAX_LOGPROBS, Logprob, Sampling
 from .served import Served, require_tokenizer, tokenizer_of
-from .statistics import Statistics
-from .stop_strings import StopStrings
-from .streaming import TextStream, end_of
+from .statistics import Statistics, Totals
 
 Finish = Literal["stop", "length", "context", "cancelled"]
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-
-
-class Logprob(NamedTuple):
-    """A token's log-probability under the model, before any ban, penalty or temperature."""
-
-    token: int
-    logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens there, best first
 
 
 class Encoded(NamedTuple):
@@ -85,6 +77,10 @@ class Request:
         self.sampling = Sampling(**sampling).seeded()
         self.has_own_seed = sampling.get("seed") is not None
         self.max_tokens, self.logprobs = positive("max_tokens", max_tokens), _checked_logprobs(logprobs)
+        self.controls = self.sampling.words()
+        self.features = self.sampling.features._replace(
+            logprobs=self.logprobs is not None, top_logprobs=bool(self.logprobs)
+        )
         self.prompt, is_templated = encoded(model, prompt, raw, checked_variables(chat_template_kwargs))
         ends = getattr(model, "stop_tokens", ()) if stop_tokens is None else stop_tokens
         self._stop_tokens = frozenset(checked_tokens(ends, model.vocabulary))
@@ -96,6 +92,7 @@ class Request:
 
         self.tokens: list[int] = []
         self.is_cancelled = False
+        self.began = Totals()  # the engine's, when it took this request on
         self._texts: list[str] = []
         self._logprobs: list[Logprob] = []
         self._unread: deque[Piece] = deque()
@@ -126,7 +123,7 @@ class Request:
         return self._outcome
 
     def cancel(self) -> None:
-        """Frees its row and its pages. It ends with what it has, and a `finish` of "cancelled"."""
+        """Frees its slot and its pages. It ends with what it has, and a `finish` of "cancelled"."""
         self.is_cancelled = True
 
     def _wait_until(self, holds: Callable[[], bool]) -> None:

@@ -19,8 +19,8 @@ class Statistics:
     tokens_per_step: float  # for each row: 1 without speculation
     batch: int
     bytes_per_step: int
-    reused_tokens: int  # how much of the prompt was in the cache already
-    guessing_steps: int = 0  # those of the steps that checked guesses; the others were plain
+    reused_tokens: int  # how much of the prompt was a prefix-cache hit
+    guessing_steps: int = 0  # those of the steps that verified draft tokens; the others were plain
     guess_cost: float | None = None  # what one of them was taken to cost, in plain steps
 
     @property
@@ -39,7 +39,7 @@ class Totals:
     compile_seconds: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
-    read_tokens: int = 0  # by prefill
+    prefill_tokens: int = 0
     steps: int = 0
     row_steps: int = 0  # each row's steps that gave a token
     tokens: int = 0

@@ -2,89 +2,55 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from jax_mpk.models import Decoder
-
+from .config import MAX_TREE_SIZE, PAGE_SIZE, RunOptions, split_options, takes
 from .engine import Engine
 from .request import Completion, Request, as_list, is_templated
 from .sampling import Sampling
 from .served import Served, require_served, require_tokenizer
-from .sizing import PAGE_SIZE
-from .step import require_batch
-from .trees import MAX_TREE_SIZE
 
 Prompt = str | Sequence[int]
 Phase = Literal["compiling", "prefilling", "decoding"]
 SMALLEST_CACHE = 256
+MAX_ROWS = 64  # prompts that always run together; more take turns
 
 
+@takes(Sampling, RunOptions)
 def generate(
     model: Served,
     prompt: Prompt | Sequence[Prompt],
     *,
     max_tokens: int = 256,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    min_p: float | None = None,
-    repetition_penalty: float | None = None,
-    presence_penalty: float | None = None,
-    frequency_penalty: float | None = None,
-    seed: int | None = None,
     stop_tokens: Iterable[int] | None = None,
     stop: str | Iterable[str] | None = None,
     logprobs: int | None = None,
     raw: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    kv_cache_dtype: str | None = None,
-    engine: str = "mpk",
-    speculate: str | None = None,
-    draft: Decoder | None = None,
-    tree_size: int | None = None,
-    guess_cost: float | None = None,
-    fallback: bool = False,
     on_text: Callable[[int, str], None] | None = None,
     on_phase: Callable[[Phase], None] | None = None,
+    **options: Any,
 ) -> Any:
-    """Continues a prompt, giving a Completion; or a list of up to 64 prompts, giving a list of them.
+    """Continues a prompt, giving a Completion; or a list of any number of prompts, giving a list of them.
 
     Args:
         model: from jax_mpk.load.
         prompt: text or token ids, or a list of either. Text goes through the chat template, if there is one.
         max_tokens: the most new tokens for each prompt.
-        temperature: 0 is greedy. The default is 0, or 1 if top_k, top_p or min_p is given.
-        top_k: samples from the k likeliest tokens.
-        top_p: samples from the fewest likeliest tokens that hold this share of the probability.
-        min_p: samples from the tokens that are at least this share as likely as the likeliest.
-        repetition_penalty: divides a positive logit, and multiplies a negative one, of any token so far.
-        presence_penalty: is taken from the logit of each token that has been generated.
-        frequency_penalty: is taken from it once for each time.
-        seed: makes sampling repeatable.
         stop_tokens: ids that end a completion. By default, the checkpoint's.
         stop: a string, or several, before which the text ends. A reply's reasoning is not searched.
         logprobs: gives each token's log-probability, and so many of the likeliest tokens', up to 20.
         raw: skips the chat template.
         chat_template_kwargs: variables for the chat template, such as {"enable_thinking": False}.
-        kv_cache_dtype: "fp8" or "int8" keeps keys and values in a byte each, which can change the text.
-            None or "auto" keeps them in the model's dtype.
-        engine: "mpk" runs each step as one kernel; "xla" leaves it to XLA.
-        speculate: "lookup" guesses tokens from earlier in the text, and checks several in one step.
-        draft: a smaller model with the same tokenizer, to make the guesses instead.
-        tree_size: the tokens in each such step, from 2 to 16. The default is 8.
-        guess_cost: what such a step costs, in plain steps. By default it is measured. Steps are plain while
-            guesses gain less than that, so 1 or less always guesses.
-        fallback: leaves to XLA what a kernel cannot run, and the collectives of a model on several devices.
         on_text: called with a prompt's index and each new piece of its text.
         on_phase: called as "compiling", "prefilling" and "decoding" begin.
     """
-    penalties = repetition_penalty, presence_penalty, frequency_penalty
-    sampling = Sampling(temperature, top_k, top_p, seed, min_p, *penalties)
+    sampling, run = split_options(options, Sampling, RunOptions)
     require_served(model)
     prompts, is_batch = _as_batch(prompt)
-    require_batch(len(prompts))
     if on_text is not None:
         require_tokenizer(model)
     # In a batch that has some text, the template's variables are for that alone.
@@ -100,23 +66,14 @@ def generate(
         Request(
             model,
             one,
-            chat_template_kwargs=chat_template_kwargs if takes or not any(takes_variables) else None,
+            chat_template_kwargs=chat_template_kwargs if is_taken or not any(takes_variables) else None,
             **shared,
             **vars(own),
         )
-        for one, takes, own in zip(prompts, takes_variables, sampling.for_rows(len(prompts)), strict=True)
+        for one, is_taken, own in zip(prompts, takes_variables, sampling.for_rows(len(prompts)), strict=True)
     ]
     longest = max(len(request.prompt) for request in requests) + max_tokens
-    options = {
-        "kv_cache_dtype": kv_cache_dtype,
-        "engine": engine,
-        "speculate": speculate,
-        "draft": draft,
-        "tree_size": tree_size,
-        "guess_cost": guess_cost,
-        "fallback": fallback,
-    }
-    runner = fitted_engine(model, len(requests), bucket(longest), options)
+    runner = fitted_engine(model, len(requests), bucket(longest), run)
     completions = complete(runner, requests, on_text, on_phase)
     return completions if is_batch else completions[0]
 
@@ -126,13 +83,16 @@ def bucket(tokens: int) -> int:
     return max(SMALLEST_CACHE, 1 << (tokens - 1).bit_length())
 
 
-def fitted_engine(model: Served, rows: int, capacity: int, options: Mapping[str, Any]) -> Engine:
-    """An engine that always runs so many rows, each with room for its whole text."""
+def fitted_engine(model: Served, prompts: int, capacity: int, options: RunOptions) -> Engine:
+    """An engine with one size of batch. Up to MAX_ROWS prompts all have room for their whole texts."""
     context = min(capacity, model.context)
-    spare = MAX_TREE_SIZE if options["speculate"] or options["draft"] is not None else 0
-    pages = rows * -(-(context + spare) // PAGE_SIZE) + 1  # and one to copy a page into
-    sizes: dict[str, Any] = {"max_batch": rows, "context": context, "cache_tokens": pages * PAGE_SIZE}
-    return Engine(model, prefill_chunk=None, batch_sizes=(), **sizes, **options)
+    fixed = vars(options) | {"context": context, "prefill_chunk": None, "batch_sizes": (), "step_tokens": 0}
+    if prompts > MAX_ROWS and not options.tree_nodes:
+        engine = Engine(model, **fixed)
+        return engine if engine.max_batch <= prompts else Engine(model, max_batch=prompts, **fixed)
+    spare = MAX_TREE_SIZE if options.tree_nodes else 0
+    pages = prompts * -(-(context + spare) // PAGE_SIZE) + 1  # and one to copy a page into
+    return Engine(model, max_batch=prompts, cache_tokens=pages * PAGE_SIZE, **fixed)
 
 
 def complete(
@@ -149,14 +109,15 @@ def complete(
     engine.prepare(requests)
     try:
         announce("prefilling")
-        for request in requests:
-            engine.add(request)
-        while engine.is_reading:
+        queued, running, is_decoding = deque(enumerate(requests)), dict[int, Request](), False
+        while queued or running:
+            while queued and len(running) < 2 * engine.max_batch:  # each turn looks at all that were added
+                index, request = queued.popleft()
+                running[index] = engine.add(request)
             engine.step()
-        announce("decoding")
-        running = dict(enumerate(requests))
-        while running:
-            engine.step()
+            if not is_decoding and (not engine.is_prefilling or any(one.tokens for one in running.values())):
+                announce("decoding")
+                is_decoding = True
             for index, request in list(running.items()):
                 for piece in request.take():
                     if piece.text and on_text is not None:
@@ -168,7 +129,7 @@ def complete(
             request.cancel()
     completions = [request.result() for request in requests]
     reused = sum(completion.statistics.reused_tokens for completion in completions)
-    statistics = replace(engine.statistics(began, reused), batch=len(requests))
+    statistics = replace(engine.statistics(began, reused), batch=min(len(requests), engine.max_batch))
     return [replace(completion, statistics=statistics) for completion in completions]
 
 

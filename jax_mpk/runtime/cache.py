@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import jax
+
 _DEFAULT_LIMIT_MB = 512
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ENTRY_SUFFIX = ".entry"
@@ -26,6 +28,21 @@ def cache_folder() -> Path | None:
     if os.path.isabs(xdg := os.environ.get("XDG_CACHE_HOME", "")):
         return Path(xdg, "jax_mpk/kernels")
     return Path(home, ".cache/jax_mpk/kernels") if (home := os.environ.get("HOME")) else None
+
+
+def keep_xla_programs() -> None:
+    """Turns on JAX's persistent cache, beside ours and as large, unless it has a folder already.
+
+    That changes the whole process, so only the commands do it. It must precede JAX's first compilation.
+    """
+    if jax.config.values["jax_compilation_cache_dir"] or not (folder := cache_folder()) or not _limit_bytes():
+        return
+    with contextlib.suppress(OSError):
+        (folder := folder.with_name("xla")).mkdir(0o700, parents=True, exist_ok=True)
+        if _is_private(folder.stat()) and os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            jax.config.update("jax_compilation_cache_max_size", _limit_bytes())
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def cache_get(key: str) -> bytes | None:

@@ -10,12 +10,12 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 from jax_mpk.generation import Logprob, Request
-from jax_mpk.generation.channels import ChannelSplitter, Parts, opens_channels
-from jax_mpk.generation.reasoning import ReasoningSplitter
+from jax_mpk.generation.output.channels import ChannelSplitter, Parts, opens_channels
+from jax_mpk.generation.output.reasoning import ReasoningSplitter
+from jax_mpk.generation.output.tool_calls import ToolCallSplitter
 
 from .errors import ApiError, log
 from .logprobs import Spell, TextLogprobs, chat_logprobs
-from .tool_calls import ToolCallSplitter
 
 Entry = dict[str, Any]  # an element of "choices"
 

@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from jax_mpk.generation import Engine
+from jax_mpk.generation.runner.compiling import is_compiler_thread
 
 from .orders import Order
 
@@ -29,9 +30,9 @@ class Metrics:
         self.responses = Counter("responses", "HTTP responses.", ["route", "status"], **ours)
         self._choices = Counter("choices", "Choices that have ended.", ["finish_reason"], **ours)
         self._prompt = Counter("prompt_tokens", "Prompt tokens of finished requests.", **ours)
-        self._cached = Counter("cached_tokens", "Those of them that were in the cache.", **ours)
+        self._cached = Counter("cached_tokens", "Those of them that were prefix-cache hits.", **ours)
         self._written = Counter("completion_tokens", "New tokens of choices that have ended.", **ours)
-        self._compilations = Counter("compilations", "Programs compiled since the warm-up.", **ours)
+        self._compilations = Counter("compilations", "Programs compiled outside the warm-up.", **ours)
         timed: dict[str, Any] = ours | {"buckets": _SECONDS}
         self._first_token = Histogram("first_token_seconds", "From a request to its first token.", **timed)
         self._token = Histogram("token_seconds", "The mean time of a request's later tokens.", **timed)
@@ -61,7 +62,7 @@ class Metrics:
     @contextmanager
     def counting_compilations(self) -> Iterator[None]:
         def count(event: str, duration_secs: float, **_: Any) -> None:
-            if event == _COMPILED:
+            if event == _COMPILED and not is_compiler_thread():
                 self._compilations.inc()
 
         jax.monitoring.register_event_duration_secs_listener(count)
@@ -80,20 +81,29 @@ class _EngineCollector(Collector):
         gauges = [
             ("running", "Choices in the batch.", status.running),
             ("waiting", "Choices that wait for a row or for pages.", status.waiting),
-            ("pages", "Pages in the cache.", status.pages),
+            ("pages", "Pages in the KV cache.", status.pages),
             ("pages_held", "Pages that choices hold.", status.pages_held),
+            (
+                "compiling",
+                "Programs that the warm-up has yet to compile, in the background.",
+                status.compiling,
+            ),
         ]
         if memory := jax.local_devices()[0].memory_stats():  # a CPU has none
             gauges.append(
                 ("device_bytes", "The device's memory that JAX has in use.", memory["bytes_in_use"])
             )
         counters = [
-            ("preemptions", "Choices put back to wait for pages.", status.preemptions),
+            ("preemptions", "Choices preempted for want of pages.", status.preemptions),
             ("steps", "Decode steps.", status.totals.steps),
-            ("guessing_steps", "Those of them that checked guesses.", status.totals.guessing_steps),
+            ("guessing_steps", "Those of them that verified draft tokens.", status.totals.guessing_steps),
             ("decode_seconds", "The time of all the steps.", status.totals.decode_seconds),
-            ("prefill_tokens", "Prompt tokens that were read.", status.totals.read_tokens),
-            ("prefill_seconds", "The time of reading them.", status.totals.prefill_seconds),
+            ("prefill_tokens", "Prompt tokens that were prefilled.", status.totals.prefill_tokens),
+            (
+                "prefill_seconds",
+                "The time of the batches that only prefilled.",
+                status.totals.prefill_seconds,
+            ),
         ]
         for family, listed in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for name, meaning, value in listed:

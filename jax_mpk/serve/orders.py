@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from jax_mpk.generation import Engine, Request
+from jax_mpk.generation.output.detokenizer import end_of
 from jax_mpk.generation.request import Encoded, encoded
 from jax_mpk.generation.served import require_tokenizer
-from jax_mpk.generation.streaming import end_of
 from jax_mpk.models import CheckpointError
 from jax_mpk.models.errors import ConversationError
 from jax_mpk.models.tokenizer.chat_template import checked_variables

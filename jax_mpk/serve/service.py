@@ -59,9 +59,9 @@ class Service:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Warms the engine up, and runs it on its own thread."""
-        self._engine.warm_up()
+        """Runs the engine on its own thread, as soon as it can serve any request. It goes on warming up."""
         require_tokenizer(self._engine.model).warm_up()
+        self._engine.warm_up(background=True)
         with self.metrics.counting_compilations(), _short_pauses(), self._engine:
             self._is_running = True
             try:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ..caches import LayerCache, read, store, store_chunk
+from ..caches import LayerCache, read, store, store_tokens
 from .prefill_attention import Chunk, attend_chunk
 from .rotary import Rotary, rotate
 
@@ -32,12 +32,13 @@ class Span(NamedTuple):
     visible: jax.Array  # [B, T, S], boolean
     pages: jax.Array | None = None  # [B, N]: each row's pages, if the cache is a pool of them
     cos_sin: tuple[jax.Array, jax.Array] | None = None
-    lengths: jax.Array | None = None  # [B]: of the whole prompts that are being read, for dynamic rope
-    chunk: Chunk | None = None  # where one row reads a prompt into a pool. `visible` is then not used
+    lengths: jax.Array | None = None  # [B] or [B, T]: of the whole prompts in prefill, for dynamic rope
+    chunk: Chunk | None = None  # as from `packed`. `visible` is then not used
     window: int | None = None  # the one that `visible` has been narrowed to
-    seats: jax.Array | None = None  # [B]: each row's place in recurrent layers' state; by default its number
+    request_slots: jax.Array | None = None  # [B]: each row's place in recurrent state; by default its number
     window_pages: jax.Array | None = None  # [B, N]: windowed layers' pages, if they have a pool of their own
     owners: jax.Array | None = None  # [B]: each row's request, where several rows may have the same
+    sampled: int | None = None  # only so many of the first rows need logits
 
     @staticmethod
     def causal(first_slots: jax.Array, count: int, capacity: int, pages: jax.Array | None = None) -> Span:
@@ -46,7 +47,12 @@ class Span(NamedTuple):
 
     @staticmethod
     def ragged(
-        owners: jax.Array, slots: jax.Array, capacity: int, pages: jax.Array, hidden: jax.Array | None = None
+        owners: jax.Array,
+        slots: jax.Array,
+        capacity: int,
+        pages: jax.Array,
+        hidden: jax.Array | None = None,
+        window_pages: jax.Array | None = None,
     ) -> Span:
         """For rows of one token each, which belong to requests as data has it. Pass the tokens as [rows, 1].
 
@@ -56,7 +62,10 @@ class Span(NamedTuple):
         A row whose owner is out of range is padding, and stores nothing.
         """
         is_real = (owners >= 0) & (owners < len(pages))
-        own_pages = jnp.where(is_real[:, None], jnp.take(pages, owners, axis=0, mode="clip"), _NO_PAGE)
+        pages, window_pages = jax.tree.map(
+            lambda table: jnp.where(is_real[:, None], jnp.take(table, owners, axis=0, mode="clip"), _NO_PAGE),
+            (pages, window_pages),
+        )
         slots = jnp.where(is_real, slots, 0)
         back, positions = slots[:, None] - jnp.arange(capacity, dtype=slots.dtype), slots
         visible = jnp.arange(capacity) <= slots[:, None]
@@ -65,7 +74,28 @@ class Span(NamedTuple):
         ):
             visible &= (back >> 5 != number) | ((word[:, None] >> (back & 31)) & 1 == 0)
             positions -= jax.lax.population_count(word)
-        return Span(slots, positions[:, None], visible[:, None], own_pages, owners=owners)
+        return Span(
+            slots, positions[:, None], visible[:, None], pages, window_pages=window_pages, owners=owners
+        )
+
+    @staticmethod
+    def packed(first_slots: jax.Array, chunk: Chunk, capacity: int, pages: jax.Array) -> Span:
+        """For prefill by XLA, of pieces of prompts that lie end to end. Pass the tokens as [1, T].
+
+        Here first_slots [pieces], pages [pieces, N] and any request slots have an entry for each piece.
+        """
+        places = jnp.minimum(chunk.places, chunk.lengths[chunk.owners] - 1).clip(0)
+        positions = (first_slots[chunk.owners] + places)[None]
+        return Span(first_slots, positions, jnp.arange(capacity) <= positions[:, :, None], pages, chunk=chunk)
+
+    def stored_at(self) -> tuple[jax.Array, jax.Array]:
+        """For packed or ragged tokens, each one's list of pages, as a row of `pages`, and its slot."""
+        if self.chunk is None:
+            return jnp.arange(len(self.first_slots)), self.first_slots
+        return self.chunk.owners, self.positions[0]
+
+    def pages_of(self, kind: LayerKind) -> Any:
+        return self.pages if kind.window is None or self.window_pages is None else self.window_pages
 
     def seen_by(self, kind: LayerKind) -> Span:
         """This span narrowed to a layer's window, with that layer's rotary angles."""
@@ -74,8 +104,7 @@ class Span(NamedTuple):
         if window is not None:
             visible &= jnp.arange(capacity) > self.positions[:, :, None] - window
         cos_sin = kind.rotary.cos_sin(self.positions, self.lengths) if kind.rotary else None
-        pages = self.pages if kind.window is None or self.window_pages is None else self.window_pages
-        return self._replace(pages=pages, visible=visible, cos_sin=cos_sin, window=window)
+        return self._replace(pages=self.pages_of(kind), visible=visible, cos_sin=cos_sin, window=window)
 
 
 def soft_cap(x: jax.Array, cap: float | None) -> jax.Array:
@@ -100,8 +129,8 @@ def attend(
         queries, keys = rotate(queries, *span.cos_sin), rotate(keys, *span.cos_sin)
     if (chunk := span.chunk) is not None:
         assert span.pages is not None
-        own, pages, start = (keys[0], values[0]), span.pages[0], span.first_slots[0]
-        cache = tuple(store_chunk(*pair, start, chunk.length, pages) for pair in zip(cache, own, strict=True))
+        own, where = (keys[0], values[0]), (span.pages, *span.stored_at(), chunk.is_real)
+        cache = tuple(store_tokens(*pair, *where) for pair in zip(cache, own, strict=True))
         return _attend_chunk(queries, own, span, cache, scale, cap, sinks), cache
     cache = (
         store(cache[0], keys, span.first_slots, span.pages),
@@ -129,8 +158,8 @@ def _attend_chunk(
     sinks: jax.Array | None,
 ) -> jax.Array:
     assert span.pages is not None and span.chunk is not None
-    pages, start, capped = span.pages[0], span.first_slots[0], partial(soft_cap, cap=cap) if cap else None
-    mixed = attend_chunk(queries[0], own, cache, pages, start, span.chunk, scale, span.window, capped, sinks)
+    pages, starts, capped = span.pages, span.first_slots, partial(soft_cap, cap=cap) if cap else None
+    mixed = attend_chunk(queries[0], own, cache, pages, starts, span.chunk, scale, span.window, capped, sinks)
     return mixed.reshape(1, len(mixed), -1)
 
 

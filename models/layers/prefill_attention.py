@@ -1,4 +1,4 @@
-"""Attention for a chunk of a prompt, in memory that is linear in the prompt.
+"""Attention for pieces of prompts that are packed end to end, in memory that is linear in the prompts.
 
 Its cost follows the tokens present, and never the cache's capacity.
 """
@@ -28,15 +28,34 @@ Part = tuple[jax.Array, jax.Array]  # a normalised output [T, H, D], and its log
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one prompt, padded at the end."""
+    """Pieces of prompts in one row of tokens. Padding may follow each.
 
-    length: jax.Array  # without the padding
-    history: History  # how much precedes them; a loop whose length is data stalls a GPU
+    tokens   a a a . b b . .       offsets  0 4 8    (an unused piece lies past the end)
+    owners   0 0 0 0 1 1 1 1       lengths  3 2 0
+    places   0 1 2 3 0 1 2 3
+    """
+
+    size: int
+    offsets: jax.Array
+    lengths: jax.Array
+    history: History  # how much precedes them, at most; a loop whose length is data stalls a GPU
     widest_fused_head: int = 0  # 0 where there is no cuDNN
 
+    @property
+    def owners(self) -> jax.Array:
+        return (self.offsets[1:] <= jnp.arange(self.size)[:, None]).sum(-1, dtype=jnp.int32)
 
-def history_before(start: int) -> History:
-    return "none" if start == 0 else "one block" if start <= FUSED_BLOCK else "many blocks"
+    @property
+    def places(self) -> jax.Array:
+        return jnp.arange(self.size) - self.offsets[self.owners]
+
+    @property
+    def is_real(self) -> jax.Array:
+        return self.places < self.lengths[self.owners]
+
+
+def history_before(slots: int) -> History:
+    return "none" if slots == 0 else "one block" if slots <= FUSED_BLOCK else "many blocks"
 
 
 def attend_chunk(
@@ -44,21 +63,21 @@ def attend_chunk(
     own: tuple[jax.Array, jax.Array] | None,
     cache: LayerCache,
     pages: jax.Array,
-    start: jax.Array,
+    starts: jax.Array,
     chunk: Chunk,
     scale: float,
     window: int | None,
     cap: Callable[[jax.Array], jax.Array] | None,
     sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """For queries [T, H, D] from slot start on. Their own keys and values [T, KV, D] are in the pool."""
+    """For queries [T, H, D], each piece from its start. Their keys and values [T, KV, D] are stored."""
     size = queries.shape[-1]
     fits = size <= chunk.widest_fused_head and size % 8 == 0 and queries.dtype.itemsize == 2
     if fits and own is not None and cap is None and (window is None or chunk.history == "none"):
-        mixed, total = _fused(queries, own, cache, pages, start, chunk.history, scale, window)
+        mixed, total = _fused(queries, own, cache, pages, starts, chunk, scale, window)
         kept = mixed if sinks is None else mixed * jax.nn.sigmoid(total - sinks)[..., None]
         return kept.astype(queries.dtype)
-    return _blockwise(queries, cache, pages, start, start + chunk.length, scale, window, cap, sinks)
+    return _blockwise(queries, cache, pages, starts, chunk, scale, window, cap, sinks)
 
 
 def _block_of(
@@ -74,8 +93,8 @@ def _fused(
     own: tuple[jax.Array, jax.Array],
     cache: LayerCache,
     pages: jax.Array,
-    start: jax.Array,
-    history: History,
+    starts: jax.Array,
+    chunk: Chunk,
     scale: float,
     window: int | None,
 ) -> Part:
@@ -87,37 +106,71 @@ def _fused(
         return mixed[0], total[0].T
 
     window = window if window is not None and window < len(queries) else None
+    is_packed, owners, mask = len(pages) > 1, chunk.owners, None
+    if is_packed:  # cuDNN takes a mask or a window, and not both
+        age = jnp.arange(len(queries))[:, None] - jnp.arange(len(queries))
+        mask, window = (owners[:, None] == owners) & (age < (window or len(queries))), None
     # Rounded as in the pool, or the text would depend on where its chunks end.
-    part = flash(*map(rounded, cache, own), mask_type=cudnn.MaskType.CAUSAL, sliding_window_length=window)
-    if history == "none":
+    own_keys, own_values = map(rounded, cache, own)
+    part = flash(
+        own_keys, own_values, mask=mask, mask_type=cudnn.MaskType.CAUSAL, sliding_window_length=window
+    )
+    if chunk.history == "none":
         return part
     page_size = cache[0].shape[2]
-    count = min(len(pages), -(-FUSED_BLOCK // page_size))
-    slots = count * page_size
+    count = min(pages.size, -(-FUSED_BLOCK // page_size))
+    slots, listed, filled, mask = count * page_size, pages[0], starts[0], None
+    if is_packed:
+        listed, filled, visible = _joined_histories(pages, starts, count, page_size)
+        mask = visible[owners]
 
     def with_block(number: jax.Array | int, part: Part) -> Part:
         keys, values = (
-            array.swapaxes(0, 1) for array in _block_of(cache, pages, number, count, queries.dtype)
+            array.swapaxes(0, 1) for array in _block_of(cache, listed, number, count, queries.dtype)
         )
-        lengths = jnp.int32([len(queries)]), jnp.minimum(start - number * slots, slots)[None]
-        mixed, total = flash(
-            keys, values, mask_type=cudnn.MaskType.PADDING, q_seqlen=lengths[0], kv_seqlen=lengths[1]
-        )
+        lengths = {
+            "q_seqlen": jnp.int32([len(queries)]),
+            "kv_seqlen": (filled - number * slots).clip(1, slots)[None],
+        }
+        mixed, total = flash(keys, values, mask=mask, mask_type=cudnn.MaskType.PADDING, **lengths)
+        has_history = (starts[owners] > 0)[:, None]
         share = jax.nn.sigmoid(total - part[1])[..., None]
-        return part[0] * (1 - share) + mixed * share, jnp.logaddexp(part[1], total)
+        return (
+            jnp.where(has_history[..., None], part[0] * (1 - share) + mixed * share, part[0]),
+            jnp.where(has_history, jnp.logaddexp(part[1], total), part[1]),
+        )
 
-    if history == "one block":
+    if chunk.history == "one block" or is_packed:
         return with_block(0, part)
     wide = part[0].astype(jnp.float32), part[1]
-    return jax.lax.fori_loop(0, -(-start // slots), with_block, wide)
+    return jax.lax.fori_loop(0, -(-filled // slots), with_block, wide)
+
+
+def _joined_histories(
+    pages: jax.Array, starts: jax.Array, count: int, page_size: int
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """One list of the pages before all pieces, its length in slots, and the slots that each piece sees.
+
+    Pages that a piece shares with the first are listed once. The caller keeps the list within `count`.
+    """
+    pieces, width = pages.shape
+    is_needed = jnp.arange(width) * page_size < starts[:, None]
+    is_firsts = is_needed[0] & (pages == pages[0])
+    is_listed = is_needed & (~is_firsts).at[0].set(True)
+    (found,) = jnp.nonzero(is_listed.ravel(), size=count)
+    lister, index, listed = found // width, found % width, is_listed.sum(dtype=jnp.int32)
+    has_page = jnp.where(lister == 0, is_firsts[:, index], lister == jnp.arange(pieces)[:, None])
+    is_before = index[:, None] * page_size + jnp.arange(page_size) < starts[:, None, None]
+    visible = (has_page & (jnp.arange(count) < listed))[..., None] & is_before
+    return pages.ravel()[found], listed * page_size, visible.reshape(pieces, -1)
 
 
 def _blockwise(
     queries: jax.Array,
     cache: LayerCache,
     pages: jax.Array,
-    start: jax.Array,
-    end: jax.Array,
+    starts: jax.Array,
+    chunk: Chunk,
     scale: float,
     window: int | None,
     cap: Callable[[jax.Array], jax.Array] | None,
@@ -126,16 +179,27 @@ def _blockwise(
     """An online softmax in plain XLA, over the blocks of keys that each block of queries can see."""
     tokens, heads, size = queries.shape
     kv_heads, page_size = cache[0].shape[1:3]
-    count = min(len(pages), max(1, _KEY_BLOCK // page_size))
+    count = min(pages.shape[1], max(1, _KEY_BLOCK // page_size))
     slots, rows = count * page_size, _QUERY_BLOCK if tokens % _QUERY_BLOCK == 0 else tokens
+    owners = chunk.owners.reshape(-1, rows)
 
     def attend_block(block: jax.Array, own: jax.Array) -> jax.Array:
-        groups, first = own.reshape(rows, kv_heads, -1, size).swapaxes(0, 1), start + block * rows
+        def with_piece(piece: jax.Array, done: jax.Array) -> jax.Array:
+            return jnp.where((owners[block] == piece)[:, None, None], attend_piece(block, piece, own), done)
+
+        if len(pages) == 1:
+            return attend_piece(block, 0, own)
+        return jax.lax.fori_loop(owners[block, 0], owners[block, -1] + 1, with_piece, own)
+
+    def attend_piece(block: jax.Array, piece: jax.Array | int, own: jax.Array) -> jax.Array:
+        """As if all the block's queries were that piece's."""
+        first, end = starts[piece] - chunk.offsets[piece] + block * rows, starts[piece] + chunk.lengths[piece]
+        groups = own.reshape(rows, kv_heads, -1, size).swapaxes(0, 1)
         positions = (first + jnp.arange(rows))[:, None, None]
 
         def add_keys(number: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             top, total, mixed = state
-            keys, values = _block_of(cache, pages, number, count, queries.dtype)
+            keys, values = _block_of(cache, pages[piece], number, count, queries.dtype)
             scores = jnp.einsum("ktgd,ksd->ktgs", groups, keys, preferred_element_type=jnp.float32) * scale
             age = positions - (number * slots + jnp.arange(slots))
             visible = (age >= 0) if window is None else (age >= 0) & (age < window)
@@ -147,7 +211,9 @@ def _blockwise(
             )
             return higher, total * kept + shares.sum(-1, keepdims=True), mixed * kept + added
 
-        oldest = 0 if window is None else jnp.maximum(first - window + 1, 0) // slots
+        oldest = (
+            0 if window is None else jnp.maximum(jnp.maximum(first, starts[piece]) - window + 1, 0) // slots
+        )
         newest = jnp.where(first < end, -(-jnp.minimum(first + rows, end) // slots), 0)
         top = jnp.full((*groups.shape[:-1], 1), _HIDDEN, jnp.float32)
         if sinks is not None:  # a first key, with no value

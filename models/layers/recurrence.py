@@ -1,10 +1,14 @@
 """The parts of recurrent layers: a short convolution, the gated delta rule and Mamba-2's scan.
 
 Each takes its array of a layer's State, and gives it back with the span's rows advanced. One token takes the
-plain step. Several are cut into blocks, within which the recurrence is a few matrix products.
+plain step. Several are cut into blocks, within which the recurrence is a few matrix products. Pieces of
+prompts that are packed in one row must each begin a block.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +16,7 @@ from flax import nnx
 
 from . import Factory
 from .attention import Span
+from .prefill_attention import Chunk
 
 BLOCK = 64
 
@@ -25,15 +30,30 @@ class ShortConvolution(nnx.Module):
 
     def __call__(self, x: jax.Array, span: Span, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For x [B, T, channels], the result in float32."""
-        count, weight = x.shape[1], self.weight[...].astype(jnp.float32)
-        joined = jnp.concatenate([_unless_first(_own_rows(inputs, span), span), x], 1)
-        taps = [joined[:, tap : tap + count] * weight[:, 0, tap] for tap in range(weight.shape[-1])]
+        weight, earlier = self.weight[...].astype(jnp.float32), _unless_first(_own_rows(inputs, span), span)
+        shifted, latest = _shifted(x, earlier) if span.chunk is None else _shifted_in(span.chunk, x, earlier)
+        taps = [each * weight[:, 0, tap] for tap, each in enumerate(shifted)]
         mixed = sum(taps[1:], taps[0])
-        if span.chunk is None:
-            latest = joined[:, count:]
-        else:
-            latest = jax.lax.dynamic_slice_in_dim(joined, span.chunk.length, inputs.shape[1], 1)
         return mixed if self.bias is None else mixed + self.bias[...], _with_rows(inputs, latest, span)
+
+
+def _shifted(x: jax.Array, earlier: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """What each tap meets, oldest first, and each row's latest inputs."""
+    count, joined = x.shape[1], jnp.concatenate([earlier, x], 1)
+    return [joined[:, tap : tap + count] for tap in range(earlier.shape[1] + 1)], joined[:, count:]
+
+
+def _shifted_in(chunk: Chunk, x: jax.Array, earlier: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """The same for packed pieces, each of which follows its own earlier inputs."""
+    pieces, kept, channels = earlier.shape
+    joined = jnp.concatenate([x[0], earlier.reshape(-1, channels)])
+
+    def at(piece: jax.Array, place: jax.Array) -> jax.Array:
+        first = jnp.where(place < 0, chunk.size + (piece + 1) * kept, chunk.offsets[piece])
+        return jnp.take(joined, first + place, axis=0, mode="clip")
+
+    shifted = [at(chunk.owners, chunk.places + back)[None] for back in range(-kept, 0)]
+    return [*shifted, x], at(jnp.arange(pieces)[:, None], chunk.lengths[:, None] + jnp.arange(-kept, 0))
 
 
 def gated_delta(
@@ -71,11 +91,7 @@ def gated_delta(
     # A whole block is one affine map of the memory, so the loop over blocks holds a single product.
     lasting = (keys * until_end).mT
     maps = since_start[..., -1:, :], lasting @ recalled, lasting @ written
-    held, starts = jax.lax.scan(
-        lambda held, block: (block[0] * held - block[1] @ held + block[2], held),
-        _unless_first(held, span),
-        maps,
-    )
+    held, starts = _through_blocks(lambda held, a, b, c: a * held - b @ held + c, held, maps, span)
     changes = written - recalled @ starts
     read = (queries * since_start) @ starts + ((queries @ keys.mT) * between) @ changes
     return _tokens(read, count), _with_rows(memory, held, span)
@@ -102,13 +118,24 @@ def selective_scan(
     count = queries.shape[1]
     queries, keys, values = (_blocks(x, span) for x in (queries, keys, values))
     since_start, between, until_end = _decays(_blocks(log_decays[..., None], span))
-    held, starts = jax.lax.scan(
-        lambda held, block: (block[0] * held + block[1], held),
-        _unless_first(held, span),
-        (since_start[..., -1:, :], (values * until_end).mT @ keys),
-    )
+    maps = since_start[..., -1:, :], (values * until_end).mT @ keys
+    held, starts = _through_blocks(lambda held, a, b: a * held + b, held, maps, span)
     read = since_start * (queries @ starts.mT) + ((queries @ keys.mT) * between) @ values
     return _tokens(read, count), _with_rows(memory, held, span)
+
+
+def _through_blocks(
+    advance: Callable[..., jax.Array], held: jax.Array, maps: tuple[jax.Array, ...], span: Span
+) -> tuple[jax.Array, jax.Array]:
+    """The memory of each row or piece at its end, and the memory at the start of each block."""
+    owners = jnp.zeros(len(maps[0]), jnp.int32) if span.chunk is None else span.chunk.owners[::BLOCK]
+
+    def take_block(held: jax.Array, block: tuple[Any, Any]) -> tuple[jax.Array, jax.Array]:
+        owner, own = block
+        start = jax.lax.dynamic_slice_in_dim(held, owner, len(span.positions))
+        return jax.lax.dynamic_update_slice_in_dim(held, advance(start, *own), owner, 0), start
+
+    return jax.lax.scan(take_block, _unless_first(held, span), (owners, maps))
 
 
 def _is_one_step(span: Span) -> bool:
@@ -118,8 +145,8 @@ def _is_one_step(span: Span) -> bool:
 def _own_rows(state: jax.Array, span: Span) -> jax.Array:
     if span.owners is not None:
         raise ValueError("A recurrent layer cannot take ragged rows: give each request a row of its own.")
-    if span.seats is not None:
-        return state.at[span.seats].get(mode="clip")
+    if span.request_slots is not None:
+        return state.at[span.request_slots].get(mode="clip")
     if len(state) != len(span.positions):
         raise ValueError(
             f"The recurrent state has {len(state)} rows for a batch of {len(span.positions)}: "
@@ -129,20 +156,21 @@ def _own_rows(state: jax.Array, span: Span) -> jax.Array:
 
 
 def _with_rows(state: jax.Array, own: jax.Array, span: Span) -> jax.Array:
-    """A row whose seat is out of range keeps nothing."""
-    return own if span.seats is None else state.at[span.seats].set(own, mode="drop")
+    """A row whose request slot is out of range keeps nothing."""
+    return own if span.request_slots is None else state.at[span.request_slots].set(own, mode="drop")
 
 
 def _unless_first(kept: jax.Array, span: Span) -> jax.Array:
     """Zeros for each row that starts its text, whatever an earlier text left there."""
-    return jnp.where(jnp.expand_dims(span.positions[:, 0] == 0, range(1, kept.ndim)), 0, kept)
+    first = span.positions[:, 0] if span.chunk is None else span.first_slots
+    return jnp.where(jnp.expand_dims(first == 0, range(1, kept.ndim)), 0, kept)
 
 
 def _blocks(x: jax.Array, span: Span) -> jax.Array:
     """[B, T, H, D] as [blocks, B, H, block, D]. Padding is zeros, which leave the memory as it is."""
     batch, count, *features = x.shape
     if span.chunk is not None:
-        x = jnp.where(jnp.arange(count)[:, None, None] < span.chunk.length, x, 0)
+        x = jnp.where(span.chunk.is_real[:, None, None], x, 0)
     block = min(BLOCK, count)
     x = jnp.pad(x, [(0, 0), (0, -count % block), (0, 0), (0, 0)])
     return x.reshape(batch, -1, block, *features).transpose(1, 0, 3, 2, 4)

@@ -53,11 +53,13 @@ class Rotary:
     def cos_sin(self, positions: jax.Array, lengths: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         """For positions [B, T], two float32 arrays [B, T, 1, D/2] that broadcast over heads.
 
-        lengths [B] are those of the prompts that are read whole. Any later token ends its own sequence.
+        lengths [B] or [B, T] are those of the prompts in prefill. Any later token ends its own sequence.
         """
         frequencies: Any = np.array(self.frequencies, np.float32)
         if self.dynamic is not None:
-            ends = positions + 1 if lengths is None else jnp.maximum(positions + 1, lengths[:, None])
+            ends = positions + 1
+            if lengths is not None:
+                ends = jnp.maximum(ends, lengths.reshape(len(positions), -1))
             frequencies = self.dynamic.frequencies(frequencies, ends[:, :, None, None])
         angles = positions[:, :, None, None].astype(jnp.float32) * frequencies
         cos, sin = jnp.cos(angles), jnp.sin(angles)

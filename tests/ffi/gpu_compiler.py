@@ -12,7 +12,7 @@ from support.surroundings import SURROUNDINGS, draw, surround
 
 import jax_mpk
 from jax_mpk import _native
-from jax_mpk.generation.prefill import quick_jit
+from jax_mpk.generation.runner.prefill import quick_jit
 from jax_mpk.models.quantisation import cache_dtypes
 from jax_mpk.runtime import custom_call, nvrtc
 

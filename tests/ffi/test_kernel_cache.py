@@ -23,6 +23,20 @@ def _empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("JAX_MPK_CACHE_DIR", str(tmp_path / "a folder"))
 
 
+@pytest.mark.parametrize("mode", [0o700, 0o777])
+def test_xlas_programs_are_kept_beside_the_kernels_unless_others_could_change_them(run_python, mode):
+    (folder := cache_folder().with_name("xla")).mkdir(parents=True)
+    folder.chmod(mode)
+    run_python("""
+        import jax
+        from jax_mpk.runtime.cache import keep_xla_programs
+
+        keep_xla_programs()
+        jax.jit(lambda x: x + 1)(1)
+    """)
+    assert bool(list(folder.glob("jit__lambda*"))) == (mode == 0o700)
+
+
 def entry(key):
     return cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()}.entry"
 

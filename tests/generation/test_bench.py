@@ -8,8 +8,9 @@ from jax_mpk import explain
 from jax_mpk.bench import ParityError, Workload, measure
 from jax_mpk.bench.parity import Reference
 from jax_mpk.generation import Sampling
-from jax_mpk.generation.step import Layout, bytes_per_step, shapes_of
-from jax_mpk.generation.trees import ancestor_words
+from jax_mpk.generation.runner.traffic import bytes_per_step
+from jax_mpk.generation.speculation.trees import ancestor_words
+from jax_mpk.generation.step import Layout, shapes_of
 from jax_mpk.models import abstract_model
 
 EXPERTS = {
@@ -28,6 +29,7 @@ slow = pytest.mark.slow
         pytest.param("float32", {}, marks=slow),
         ("bfloat16", {}),
         pytest.param("bfloat16", {"tokens": 5, "page_size": 4, "kv_cache_dtype": "int8"}, marks=slow),
+        ("bfloat16", {"prefill_tokens": 9, "page_size": 4}),
         ("bfloat16", {"batch": 32, "kv_cache_dtype": "fp8"}),
     ],
 )

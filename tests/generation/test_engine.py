@@ -88,8 +88,8 @@ def test_each_row_samples_in_its_own_way_and_a_warm_engine_compiles_nothing(mode
 
 
 def test_a_lone_request_runs_a_batch_of_one(engine, monkeypatch):
-    batches, decode = [], engine._runner.decode
-    monkeypatch.setattr(engine._runner, "decode", lambda *a: batches.append(a[-1].batch) or decode(*a))
+    batches, decode = [], engine._runner._decode
+    monkeypatch.setattr(engine._runner, "_decode", lambda *a: batches.append(a[-1].batch) or decode(*a))
     requests = [submit(engine, PROMPT, count) for count in (40, 5)]
     requests[0].result()
     assert 3 in batches and batches[-1] == 1
@@ -99,7 +99,7 @@ def test_a_lone_request_runs_a_batch_of_one(engine, monkeypatch):
     ("most", "sizes"), [(None, [1, 4, 8, 16]), (40, [1, 4, 8, 16, 32, 40]), (64, [1, 4, 8, 16, 32, 64])]
 )
 def test_the_largest_batch_chooses_the_smaller_ones(model, most, sizes):
-    assert Engine(model, max_batch=most)._batch_sizes == sizes
+    assert Engine(model, max_batch=most)._setup.batch_sizes == sizes
 
 
 def test_64_requests_decode_together(model):
@@ -124,7 +124,7 @@ def test_a_long_prompt_is_read_between_the_steps_of_others(tmp_path):
     running = submit(engine, [1], 200)
     run_until(engine, lambda: running.tokens)
     long, progress = submit(engine, list(range(200)) * 3, 2), set()
-    while engine.is_reading:
+    while engine.is_prefilling:
         engine.step()
         progress.add(len(running.tokens))
     assert len(progress) >= 4
@@ -294,11 +294,14 @@ def test_a_chat_outgrows_its_cache(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
-        ({"max_batch": 65}, ValueError, "1 to 64 rows"),
+        ({"max_batch": 257}, ValueError, "1 to 256 rows"),
         ({"max_batch": 2, "speculate": "lookup"}, ValueError, "not supported for a batch"),
         ({"context": 257}, ValueError, "beyond the model's own, 256"),
         ({"context": 200, "cache_tokens": 64}, ValueError, "cannot hold a text of 200"),
         ({"cache_tokens": 2**40}, MemoryError, "fewer tokens"),
+        ({"step_tokens": 257}, ValueError, "step_tokens must be 0, or a whole number from 2 to 256"),
+        ({"step_tokens": 8, "speculate": "lookup"}, ValueError, "not supported with step_tokens"),
+        ({"max_rows": 4}, TypeError, "no option 'max_rows'"),
         ({"page_size": 0}, ValueError, "page_size"),
         ({"prefill_chunk": 1.5}, ValueError, "prefill_chunk"),
     ],

@@ -11,8 +11,8 @@ from tiny_checkpoints import SMOLLM2, load_or_skip, random_tensors, write_checkp
 
 import jax_mpk
 from jax_mpk.bench import Workload
+from jax_mpk.bench.loop import compile_loop
 from jax_mpk.generation import Chat, generate
-from jax_mpk.generation.step import compile_loop
 from jax_mpk.models import CheckpointError, load
 from jax_mpk.models.memory import size_in_bytes
 
@@ -129,7 +129,6 @@ def test_both_engines_sample_the_same_text(model):
         ([], {}, ValueError, "empty"),
         ("", {"raw": True}, ValueError, "empty"),
         ([1] * 256, {}, ValueError, "context of 256"),
-        ([[1]] * 65, {}, ValueError, "1 to 64 rows, not 65"),
         ([1], {"max_tokens": 0}, ValueError, "max_tokens"),
         ([1], {"stop_tokens": [999]}, ValueError, "999 is outside"),
         ([1], {"chat_template_kwargs": {"a": 1}}, ValueError, "goes through none"),

@@ -11,7 +11,8 @@ from texts import HYBRIDS, assert_greedy, logits_before, small_model
 
 from jax_mpk import Engine, explain
 from jax_mpk.bench import Workload
-from jax_mpk.generation import Chat, generate, sizing
+from jax_mpk.generation import Chat, generate
+from jax_mpk.generation.kv_cache import sizing
 from jax_mpk.models import Span, abstract_model, attend, caches
 from jax_mpk.models.layers import prefill_attention
 from jax_mpk.models.quantisation import cache_dtypes
@@ -59,7 +60,7 @@ def test_chunks_and_prefix_caching_keep_the_text(family, changes, name, kind):
         assert_rounded(model, prompt, completion, name)
         prompt = [*prompt, *completion.tokens, 1, 2, 3]
     assert completion.statistics.reused_tokens >= 128
-    assert bool(engine._geometry.window_pages) == family.startswith("gemma")
+    assert bool(engine._setup.geometry.window_pages) == family.startswith("gemma")
 
 
 @pytest.mark.slow
@@ -83,9 +84,8 @@ def test_cudnn_gets_a_chunks_own_values_as_the_pool_holds_them(name, monkeypatch
     @jax.jit
     def given_and_held():
         pool = jax.tree.map(jnp.zeros_like, cache_dtypes.abstract((2, 2, 8, 8), jnp.bfloat16, name))
-        span = Span.causal(jnp.zeros(1, jnp.int32), 16, 16, pages)._replace(
-            chunk=prefill_attention.Chunk(16, "none", 128)
-        )
+        chunk = prefill_attention.Chunk(16, jnp.int32([0]), jnp.int32([16]), "none", 128)
+        span = Span.packed(jnp.int32([0]), chunk, 16, pages)
         mixed, cache = attend(keys, keys, values, span, (pool, pool), 1.0)
         held = (caches.read(part, pages, jnp.bfloat16).swapaxes(1, 2) for part in cache)
         return mixed, gives_its_values(None, *held)[0].reshape(mixed.shape)

@@ -7,8 +7,10 @@ import pytest
 from texts import assert_greedy, small_model
 
 from jax_mpk import Engine
-from jax_mpk.generation import prefill
-from jax_mpk.generation.programs import ModelShape
+from jax_mpk.generation.kv_cache.geometry import Geometry
+from jax_mpk.generation.kv_cache.sizing import MOST_TEMPORARY_BYTES
+from jax_mpk.generation.runner import prefill
+from jax_mpk.generation.runner.adapter import adapter_of
 from jax_mpk.models import Span, abstract_model, attend
 from jax_mpk.models.experts import Experts
 from jax_mpk.models.layers import prefill_attention
@@ -52,9 +54,11 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, held, tolerance, window, ca
     pages = rng.permutation(50)[:width].astype(np.int32)
 
     def read(history, cache, start, count, *chunk):
-        span = Span.causal(start[None], 128, width * PAGE, pages[None])
-        span = span._replace(
-            chunk=prefill_attention.Chunk(count, history, prefill.widest_fused_head()), window=window
+        pieces = prefill_attention.Chunk(
+            128, jnp.int32([0]), count[None], history, prefill.widest_fused_head()
+        )
+        span = Span.packed(start[None], pieces, width * PAGE, jnp.asarray(pages[None]))._replace(
+            window=window
         )
         with jax.default_matmul_precision("highest" if dtype == "float32" else None):
             return attend(*chunk, span, cache, SIZE**-0.5, cap, sinks)
@@ -74,6 +78,53 @@ def test_chunks_attend_as_a_whole_prompt_does(dtype, held, tolerance, window, ca
         np.concatenate(results), plain_attention(*arrays, window, cap, sinks), atol=tolerance
     )
     assert int((cache[0] != 9).sum()) == arrays[1].size, "the padding was stored"
+
+
+def like_cudnn(queries, keys, values, *, scale, mask, mask_type, sliding_window_length=None, **lengths):
+    keys, values = (array.astype(jnp.float32).repeat(HEADS // KV_HEADS, 2) for array in (keys, values))
+    rows, slots = jnp.arange(queries.shape[1])[:, None], jnp.arange(keys.shape[1])
+    scores = jnp.einsum("bthd,bshd->bhts", queries, keys) * scale
+    scores += 0 if mask is None else jnp.where(mask, 0, -(2.0**41))
+    visible = slots <= rows if mask_type.name == "CAUSAL" else slots < lengths["kv_seqlen"]
+    scores = jnp.where(visible & (rows - slots < (sliding_window_length or np.inf)), scores, -jnp.inf)
+    mixed = jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), values)
+    return mixed.astype(queries.dtype), jax.nn.logsumexp(scores, -1)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize(("window", "starts"), [(None, [0, 0, 0]), (9, [0, 0, 0]), (None, [40, 0, 35])])
+def test_packed_prompts_attend_each_to_its_own_text(is_fused, window, starts, monkeypatch):
+    if is_fused and not prefill.widest_fused_head():
+        monkeypatch.setattr(prefill_attention.cudnn, "dot_product_attention", like_cudnn)
+    rng, counts, offsets = np.random.default_rng(0), [30, 1, 70], [0, 32, 33]
+    texts = [rng.standard_normal((3, 128, heads, SIZE)) for heads in (HEADS, KV_HEADS, KV_HEADS)]
+    texts, pages = [text.astype(jnp.bfloat16) for text in texts], rng.permutation(32).reshape(4, 8)
+    if starts[2]:  # the third shares two pages with the first
+        pages[2, :2] = pages[0, :2]
+        for text in texts:
+            text[2, : 2 * PAGE] = text[0, : 2 * PAGE]
+    cache = np.full((2, 32, KV_HEADS, PAGE, SIZE), 9, jnp.bfloat16)
+    packed = [np.zeros((1, 128, *text.shape[2:]), text.dtype) for text in texts]
+    for piece, (start, count, offset) in enumerate(zip(starts, counts, offsets, strict=True)):
+        for slot in range(start):
+            cache[:, pages[piece, slot // PAGE], :, slot % PAGE] = [text[piece, slot] for text in texts[1:]]
+        for row, text in zip(packed, texts, strict=True):
+            row[0, offset : offset + count] = text[piece, start : start + count]
+
+    @jax.jit
+    def mixed(packed, cache):
+        pieces = jnp.int32([*offsets, 128]), jnp.int32([*counts, 0])
+        chunk = prefill_attention.Chunk(
+            128, *pieces, prefill_attention.history_before(max(starts)), 128 * is_fused
+        )
+        span = Span.packed(jnp.int32([*starts, 0]), chunk, 8 * PAGE, jnp.int32(pages))
+        return attend(*packed, span._replace(window=window), cache, SIZE**-0.5)[0][0]
+
+    found = np.asarray(mixed(packed, tuple(cache)), np.float64)
+    assert np.isfinite(found).all()
+    for piece, (start, count, offset) in enumerate(zip(starts, counts, offsets, strict=True)):
+        expected = plain_attention(*(text[piece, : start + count] for text in texts), window, None)
+        np.testing.assert_allclose(found[offset : offset + count], expected[start:], atol=3e-2)
 
 
 @pytest.mark.parametrize("quantize", [None, "int8", pytest.param("int4", marks=slow)])
@@ -123,11 +174,11 @@ def test_bfloat16_logprobs_follow_float32_over_a_long_prompt(family):
 
 def layer_memory(family, dtype, size, capacity):
     model = abstract_model(family, dtype, num_hidden_layers=2)
-    weights, structure = jax.tree.flatten(model)
-    pool = ModelShape.of(weights, structure).pool(capacity // 64, 64)
-    programs = prefill.Prefill(structure, weights, pool, capacity // 64)
-    programs.compile(size, size)
-    layer = programs._compiled[size, "one block"][0]
+    adapter, pages = adapter_of(*jax.tree.flatten(model)), capacity // 64
+    pool, shape = adapter.pool(pages, 64), prefill.Pass(size, 1, "one block")
+    programs = prefill.Prefill(adapter, pool, Geometry(pages, 64, pages, 1))
+    programs.compile(shape)
+    layer = programs.compiled[shape][0]
     return layer.memory_analysis(), size_in_bytes(pool[0])
 
 
@@ -159,4 +210,4 @@ def test_peak_device_memory(run_python, family):
         held = size_in_bytes((model, model.cache_shapes(1, 8192)))
         print(jax.local_devices()[0].memory_stats()["peak_bytes_in_use"] - held)
     """)
-    assert float(beyond) < 1.2 * prefill.MOST_TEMPORARY_BYTES
+    assert float(beyond) < 1.2 * MOST_TEMPORARY_BYTES

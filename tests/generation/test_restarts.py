@@ -9,7 +9,7 @@ from support.tiers import slow
 from texts import HYBRIDS, small_model
 
 from jax_mpk import Engine
-from jax_mpk.generation.runner import Runner
+from jax_mpk.generation.runner.runner import Runner
 from jax_mpk.models import with_random_weights
 
 TEXT = np.random.default_rng(0).integers(0, 256, 60).tolist()
@@ -47,7 +47,7 @@ def faults(monkeypatch):
 
         return run
 
-    for name in ("_check", "_chunk", "_read", "copy_page", "copy_state"):
+    for name in ("_check", "_chunk", "_prefill", "_copy"):
         monkeypatch.setattr(Runner, name, failing(getattr(Runner, name)))
     return due
 

@@ -12,13 +12,14 @@ from texts import compilations
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
 from jax_mpk import explain
-from jax_mpk.generation import Chat, Engine, Sampling, generate, speculative_runner
-from jax_mpk.generation.drafting import look_up
-from jax_mpk.generation.hindsight import Hindsight
-from jax_mpk.generation.pacing import Pacer
-from jax_mpk.generation.speculation import Progress, verify_function
+from jax_mpk.generation import Chat, Engine, Sampling, generate
+from jax_mpk.generation.speculation import speculator
+from jax_mpk.generation.speculation.policy import SpeculationPolicy
+from jax_mpk.generation.speculation.proposers import look_up
+from jax_mpk.generation.speculation.replay import LookupReplay
+from jax_mpk.generation.speculation.trees import Tree, ancestors_of, confirmed_path, graft
+from jax_mpk.generation.speculation.verification import Texts, verify_function
 from jax_mpk.generation.step import Layout, step_function
-from jax_mpk.generation.trees import Tree, ancestors_of, confirmed_path, graft
 from jax_mpk.models import abstract_model, load, with_random_weights
 
 PROMPT = list(range(40, 51))
@@ -86,15 +87,15 @@ def guessing_chunks(monkeypatch):
     """Makes requests switch at random. Lists the steps and the tokens of each chunk that guessed."""
     draw, chunks = random.Random(0), []
 
-    class Restless(Pacer):
-        def guessed(self, steps, tokens):
+    class Restless(SpeculationPolicy):
+        def speculated(self, steps, tokens):
             chunks.append((steps, tokens))
-            self.wants_guesses &= draw.random() < 0.6
+            self.wants_drafts &= draw.random() < 0.6
 
         def stepped(self, tokens, text, left):
-            self.wants_guesses |= draw.random() < 0.6
+            self.wants_drafts |= draw.random() < 0.6
 
-    monkeypatch.setattr(speculative_runner, "Pacer", Restless)
+    monkeypatch.setattr(speculator, "SpeculationPolicy", Restless)
     return chunks
 
 
@@ -131,7 +132,7 @@ def test_guessing_stops_where_it_does_not_pay(model):
 def test_a_warm_engine_compiles_and_measures_nothing(model, options, guessing_chunks, monkeypatch):
     engine = Engine(model, **options | {"guess_cost": None}, engine="xla")
     engine.warm_up()
-    monkeypatch.delattr(speculative_runner, "remembered_cost")
+    monkeypatch.delattr(speculator, "remembered_cost")
     with compilations() as compiled:
         for sampling in ({}, {"top_p": 0.9}):
             counts = engine.submit(PROMPT, max_tokens=200, stop_tokens=[], **sampling).result().statistics
@@ -142,7 +143,7 @@ def test_a_warm_engine_compiles_and_measures_nothing(model, options, guessing_ch
 @slow
 def test_in_16_bits_a_seeds_text_hangs_on_no_timing(tmp_path, monkeypatch):
     model, costs = load(write_checkpoint(tmp_path, peaked_tensors()), "bfloat16"), iter([1.1, 9.0])
-    monkeypatch.setattr(speculative_runner.SpeculativeRunner, "_measured_cost", lambda *_: next(costs))
+    monkeypatch.setattr(speculator, "cost_on_device", lambda *_: next(costs))
     options = {"speculate": "lookup", "temperature": 1, "max_tokens": 100}
     first, second = (generate(model, PROMPT, seed=3, **options) for _ in range(2))
     assert first == second and 0 < first.statistics.guessing_steps == second.statistics.guessing_steps
@@ -220,7 +221,11 @@ def test_accepting_adds_no_hop_to_the_step():
     nodes, slot = np.zeros(8, np.int32), np.int32(0)
 
     plain = (nodes[None], slot[None], controls, Layout(ancestors=nodes[None, :, None]))
-    accepting = (Progress(np.zeros(256, np.int32), slot, slot, slot), controls, Tree(nodes, nodes))
+    texts, layout = (
+        Texts(np.zeros((1, 256), np.int32), slot[None], slot[None]),
+        Layout(last_positions=slot[None]),
+    )
+    accepting = (texts, Tree(nodes[None], nodes[None]), controls, layout)
     step = explain(step_function(structure), weights, cache, *plain, target="h100")
     verify = explain(verify_function(structure), weights, cache, *accepting, target="h100")
     assert verify.hops == step.hops and not verify.slow_paths
@@ -236,14 +241,14 @@ def test_lookup_offers_the_longest_match_and_its_rival():
     assert guesses(5, 1, 2, 1, 2, 1)[:6] == [1, 2, 1, 2, 1, 2]
 
 
-def test_hindsight_counts_what_lookups_first_branch_gets_right():
+def test_replay_counts_what_lookups_first_branch_gets_right():
     text, guess = (
         np.random.default_rng(0).choice(3, 200, p=[0.7, 0.2, 0.1]),
         jax.jit(look_up, static_argnums=2),
     )
-    hindsight, length = Hindsight(8), 1
+    replay, length = LookupReplay(8), 1
     for known in range(2, 201, 3):
-        for count in hindsight(text[:known].tolist(), length):
+        for count in replay(text[:known].tolist(), length):
             chain = guess(text, length, 8).tokens.tolist()[1:6]
             assert count == 1 + [*np.equal(chain, np.resize(text[length:], 5)), False].index(False)
             length += count

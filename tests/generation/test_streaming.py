@@ -4,7 +4,7 @@ import tokenizers
 from tiny_checkpoints import byte_tokenizer
 from tokenizers import decoders, normalizers
 
-from jax_mpk.generation.streaming import TextStream
+from jax_mpk.generation.output.detokenizer import TextStream
 from jax_mpk.models import Tokenizer
 
 

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import jax_mpk
 from jax_mpk.cli import app
-from jax_mpk.generation.runner import Runner
+from jax_mpk.generation.runner.runner import Runner
 from jax_mpk.serve import Limits, create_app
 
 SMALL = "--engine xla --max-batch 1 --prefill-chunk 32"
@@ -50,6 +50,7 @@ def test_it_is_healthy_only_once_warm_and_sigterm_finishes_what_is_running(conve
             assert "".join(chunk.choices[0].text for chunk in stream) == "&" * 50
             assert whole.result().choices[0].message.content == "Hello, world é"
             assert server.process.wait() == 0
+        assert server.log.index("Loaded ") < server.log.index("Compiled 2 of ") < server.log.index("Ready")
         assert "queue 128, context 16,384 tokens, prompt 16,383 tokens, body 4,194,304 bytes" in server.log
 
 
@@ -113,7 +114,7 @@ def test_the_application_runs_its_engine_under_any_asgi_server(conversing, monke
                     return answered.status_code, http.get("/health").status_code
 
                 with monkeypatch.context() as patch:  # a device that fails for good
-                    patch.setattr(Runner, "decode", lambda *_: 1 / 0)
+                    patch.setattr(Runner, "_decode", lambda *_: 1 / 0)
                     assert [ask_and_check_health() for _ in range(3)] == [(500, 200), (500, 200), (500, 503)]
                 assert ask_and_check_health() == (200, 200)
         finally:

@@ -20,8 +20,8 @@ def test_every_token_of_the_synthetic_tokenizer_has_text():
 
 def test_more_clients_than_rows_are_refused_before_a_server_starts(capsys):
     with pytest.raises(SystemExit):
-        serving.main(["--clients", "64", "65"])
-    assert "--clients must be from 1 to 64" in capsys.readouterr().err
+        serving.main(["--clients", "256", "257"])
+    assert "--clients must be from 1 to 256" in capsys.readouterr().err
 
 
 @pytest.mark.slow

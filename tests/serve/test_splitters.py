@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from jax_mpk.generation.channels import ChannelSplitter
-from jax_mpk.generation.reasoning import ReasoningSplitter
-from jax_mpk.generation.stop_strings import StopStrings
-from jax_mpk.serve.tool_calls import ToolCallSplitter
+from jax_mpk.generation.output.channels import ChannelSplitter
+from jax_mpk.generation.output.reasoning import ReasoningSplitter
+from jax_mpk.generation.output.stop_strings import StopStrings
+from jax_mpk.generation.output.tool_calls import ToolCallSplitter
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
 PARSED = ("f", {"x": "é"})

@@ -1,0 +1,175 @@
+"""Chooses the program that runs a batch, and when programs are compiled.
+
+A cold engine compiles exactly what each batch needs, and waits for it. One that has begun to warm up never
+waits: it takes the cheapest program that is ready, and the general ones can serve any batch.
+"""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import get_args
+
+import jax
+
+from jax_mpk.models.layers.prefill_attention import FUSED_BLOCK, History, history_before
+
+from ..sampling import Features
+from ..scheduler import Entry, Shapes
+from ..statistics import Totals
+from .compiling import compiler_threads
+from .prefill import Pass, widest_fused_head
+from .programs import Programs, Variant
+from .setup import Setup
+
+log = logging.getLogger("jax_mpk.engine")
+
+_HISTORIES: tuple[History, ...] = get_args(History)  # each serves those before it too
+_BACKGROUND_SHARE = 0.5  # of the cores
+
+Program = Variant | Pass
+
+
+class Catalog:
+    def __init__(self, programs: Programs, setup: Setup, totals: Totals) -> None:
+        self._programs, self._setup, self._totals = programs, setup, totals
+        self._has_cudnn = widest_fused_head() > 0 and any(
+            each.dtype.itemsize == 2 for each in programs.adapters
+        )
+        self._ready: list[Program] = []  # of the warm-up
+        self._background: ThreadPoolExecutor | None = None
+        self._jobs: list[Future[None]] = []
+        self._cold = setup.shapes if setup.mixes_when_cold else setup.shapes._replace(mixed=())
+        self._offer = 0, self._cold  # after so many were ready
+
+    @property
+    def shapes(self) -> Shapes:
+        """Those that the scheduler may ask for now."""
+        if (count := len(self._ready)) != self._offer[0]:
+            ready, (sizes, pieces, mixed), full = self._ready[:count], self._setup.shapes, self._samplers[0]
+            sizes = [size for size in sizes if self._passes(size)[0] in ready]
+            packs = all(one in ready for size in sizes for one in self._passes(size) if one.pieces > 1)
+            mixed = [shape for shape in mixed if Variant(shape.batch, full, shape.rows) in ready]
+            self._offer = count, Shapes(sizes, pieces if packs else 1, mixed)
+        return self._offer[1]
+
+    @property
+    def pending(self) -> int:
+        """The programs that the background has yet to compile."""
+        return sum(not job.done() for job in self._jobs)
+
+    def step_for(self, needed: Variant) -> Variant:
+        """A variant that serves this one. Its kind that speculates is compiled with it."""
+        serving = [
+            one
+            for one in self._ready
+            if isinstance(one, Variant) and one.rows == needed.rows and one.batch >= needed.batch
+            if one.features.covers(needed.features)
+        ]
+        if serving:
+            return min(serving, key=lambda one: (one.batch, sum(one.features)))
+        mixed = [shape.batch for shape in self._setup.shapes.mixed if shape.rows == needed.rows]
+        batch = min(size for size in mixed or self._setup.batch_sizes if size >= needed.batch)
+        self._compile_now(variant := needed._replace(batch=batch))
+        return variant
+
+    def pass_for(self, size: int, pieces: Sequence[Entry]) -> Pass:
+        start = max(entry.start for entry in pieces)
+        history = history_before(min(start, FUSED_BLOCK) if len(pieces) > 1 else start)
+        serving = [
+            one
+            for one in self._passes(size)
+            if one.pieces >= len(pieces) and _HISTORIES.index(one.history) >= _HISTORIES.index(history)
+        ]
+        serving.sort(key=lambda one: (one not in self._ready, one.pieces, _HISTORIES.index(one.history)))
+        self._compile_now(serving[0])
+        return serving[0]
+
+    def kinds_of(self, program: Program) -> Sequence[Program]:
+        """All that is compiled together with it."""
+        if isinstance(program, Pass):
+            return [program]
+        return [program._replace(speculates=kind) for kind in self._setup.speculates]
+
+    def warm_up(self, only_general: bool) -> Sequence[Program]:
+        """Compiles side by side all that any batch can need, or just enough to serve any. Gives those."""
+        self.stop()
+        wanted = self._menu()[: 2 if only_general else None]
+        with self.compiling(), compiler_threads() as threads:
+            try:
+                list(threads.map(self._compile_and_log, wanted))
+            finally:
+                threads.shutdown(cancel_futures=True)
+        self._ready += [program for program in wanted if program not in self._ready]
+        return wanted
+
+    def compile_the_rest(self) -> None:
+        """On threads of its own. Each program serves as soon as it is ready."""
+
+        def compile_one(program: Program) -> None:
+            try:
+                self._compile_and_log(program)
+            except Exception as error:
+                log.warning("Serving without a program for %s, which failed to compile: %s", program, error)
+            else:
+                self._ready.append(program)
+
+        self._background = threads = compiler_threads(_BACKGROUND_SHARE)
+        self._jobs = [threads.submit(compile_one, one) for one in self._menu() if one not in self._ready]
+        threads.shutdown(wait=False)
+
+    def stop(self) -> None:
+        """Starts no more compilations in the background."""
+        if self._background:
+            self._background.shutdown(wait=False, cancel_futures=True)
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._totals.compile_seconds += time.perf_counter() - started
+
+    @property
+    def _samplers(self) -> list[Features]:
+        """The one that serves any request, and then those that are quicker."""
+        extras = not self._programs.tree_size  # which takes no penalties and no logprobs
+        full, light = Features(*[True] * 4, *[extras] * 3), Features(temperature=True, logprobs=extras)
+        return [full, Features()] if jax.default_backend() == "cpu" else [full, Features(), light]
+
+    def _passes(self, size: int) -> list[Pass]:
+        """The first can take any one prompt. Only cuDNN's attention gains by knowing more."""
+        pieces = self._setup.shapes.pieces
+        if not self._has_cudnn:
+            return [Pass(size, pieces, _HISTORIES[-1])]
+        histories = _HISTORIES[: _HISTORIES.index(history_before(self._setup.context)) + 1]
+        packed = [Pass(size, pieces, history) for history in _HISTORIES[:2] if pieces > 1]
+        return [*(Pass(size, 1, history) for history in reversed(histories)), *packed]
+
+    def _menu(self) -> list[Program]:
+        """The general step, the general pass, and then the others as they are likely to be missed."""
+        *smaller, largest = ((batch, 0) for batch in self._setup.batch_sizes)
+        shapes = [largest, *smaller[:1], *self._setup.shapes.mixed, *smaller[1:]]
+        steps = [Variant(batch, features, rows) for features in self._samplers for batch, rows in shapes]
+        by_size = map(self._passes, reversed(self._setup.shapes.prefill_sizes))
+        passes = itertools.chain.from_iterable(zip(*by_size, strict=True))
+        return [program for pair in itertools.zip_longest(steps, passes) for program in pair if program]
+
+    def _compile_now(self, program: Program) -> None:
+        for kind in self.kinds_of(program):
+            if not self._programs.is_compiled(kind):
+                with self.compiling():
+                    self._programs.compile(kind)
+
+    def _compile_and_log(self, program: Program) -> None:
+        started, menu = time.perf_counter(), self._menu()
+        for kind in self.kinds_of(program):
+            self._programs.compile(kind)
+        done, seconds = (
+            sum(self._programs.is_compiled(self.kinds_of(one)[-1]) for one in menu),
+            time.perf_counter() - started,
+        )
+        log.info("Compiled %d of %d programs: %s, in %.1f s.", done, len(menu), program, seconds)

@@ -1,0 +1,206 @@
+"""Prefill passes: XLA takes pieces of prompts, packed end to end, and writes their keys and values.
+
+A Decoder runs in groups of layers. Alike groups share a program, so a deep model compiles nearly as fast as
+a shallow one. Any other model runs whole, as does one that overrides `forward` or `__call__`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_mpk.models import LayerKind, Span
+from jax_mpk.models.caches import State, stored_tokens
+from jax_mpk.models.decoder import run_layers
+from jax_mpk.models.layers.prefill_attention import Chunk, History
+from jax_mpk.models.parallel import AXIS, WHOLE, Devices
+
+from ..kv_cache.geometry import Geometry
+from ..served import run_model
+from ..step import Weights, full_precision, shapes_of
+from .adapter import ModelAdapter
+from .compiling import lowered
+from .inputs import Packing
+
+_GPU_GROUP = 16  # layers. A call costs the host longer than a short prompt's layer takes a GPU
+
+_OPTIONS = {
+    # XLA's autotuner takes seconds, and copies of the operands, to save microseconds on a prompt.
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    # XLA drops every CUDA graph whenever it compiles, and making one again takes longer than a short prompt.
+    "xla_gpu_enable_command_buffer": "",
+    # So a short prompt waits for the host's launches, and these two make them cheaper and fewer.
+    "xla_gpu_enable_cublaslt": False,
+    "xla_gpu_dot_merger_threshold_mb": 16,  # merging copies the weights in every call
+}
+quick_jit = partial(jax.jit, compiler_options=_OPTIONS)
+
+
+class Pass(NamedTuple):
+    """What a prefill program is compiled for."""
+
+    size: int
+    pieces: int
+    history: History
+
+    def __str__(self) -> str:
+        prompts = "one prompt" if self.pieces == 1 else f"up to {self.pieces} prompts"
+        return f"prefill of {self.size:,} tokens of {prompts}, with history: {self.history}"
+
+
+@functools.cache
+def widest_fused_head() -> int:
+    """What cuDNN's attention takes on this device."""
+    device = jax.local_devices()[0]
+    return 0 if device.platform == "cpu" else 256 if float(device.compute_capability) >= 9 else 128
+
+
+class _Group(NamedTuple):
+    """Consecutive layers, without their weights."""
+
+    nesting: Any
+    kinds: tuple[LayerKind, ...]
+    weights: tuple[Any, ...]
+    cache: tuple[Any, ...]
+    is_first: bool
+    is_last: bool
+
+
+class _Call(NamedTuple):
+    program: int
+    leaves: list[int]  # among the model's weights
+    layers: slice  # of the pool
+
+
+class Prefill:
+    """The programs for one model and one shape of pool.
+
+    Each takes weights, caches and what the last one gave, starting from the inputs. It gives the new caches,
+    and the last one also whether all that was stored is finite.
+    """
+
+    def __init__(
+        self,
+        adapter: ModelAdapter,
+        pool: Any,
+        geometry: Geometry,
+        devices: int = 1,
+        has_window_pool: bool = True,
+    ) -> None:
+        self._adapter, self._pool, self._geometry = adapter, pool, geometry
+        self._devices, self._has_window_pool = Devices(devices), has_window_pool
+        self.compiled: dict[Pass, dict[int, jax.stages.Compiled]] = {}
+        self._programs: list[Callable[..., Any]] = [self._run_whole]
+        self._calls = [_Call(0, list(range(len(adapter.weights))), slice(None))]
+        if adapter.separable_layers:
+            self._cut_into_groups(adapter.separable_layers)
+
+    def _cut_into_groups(self, depth: int) -> None:
+        adapter, every = self._adapter, range(len(self._adapter.weights))
+        layers = list(adapter.structure.unflatten(every).layers)
+        self._outside_layers = sorted({*every} - {*jax.tree.leaves(layers)})
+        groups, count = dict[_Group, int](), 1 if jax.default_backend() == "cpu" else _GPU_GROUP
+        self._calls = []
+        for first in range(0, depth, count):
+            own = slice(first, min(first + count, depth))
+            leaves, nesting = jax.tree.flatten(layers[own])
+            leaves += self._outside_layers if first == 0 else []
+            shapes = tuple(adapter.weights[at] for at in leaves), tuple(self._pool[own])
+            group = _Group(nesting, tuple(adapter.kinds[own]), *shapes, first == 0, own.stop == depth)
+            self._calls.append(_Call(groups.setdefault(group, len(groups)), leaves, own))
+        self._programs = [partial(self._run_group, group) for group in groups]
+
+    def packing(self, shape: Pass) -> Packing:
+        return Packing(self._geometry, 0, shape.pieces, shape.size)
+
+    def compile(self, shape: Pass) -> None:
+        adapter, compiled, carried = (
+            self._adapter,
+            dict[int, jax.stages.Compiled](),
+            self.packing(shape).shape,
+        )
+        with full_precision(adapter.dtype):
+            for program, leaves, layers in self._calls:
+                if program not in compiled:
+                    run = self._devices.jit(
+                        partial(self._programs[program], shape),
+                        ([adapter.weight_specs[at] for at in leaves], adapter.pool_spec, WHOLE),
+                        (adapter.pool_spec, WHOLE),
+                        donate_argnums=1,
+                        compiler_options=_OPTIONS,
+                    )
+                    own = lowered(run, [adapter.weights[at] for at in leaves], self._pool[layers], carried)
+                    compiled[program], carried = own.compile(), shapes_of(own.out_info[1])
+        self.compiled[shape] = compiled
+
+    def run(self, shape: Pass, weights: Weights, pool: Any, packed: np.ndarray) -> tuple[Any, jax.Array]:
+        """Consumes the pool. Gives the new one, and whether all that was stored is finite."""
+        carried: Any = packed
+        compiled, updated = self.compiled[shape], list(pool)
+        for program, leaves, layers in self._calls:
+            updated[layers], carried = compiled[program](
+                [weights[at] for at in leaves], pool[layers], carried
+            )
+        carried.copy_to_host_async()
+        return updated, carried
+
+    def _unpack(self, shape: Pass, packed: jax.Array) -> tuple[jax.Array, Span, jax.Array]:
+        """The tokens, their span, and which of them are no padding."""
+        inputs = self.packing(shape).unpack(packed)
+        chunk = Chunk(shape.size, inputs.offsets, inputs.counts, shape.history, widest_fused_head())
+        span = Span.packed(inputs.starts, chunk, self._geometry.capacity, inputs.pages)._replace(
+            lengths=inputs.prompt_lengths[chunk.owners][None],
+            request_slots=inputs.request_slots,
+            window_pages=inputs.window_pages if self._has_window_pool else None,
+        )
+        return inputs.tokens[None], span, chunk.is_real
+
+    def _run_group(
+        self, group: _Group, shape: Pass, weights: Weights, caches: Any, carried: Any
+    ) -> tuple[Any, Any]:
+        packed, x = (carried, None) if group.is_first else carried
+        (tokens, span, is_real), adapter = self._unpack(shape, packed), self._adapter
+        weights, outside = weights[: group.nesting.num_leaves], weights[group.nesting.num_leaves :]
+        if group.is_first:
+            given = dict(zip(self._outside_layers, outside, strict=True))
+            x = adapter.structure.unflatten(map(given.get, range(len(adapter.weights)))).embed(
+                tokens, span.positions
+            )
+        x, updated = run_layers(group.nesting.unflatten(weights), group.kinds, x, span, caches)
+        updated = list(map(_as_tuple, updated))
+        if group.is_last:
+            return updated, stored_finite(adapter, updated, group.kinds, span, is_real)
+        return updated, (packed, x)
+
+    def _run_whole(self, shape: Pass, weights: Weights, pool: Any, packed: jax.Array) -> tuple[Any, Any]:
+        (tokens, span, is_real), adapter = self._unpack(shape, packed), self._adapter
+        updated = list(map(_as_tuple, run_model(adapter.structure.unflatten(weights), tokens, span, pool)[1]))
+        return updated, stored_finite(adapter, updated, adapter.kinds, span, is_real)
+
+
+def stored_finite(
+    adapter: ModelAdapter, caches: Any, kinds: Sequence[LayerKind], span: Span, is_checked: jax.Array
+) -> jax.Array:
+    """A NaN that stayed in a page would reach whoever has that page next, though it is masked."""
+    layers, flags = [(cache, kind) for cache, kind in zip(caches, kinds, strict=True) if cache], []
+    # In a plain stack of layers, a NaN in any of them reaches the last.
+    for cache, kind in layers[-1:] if adapter.separable_layers else layers:
+        for array in jax.tree.leaves(cache):
+            if isinstance(cache, State):
+                flags.append(jnp.isfinite(array.at[span.request_slots].get(mode="fill", fill_value=0)).all())
+            else:
+                stored = stored_tokens(array, span.pages_of(kind), *span.stored_at())
+                flags.append((jnp.isfinite(stored).all((1, 2)) | ~is_checked).all())
+    is_finite = jnp.stack(flags).all()
+    return is_finite if adapter.devices == 1 else jax.lax.pmin(is_finite.astype(jnp.int32), AXIS) == 1
+
+
+def _as_tuple(cache: Any) -> Any:
+    return cache if isinstance(cache, State) else tuple(cache)

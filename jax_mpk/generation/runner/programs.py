@@ -1,0 +1,162 @@
+"""All that is compiled for one model and one shape of pool. Engines that are alike share it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_mpk.models.caches import with_state_rows
+from jax_mpk.models.parallel import WHOLE, Devices
+
+from ..kv_cache.geometry import Geometry
+from ..sampling import Features
+from ..scheduler.scheduler import MOST_PIECES
+from ..speculation.policy import ChunkLengths
+from ..speculation.proposers import Proposer, draft_proposer, lookup_proposer
+from ..speculation.verification import verify_function
+from ..step import kernel_wrapper, step_function
+from .adapter import ModelAdapter
+from .chunk import chunk_function
+from .compiling import lowered
+from .decode_loop import Progress, decode_loop
+from .inputs import Packing
+from .lanes import Moves, states_of
+from .prefill import Pass, Prefill
+
+
+class Variant(NamedTuple):
+    """What a decode program is compiled for."""
+
+    batch: int
+    features: Features
+    rows: int = 0  # of a mixed step
+    speculates: bool = False
+
+    def __str__(self) -> str:
+        sampler = ", ".join(name for name, is_held in self.features._asdict().items() if is_held) or "greedy"
+        return (
+            f"decoding for a batch of {self.batch}"
+            + f" in {self.rows} rows" * bool(self.rows)
+            + f" ({sampler})"
+        )
+
+
+class Programs:
+    """A second model is a draft. Pools and weights come as lists, with one for each model."""
+
+    def __init__(
+        self,
+        adapters: tuple[ModelAdapter, ...],
+        geometry: Geometry,
+        lengths: ChunkLengths,
+        engine: str,
+        tree_size: int = 0,
+        fallback: bool = False,
+    ) -> None:
+        self.adapters, self.geometry, self.lengths = adapters, geometry, lengths
+        self.engine, self.tree_size, (main, *drafts) = engine, tree_size, adapters
+        self.devices, self._pool_specs = Devices(main.devices), [each.pool_spec for each in adapters]
+        # A draft model may have to catch up from further back than any window, so it takes the main pages.
+        self._pools = [main.pool(geometry.pages, geometry.page_size, geometry.window_pages, geometry.states)]
+        self._pools += [draft.pool(geometry.pages, geometry.page_size) for draft in drafts]
+        self.prefills = [
+            Prefill(adapter, pool, geometry, main.devices, has_window_pool=number == 0)
+            for number, (adapter, pool) in enumerate(zip(adapters, self._pools, strict=True))
+        ]
+        as_kernel = kernel_wrapper(engine, fallback)
+        self._step, self._verify = (
+            step_function(main.structure, as_kernel),
+            as_kernel(verify_function(main.structure)),
+        )
+        self._propose: Proposer = (
+            draft_proposer(drafts[0].structure, tree_size, as_kernel)
+            if drafts
+            else lookup_proposer(tree_size)
+        )
+        self.chunks: dict[Variant, dict[int, jax.stages.Compiled]] = {}  # by their number of steps
+        self.moves: dict[int, Moves] = {}  # by batch, for recurrent state
+        self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
+        self.guess_costs: dict[Variant, float] = {}
+        self.empty_pools = jax.jit(
+            lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self._pools),
+            out_shardings=self.devices.shardings(self._pool_specs),
+        )
+
+    def is_compiled(self, program: Variant | Pass) -> bool:
+        return program in (self.prefills[-1].compiled if isinstance(program, Pass) else self.chunks)
+
+    def compile(self, program: Variant | Pass) -> None:
+        if self.is_compiled(program):
+            return
+        if isinstance(program, Pass):
+            for prefill in self.prefills:
+                prefill.compile(program)
+            return
+        if self.geometry.states and program.batch not in self.moves:
+            self.moves[program.batch] = Moves.compile(states_of(self._pools[0]), program.batch)
+        lengths = self.lengths.speculative if program.speculates else self.lengths.plain
+        chunks = {steps: self._lowered(program, steps) for steps in ((1,) if program.rows else lengths)}
+        if self.tree_size:
+            self.digests[program] = hashlib.sha256(chunks[max(chunks)].as_text().encode()).hexdigest()
+        self.chunks[program] = {steps: chunk.compile() for steps, chunk in chunks.items()}
+
+    def packing(self, variant: Variant) -> Packing:
+        return Packing(self.geometry, variant.batch, MOST_PIECES if variant.rows else 0, variant.rows)
+
+    def kept(self, variant: Variant) -> Progress:
+        """What it needs of each request slot. One more slot serves the lanes that have no request."""
+
+        def each_slot(*shape: int) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.geometry.request_slots + 1, *shape), jnp.int32)
+
+        main = self.adapters[0]
+        return Progress(
+            each_slot(),
+            each_slot(),
+            each_slot() if variant.speculates else None,
+            each_slot(self.geometry.capacity) if variant.speculates or main.bans.needs_text else None,
+            each_slot(main.model.vocabulary) if variant.features.penalties else None,
+        )
+
+    def models_in(self, variant: Variant) -> slice:
+        return slice(None if variant.speculates else 1)
+
+    def chunk(self, variant: Variant, steps: int) -> tuple[Any, tuple[Any, ...]]:
+        """The function for so many steps, and the shapes of its arguments."""
+        main, used, packing = self.adapters[0], self.models_in(variant), self.packing(variant)
+        step, propose = (self._verify, self._propose) if variant.speculates else (self._step, None)
+        loop = decode_loop(main.model, step, steps, variant.features, propose)
+        weights = [adapter.weights for adapter in self.adapters[used]]
+        pools = [with_state_rows(pool, variant.batch) for pool in self._pools[used]]
+        return chunk_function(main, loop, packing, variant.features), (
+            weights,
+            pools,
+            self.kept(variant),
+            packing.shape,
+        )
+
+    def _lowered(self, variant: Variant, steps: int) -> jax.stages.Lowered:
+        (function, arguments), used = self.chunk(variant, steps), self.models_in(variant)
+        weights, pools = [adapter.weight_specs for adapter in self.adapters[used]], self._pool_specs[used]
+        specs = (weights, pools, WHOLE, WHOLE), (pools, WHOLE, WHOLE)
+        return lowered(self.devices.jit(function, *specs, donate_argnums=(1, 2)), *arguments)
+
+
+programs_for = functools.lru_cache(maxsize=32)(Programs)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def with_row_copied(arrays: Any, source: jax.Array, target: jax.Array) -> Any:
+    """The row is a page in a pool, and a request slot or a snapshot in recurrent state."""
+    return jax.tree.map(
+        lambda rows: jax.lax.dynamic_update_index_in_dim(rows, rows[source], target, 0), arrays
+    )
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def with_row(rows: jax.Array, slot: jax.Array, row: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_index_in_dim(rows, row, slot, 0)

@@ -1,0 +1,266 @@
+"""Holds an engine's state on the device, and runs the scheduler's batches there without waiting for them."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import jax_mpk
+from jax_mpk.models.parallel import WHOLE, Devices
+
+from ..kv_cache.block_pool import SINK
+from ..kv_cache.manager import Copy
+from ..sampling import Features, Logprob
+from ..sampling.penalties import counts_of
+from ..scheduler import Batch, Entry
+from ..speculation.draft_cache import DraftGaps
+from ..speculation.verification import NOTHING
+from ..step import Weights
+from .catalog import Catalog, Program
+from .chunk import Returned
+from .decode_loop import Progress
+from .lanes import Lanes, states_of, with_states
+from .prefill import Pass
+from .programs import Programs, Variant, with_row, with_row_copied
+
+
+class Output(NamedTuple):
+    """What a batch gave one request that decodes."""
+
+    tokens: list[int]
+    steps: int  # that gave any
+    computed: int  # tokens whose keys and values lie in their own slots now
+    logprobs: Sequence[Logprob] = ()
+
+
+class Result(NamedTuple):
+    outputs: list[Output]
+    is_finite: bool  # all that was prefilled
+
+
+Pending = Callable[[], Result]  # waits for a batch
+
+_sending = threading.RLock()
+
+
+@cache
+def _drain_at_exit(devices: Devices) -> None:
+    """A batch that ends while Python shuts down would abort the process, as it lets go of its inputs."""
+    marker = devices.jit(lambda: 0, (), WHOLE).lower().compile()  # a device runs its work in order
+
+    @atexit.register
+    def drain() -> None:
+        with suppress(jax.errors.JaxRuntimeError):
+            marker().block_until_ready()
+
+
+class Runner:
+    def __init__(self, programs: Programs, catalog: Catalog) -> None:
+        self.programs, self.catalog, self._geometry = programs, catalog, programs.geometry
+        self.weights: list[Weights] = []  # for each model
+        # Devices that got two threads' programs in different orders would wait for each other for ever.
+        self._in_order: AbstractContextManager[Any] = (
+            _sending if programs.devices.count > 1 else nullcontext()
+        )
+        self._pools: list[Any] | None = None
+        self.forget()
+        _drain_at_exit(programs.devices)
+
+    def forget(self) -> None:
+        """Drops all that is on the device. The pools come back empty when they are next needed."""
+        with suppress(RuntimeError):  # their memory must be free before new ones take it
+            jax.block_until_ready(self._pools)
+        self._pools, self._kept, self._lanes = None, Progress(None, None), Lanes()
+        self._draft_gaps = DraftGaps(self._geometry.page_size) if len(self.programs.adapters) > 1 else None
+
+    def allocate(self) -> list[Any]:
+        """The pools, one for each model."""
+        if self._pools is None:
+            with self._in_order:
+                self._pools, self._faults = self.programs.empty_pools(), jax_mpk.runtime.fault_count()
+        return self._pools
+
+    def require_no_timeout(self) -> None:
+        """A timeout is raised once, perhaps to another engine or thread. Its NaNs spoil the pool."""
+        if jax_mpk.runtime.fault_count() != self._faults:
+            raise jax.errors.JaxRuntimeError(
+                "jax_mpk: a megakernel timed out, and another call was told where."
+            )
+
+    def variant_for(self, requests: Sequence[Any], rows: int = 0) -> Variant:
+        """Compiles it, unless that has been done."""
+        features = Features.union([Features(), *(request.features for request in requests)])
+        return self.catalog.step_for(Variant(len(requests), features, rows))
+
+    def run(self, batch: Batch) -> Pending:
+        if not batch.steps:
+            shape = self.catalog.pass_for(batch.size, batch.prefills)
+            with self._in_order:
+                self._copy(batch.copies)
+                flags = self._prefill(shape, batch.prefills, range(len(self.weights)))
+            for entry in batch.prefills:
+                if self._draft_gaps:
+                    self._draft_gaps.prefilled(entry.pages, entry.start, entry.start + entry.length)
+            return lambda: Result([], all(map(bool, flags)))
+        variant = self.variant_for([entry.state.request for entry in batch.decodes], batch.size)
+        with self._in_order:
+            self._copy(batch.copies)
+            return self._decode(batch, variant._replace(speculates=batch.speculates))
+
+    def rehearse(self, programs: Iterable[Program]) -> None:
+        """Runs each of them once on no request, with the small programs that go with them."""
+        running = self._lanes
+        try:
+            for program in (kind for each in programs for kind in self.catalog.kinds_of(each)):
+                self._lanes = Lanes()
+                if isinstance(program, Pass):
+                    with self._in_order:
+                        self._prefill(program, (), range(len(self.weights)))
+                else:
+                    self.set_idle_text(program, [0])
+                    for steps in self.programs.chunks[program]:
+                        self.run_idle(program, steps)
+        finally:
+            self._lanes = running
+        with self._in_order:
+            self._copy([Copy(0, 0, is_state=True) if self._geometry.states else Copy(SINK, SINK)])
+        jax.block_until_ready(self.allocate())
+
+    def set_idle_text(self, variant: Variant, tokens: Sequence[int]) -> None:
+        """For the lanes that have no request."""
+        with self._in_order:
+            self._send_text(variant, self._geometry.request_slots, tokens, 1)
+
+    def run_idle(self, variant: Variant, steps: int, position: int = 0) -> int:
+        """Runs so many steps with no request, waits for them, and gives their number."""
+        with self._in_order:
+            self._lanes_for((), variant)
+            returned = self._chunk(variant, steps, self.programs.packing(variant).pack(idle_at=position))
+        jax.block_until_ready(returned)
+        self._check()
+        return steps
+
+    def _copy(self, copies: Iterable[Copy]) -> None:
+        for source, target, is_state in copies:
+            pools, rows = self.allocate(), (np.int32(source), np.int32(target))
+            if is_state:
+                pools[0] = with_states(pools[0], with_row_copied(states_of(pools[0]), *rows))
+            else:
+                pools[:] = with_row_copied(pools, *rows)
+            if self._draft_gaps:
+                self._draft_gaps.copied(source, target)
+
+    def _prefill(self, shape: Pass, pieces: Sequence[Entry], models: Iterable[int]) -> list[jax.Array]:
+        """Gives, for each of those models, whether all that it stored is finite."""
+        pools, prefills, flags = self.allocate(), self.programs.prefills, []
+        packed = prefills[0].packing(shape).pack(prefills=pieces)
+        for model in models:
+            pools[model], is_finite = prefills[model].run(shape, self.weights[model], pools[model], packed)
+            flags.append(is_finite)
+        return flags
+
+    def _decode(self, batch: Batch, variant: Variant) -> Pending:
+        for entry in batch.decodes:
+            request = entry.state.request
+            if entry.tokens:
+                self._send_text(
+                    variant, entry.slot, entry.tokens, len(request.prompt), request.features.penalties
+                )
+            if self._draft_gaps:
+                self._follow_draft(self._draft_gaps, batch, entry)
+        lanes = self._lanes_for(batch.decodes, variant)
+        packed = self.programs.packing(variant).pack(zip(lanes, batch.decodes, strict=True), batch.prefills)
+        return partial(self._result, batch, lanes, self._chunk(variant, batch.steps, packed))
+
+    def _follow_draft(self, gaps: DraftGaps, batch: Batch, entry: Entry) -> None:
+        """Notes what plain steps leave out of its cache, and prefills that before it drafts again."""
+        if not batch.speculates:  # even after a speculative step, it may lack the last two tokens
+            return gaps.skipped(
+                entry.pages, max(entry.start - 1, 0), min(entry.start + batch.steps, entry.limit)
+            )
+        end, sizes = len(entry.tokens) - 1, self.catalog.shapes.prefill_sizes
+        start = gaps.take_first(entry.pages, end) if entry.tokens else end
+        while start < end - 1:  # a speculative step feeds it those two
+            size = next((size for size in sizes if size >= end - start), sizes[-1])
+            tokens = entry.tokens[start : min(start + size, end)]
+            piece = entry._replace(start=start, length=len(tokens), offset=0, tokens=tokens)
+            self._prefill(self.catalog.pass_for(size, [piece]), [piece], [1])
+            start += size
+
+    def _lanes_for(self, decodes: Sequence[Entry], variant: Variant) -> Sequence[int]:
+        """Each request's row in the step."""
+        if not self._geometry.states:
+            return range(len(decodes))
+        pools, moves = self.allocate(), self.programs.moves[variant.batch]
+        slots, are_fresh = [entry.slot for entry in decodes], [bool(entry.tokens) for entry in decodes]
+        by_slot, lanes = self._lanes.arrange(moves, states_of(pools[0]), slots, are_fresh)
+        pools[0] = with_states(pools[0], by_slot)
+        return lanes
+
+    def _kept_for(self, variant: Variant) -> Progress:
+        """The parts of each request slot's progress that it takes. Each is allocated when first needed."""
+        shapes, put = self.programs.kept(variant), self.programs.devices.put
+        self._kept = Progress._make(
+            put(np.zeros(shape.shape, shape.dtype)) if held is None and shape else held
+            for held, shape in zip(self._kept, shapes, strict=True)
+        )
+        return Progress._make(shape and held for held, shape in zip(self._kept, shapes, strict=True))
+
+    def _send_text(
+        self, variant: Variant, slot: int, tokens: Sequence[int], prompt: int, is_penalised: bool = True
+    ) -> None:
+        """With its counts. The first so many tokens are the prompt."""
+        *_, texts, counts = self._kept_for(variant)
+        if texts is not None:
+            row = np.pad(np.array(tokens, np.int32), (0, texts.shape[1] - len(tokens)))
+            self._kept = self._kept._replace(texts=with_row(texts, np.int32(slot), row))
+        if counts is not None and is_penalised:
+            row = counts_of(tokens[:prompt], tokens[prompt:], counts.shape[1])
+            self._kept = self._kept._replace(counts=with_row(counts, np.int32(slot), row))
+
+    def _chunk(self, variant: Variant, steps: int, packed: np.ndarray) -> Returned:
+        pools, used, run = (
+            self.allocate(),
+            self.programs.models_in(variant),
+            self.programs.chunks[variant][steps],
+        )
+        by_slot, given = states_of(pools[0]) if self._geometry.states else {}, pools[used]
+        if by_slot:
+            given[0] = with_states(given[0], self._lanes.states)
+        returned: Returned
+        pools[used], kept, returned = run(self.weights[used], given, self._kept_for(variant), packed)
+        if by_slot:
+            pools[0], self._lanes.states = with_states(pools[0], by_slot), states_of(pools[0])
+        self._kept = Progress._make(
+            old if new is None else new for old, new in zip(self._kept, kept, strict=True)
+        )
+        for array in jax.tree_util.tree_leaves(returned):
+            array.copy_to_host_async()
+        return returned
+
+    def _result(self, batch: Batch, lanes: Sequence[int], returned: Returned) -> Result:
+        (chosen, rated), computed, is_finite = jax.tree_util.tree_map(np.asarray, returned)
+        self._check()
+        outputs, by_lane = [], chosen.swapaxes(0, 1).tolist()
+        for lane, entry in zip(lanes, batch.decodes, strict=True):
+            tokens, top = by_lane[lane], entry.state.request.logprobs
+            if batch.speculates:
+                accepted = [token for step in tokens for token in step if token != NOTHING]
+                outputs.append(
+                    Output(accepted, sum(step[0] != NOTHING for step in tokens), int(computed[lane]))
+                )
+            else:
+                logprobs = () if top is None else rated.of_row(lane, tokens, top)
+                outputs.append(Output(tokens, batch.steps, entry.start + batch.steps, logprobs))
+        return Result(outputs, is_finite is None or bool(is_finite))
+
+    def _check(self) -> None:
+        if self.programs.engine == "mpk":
+            jax_mpk.check()

@@ -1,0 +1,177 @@
+"""Sizes an engine for its model and its device: the KV cache, the shapes of its programs, and their costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jax_mpk import runtime
+from jax_mpk.models.layers.prefill_attention import FUSED_BLOCK
+
+from ..config import MAX_BATCH, EngineConfig
+from ..kv_cache import sizing
+from ..kv_cache.geometry import Footprint, Geometry, window_pages_needed
+from ..scheduler import MOST_IN_FLIGHT, Budget, Costs, Shapes
+from ..scheduler.costs import Mixed
+from ..scheduler.scheduler import MOST_PIECES
+from ..speculation.policy import ChunkLengths
+from .adapter import ModelAdapter
+
+_NARROW_BATCH = 16  # for a CPU, and for XLA, whose attention copies every request's whole capacity
+_FREE_ROWS = 64  # that cost a GPU about what one does
+_WIDEST_TILED_HEAD = 256
+_GPU_PREFILL_SIZES, _CPU_PREFILL_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192), (32, 128, 512)
+
+# Round figures for an H100, in seconds. Only their ratios count, and they only choose between right answers.
+_BYTE, _PRODUCT = 1 / 3e12, 2 / 600e12  # to read; of one parameter and one token
+_LAYER_HOPS, _LAYER_LAUNCHES = 10e-6, 250e-6  # in a kernel; under XLA
+_UNHIDDEN_WORK, _KERNEL_WORK = 0.8, 2.0  # times that arithmetic: in a kernel bound by memory, and by its rows
+_PATIENCE = 0.05
+_CHUNK = 0.008  # enough to hide the host's turn, and little to run past a stop token
+_GPU_PASS_TOKENS, _CPU_PASS_TOKENS = 384, 16  # what one more pass costs: it reads the weights again
+
+
+class Setup(NamedTuple):
+    context: int
+    geometry: Geometry
+    lengths: ChunkLengths
+    batch_sizes: list[int]
+    shapes: Shapes
+    mixes_when_cold: bool  # or else a mixed step waits for a warm-up, since its kernel takes long to compile
+    speculates: tuple[bool, ...]  # the kinds of step
+    budget: Budget
+    costs: Costs
+    least_snapshot_gain: int  # in tokens
+
+
+def default_batch(adapters: Sequence[ModelAdapter], config: EngineConfig) -> int:
+    if config.tree_nodes:
+        return 1
+    if jax.default_backend() == "cpu" or config.engine == "xla":
+        return _NARROW_BATCH
+    most = MAX_BATCH if _takes_many_rows(adapters[0], config) else _FREE_ROWS
+    return sizing.default_batch(_footprint(adapters), _room(adapters), config, most)
+
+
+def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: int) -> Setup:
+    main, tree, is_cpu = adapters[0], config.tree_nodes, jax.default_backend() == "cpu"
+    footprint, room, lengths = _footprint(adapters), _room(adapters), _chunk_lengths(main, bool(tree))
+    batch_sizes, steps = _batch_sizes(config, max_batch), (lengths.speculative or lengths.plain)[-1]
+    mixed = _mixed_shapes(batch_sizes, _step_tokens(main, config))
+    pieces = min(MOST_PIECES, max_batch) if main.packs_prompts else 1
+
+    longest = sizing.checked_context(config.context, main.model.context)
+    most_prefilled = _prefill_sizes(main, config, pieces * longest, math.inf)[-1]
+    # A tree may follow tokens that the last one left in the wrong slots.
+    ahead = MOST_IN_FLIGHT * max(lengths.plain[-1], steps * tree) + 2 * tree
+    prefilled = max([most_prefilled, *(shape.rows for shape in mixed)])
+    window_pages = window_pages_needed(config.page_size, footprint.window, max_batch, ahead, prefilled)
+    geometry, context = sizing.fit_pool(footprint, room, config, max_batch, main.model.context, window_pages)
+
+    sizes = _prefill_sizes(main, config, pieces * context, room - geometry.bytes_of(footprint))
+    budget = Budget(
+        lengths,
+        math.inf if config.prefill_chunk is None else sizes[-1],
+        tree,
+        len(adapters) - 1,
+        main.piece_alignment,
+        FUSED_BLOCK // config.page_size,
+    )
+    always_speculates = config.guess_cost is not None and config.guess_cost <= 1
+    return Setup(
+        context,
+        geometry,
+        lengths,
+        batch_sizes,
+        Shapes(sizes, pieces, mixed),
+        config.step_tokens is not None,
+        (True,) if always_speculates else (True, False) if tree else (False,),
+        budget,
+        Costs(lambda rows: _CPU_PASS_TOKENS / 2 + rows, lambda size: _CPU_PASS_TOKENS + size)
+        if is_cpu
+        else gpu_costs(main),
+        _CPU_PASS_TOKENS if is_cpu else _GPU_PASS_TOKENS,
+    )
+
+
+def gpu_costs(adapter: ModelAdapter) -> Costs:
+    """A kernel hides some arithmetic behind reading the weights, where XLA does one and then the other."""
+    layers, token = len(adapter.kinds), adapter.active_parameters * _PRODUCT
+
+    def step(rows: int) -> float:
+        hops, work = layers * _LAYER_HOPS * (1 + rows / 128), rows * token
+        return hops + max(adapter.weight_bytes(rows) * _BYTE + _UNHIDDEN_WORK * work, _KERNEL_WORK * work)
+
+    def prefill(size: int) -> float:
+        return max(layers * _LAYER_LAUNCHES, adapter.weight_bytes(size) * _BYTE + size * token)
+
+    attention = (adapter.footprint.token_bytes - adapter.footprint.windowed_bytes) * _BYTE
+    return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK)
+
+
+def _footprint(adapters: Sequence[ModelAdapter]) -> Footprint:
+    return adapters[0].footprint._replace(token_bytes=sum(each.footprint.token_bytes for each in adapters))
+
+
+def _room(adapters: Sequence[ModelAdapter]) -> int:
+    return sizing.room_beside(sum(each.held_bytes for each in adapters))
+
+
+def _takes_many_rows(adapter: ModelAdapter, config: EngineConfig) -> bool:
+    """Whether the kernel has both its wide matmuls and its tiled attention for this model."""
+    if config.engine != "mpk" or jax.default_backend() == "cpu":
+        return False
+    target = runtime.local_target()
+    has_paths = (
+        target.arch == 90 and target.tuning.warpgroup_rows >= MAX_BATCH and target.tuning.tiled_from_rows > 0
+    )
+    suits = adapter.dtype.itemsize == 2 and config.kv_cache_dtype != "int8" and adapter.devices == 1
+    return has_paths and suits and adapter.widest_head <= _WIDEST_TILED_HEAD
+
+
+def _step_tokens(adapter: ModelAdapter, config: EngineConfig) -> int:
+    is_recurrent = adapter.footprint.state_bytes > 0
+    if config.step_tokens is None:
+        return (
+            MAX_BATCH if _takes_many_rows(adapter, config) and not (is_recurrent or config.tree_nodes) else 0
+        )
+    if config.step_tokens and is_recurrent:
+        raise ValueError(
+            "step_tokens is not supported for a model with recurrent layers, whose kernel takes one token "
+            "of each request: leave it out."
+        )
+    return config.step_tokens
+
+
+def _batch_sizes(config: EngineConfig, max_batch: int) -> list[int]:
+    sizes = {*config.batch_sizes}
+    sizes |= {*range(_FREE_ROWS, max_batch, _FREE_ROWS)} if _FREE_ROWS in sizes else set()
+    return [*sorted(size for size in sizes if size < max_batch), max_batch]
+
+
+def _mixed_shapes(batch_sizes: Sequence[int], rows: int) -> list[Mixed]:
+    """Each is a kernel, so there are few. A lane without a request can prefill, and costs only logits."""
+    fitting = [batch for batch in batch_sizes if batch < rows]
+    if not fitting:
+        return [Mixed(rows // 2, rows)] if rows else []
+    least = max([fitting[0], *(batch for batch in fitting if batch <= _FREE_ROWS)])
+    shapes = [Mixed(batch, rows) for batch in fitting if batch >= least]
+    return [*shapes, Mixed(least, rows // 2)] if max(least, _FREE_ROWS) < rows // 2 else shapes
+
+
+def _chunk_lengths(adapter: ModelAdapter, is_speculative: bool) -> ChunkLengths:
+    is_cpu = jax.default_backend() == "cpu"
+    steps = 4 if is_cpu else min(max(int(_CHUNK / _BYTE / adapter.bytes_per_step([0])), 2), 16)
+    speculative = (1, min(steps, 2 if is_cpu else 4)) if is_speculative else ()
+    return ChunkLengths(tuple(sorted({1, max(steps // 4, 1), steps})), speculative)
+
+
+def _prefill_sizes(adapter: ModelAdapter, config: EngineConfig, tokens: int, room: float) -> tuple[int, ...]:
+    """For up to so many tokens. The largest keeps its temporaries to 1 GB, or half of the room left."""
+    sizes = _CPU_PREFILL_SIZES if jax.default_backend() == "cpu" else _GPU_PREFILL_SIZES
+    fitting = min(sizing.MOST_TEMPORARY_BYTES, room / 2) / adapter.prefill_bytes
+    largest = min(fitting, 2 * tokens - 1, config.prefill_chunk or sizes[-1])
+    return tuple(size for size in sizes if size <= largest) or sizes[:1]

@@ -1,0 +1,83 @@
+"""Chooses by cost: how long a chunk is, and whether prompts ride in decode steps or are packed in a pass."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+_FEWEST_STEPS = 3  # that prompts may always take
+
+
+class Mixed(NamedTuple):
+    """The shape of a mixed step."""
+
+    batch: int  # the most requests that decode
+    rows: int
+
+
+class Shapes(NamedTuple):
+    """What there are programs for."""
+
+    prefill_sizes: Sequence[int]  # of a pass, rising
+    pieces: int = 1  # the most prompts in one
+    mixed: Sequence[Mixed] = ()
+
+
+class Costs(NamedTuple):
+    """Estimates from a model's shapes, in any one unit. They use no clock, which could change a text."""
+
+    step: Callable[[int], float]  # by its rows
+    prefill: Callable[[int], float]  # by its size
+    patience: float = math.inf  # how long the steps that prefill all waiting prompts may take
+    attention: float = 0  # what each token in the KV cache of its requests adds to a step
+    chunk: float = math.inf  # how long a chunk should take
+
+
+class Plan(NamedTuple):
+    size: int  # of the pass to run, or 0 if the prompts are better left to steps
+    mixed: Mixed | None  # the shape of the next step, if it should prefill
+
+
+def plan_chunk(lengths: Sequence[int], left: int, timely: float) -> int:
+    """For requests that lack up to so many tokens, if so many steps take as long as a chunk should.
+
+    A long chunk keeps new requests waiting, and runs past the ends of others. Single steps tax the host.
+    """
+    most = min(max(timely, *lengths[:2]), 2 * left - 1)
+    return max(steps for steps in lengths if steps <= most)
+
+
+def plan_prefill(costs: Costs, shapes: Shapes, decoding: int, backlog: int, packable: int) -> Plan:
+    """For so many tokens to prefill, some of which could share a pass, while so many requests decode."""
+
+    def in_steps(tokens: int, is_hurried: bool) -> tuple[float, Mixed | None]:
+        """What the best shape adds to steps that would run anyway. In a hurry, it must be done in time."""
+        options: list[tuple[float, Mixed | None]] = [(math.inf, None)]
+        for shape in shapes.mixed:
+            if decoding <= shape.batch and decoding < shape.rows:
+                steps = tokens // (shape.rows - decoding) + 1
+                total = steps * costs.step(shape.rows)
+                anyway = (steps if decoding else 1) * costs.step(max(decoding, 1))
+                if not is_hurried or total <= costs.patience or steps <= _FEWEST_STEPS:
+                    options.append((total - anyway, shape))
+        return min(options, key=lambda option: option[0])
+
+    def in_passes(tokens: int) -> tuple[float, int]:
+        """The cost of the cheapest way that begins with a pass, and that pass's size."""
+        if tokens > (largest := shapes.prefill_sizes[-1]):
+            return costs.prefill(largest) * tokens / largest, largest
+        whole = next(size for size in shapes.prefill_sizes if size >= tokens)
+        options = [(costs.prefill(whole), whole)]
+        for part in [size for size in shapes.prefill_sizes if size < tokens][-1:]:
+            rest = min(in_steps(tokens - part, is_hurried=True)[0], in_passes(tokens - part)[0])
+            options.append((costs.prefill(part) + rest, part))
+        return min(options)
+
+    cost, size = in_passes(packable)
+    # Even a long backlog is shortened by the steps between its passes, if their rows are the cheaper.
+    for is_hurried in (True, False):
+        added, mixed = in_steps(backlog, is_hurried)
+        if added / backlog <= cost / packable:
+            return Plan(0 if is_hurried else size, mixed)
+    return Plan(size, None)

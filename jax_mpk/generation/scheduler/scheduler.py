@@ -1,0 +1,258 @@
+"""Decides what the device runs next: which requests are in the batch, with which tokens and pages.
+
+Requests are admitted in order of arrival. When pages run out the youngest is preempted, and recomputed
+later. So the oldest always advances, and none starves.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..kv_cache.manager import KVCacheManager
+from ..speculation.policy import ChunkLengths
+from .batch import Batch, Entry, RequestState
+from .costs import Costs, Mixed, Shapes, plan_chunk, plan_prefill
+
+MOST_IN_FLIGHT = 2  # the device runs one batch while the host reads the one before
+MOST_PIECES = 16  # of prompts, in one batch
+
+
+class Budget(NamedTuple):
+    lengths: ChunkLengths
+    prefill_tokens: float  # that passes may take between two batches that decode
+    tree_size: int = (
+        0  # the most tokens that a speculative step gives, and the slots that it writes beyond them
+    )
+    draft_lag: int = 0  # tokens by which a draft model's cache may trail the main one's
+    alignment: int = 1  # of the rows at which a pass's pieces begin
+    history_pages: float = math.inf  # before all the pieces of a pass, if it has several
+
+
+class Scheduler:
+    """The caller runs each batch in order, and reports on its decodes with `update`."""
+
+    def __init__(self, cache: KVCacheManager, budget: Budget, costs: Costs) -> None:
+        self.cache, self._budget, self._costs = cache, budget, costs
+        self.waiting: deque[RequestState] = deque()
+        self.running: list[RequestState] = []  # oldest first
+        self.preemptions = 0
+        self._prefilled = 0  # by passes, since the last batch that decoded
+
+    def add(self, state: RequestState) -> None:
+        assert self._pages_for(state.limit) <= self.cache.pages.size, "it could never finish"
+        self.waiting.append(state)
+
+    def next_batch(self, shapes: Shapes) -> Batch | None:
+        """None if nothing can start until a batch in flight has been reported."""
+        self._admit_some(shapes.prefill_sizes[-1])
+        while True:
+            prefilling = [state for state in self.running if state.to_prefill]
+            ready = [s for s in self.running if not (s.has_ended or s.to_prefill) and s.planned < s.limit]
+            mixed = None
+            if prefilling:
+                packed = self._packable(prefilling, shapes.pieces)
+                backlog = sum(state.to_prefill for state in prefilling)
+                packable = sum(self._aligned(self._next_piece(state)) for state in packed)
+                size, mixed = plan_prefill(self._costs, shapes, len(ready), backlog, packable)
+                if size and (not ready or self._prefilled < self._budget.prefill_tokens):
+                    return self._prefill_pass(packed, size)
+            elif not ready:
+                return None
+            steps, speculates = (1, False) if mixed else self._next_chunk(ready)
+            # The other kind of step starts from the host's text, so all of that must have come.
+            if any(state.in_flight and state.is_speculating != speculates for state in ready):
+                return None
+            most = steps * self._budget.tree_size if speculates else steps
+            if self._lacking(ready, most) <= self.cache.pages.available:
+                self._prefilled = 0
+                if mixed:
+                    return self._mixed_step(ready, prefilling, mixed)
+                decodes = tuple(self._decode(state, at, most, speculates) for at, state in enumerate(ready))
+                return Batch(self.cache.take_copies(), decodes, (), steps, speculates=speculates)
+            if any(state.in_flight for state in self.running):
+                return None
+            self.preemptions += 1
+            self._requeue(self.running[-1])
+
+    def update(self, batch: Batch, state: RequestState, steps: int, tokens: int, computed: int) -> None:
+        """After a batch gave a request so many tokens in so many steps, and they were added to its text."""
+        assert state.held is not None
+        state.in_flight -= 1
+        state.computed = max(state.computed, min(computed, len(state.tokens) - 1))
+        if batch.speculates:  # a step may give fewer tokens than it could
+            most = state.in_flight * self._budget.lengths.speculative[-1] * self._budget.tree_size
+            state.planned = min(state.planned, len(state.tokens) + most)
+        self.cache.commit(state.held, self._shareable(state))
+        if state.has_ended:
+            return self.end(state)
+        if state.policy and batch.speculates:
+            state.policy.speculated(steps, tokens)
+        elif state.policy:
+            state.policy.stepped(tokens, state.tokens, state.limit - state.planned)
+        if state.sequel and len(state.tokens) >= state.limit and not state.in_flight:
+            self._requeue(state)
+            (state.limit, state.salt), state.sequel = state.sequel, None
+
+    def end(self, state: RequestState) -> None:
+        """Its pages stay its own until the batches in which it decodes have been reported."""
+        if state.held is None and not state.has_ended:
+            self.waiting.remove(state)
+        state.has_ended = True
+        if state.held is not None and not state.in_flight:
+            self._vacate(state)
+
+    def restart(self, states: Iterable[RequestState]) -> None:
+        """With an empty KV cache and no batch in flight. These requests are recomputed, in this order."""
+        self.waiting, self.running, self._prefilled = deque(states), [], 0
+        for state in self.waiting:
+            state.held, state.in_flight = None, 0
+        self.cache.clear()
+
+    def _pages_for(self, length: int) -> int:
+        return self.cache.pages_for(length + self._budget.tree_size)
+
+    def _shareable(self, state: RequestState) -> int:
+        return max(0, min(state.computed, len(state.tokens) - 1 - self._budget.draft_lag))
+
+    def _admit_some(self, tokens: int) -> None:
+        """Until there are so many to prefill. Those that wait longer may find more in the prefix cache."""
+        if not self.waiting or len(self.running) == self.cache.geometry.request_slots:
+            return
+        prefilling = [state for state in self.running if state.to_prefill]
+        while self.waiting and sum(state.to_prefill for state in prefilling) < tokens:
+            state = self.waiting[0]
+            if any(self._needs_next_page(state, other) for other in prefilling) or not self._admit(state):
+                break
+            prefilling += [state] if state.to_prefill else []
+
+    def _needs_next_page(self, state: RequestState, other: RequestState) -> bool:
+        """Whether it would probably compute again the page that the other is about to."""
+        size = self.cache.geometry.page_size
+        end = (other.computed // size + 1) * size
+        is_in_both = end < min(len(state.tokens), len(other.tokens)) and state.salt == other.salt
+        return is_in_both and state.tokens[end - size : end] == other.tokens[end - size : end]
+
+    def _admit(self, state: RequestState) -> bool:
+        # With room for every request's next page, admitting seldom leads straight to preemption.
+        growing = sum(bool(s.held and len(s.held.pages) < self._pages_for(s.limit)) for s in self.running)
+        length = min(len(state.tokens) + 1, state.limit) + self._budget.tree_size
+        if (held := self.cache.admit(state.salt, state.tokens, length, growing)) is None:
+            return False
+        state.held, state.computed, state.planned = held, held.hit, len(state.tokens)
+        state.is_fresh, state.is_speculating = True, False
+        state.reused = held.hit if state.reused is None else state.reused
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _vacate(self, state: RequestState) -> None:
+        assert state.held is not None
+        self.cache.free(state.held, self._shareable(state))
+        self.running.remove(state)
+        state.held = None
+
+    def _requeue(self, state: RequestState) -> None:
+        self._vacate(state)
+        self.waiting.appendleft(state)
+
+    def _next_piece(self, state: RequestState) -> int:
+        """The tokens until the prompt's end, or until its next snapshot."""
+        assert state.held is not None
+        return min(state.held.snapshots_due, default=len(state.tokens) - 1) - state.computed
+
+    def _aligned(self, rows: int) -> int:
+        return rows + -rows % self._budget.alignment
+
+    def _packable(self, prefilling: Sequence[RequestState], most: int) -> list[RequestState]:
+        """The first few. Pages that they share with the very first count once towards their history."""
+        packed, history, firsts = list[RequestState](), 0, set[int]()
+        for state in _sharing_a_batch(prefilling, most):
+            assert state.held is not None
+            pages = set(state.held.pages[: self.cache.pages_for(state.computed)])
+            history, firsts = history + len(pages - firsts), firsts if packed else pages
+            if packed and history > self._budget.history_pages:
+                break
+            packed.append(state)
+        return packed
+
+    def _prefill_pass(self, states: Sequence[RequestState], size: int) -> Batch:
+        prefills, offset = [], 0
+        for state in states:
+            if offset < size:
+                prefills.append(self._prefill(state, offset, size))
+                offset += self._aligned(prefills[-1].length)
+        self._prefilled += size
+        return self._committed(Batch(self.cache.take_copies(), (), tuple(prefills), 0, size))
+
+    def _mixed_step(
+        self, ready: Sequence[RequestState], prefilling: Sequence[RequestState], shape: Mixed
+    ) -> Batch:
+        """A prompt that ends in this step decodes in it too, if there is room."""
+        decoding, counts, spare = list(ready), {}, shape.rows - len(ready)
+        for state in _sharing_a_batch(prefilling, MOST_PIECES):
+            if count := min(state.to_prefill, spare):
+                counts[state], spare = count, spare - count
+            if spare and len(decoding) < shape.batch:
+                decoding.append(state)
+                spare -= 1
+        prefills, offset = [], len(decoding)
+        for state, count in counts.items():
+            prefills.append(self._prefill(state, offset, offset + count))
+            offset += count
+        decodes = tuple(self._decode(state, at, 1, False) for at, state in enumerate(decoding))
+        return self._committed(Batch(self.cache.take_copies(), decodes, tuple(prefills), 1, shape.rows))
+
+    def _committed(self, batch: Batch) -> Batch:
+        """Later batches may use what this one prefills, so nobody waits for it to end."""
+        for entry in batch.prefills:
+            assert entry.state.held is not None
+            self.cache.commit(entry.state.held, self._shareable(entry.state))
+        return batch
+
+    def _next_chunk(self, ready: Sequence[RequestState]) -> tuple[int, bool]:
+        """Its steps, and whether they speculate. A new request's first token waits for no chunk."""
+        first, left = ready[0], max(state.limit - state.planned for state in ready)
+        is_new = any(state.is_fresh for state in ready)
+        if first.policy is None:
+            step = self._costs.step(len(ready)) + self._costs.attention * sum(s.planned for s in ready)
+            return 1 if is_new else plan_chunk(
+                self._budget.lengths.plain, left, self._costs.chunk / step
+            ), False
+        # Only a tree can feed again the tokens that the last one left in the wrong slots.
+        if first.is_speculating and not first.in_flight and first.computed < len(first.tokens) - 1:
+            return first.policy.steps(left) if first.policy.wants_drafts else 1, True
+        return 1 if is_new else first.policy.steps(left), first.policy.wants_drafts
+
+    def _lacking(self, ready: Sequence[RequestState], most: int) -> int:
+        spare = self._budget.tree_size
+        return sum(
+            self.cache.lacking(s.held, min(s.planned + most, s.limit) + spare) for s in ready if s.held
+        )
+
+    def _prefill(self, state: RequestState, offset: int, end: int) -> Entry:
+        start, count = state.computed, min(self._next_piece(state), end - offset)
+        state.computed += count
+        return self._entry(state, start, count, offset, state.tokens[start : start + count], start + count)
+
+    def _decode(self, state: RequestState, offset: int, most: int, speculates: bool) -> Entry:
+        text = state.tokens if state.is_fresh or state.is_speculating != speculates else ()
+        start, state.planned = state.planned - 1, min(state.planned + most, state.limit)
+        state.in_flight, state.is_fresh, state.is_speculating = state.in_flight + 1, False, speculates
+        return self._entry(state, start, 1, offset, text, state.planned + self._budget.tree_size)
+
+    def _entry(
+        self, state: RequestState, start: int, count: int, offset: int, tokens: Sequence[int], reach: int
+    ) -> Entry:
+        held = state.held
+        assert held is not None
+        self.cache.grow(held, reach)
+        pages = tuple(held.pages), tuple(held.window_pages)
+        return Entry(state, held.slot, start, count, offset, state.limit, tuple(tokens), *pages)
+
+
+def _sharing_a_batch(prefilling: Sequence[RequestState], most: int) -> Sequence[RequestState]:
+    """The first few. A suspect goes alone."""
+    first = prefilling[:most]
+    return first[: max(1, next((at for at, state in enumerate(first) if state.is_suspect), most))]

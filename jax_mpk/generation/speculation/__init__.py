@@ -1,0 +1,1 @@
+"""Speculative decoding: proposing draft tokens, verifying them, and deciding when that pays."""
