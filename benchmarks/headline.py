@@ -42,7 +42,7 @@ TABLES = [
         "qwen3-30b-a3b",
     ],
     [f"{shape}:{batch}" for shape in ("llama-3.2-1b", "qwen3-8b") for batch in (16, 32, 64)]
-    + ["qwen3-30b-a3b:8"],
+    + ["qwen3-8b:128", "qwen3-8b:256", "qwen3-30b-a3b:8"],
 ]
 HEADER = "| Shape | Batch | Position | jax_mpk | XLA | Speed-up | Weights read, TB/s |\n" + "|---" * 7 + "|"
 

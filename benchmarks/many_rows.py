@@ -1,7 +1,7 @@
 """Times steps of many rows on a paged KV cache, beside XLA, and prints a line of JSON for each.
 
     python -m benchmarks.many_rows bf16:4x16 int4:64x1 fp8:60x1+1x16+1x180
-    python -m benchmarks.many_rows --mlp-only int4:1x64 int4:1x64:warpgroup_rows=256
+    python -m benchmarks.many_rows --mlp-only int4:1x64 int4:1x64:warpgroup_rows=0
     python -m benchmarks.many_rows --shape qwen3-30b-a3b --plan-only h100 bf16:37x1
 
 A case is FORMAT:ROWS[:TUNING]. ROWS is REQUESTSxTOKENS, all at the position, and several tokens form a tree.

@@ -16,9 +16,10 @@ template <class P>
 struct StreamedShape {
   using WeightCode = typename P::WeightCode;
   using Weight = typename WeightCode::Stored;
-  using X = typename P::X;                             // float means no tensor cores
-  static constexpr bool kIsKMajor = P::kIsKMajor;      // whether memory runs along k, as in [out, in]
-  static constexpr bool kIsLossless = P::kIsLossless;  // its addresses are then those of blocks
+  using X = typename P::X;                                   // float means no tensor cores
+  static constexpr bool kIsKMajor = P::kIsKMajor;            // whether memory runs along k, as in [out, in]
+  static constexpr bool kIsLossless = P::kIsLossless;        // its addresses are then those of blocks
+  static constexpr bool kSharesWeights = P::kSharesWeights;  // with tasks for other rows, through L2
   // How many neighbours along k, and along n, share a stored element.
   static constexpr int kPackedK = P::kPackedK, kPackedN = WeightCode::kParts / kPackedK;
   // A word's fields hold its parts in any order: a hexadecimal digit for each, from the lowest up.
@@ -88,11 +89,10 @@ struct WideProductShape : StreamedShape<P> {
   static constexpr int kRowWarps = P::kRowWarps, kColumnWarps = P::kColumnWarps, kWarpRows = P::kWarpRows;
 };
 
-// Four warps share each product. They take kStretch along k at a time, and decode kBatchDepth of that at
-// once.
+// Four warps share each product. They decode a batch at once: kBatchPairs times 64 columns, by kBatchDepth.
 template <class P>
 struct WarpgroupProductShape : WideProductShape<P> {
-  static constexpr int kStretch = P::kStretch, kBatchDepth = P::kBatchDepth;
+  static constexpr int kBatchPairs = P::kBatchPairs, kBatchDepth = P::kBatchDepth;
   static constexpr bool kShiftsWeights = true;
 };
 

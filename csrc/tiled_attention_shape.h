@@ -16,6 +16,10 @@
 
 namespace mpk {
 
+struct Tables {
+  Mailbox<i32> deal, crews;
+};
+
 // P has the crews' sizes, and is all that both stages must agree on.
 template <class P>
 struct Deal {
@@ -23,7 +27,8 @@ struct Deal {
   static constexpr int kUnits = P::kUnits, kUnitRows = P::kUnitRows, kCrewRows = P::kCrewRows,
                        kHeads = P::kHeads;
   static constexpr int kTiles = P::kTiles, kPassCost = P::kPassCost;  // in tiles, of each head
-  static constexpr int kWarpRows = P::kWarpRows, kPieces = P::kPieces, kUnitPasses = P::kUnitPasses;
+  static constexpr int kBlockRows = 8, kWarpRows = P::kWarpRows;      // at most
+  static constexpr int kPieces = P::kPieces, kUnitPasses = P::kUnitPasses;
   // A row of partial sums has the weighted values, the top score and the sum of shares.
   static constexpr int kValueSize = P::kValueSize, kPartPitch = kValueSize + 4;
 
@@ -41,12 +46,14 @@ struct Deal {
           tiles(op_min(clamp<0, kTiles>(record[2]), kTiles - first_tile)),
           start(clamp<0, (1 << 30)>(record[3])),
           warps(1) {
-      MPK_UNROLL for (int fewer = 1; fewer < P::kWarps && fewer * kWarpRows < kCrewRows; fewer *= 2) {
-        if (rows > fewer * kWarpRows) warps = 2 * fewer;
+      MPK_UNROLL for (int fewer = 1; fewer < P::kWarps && fewer * kBlockRows < kCrewRows; fewer *= 2) {
+        if (rows > fewer * kBlockRows) warps = 2 * fewer;
       }
       heads = op_min(teams(), kHeads & -kHeads);
     }
 
+    // A warp takes two blocks only if it must: more teams would each leave partial sums.
+    MPK_INLINE int warp_rows() const { return rows <= P::kWarps * kBlockRows ? kBlockRows : kWarpRows; }
     MPK_INLINE int teams() const { return P::kWarps / warps; }
     MPK_INLINE int turns() const { return teams() / heads; }
     MPK_INLINE int pass_cost() const { return heads * (kPassCost + tiles); }
@@ -70,16 +77,27 @@ struct Deal {
     }
   };
 
-  // No less than a tile of the widest pass, so that every worker between a pass's ends has some of it.
-  static MPK_INLINE int quota_from(int stored) { return clamp<P::kWarps, (1 << 30) / P::kWorkers>(stored); }
+  static MPK_INLINE int quota_from(int stored) {
+    return clamp<P::kLeastQuota, (1 << 30) / P::kWorkers>(stored);
+  }
+
+  // A worker's stretch, and the crew in which it begins.
+  struct Stretch {
+    int low, high;
+    Crew first;
+  };
 
   // `deal` has each worker's first unit and the quota, and `crews` each unit's record.
+  static MPK_INLINE Stretch stretch_of(Worker& w, int worker, Tables tables) {
+    const auto dealt = load<2>(w, tables.deal, 2 * worker);
+    const int quota = quota_from(dealt[1]), unit = clamp<0, kUnits - 1>(dealt[0]);
+    return {worker * quota, (worker + 1) * quota, Crew(unit, load<4>(w, tables.crews, 4 * unit))};
+  }
+
   template <class Use>
-  static MPK_INLINE void pieces_of(Worker& w, int worker, Mailbox<i32> deal, Mailbox<i32> crews, Use use) {
-    const auto dealt = load<2>(w, deal, 2 * worker);
-    const int quota = quota_from(dealt[1]), low = worker * quota, high = low + quota;
-    MPK_ROLLED for (int unit = clamp<0, kUnits>(dealt[0]); unit < kUnits;) {
-      const Crew crew(unit, load<4>(w, crews, 4 * unit));
+  static MPK_INLINE void pieces_of(Worker& w, Stretch stretch, Mailbox<i32> crews, Use use) {
+    const int low = stretch.low, high = stretch.high;
+    MPK_ROLLED for (Crew crew = stretch.first;;) {
       int pass = op_max(low - crew.start, 0) / crew.pass_cost();
       MPK_ROLLED for (; crew.tiles > 0 && pass * crew.heads < kHeads; ++pass) {
         const int begin = crew.begin_of(pass);
@@ -90,7 +108,9 @@ struct Deal {
         const Piece piece{crew, pass, crew.first_tile + tile_at(low), crew.first_tile + tile_at(high)};
         if (piece.first < piece.end) use(piece);
       }
-      unit += op_max(ceil_div(crew.rows, kUnitRows), 1);
+      const int unit = crew.unit + op_max(ceil_div(crew.rows, kUnitRows), 1);
+      if (unit >= kUnits) return;
+      crew = Crew(unit, load<4>(w, crews, 4 * unit));
     }
   }
 
@@ -104,8 +124,8 @@ struct Deal {
       if (crew.tiles == 0) return;
       const int pass = head / crew.heads, begin = crew.begin_of(pass);
       const int worker = begin / quota, last = (begin + (crew.tiles - 1) * crew.heads) / quota;
-      const int warp = head % crew.heads * crew.warps + op_min(row / kWarpRows, crew.warps - 1);
-      first = crew.part_of(pass, worker, warp, row % kWarpRows);
+      const int warp = head % crew.heads * crew.warps + op_min(row / crew.warp_rows(), crew.warps - 1);
+      first = crew.part_of(pass, worker, warp, row & crew.warp_rows() - 1);
       count = op_min(last - worker + 1, kPieces - first / kPieceSize) * crew.turns();
       turn_bits = op_population_count(crew.turns() - 1),
       turn_pitch = crew.heads * crew.warps * kWarpRows * kPartPitch;
@@ -124,16 +144,17 @@ struct Deal {
 template <class P>
 struct TiledAttentionShape : AttentionShape<P> {
   using Dealt = Deal<P>;
+
+  template <class Routine>
+  static MPK_INLINE auto look_up(Worker& w, Addresses addresses, int task) {
+    return Dealt::stretch_of(w, task, Routine::tables(w, addresses, task));
+  }
 };
 
-// A task merges kRows rows, into sums[kRows, kValueSize + 2].
+// A task merges kRows rows, into sums[kRows, kPartPitch].
 template <class P>
 struct MergeShape : Deal<P> {
-  static constexpr int kRows = P::kRows, kPitch = P::kValueSize + 2;
-};
-
-struct Tables {
-  Mailbox<i32> deal, crews;
+  static constexpr int kRows = P::kRows, kPitch = Deal<P>::kPartPitch;
 };
 
 // Where a row's partial sums were made.

@@ -9,7 +9,12 @@ namespace mpk {
 template <class S>
 struct Merge {
   template <class Routine>
-  static void merge(Worker& w, Addresses addresses, int task, Local<float> sums) {
+  static int look_up(Worker&, Addresses, int) {
+    return 0;
+  }
+
+  template <class Routine>
+  static void merge(Worker& w, Addresses addresses, int task, int, Local<float> sums) {
     const auto [deal, crews] = Routine::tables(w, addresses, task);
     const auto seat_of = Routine::seats(w, addresses, task);
     const float* const stored = Routine::parts(w, addresses, task).data;

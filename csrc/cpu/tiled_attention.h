@@ -11,16 +11,17 @@ struct TiledAttention : Attention<S> {
   using Dealt = typename S::Dealt;
 
   template <class Routine>
-  static void attend(Worker& w, Addresses addresses, int task, Local<typename S::Query> query) {
-    const auto [deal, crews] = Routine::tables(w, addresses, task);
+  static void attend(Worker& w, Addresses addresses, int task, typename Dealt::Stretch stretch,
+                     Local<typename S::Query> query) {
+    const auto crews = Routine::tables(w, addresses, task).crews;
     const auto query_of = Routine::queries(w, addresses, task);
     const auto functions_of = Routine::functions(w, addresses, task);
     float* const parts = Routine::parts(w, addresses, task).data;
-    Dealt::pieces_of(w, task, deal, crews, [&](typename Dealt::Piece piece) {
+    Dealt::pieces_of(w, stretch, crews, [&](typename Dealt::Piece piece) {
       const auto& crew = piece.crew;
       for (int warp = 0; warp < kWarps; ++warp) {
         const int team = warp / crew.warps, member = piece.member_of(team),
-                  first_row = warp % crew.warps * S::kRows;
+                  first_row = warp % crew.warps * crew.warp_rows();
         if (first_row >= crew.rows) continue;
         const auto own_row = [&](int m) { return op_min(first_row + m, crew.rows - 1); };
         const auto of_row = [&](int m) { return functions_of(w, member, own_row(m)); };

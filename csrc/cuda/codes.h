@@ -44,6 +44,24 @@ MPK_INLINE u32 extend_signs(u32 word, int at) {
   return ptx::permute_with_signs(word, at == 0 ? 0xA280 : 0xB391);
 }
 
+template <class C>
+constexpr bool kIsE4M3 = C::kCoding == Coding::kE4M3 || C::kCoding == Coding::kE4M3AsHalf;
+
+// Each half holds a byte, with its sign extended.
+template <class C, class X>
+MPK_INLINE u32 decode_e4m3(u32 extended) {
+  using P = Pairs<X>;
+  constexpr int kShift = P::kMantissa - 3;
+  constexpr bool kIsAsHalf = C::kCoding == Coding::kE4M3AsHalf;
+  constexpr u32 kRebias = P::of(1, P::kBias - (kIsAsHalf ? 15 : 7)), kNegativeZero = P::both(0x8000);
+  const u32 moved = extended << kShift & P::both(0x8000 | 0x7F << kShift);
+  const u32 value = kIsAsHalf && kSame<X, f16> ? moved : ptx::fma_pairs<X>(moved, kRebias, kNegativeZero);
+  if constexpr (kIsAsHalf) return value;
+  // The format's NaN reads as 480 so far, and its largest number as 448. Only the first overflows here.
+  constexpr u32 kProbe = P::of(9, P::kBias - 11);
+  return ptx::fma_pairs<X>(ptx::fma_pairs<X>(value, kProbe, kNegativeZero), 0, value);
+}
+
 // The number at place `at` of each half of a word, counted in the order that the code gives them.
 template <class C, class X>
 MPK_INLINE u32 decode_pair(u32 word, int at) {
@@ -51,20 +69,8 @@ MPK_INLINE u32 decode_pair(u32 word, int at) {
   constexpr u32 kBase = P::of(P::kBase), kNegativeZero = P::both(0x8000);
   if constexpr (C::kCoding == Coding::kVerbatim) {
     return word;
-  } else if constexpr (C::kCoding == Coding::kE4M3) {
-    const u32 high = at == 0 ? word << 8 : word;
-    const u32 magnitude = high >> (11 - P::kMantissa) & P::both(0x7F << (P::kMantissa - 3));
-    constexpr u32 kRebias = P::of(1, P::kBias - 7);
-    const u32 value =
-        ptx::fma_pairs<X>(ptx::mask_and_flip(high, kNegativeZero, magnitude), kRebias, kNegativeZero);
-    // The format's NaN reads as 480 so far, and its largest number as 448. Only the first overflows here.
-    constexpr u32 kProbe = P::of(9, P::kBias - 11);
-    return ptx::fma_pairs<X>(ptx::fma_pairs<X>(value, kProbe, kNegativeZero), 0, value);
-  } else if constexpr (C::kCoding == Coding::kE4M3AsHalf) {
-    constexpr int kShift = P::kMantissa - 3;
-    constexpr u32 kRebias = P::of(1, P::kBias - 15);
-    const u32 moved = extend_signs(word, at) << kShift & P::both(0x8000 | 0x7F << kShift);
-    return kSame<X, f16> ? moved : ptx::fma_pairs<X>(moved, kRebias, kNegativeZero);
+  } else if constexpr (kIsE4M3<C>) {
+    return decode_e4m3<C, X>(extend_signs(word, at));
   } else if constexpr (C::kCoding == Coding::kE2M1) {
     const int place = at ^ C::kIsSwapped;
     u32 moved;

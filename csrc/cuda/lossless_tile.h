@@ -26,11 +26,10 @@ struct LosslessTile {
   // Starts to copy `depth` blocks along k; the rest become zeros. Each source takes a block's n and k.
   template <class Words, class Escapes, class NScales, class KScales>
   MPK_INLINE void fill(u32 loader, int depth, Words words, Escapes escapes, NScales n_scales,
-                       KScales k_scales) const {
+                       KScales k_scales, u64 policy) const {
     constexpr int kWidth = S::kWidth / kSide, kPlaneChunks = lossless::kPlaneWords * 2 / kChunkBytes;
     __builtin_assume(loader < kLoaders);
     const u32 tile = ptx::shared_address(data), chunk = loader % kPlaneChunks;
-    const u64 policy = ptx::evict_first();
     const auto copy_block = [&](u32 block, auto copy) {
       const u32 n = block / kAlongK, k = block % kAlongK;
       const bool is_real = (kWidth == kAlongN || n < kWidth) && (depth >= kAlongK || k < depth);

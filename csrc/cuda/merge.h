@@ -8,16 +8,20 @@ namespace mpk {
 
 template <class S>
 struct Merge : Light {
+  template <class Routine>
+  static MPK_INLINE typename S::Parts look_up(Worker& w, Addresses addresses, int task) {
+    const auto [deal, crews] = Routine::tables(w, addresses, task);
+    const Seat seat = Routine::seats(w, addresses, task)(w, min(thread_id() / kTeam, S::kRows - 1u));
+    return {w, deal, crews, seat.unit, seat.head, seat.row};
+  }
+
   // A team of threads has a row, and each of them every kTeam-th vector of four.
   template <class Routine>
-  static MPK_INLINE void merge(Worker& w, Addresses addresses, int task, Local<float> sums) {
-    const auto [deal, crews] = Routine::tables(w, addresses, task);
-    const auto seat_of = Routine::seats(w, addresses, task);
+  static MPK_INLINE void merge(Worker& w, Addresses addresses, int task, typename S::Parts parts,
+                               Local<float> sums) {
     const auto stored = Routine::parts(w, addresses, task);
     const int thread = thread_id(), row = thread / kTeam, first = thread % kTeam * 4;
     if (row < S::kRows) {
-      const Seat seat = seat_of(w, row);
-      const typename S::Parts parts(w, deal, crews, seat.unit, seat.head, seat.row);
       float top = minus_infinity(), sum = 0, values[4 * kVectors] = {};
       MPK_ROLLED for (int done = 0; done < parts.count; done += kAtOnce) {
         // Past L1, which may still hold an earlier layer's.
@@ -50,7 +54,7 @@ struct Merge : Light {
 
  private:
   static constexpr int kVectors = ceil_div(S::kValueSize / 4, kThreads / S::kRows);
-  static constexpr int kTeam = ceil_div(S::kValueSize / 4, kVectors), kAtOnce = ceil_div(8, kVectors);
+  static constexpr int kTeam = ceil_div(S::kValueSize / 4, kVectors), kAtOnce = ceil_div(12, kVectors);
 };
 
 }  // namespace mpk

@@ -34,6 +34,8 @@ struct ProductStream {
   }
 
  private:
+  static MPK_INLINE u64 policy() { return S::kSharesWeights ? ptx::evict_normally() : ptx::evict_first(); }
+
   // A function that starts to copy one branch's part of a tile.
   template <class Routine>
   static MPK_INLINE auto filler(Worker& w, Addresses addresses, int task) {
@@ -49,9 +51,9 @@ struct ProductStream {
         };
         const LosslessTile<S> part{tile + branch * LosslessTile<S>::kBytes};
         if constexpr (S::kIsKMajor) {
-          part.fill(loader, depth, own(weights), own(escapes), own(rows), own(columns));
+          part.fill(loader, depth, own(weights), own(escapes), own(rows), own(columns), policy());
         } else {
-          part.fill(loader, depth, own(weights), own(escapes), own(columns), own(rows));
+          part.fill(loader, depth, own(weights), own(escapes), own(columns), own(rows), policy());
         }
       };
     } else {
@@ -60,9 +62,9 @@ struct ProductStream {
         const auto address = [&](int n, int at) { return weights(w, round, branch, n, k + at); };
         const Branch part{tile + branch * Branch::kBytes};
         if constexpr (S::kIsKMajor) {
-          part.fill(loader, kWidth, depth, address);
+          part.fill(loader, kWidth, depth, address, policy());
         } else {
-          part.fill(loader, depth, kWidth, [&](int at, int n) { return address(n, at); });
+          part.fill(loader, depth, kWidth, [&](int at, int n) { return address(n, at); }, policy());
         }
       };
     }

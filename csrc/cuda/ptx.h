@@ -132,6 +132,13 @@ MPK_INLINE u64 evict_first() {
   return policy;
 }
 
+// For weights that another SM is about to read too, which they would not survive otherwise.
+MPK_INLINE u64 evict_normally() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // Copies 16 bytes, or writes as many zeros.
 MPK_INLINE void copy_async(u32 to, const void* from, bool is_real, u64 policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(to),

@@ -136,10 +136,10 @@ struct Tile {
 
   // Starts to copy `rows` by `columns` elements from `source(row, column)`; the rest become zeros.
   template <class Source>
-  MPK_INLINE void fill(u32 loader, int rows, int columns, Source source) const {
+  MPK_INLINE void fill(u32 loader, int rows, int columns, Source source,
+                       u64 policy = ptx::evict_first()) const {
     constexpr int kCount = kRows * kChunks;
     __builtin_assume(loader < kLoaders);
-    const u64 policy = ptx::evict_first();
     MPK_UNROLL for (int first = 0; first < kCount; first += kLoaders) {
       // Spelled so that, for the usual sizes, all but one term is a constant.
       constexpr bool kWholeRows = kLoaders % kChunks == 0, kPartRows = kChunks % kLoaders == 0;

@@ -24,16 +24,16 @@ struct Slabs {
   template <class Routine>
   static MPK_INLINE void send_for_first(Worker& w, Addresses addresses, int task, Local<float> sums) {
     const auto x = Routine::operand(w, addresses, task);
-    MPK_UNROLL for (int slab = 0; slab < kAhead; ++slab) send_for(w, x, task, slab, Slab(sums, slab));
+    MPK_UNROLL for (int slab = 0; slab < kAhead; ++slab)
+        send_for(w, x, task, slab, Slab(sums, slab), thread_id());
   }
 
   // Past the depth, x is zero. Rows past the last hold junk, whose sums nothing reads.
   template <class Address>
-  static MPK_INLINE void send_for(Worker& w, Address x, int task, int slab, Slab to) {
+  static MPK_INLINE void send_for(Worker& w, Address x, int task, int slab, Slab to, u32 thread) {
     constexpr int kChunk = kChunkBytes / sizeof(typename S::X), kRowChunks = S::kSlabDepth / kChunk;
     constexpr int kChunks = S::kRows * kRowChunks;
     constexpr bool kWholeRows = kThreads % kRowChunks == 0;
-    const u32 thread = thread_id();
     __builtin_assume(thread < kThreads);
     if (slab < kCount) {
       MPK_UNROLL for (int first = 0; first < kChunks; first += kThreads) {

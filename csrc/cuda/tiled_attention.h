@@ -21,10 +21,12 @@ struct TiledAttention : Attention<S> {
 
   template <class Routine>
   static MPK_INLINE void stream(Worker& w, Addresses addresses, int task) {
-    const auto [deal, crews] = Routine::tables(w, addresses, task);
+    const auto crews = Routine::tables(w, addresses, task).crews;
+    const auto stretch = S::template look_up<Routine>(w, addresses, task);
     const auto keys_of = Routine::keys(w, addresses, task);
     const auto values_of = Routine::values(w, addresses, task);
-    Dealt::pieces_of(w, task, deal, crews, [&](Piece piece) {
+    Routine::await_streams(w, addresses, task);
+    Dealt::pieces_of(w, stretch, crews, [&](Piece piece) {
       MPK_ROLLED for (int tile = piece.first; tile < piece.end; ++tile) {
         const int count = S::kSlots % S::kTileSlots == 0 ? S::kTileSlots : S::kSlots - tile * S::kTileSlots;
         MPK_ROLLED for (int head = 0; head < piece.crew.heads; ++head) {
@@ -43,11 +45,10 @@ struct TiledAttention : Attention<S> {
 
   // `queries` has room for each warp's rows.
   template <class Routine>
-  static MPK_INLINE void attend(Worker& w, Addresses addresses, int task, Local<Query> queries) {
-    const auto [deal, crews] = Routine::tables(w, addresses, task);
-    Dealt::pieces_of(w, task, deal, crews, [&](Piece piece) {
-      constexpr bool kMayHaveFew = Whole::kRowBlocks > 1 && Dealt::kUnitRows <= 8;
-      if (kMayHaveFew && piece.crew.rows <= 8)
+  static MPK_INLINE void attend(Worker& w, Addresses addresses, int task, typename Dealt::Stretch stretch,
+                                Local<Query> queries) {
+    Dealt::pieces_of(w, stretch, Routine::tables(w, addresses, task).crews, [&](Piece piece) {
+      if (Whole::kRowBlocks == 1 || piece.crew.warp_rows() == Dealt::kBlockRows)
         return attend_to<Routine, 1>(w, addresses, task, piece, queries);
       attend_to<Routine, Whole::kRowBlocks>(w, addresses, task, piece, queries);
     });
@@ -62,7 +63,7 @@ struct TiledAttention : Attention<S> {
                                    Local<Query> query) {
     const auto& crew = piece.crew;
     const int lane = lane_id(), warp = warp_id(), team = warp / crew.warps, member = piece.member_of(team);
-    const int first_row = (warp & crew.warps - 1) * S::kRows;
+    const int first_row = (warp & crew.warps - 1) * kBlocks * Dealt::kBlockRows;
     const auto own_row = [&](int row) { return max(min(first_row + row, crew.rows - 1), 0); };
     query.data += warp * S::kRows * S::kQueryPitch;
     const auto query_of = Routine::queries(w, addresses, task);

@@ -1,7 +1,9 @@
 // Up to 256 rows times a streamed weight, on Hopper's wgmma.
 //
-// The loaders produce the weight's tiles. Two warpgroups consume them: each decodes its weights once, into
-// registers, while tensor cores multiply the last ones by all of its rows, which stay in shared memory.
+// The loaders produce the weight's tiles. Two warpgroups consume them: each decodes a batch of its weights
+// into registers, and tensor cores multiply that by all of its rows, which stay in shared memory. One
+// meets the other at a slab's barrier before it decodes and one after, so each decodes while the other
+// multiplies.
 //
 //   weights [64 columns, 16 of k]  x  x [16 of k, rows]  ->  sums [64 columns, rows]
 #pragma once
@@ -34,7 +36,7 @@ struct SwizzledSlab {
   struct Descriptor {
     u32 low;
 
-    // A step along k must not pass the end of a plane, unless it starts at the beginning of one.
+    // A step along k must not pass the end of a plane, unless it is of whole planes or starts where one does.
     MPK_INLINE Descriptor moved(u32 rows, u32 k) const {
       return {low + (k / kRowDepth * kPlaneBytes + rows * kRowBytes) / kChunkBytes + k % kRowDepth / 8};
     }
@@ -68,58 +70,43 @@ struct WarpgroupProduct : ProductStream<S> {
     }
     const auto x = Routine::operand(w, addresses, task);
     const auto spilled = Blocks::template spills_of<Routine>(w, addresses, task, round);
+    const u32 thread = thread_id();
+    const Place place(thread);
+    const Descriptor first_rows = Slab(sums, 0).descriptor(place.row, place.k);
+    Descriptor rows;
+    Sums own[kPairs] = {};
     int slab = 0, now = S::kSlabs - 1;
-    const auto next_slab = [&] {
-      ptx::wait_for_groups<kAhead - 1>();
-      ptx::show_to_tensor_cores();
-      w.sync();
-      now = after(now, 1);
-      Operand::send_for(w, x, task, slab++ + kAhead, Slab(sums, after(now, kAhead)));
-    };
-    Place place;
-    Weights weights;
-    u32 first_k;  // of this warpgroup's part of the tile
-    Batch next = {};
-    // Decodes a batch of the tile that starts `done` along k.
-    const auto prepare = [&](int number, u32 done) {
-      const Position at(number);
-      const u32 in_slab = S::kTileDepth < S::kSlabDepth ? done % S::kSlabDepth : 0;
-      if (at.step % S::kSlabDepth + at.pair + at.within == 0) {
-        if (in_slab == 0) next_slab();
-        next.rows = Slab(sums, now).descriptor(place.row, in_slab + place.k);
-      }
-      if (number == 0) {
-        first_k = Operand::place(task, slab - 1) + in_slab + place.k;
-        weights = Weights(place.lane, place.slice, ring::acquire(w), place.k);
-      }
-      decode(next, weights, at, spilled, [&](int group, u32 step) {
-        const u32 k = first_k + step,
-                  column = place.slice * kWarpWidth + Blocks::column_of(group, place.lane);
-        return S::scale(scales, round, column, Operand::kIsEven ? k : min(k, S::kDepth - 1u));
-      });
-      if (number + 1 == kBatches) ring::release(w);
-    };
-
-    Sums own[kPairs] = {}, run = {};
-    prepare(0, 0);
-    // No product is under way between turns of this loop, or ptxas would hold its registers for the whole
-    // kernel. So a tile's first batch is decoded in the turn before.
-    MPK_ROLLED for (u32 done = 0; done < S::kDepth; done += S::kTileDepth) {
+    u32 first_k, in_slab = 0;  // of this turn
+    MPK_ROLLED for (u32 done = 0; done < S::kDepth; done += kTurnDepth) {
+      if (kTakesTiles && place.turn == 1) ring::consume(w, [](char*) {});
+      const Weights weights(place.lane, place.slice, ring::acquire(w), kTakesTiles ? 0 : place.k);
+      first_k = in_slab == 0 ? Operand::place(task, slab) + place.k : first_k + kTurnDepth;
       MPK_UNROLL for (int number = 0; number < kBatches; ++number) {
-        const Position at(number);
-        const Batch batch = next;
-        start(kScalesRuns ? run : own[at.pair], batch, at);
-        ptx::wait_for_products<1>();
-        if (number + 1 < kBatches) {
-          prepare(number + 1, done);
-        } else if (next = {}; done + S::kTileDepth < S::kDepth) {
-          place = Place();
-          prepare(0, done + S::kTileDepth);
+        const int step = number / kPairBatches * kStep, pair = number % kPairBatches * S::kBatchPairs;
+        const bool opens_slab = pair == 0 && step % S::kSlabDepth == 0 && in_slab == 0;
+        if (opens_slab && place.is_late) await_slab(w);
+        Batch batch;
+        decode(batch, weights, pair, step, spilled, [&](int group, u32 along) {
+          const u32 k = first_k + along,
+                    column = place.slice * kWarpWidth + Blocks::column_of(group, place.lane);
+          return S::scale(scales, round, column, Operand::kIsEven ? k : min(k, S::kDepth - 1u));
+        });
+        if (number + 1 == kBatches) ring::release(w);
+        if (opens_slab && !place.is_late) await_slab(w);
+        const int free = now;
+        if (opens_slab) {
+          now = now + 1 == S::kSlabs ? 0 : now + 1;
+          rows = first_rows.moved(0, now * S::kSlabDepth);
         }
-        const bool ends_run = kScalesRuns && at.within + S::kBatchDepth == S::kStretch;
-        if (ends_run || number + 1 == kBatches) ptx::wait_for_products<0>();
-        if (ends_run) add_run(own[at.pair], run, batch);
+        Sums runs[kScalesRuns ? S::kBatchPairs : 1] = {};
+        start(kScalesRuns ? runs : own + pair, batch, rows.moved(0, in_slab), step % S::kSlabDepth);
+        if (opens_slab) Operand::send_for(w, x, task, slab++ + kAhead, Slab(sums, free), thread);
+        // Overlapping a warpgroup's own batches gains 3% in a bare kernel, and takes twice the registers.
+        ptx::wait_for_products<0>();
+        if constexpr (kScalesRuns) add_runs(own + pair, runs, batch);
       }
+      if (kTakesTiles && place.turn == 0) ring::consume(w, [](char*) {});
+      if (kTurnDepth < S::kSlabDepth) in_slab = (in_slab + kTurnDepth) % S::kSlabDepth;
     }
     MPK_UNROLL for (Sums& each : own) ptx::pin(each);
     w.sync();
@@ -132,75 +119,78 @@ struct WarpgroupProduct : ProductStream<S> {
   using X = typename S::X;
   using Slab = SwizzledSlab<S>;
   using Descriptor = typename Slab::Descriptor;
-  // One slab is in use, and the last products on the one before may still be running.
-  static constexpr int kAhead = S::kSlabs - 2, kWarpWidth = S::kPaddedWidth / S::kColumnWarps;
+  static constexpr int kAhead = S::kSlabs - 1, kWarpWidth = S::kPaddedWidth / S::kColumnWarps;
   using Operand = Slabs<S, Slab, kAhead>;
   using Weights = WeightFragments<S, kWarpWidth>;
   using Blocks = typename Weights::Blocks;
   using Sums = float[S::kWarpRows / 2];  // of 64 columns, as `mma` has each eight rows
-  static constexpr int kPairs = Blocks::kPairs;
+  static constexpr int kPairs = Blocks::kPairs, kPairBatches = kPairs / S::kBatchPairs;
   static constexpr bool kScalesRuns = Blocks::kScalesRuns;
-  // A warpgroup decodes a batch while the one before multiplies.
-  static constexpr int kInStretch = S::kStretch / S::kBatchDepth, kStep = Operand::kTurns * S::kStretch;
-  static constexpr int kBatches = S::kTileDepth / kStep * kPairs * kInStretch;
-  static_assert(kBatches > 1);
+  // Warpgroups that share out k take turns at the batches of a tile, or at whole tiles if those are as deep.
+  static constexpr int kStep = Operand::kTurns * S::kBatchDepth;
+  static constexpr bool kTakesTiles = kStep > S::kTileDepth;
+  static constexpr int kTurnDepth = kTakesTiles ? kStep : S::kTileDepth;
+  static constexpr int kBatches = kTurnDepth / kStep * kPairBatches;
+  static_assert(!kTakesTiles || S::kDepth % kStep == 0);
 
-  // This thread's part of a tile. It is found anew each time, since registers are scarce.
+  // This thread's part of a tile.
   struct Place {
-    u32 thread = thread_id(), lane = thread % 32, slice = thread / 32 % S::kColumnWarps;
-    u32 row = thread / 128 % S::kRowWarps * S::kWarpRows;
-    u32 turn = thread / 128 % Operand::kTurns, k = turn * S::kStretch;
+    u32 lane, slice, row, turn, k;
+    bool is_late;
+
+    MPK_INLINE explicit Place(u32 thread)
+        : lane(thread % 32),
+          slice(thread / 32 % S::kColumnWarps),
+          row(thread / 128 % S::kRowWarps * S::kWarpRows),
+          turn(thread / 128 % Operand::kTurns),
+          k(turn * S::kBatchDepth),
+          is_late(__shfl_sync(~0u, thread / 128, 0)) {}
   };
 
-  // Of a batch in its tile: a stretch along k, 64 of the columns, and how far into the stretch it starts.
-  struct Position {
-    int step, pair, within;
-
-    MPK_INLINE explicit Position(int number)
-        : step(number / kInStretch / kPairs * kStep),
-          pair(number / kInStretch % kPairs),
-          within(number % kInStretch * S::kBatchDepth) {}
-  };
-
-  struct Batch {
-    Fragment<X> weights[S::kBatchDepth / 16];
-    ColumnScale<S> columns[2];
-    Descriptor rows;  // where the tile's first stretch in this slab begins
-  };
-
-  static MPK_INLINE int after(int slab, int count) {
-    return slab + count - (slab + count >= S::kSlabs ? S::kSlabs : 0);
+  // The copies have landed by then, so tensor cores see them with no proxy fence, which would cost 1.5%.
+  static MPK_INLINE void await_slab(Worker& w) {
+    ptx::wait_for_groups<kAhead - 1>();
+    w.sync();
   }
 
+  struct Batch {
+    Fragment<X> weights[S::kBatchPairs][S::kBatchDepth / 16];
+    ColumnScale<S> columns[S::kBatchPairs][2];
+  };
+
   template <class Spilled, class Scale>
-  static MPK_INLINE void decode(Batch& batch, const Weights& weights, Position at, Spilled spilled,
-                                Scale scale) {
-    // Scales that follow the sums cover a whole stretch.
-    constexpr int kRun = S::kScaleSpan % S::kStretch == 0 ? S::kStretch : Blocks::kShortestRun;
-    MPK_UNROLL for (int k = 0; k < S::kBatchDepth; k += 16) {
-      u32(&words)[4] = batch.weights[k / 16].words;
-      if (k % 32 == 0) weights.load_two(batch.weights + k / 16, at.pair, at.step + at.within + k, spilled);
-      MPK_UNROLL for (int word = 0; S::kScaleSpan != 0 && word < 4; ++word) {
-        if (word < 2 && (at.within + k) % kRun == 0)
-          batch.columns[word] = scale(2 * at.pair + word, at.step + at.within + k);
-        words[word] = batch.columns[word % 2].applied(words[word]);
+  static MPK_INLINE void decode(Batch& batch, const Weights& weights, int first_pair, int step,
+                                Spilled spilled, Scale scale) {
+    // Scales that follow the sums cover a whole batch.
+    constexpr int kRun = S::kScaleSpan % S::kBatchDepth == 0 ? S::kBatchDepth : Blocks::kShortestRun;
+    weights.load(batch.weights, first_pair, step, spilled);
+    MPK_UNROLL for (int pair = 0; S::kScaleSpan != 0 && pair < S::kBatchPairs; ++pair) {
+      MPK_UNROLL for (int k = 0; k < S::kBatchDepth; k += 16) {
+        u32(&words)[4] = batch.weights[pair][k / 16].words;
+        MPK_UNROLL for (int word = 0; word < 4; ++word) {
+          ColumnScale<S>& column = batch.columns[pair][word % 2];
+          if (word < 2 && k % kRun == 0) column = scale(2 * (first_pair + pair) + word, step + k);
+          words[word] = column.applied(words[word]);
+        }
       }
     }
   }
 
-  static MPK_INLINE void start(Sums& sums, const Batch& batch, Position at) {
+  static MPK_INLINE void start(Sums* sums, const Batch& batch, Descriptor rows, int step) {
     ptx::begin_group_of_products();
     MPK_UNROLL for (int k = 0; k < S::kBatchDepth; k += 16) {
-      const Descriptor rows = batch.rows.moved(0, at.step % S::kSlabDepth + at.within + k);
-      start_rows<0>(sums, batch.weights[k / 16], rows, !kScalesRuns || at.within + k > 0);
+      MPK_UNROLL for (int pair = 0; pair < S::kBatchPairs; ++pair) start_rows<0>(
+          sums[pair], batch.weights[pair][k / 16], rows.moved(0, step + k), !kScalesRuns || k > 0);
     }
     ptx::end_group_of_products();
   }
 
-  static MPK_INLINE void add_run(Sums& sums, Sums& run, const Batch& last) {
-    ptx::pin(run);
-    MPK_UNROLL for (int at = 0; at < S::kWarpRows / 2; ++at) sums[at] =
-        fmaf(run[at], last.columns[at / 2 % 2].factor, sums[at]);
+  static MPK_INLINE void add_runs(Sums* sums, Sums* runs, const Batch& batch) {
+    MPK_UNROLL for (int pair = 0; pair < S::kBatchPairs; ++pair) {
+      ptx::pin(runs[pair]);
+      MPK_UNROLL for (int at = 0; at < S::kWarpRows / 2; ++at) sums[pair][at] =
+          fmaf(runs[pair][at], batch.columns[pair][at / 2 % 2].factor, sums[pair][at]);
+    }
   }
 
   // The rows from kFirst on, a power of two at a time.
@@ -215,7 +205,7 @@ struct WarpgroupProduct : ProductStream<S> {
   }
 
   static MPK_INLINE void store(const Sums (&own)[kPairs], float* part) {
-    const Place place;
+    const Place place(thread_id());
     part += place.turn * Operand::kPartSize + (place.row + place.lane % 4 * 2) * S::kSumPitch +
             place.slice * kWarpWidth;
     MPK_UNROLL for (int group = 0; group < 2 * kPairs; ++group) {

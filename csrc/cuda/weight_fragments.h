@@ -19,22 +19,45 @@ struct WeightFragments {
   char* tile;
   typename Blocks::Opened opened;
 
-  WeightFragments() = default;
   MPK_INLINE WeightFragments(u32 lane, u32 slice, char* tile, u32 first_k)
       : lane(lane), slice(slice), first_k(first_k), tile(tile), opened(Blocks::open(lane, tile, slice)) {}
 
-  // Of two groups of columns, a constant step further along k. That shares no bit with `first_k`.
-  template <class Spilled>
-  MPK_INLINE void load_two(Fragment<typename S::X>* to, int pair, u32 step, Spilled spilled) const {
+  // Of some pairs of groups of columns, from a constant step further along k. No k shares a bit with
+  // `first_k`.
+  template <int kPairs, int kCount, class Spilled>
+  MPK_INLINE void load(Fragment<typename S::X> (&to)[kPairs][kCount], int first_pair, u32 step,
+                       Spilled spilled) const {
+    const auto each = [&](auto use) {
+      MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+        MPK_UNROLL for (int at = 0; at < kCount; at += 2)
+            use(to[pair] + at, first_pair + pair, step + at * 16);
+      }
+    };
+    each([&](auto two, int pair, u32 k) { load_two(two, pair, k); });
+    if constexpr (S::kIsLossless) {  // last, since no load moves up across a branch
+      const u32 escaped = opened.escaped >> Packed::bit_of(0, Blocks::n_block_of(slice, 0), first_k);
+      each([&](auto two, int pair, u32 k) {
+        const u32 branch = pair / Blocks::kBranchPairs;
+        if (__builtin_expect(escaped >> Packed::bit_of(branch, Blocks::n_block_of(0, pair), k) & 1, 0)) {
+          u32 decoded[8];
+          MPK_UNROLL for (int at = 0; at < 8; ++at) decoded[at] = two[at / 4].words[at % 4];
+          Blocks::packed_of(tile, pair)
+              .patch(decoded, lane, Blocks::n_block_of(slice, pair), first_k + k,
+                     [&](u32 slot) { return spilled(branch, int(slot)); });
+          MPK_UNROLL for (int at = 0; at < 8; ++at) two[at / 4].words[at % 4] = decoded[at];
+        }
+      });
+    }
+  }
+
+ private:
+  MPK_INLINE void load_two(Fragment<typename S::X>* to, int pair, u32 step) const {
     if constexpr (S::kIsLossless) {
-      const u32 k = first_k + step;
       const Packed packed = Blocks::packed_of(tile, pair);
-      const u32 n = Blocks::n_block_of(slice, pair), branch = pair / Blocks::kBranchPairs;
       u32 k_scales[4], decoded[8];
-      packed.load_k_scales(k_scales, lane, k);
-      Packed::decode(decoded, packed.load(lane, n, k), opened.n_scales[pair], k_scales);
-      if (__builtin_expect(opened.escaped >> Packed::bit_of(branch, n, k) & 1, 0))
-        packed.patch(decoded, lane, n, k, [&](u32 slot) { return spilled(branch, int(slot)); });
+      packed.load_k_scales(k_scales, lane, first_k + step);
+      Packed::decode(decoded, packed.load(lane, Blocks::n_block_of(slice, pair), first_k + step),
+                     opened.n_scales[pair], k_scales);
       MPK_UNROLL for (int at = 0; at < 8; ++at) to[at / 4].words[at % 4] = decoded[at];
     } else if constexpr (Blocks::kLoadsPairs) {
       MPK_UNROLL for (int at = 0; at < 2; ++at)
@@ -48,7 +71,6 @@ struct WeightFragments {
     }
   }
 
- private:
   // Each of the four has eight along k.
   MPK_INLINE void load_group(u32 (&to)[4], int group, u32 step) const {
     const auto branch = Blocks::branch_of(tile, group);
@@ -93,9 +115,11 @@ struct WeightFragments {
   static MPK_INLINE u32 decode_two(u32 word, u32 part) {
     constexpr u32 kFields = fields();
     const u32 first = kFields >> 4 * part & 7, second = kFields >> 4 * part + 4 & 7;
-    if constexpr (Code::kBits == 8) {
-      return Blocks::decode(__byte_perm(word, 0, first * 0x11 + second * 0x1100),
-                            Code::kCoding == Coding::kE4M3);
+    if constexpr (kIsE4M3<Code>) {
+      return decode_e4m3<Code, typename S::X>(
+          ptx::permute_with_signs(word, first * 0x11 + second * 0x1100 + 0x8080));
+    } else if constexpr (Code::kBits == 8) {
+      return Blocks::decode(__byte_perm(word, 0, first * 0x11 + second * 0x1100), 0);
     } else if constexpr (kFields == 0x76543210) {
       return Blocks::decode(__byte_perm(word, 0, 0x4440 + part / 2) * 0x1001, Code::kIsSwapped);
     } else {

@@ -13,9 +13,6 @@ MPK_INLINE void set_registers() {
   if constexpr (!kIsMore) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// Between a thread's writes to shared memory and the barrier after which tensor cores read them.
-MPK_INLINE void show_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 // After the operands' registers are written, and before the first product of a group.
 MPK_INLINE void begin_group_of_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MPK_INLINE void end_group_of_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -59,7 +59,7 @@ struct WideProduct : ProductBlocks<S, S::kWarpRows, S::kPaddedWidth / S::kColumn
     MPK_ROLLED for (int slab = 0; slab < Operand::kCount; ++slab) {
       ptx::wait_for_groups<S::kSlabs - 2>();
       w.sync();
-      Operand::send_for(w, x, task, slab + S::kSlabs - 1, Slab(sums, free));
+      Operand::send_for(w, x, task, slab + S::kSlabs - 1, Slab(sums, free), thread_id());
       const X* rows = Slab(sums, now).data + first_row * S::kXPitch;
       MPK_ROLLED for (int at = 0; at < S::kSlabDepth; at += S::kTileDepth) {
         const int first_k = Operand::place(task, slab) + at;

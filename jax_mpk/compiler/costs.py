@@ -155,4 +155,7 @@ def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
     quantised = sum(n for array, n in read.items() if array.dtype.itemsize == 1 or is_integer(array.dtype))
     nbytes = max(costs.bytes_needed, weights) + 2 * quantised + written
     moving = nbytes / (target.bandwidth / 1e9 * tuning.bandwidth_use)
-    return moving + (kernels + len(imported.computed) + 1) * tuning.xla_kernel
+    products = (node for node in imported.order if isinstance(node, Reduce) and node.body.op == "mul")
+    multiplying = sum(node.size * node.length for node in products) / (target.workers * tuning.xla_rate)
+    busy = max(moving, multiplying) + tuning.xla_unhidden * min(moving, multiplying)
+    return busy + (kernels + len(imported.computed) + 1) * tuning.xla_kernel

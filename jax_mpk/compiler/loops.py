@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 
+from jax_mpk.compiler.formats.streams import CHUNK_BYTES
 from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.expr import Expr, all_of, apply, from_index, within
 from jax_mpk.compiler.ir.index import Index, Var, sizes_of, unflatten
@@ -52,7 +53,8 @@ def vector_start(array: Buffer, indices: Sequence[Index], lane: Var) -> Index | 
     """Where the lanes' elements start, if they are neighbours and aligned."""
     index, offset = locate(array, indices)
     start = index - lane.index
-    aligned = start.is_multiple_of(lane.size) and offset % lane.size == 0
+    unit = min(lane.size, CHUNK_BYTES // element_bytes(array))  # no instruction moves more
+    aligned = start.is_multiple_of(unit) and offset % unit == 0
     return start if aligned and lane not in start.vars else None
 
 
@@ -91,7 +93,9 @@ def _loop(
         # Only vectors are fetched, so a long loop must narrow them to whatever its large loads allow.
         is_large = partial(_is_large, loop=(row, step, lane))
         is_hindered = any(access in polled or (is_long and is_large(access)) for access in scattered)
-        if width == 1 or across or (fits and not is_hindered):
+        mailboxes = (a.attr for a in polled if lane in a.vars), (phase.buffer for phase in phases)
+        cell = max((element_bytes(box) for box in chain(*mailboxes) if isinstance(box, Mailbox)), default=1)
+        if width == 1 or across or (fits and not is_hindered and width * cell <= target.tuning.vector_bytes):
             break
         width //= 2
     if not spread:
@@ -104,7 +108,8 @@ def _loop(
     while sum(map(registers, fetches)) > budget:
         fetches.pop()
     per_step = sum(map(registers, fetches))
-    most = min(budget // max(per_step, 1), _MAX_UNROLLED_OPS // (width * len(walk(*exprs))))
+    operations = _MAX_UNROLLED_OPS if wave_of or is_long else target.tuning.unrolled_ops
+    most = min(budget // max(per_step, 1), operations // (width * len(walk(*exprs))))
     most = min(most, _MAX_UNROLLED_JOINS // width if phases[0].is_keyed else 32 if is_long else 16)
     unroll = ceil_div(steps, ceil_div(steps, max(most, 1)))
     waves = tuple(tuple(wave) for _, wave in groupby(fetches, wave_of.__getitem__))

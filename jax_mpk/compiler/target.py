@@ -84,14 +84,18 @@ class Tuning:
     # Cycles: for each tile, each slab, a tensor core's instruction, a load of 512 bytes, a pair decoded.
     wide_cycles: tuple[float, float, float, float, float] = (120, 150, 1.6, 4, 1)
 
-    # Wide products on wgmma. These figures follow from the card's data sheet, and none is measured.
-    warpgroup_rows: int = 0  # at most, up to 256; with 0, no plan uses wgmma
-    warpgroup_sums: int = 128  # in each thread's registers
+    # Wide products on wgmma. The cycles are fitted to Qwen3-8B's MLP, from 16 to 256 rows.
+    warpgroup_rows: int = 256  # at most; with 0, no plan uses wgmma
+    warpgroup_margin: int = 0  # by which it must win over mma.sync
+    warpgroup_registers: int = 144  # for each thread's sums and decoded weights
     borrowed_registers: int = 40  # that each then takes from the loaders, who lose twice as many
-    unrounded_rows: int = 64  # up to which scales follow each group's sums, though weights may be rounded
-    warpgroup_l2_rate: int = 58  # as `l2_rate`
-    # Cycles: for each tile, each slab, each row of a product, a product at least, and a wait for them all.
-    warpgroup_cycles: tuple[float, float, float, float, float] = (60, 80, 0.5, 16, 100)
+    warpgroup_l2_rate: int = 75  # as `l2_rate`, which is higher where many SMs read the same x
+    large_tile_bytes: int = 24 * KB  # for three pairs of columns, which leave a usual tile a quarter empty
+    large_tile_penalty: float = 1.06  # for what other stages lose, since the ring then holds fewer tiles
+    slab_bytes: int = 64 * KB  # of all slabs together, unless the sums take more room anyway
+    slab_latency: int = 1100  # of x from L2, under load
+    # Cycles: for each tile, each slab, each batch, each row of a product, and a product at least.
+    warpgroup_cycles: tuple[float, float, float, float, float] = (160, 60, 120, 0.5, 14)
 
     # Attention. 128 slots take one SM 1.4 us, so a hop to share them would gain nothing.
     solo_bytes: int = 128 * KB  # a span of up to this many bytes is not split,
@@ -105,8 +109,9 @@ class Tuning:
     sliced_solo_tiles: int = 4  # that one task takes sooner than a stage merges their parts
     merging_time: int = 6000  # that parts must save on a full cache, since an empty one pays for their hop
     attention_parts: int = 64  # at most; with 128, DeepSeek-V2-Lite's layers take 5 us more at 32,000 slots
-    tiled_from_rows: int = 0  # query rows of all heads, from which they go by tiles; never if 0. Not measured
-    attention_warp_rows: int = 16  # of such a tile
+    tiled_from_rows: int = 512  # query rows of all heads, from which they go by tiles; never if 0
+    attention_warp_rows: int = 16  # of such a tile, at most
+    least_tiles: int = 2  # for a worker, since each leaves partial sums
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
     # Recurrences.
@@ -120,6 +125,9 @@ class Tuning:
     link_bytes: int = 8192 * KB  # pushed in one exchange, beyond which it is a slow path
 
     # Light work.
+    vector_bytes: int = 16  # of one access to a mailbox. A wider vector takes two, and each half a sector
+    unrolled_ops: int = 200  # of a short loop that waits for no memory
+    shared_level: int = 8192  # elements for each worker, up to which a cache's writes run side by side
     task_terms: int = 2048  # the least for one task: a vector for each thread
     repeated_terms: int = 1 << 16  # that a task may reduce though others do too, or stand idle
     whole_reduction: int = 16384  # terms, up to which one task is quicker than a second hop
@@ -145,6 +153,8 @@ class Tuning:
     phase_time: int = 60  # for the code of a loop that runs once
     batch_latency: int = 800  # of a loop's loads from device memory
     load_rate: int = 50  # of generated code, from L2
+    xla_rate: int = 2400  # terms of its matmuls, on one SM
+    xla_unhidden: float = 0.3  # of those or of their loads; fitted to Qwen3-8B at 64 to 256 rows
     xla_kernel: int = 3000  # what each reduction adds to a step under XLA; fitted to generated steps
     drain: int = 300  # from a stage's last byte to its last store
     bandwidth_use: float = 0.94  # Qwen3-8B streams at 2.99 TB/s, and a plain read at 3.17

@@ -21,14 +21,15 @@ def test_a_packing_that_cannot_stream_is_noted():
     assert "plain loads" in str(report_of("weights=nibbles_halves", "llama-3.2-1b"))
 
 
-def test_a_batch_that_does_not_pay_gets_a_warning():
+@pytest.mark.parametrize(("card", "most"), [("a100", 64), ("h100", 256)])
+def test_a_batch_that_does_not_pay_gets_a_warning(card, most):
     def lower(rows):
         shapes = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(rows, 2048), (2048, 2048)])
-        jax.jit(jax_mpk.megakernel(jnp.matmul, target="h100")).lower(*shapes)
+        jax.jit(jax_mpk.megakernel(jnp.matmul, target=card)).lower(*shapes)
 
-    lower(64)
-    with pytest.warns(UserWarning, match="65 rows read the weights 2 times.*leave larger batches to XLA"):
-        lower(65)
+    lower(most)
+    with pytest.warns(UserWarning, match=f"{most + 1} rows read the weights . times.*leave larger batches"):
+        lower(most + 1)
 
 
 def test_a_computed_weight_is_not_mistaken_for_a_large_batch():
@@ -40,8 +41,8 @@ def test_a_computed_weight_is_not_mistaken_for_a_large_batch():
     assert "plain loads" in report and "rows read the weights" not in report
 
 
-def slow_paths(fn, *args):
-    return "\n".join(note.text for note in jax_mpk.explain(fn, *args, target="h100").slow_paths)
+def slow_paths(fn, *args, target="h100"):
+    return "\n".join(note.text for note in jax_mpk.explain(fn, *args, target=target).slow_paths)
 
 
 def padded_experts(x, w, sizes):
@@ -54,7 +55,7 @@ def padded_experts(x, w, sizes):
 )
 def test_matrices_that_are_read_for_padding_that_counts_are_noted(experts, text):
     arrays = array(10, 2048, dtype=BF16), array(experts, 2048, 512, dtype=BF16), array(experts, dtype="int32")
-    assert text in slow_paths(padded_experts, *arrays)
+    assert text in slow_paths(padded_experts, *arrays, target="a100")
 
 
 def test_rows_that_are_too_many_to_share_their_matrices_are_noted():

@@ -32,12 +32,11 @@ def assert_builds_and_fits(program, card):
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, tuning=None, devices=1, **options):
+def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, devices=1, **options):
     depth = {"n_layer" if shape == "gpt2" else "num_hidden_layers": 2}
     model = abstract_model(shape, dtype, quantize=quantize, devices=devices, **depth)
     workload = Workload(shape, model, batch, capacity=1024, **options)
-    target = retuned(runtime.resolve_target(card), **tuning or {})
-    (plan,) = explain(workload.step(), *workload.abstract_arguments(), target=target).plans
+    (plan,) = explain(workload.step(), *workload.abstract_arguments(), target=card).plans
     return program_of(plan)
 
 
@@ -76,8 +75,7 @@ def test_a_step_with_an_fp8_cache_builds(card):
     ],
 )
 def test_warpgroups_build(shape, batch, tokens, quantize):
-    tuning = {"warpgroup_rows": 256, "tiled_from_rows": 512}
-    program = program_for("h100", shape, batch, quantize=quantize, tuning=tuning, tokens=tokens, page_size=64)
+    program = program_for("h100", shape, batch, quantize=quantize, tokens=tokens, page_size=64)
     assert "WarpgroupProduct<" in program.source
     assert_builds_and_fits(program, "h100")
 
@@ -87,7 +85,7 @@ def test_warpgroups_build(shape, batch, tokens, quantize):
 @pytest.mark.parametrize(("shape", "cache"), [("qwen3-8b", None), ("qwen3-8b", "fp8"), ("gemma-2-9b", None)])
 def test_tiled_attention_builds_for_every_card(card, shape, cache):
     options = {"tokens": 16, "page_size": 64, "kv_cache_dtype": cache}
-    program = program_for(card, shape, 4, tuning={"tiled_from_rows": 512}, **options)
+    program = program_for(card, shape, 4, **options)
     assert "TiledAttention<" in program.source
     assert_builds_and_fits(program, card)
 

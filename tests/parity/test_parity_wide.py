@@ -73,6 +73,24 @@ def test_a_decoder_of_many_rows(variant, dtype, batch):
     check_variant(variant, dtype, always_wide(), layers=3, batch=batch, capacity=64)
 
 
+def test_one_of_the_norms_of_a_residual_stream_stores_it():
+    def layers(x, weights):
+        for left, right in weights:
+            lowered, raised = x - x.max(-1, keepdims=True), x - x.min(-1, keepdims=True)
+            x = x + jnp.clip(lowered @ left, -1, 1) + jnp.clip(raised @ right, -1, 1)
+        return x
+
+    generator, target = np.random.default_rng(0), always_wide()
+    x, *matrices = (
+        generator.choice([-1, 0, 1], (rows, 256), p=[0.02, 0.96, 0.02]).astype(jnp.bfloat16)
+        for rows in (24, *[256] * 8)
+    )
+    arguments = x, list(zip(matrices[::2], matrices[1::2], strict=True))
+    stages = plan_of(layers, *arguments, target=target).schedule.stages
+    assert any(stage.kind == "light" and len(stage.sent) == 2 for stage in stages)
+    assert bits(compiled(layers, target=target)(*arguments)) == bits(jax.jit(layers)(*arguments))
+
+
 def test_memory_that_is_used_again_survives_any_timing():
     def layers(x, weights):
         for up, down in weights:

@@ -69,7 +69,7 @@ def test_a_step_that_computes_nothing_has_no_kernel(tmp_path):
     ("x", "weight", "note"),
     [
         (shaped(1, 513), shaped(513, 1025), "aligned"),
-        (shaped(128, 512), shaped(512, 1024), "leave larger batches to XLA"),
+        (shaped(512, 512), shaped(512, 1024), "leave larger batches to XLA"),
     ],
 )
 def test_a_slow_path_is_named_with_its_line(x, weight, note):
@@ -133,7 +133,7 @@ def test_a_product_has_the_shape_of_its_matrix(x, weight, shape):
 
 def test_weights_that_are_read_again_count_again_but_not_in_the_floor():
     once, twice = (
-        explain(jnp.matmul, shaped(rows, 2048), shaped(2048, 8192), target="h100") for rows in (64, 128)
+        explain(jnp.matmul, shaped(rows, 2048), shaped(2048, 8192), target="a100") for rows in (64, 128)
     )
     assert twice.bytes_read == pytest.approx(2 * once.bytes_read, rel=0.01)
     assert twice.floor_us == pytest.approx(once.floor_us, rel=0.01)

@@ -30,15 +30,15 @@ def card(**changes):
 
 
 def always_wide(target=None):
-    """Every product that can be is wide, and every mailbox that can be is behind a counter."""
-    return retuned(target or card(), wide_margin=-(10**9), cleared_bytes=0, counted_bytes=0)
+    """Every product that can be is wide, on mma.sync, and every mailbox that can be is behind a counter."""
+    return retuned(target or card(), warpgroup_rows=0, wide_margin=-(10**9), cleared_bytes=0, counted_bytes=0)
 
 
 def on_warpgroups(target=None):
     """Every product that can be is wide, and on wgmma."""
     if (target or card()).arch != 90:
         pytest.skip("only Hopper has wgmma")
-    return retuned(always_wide(target), warpgroup_rows=256)
+    return retuned(always_wide(target), warpgroup_rows=256, warpgroup_margin=-(10**9))
 
 
 def always_tiled(target=None):

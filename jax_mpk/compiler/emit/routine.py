@@ -12,9 +12,11 @@ from jax_mpk.compiler.emit.printer import Printer, indent
 from jax_mpk.compiler.formats.streams import Stream
 from jax_mpk.compiler.ir.dtypes import C_NAMES, DType, compute_type
 from jax_mpk.compiler.ir.expr import Expr
+from jax_mpk.compiler.ir.graph import Input
 from jax_mpk.compiler.ir.index import Var
 from jax_mpk.compiler.ir.plan import Memory, Schedule
-from jax_mpk.compiler.ir.tasks import LATE_STEP, Stage
+from jax_mpk.compiler.ir.rewrite import loads
+from jax_mpk.compiler.ir.tasks import LATE_STEP, Local, Stage
 from jax_mpk.compiler.loops import plan_loops
 from jax_mpk.compiler.target import Target
 
@@ -75,27 +77,41 @@ class RoutinePrinter:
         self._parts.append(([opening, *indent(body), "}"], out))
 
     @contextmanager
-    def task(self) -> Iterator[Printer]:
-        """The function that runs a task. A worker's first awaits the counters, and its last raises one."""
+    def task(self, awaits_itself: bool = False) -> Iterator[Printer]:
+        """The function that runs a task. A worker's first awaits the counters, and its last raises one.
+
+        One that `awaits_itself` calls `await_inputs` once, after whatever it can do without them.
+        """
         stage, counters = self._stage, self.memory.counters
-        has_counters = self._awaited or stage in counters
+        if awaits_itself:
+            with self.function("void await_inputs") as out:
+                self._await_counters(out)
+        has_counters = (self._awaited and not awaits_itself) or stage in counters
         with self.function("void compute" if has_counters else "void run") as out:
             yield out
         if not has_counters:
             return
         with self.function("void run") as out:
-            if self._awaited:
-                with out.block(f"if (task < {stage.workers}) {{"):
-                    for turn, producer in enumerate(self._awaited):
-                        out.add(
-                            f"w.await({out.arrays.name(counters[producer])}, {producer.workers}, {turn});"
-                        )
-                    out.add("w.sync();")
+            if not awaits_itself:
+                self._await_counters(out)
             out.add("compute(w, addresses, task);")
             if stage in counters:
                 with self.naming_arrays_anew(out):
                     counter = out.arrays.name(counters[stage])
                     out.add(f"if (task >= {stage.tasks - stage.workers}) w.raise({counter});")
+
+    def _await_counters(self, out: Printer) -> None:
+        if self._awaited:
+            with out.block(f"if (task < {self._stage.workers}) {{"):
+                for turn, producer in enumerate(self._awaited):
+                    counter = out.arrays.name(self.memory.counters[producer])
+                    out.add(f"w.await({counter}, {producer.workers}, {turn});")
+                out.add("w.sync();")
+
+    @property
+    def prologue_reads_only_arguments(self) -> bool:
+        accesses = loads(*(expr for phases in self._steps.values() for p in phases for expr in p.exprs))
+        return all(isinstance(access.attr, Input | Local) for access in accesses)
 
     @contextmanager
     def naming_arrays_anew(self, out: Printer) -> Iterator[None]:
@@ -154,9 +170,11 @@ class RoutinePrinter:
         """A function that gives a lambda from a place in a tile to its address.
 
         With `of_tile`, that comes from a lambda with those parameters, which does what the whole tile shares.
+        The primitive must then call `await_streams` itself.
         """
         with self.function(f"auto {name}") as out, ExitStack() as lambdas:
-            self._await_streams(out, raws)
+            if not of_tile:
+                self.await_streams(out, raws)
             out.expect(*raws)
             for own_parameters, own_vars in filter(None, (of_tile, (parameters, vars))):
                 lambdas.enter_context(
@@ -167,7 +185,7 @@ class RoutinePrinter:
                 condition = f"if (branch == {branch}) " * (branch + 1 < len(raws))
                 out.add(f"{condition}return {place.name}.data + ({out.index(place.at)});")
 
-    def _await_streams(self, out: Printer, raws: Sequence[Expr]) -> None:
+    def await_streams(self, out: Printer, raws: Sequence[Expr]) -> None:
         """Loaders run ahead of their task's own waits."""
         assert self._stage.call is not None
         buffers = {raw.attr for own in self._stage.call.streams.values() for raw in own if raw in raws}

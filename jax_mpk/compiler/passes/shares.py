@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from jax_mpk.compiler.integers import ceil_div
-from jax_mpk.compiler.ir.dataflow import Dataflow, is_heavy
+from jax_mpk.compiler.ir.dataflow import Dataflow, Written, is_heavy
 from jax_mpk.compiler.ir.expr import from_index
 from jax_mpk.compiler.ir.graph import Input, Node, nodes_read
 from jax_mpk.compiler.ir.rewrite import loads
@@ -34,6 +34,23 @@ def share_workers(flow: Dataflow, anchors: list[Anchor], target: Target) -> list
                 )
         shares += [(anchor, own[anchor.operation]) for anchor in members]
     return shares
+
+
+def share_among_writes(flow: Dataflow, target: Target) -> dict[Node, int]:
+    """A cache's early writes, and the queries that are stored beside them, would otherwise take turns."""
+    sizes: defaultdict[int, dict[Node, int]] = defaultdict(dict)
+    for node in flow.order:
+        if isinstance(node, Written):
+            sizes[flow.level[node]][node] = node.write.size
+    for node in flow.order:
+        if node.pin and node.pin.is_operand and flow.level[node] in sizes:
+            sizes[flow.level[node]][node] = node.size
+    return {
+        node: max(1, target.workers * size // total)
+        for together in sizes.values()
+        if (total := sum(together.values())) <= target.workers * target.tuning.shared_level
+        for node, size in together.items()
+    }
 
 
 def _divided(anchors: Sequence[Anchor], steering: set[Node], target: Target) -> dict[Node, int]:

@@ -43,15 +43,17 @@ class Sizes(NamedTuple):
     warps: int
     workers: int
     value_size: int
+    least_quota: int = 1
 
-    def passes(self, units: int) -> int:
+    def pass_heads(self, rows: int) -> int:
         """Of a crew with so many."""
-        teams = self.warps >> (ceil_div(units * self.unit_rows, self.warp_rows) - 1).bit_length()
-        return self.heads // min(teams, self.heads & -self.heads)
+        teams = max(self.warps >> (ceil_div(rows, MMA_ROWS) - 1).bit_length(), 1)
+        return min(teams, self.heads & -self.heads)
 
     @property
     def unit_passes(self) -> int:
-        return max(ceil_div(self.passes(units), units) for units in range(1, self.crew_units + 1))
+        crews = range(1, self.crew_units + 1)
+        return max(ceil_div(self.heads // self.pass_heads(n * self.unit_rows), n) for n in crews)
 
     @property
     def parts_shape(self) -> tuple[int, int, int]:
@@ -116,15 +118,18 @@ def sizes_of(attention: Attention, axes: Axes, target: Target) -> Sizes | None:
     """None if its cost would overflow."""
     rows, tuning = attention.m.size, target.tuning
     is_light = F32 not in (attention.query_dtype, attention.weight_dtype) and attention.v.size <= 128
-    warp_rows = tuning.attention_warp_rows if is_light and (rows > MMA_ROWS or axes.choice) else MMA_ROWS
+    warp_rows = tuning.attention_warp_rows if is_light else MMA_ROWS
     row_tiles = ceil_div(rows, most := warp_rows * tuning.warps)
     unit_rows = rows if row_tiles == 1 else round_up(ceil_div(rows, row_tiles), warp_rows)
     crew_units = min(most // rows, axes.request.size) if axes.choice and row_tiles == 1 else 1
     units, heads = axes.request.size * row_tiles, axes.head.size
+    warp_rows = min(warp_rows, round_up(ceil_div(crew_units * unit_rows, tuning.warps), MMA_ROWS))
     own = units, unit_rows, crew_units, heads, attention.tiles, warp_rows, tuning.warps, target.workers
-    return (
-        Sizes(*own, attention.v.size) if units * heads * (attention.tiles + _PASS_COST) < _MAX_COST else None
-    )
+    sizes = Sizes(*own, attention.v.size)
+    # No less than a tile of the widest pass, so that every worker between a pass's ends has some of it.
+    quota = max(sizes.pass_heads((rows - 1) % unit_rows + 1), tuning.least_tiles)
+    is_countable = units * heads * (attention.tiles + _PASS_COST) < _MAX_COST
+    return sizes._replace(least_quota=quota) if is_countable else None
 
 
 def form_crews(editor: Editor, attention: Attention, axes: Axes, sizes: Sizes) -> Crews:
@@ -203,7 +208,7 @@ class _Work:
         start = self._over_others("add", select(self._is_before(), self._of_other(cost), zero))
         total = self._editor.reduce("add", [], [unit], cost, I32, self._source)
         quota = apply("div", apply("add", total, _number(sizes.workers - 1)), _number(sizes.workers))
-        quota, worker = apply("max", quota, _number(sizes.warps)), Var("worker", sizes.workers)
+        quota, worker = apply("max", quota, _number(sizes.least_quota)), Var("worker", sizes.workers)
         has_begun = apply("le", start, apply("mul", quota, from_index(worker.index)))
         begun = select(all_of([has_begun, apply("lt", zero, cost)]), from_index(unit.index), zero)
         first_unit = self._editor.reduce("max", [worker], [unit], begun, I32, self._source)

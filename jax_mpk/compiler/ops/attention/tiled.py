@@ -132,7 +132,7 @@ class Merge(Operation):
         row = Var("own", cast(RowTiling, tiling).rows)
         first, owned = tile_start(task.number.index, row, self.g.size * self.m.size)
         bindings = {self.g: (first + row.index) // self.m.size, self.m: (first + row.index) % self.m.size}
-        sums = task.local("sums", (row.size, self.shape[2]), F32)
+        sums = task.local("sums", (row.size, self.crews.sizes.parts_shape[-1]), F32)
 
         def read_sums(access: Expr) -> Expr:
             return load(sums, (row.index, access.indices[2])) if access.attr is self else access

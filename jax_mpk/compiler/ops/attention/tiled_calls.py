@@ -34,6 +34,17 @@ def _declare_arrays(routine: RoutinePrinter, crews: Crews, parts: Mailbox) -> No
         out.add(f"return {out.arrays.name(parts)};")
 
 
+def _run(routine: RoutinePrinter, name: str, local: Local) -> None:
+    """Its two trips to the tables need not wait for the stage before."""
+    with routine.task(awaits_itself=True) as out:
+        out.add("const auto found = Primitive::look_up<Self>(w, addresses, task);")
+        out.add("await_inputs(w, addresses, task);")
+        routine.prologue(out)
+        out.add("w.mark(kPrepared);")
+        out.add(f"Primitive::{name}<Self>(w, addresses, task, found, {out.arrays.name(local)});")
+        routine.epilogue(out)
+
+
 @dataclass(frozen=True)
 class TiledCall(Call):
     whole: Attention  # for its sizes
@@ -124,6 +135,8 @@ class TiledCall(Call):
         for name, stream, along in (("keys", self.key, key.k), ("values", self.value, whole.v)):
             of_tile = "int member, int tile", [member, self.tile]
             routine.addresses(name, [stream.raw], f"int slot, int {along.name}", [self.slot, along], of_tile)
+        with routine.function("void await_streams") as out:
+            routine.await_streams(out, [self.key.raw, self.value.raw])
         routine.addresses("queries", [self.query], "int member, int row, int k", [member, row, key.k])
         with routine.function("auto functions") as out:
             opening = "return [=](Worker& w, int member, int row) {"
@@ -132,11 +145,7 @@ class TiledCall(Call):
                     parameters = "Worker& w, int s" + ", float logit" * (name == "score")
                     out.closure(name, parameters, [whole.s], function, captures="=")
                 out.add("return row_functions(score, weight, share);")
-        with routine.task() as out:
-            routine.prologue(out)
-            out.add("w.mark(kPrepared);")
-            out.add(f"Primitive::attend<Self>(w, addresses, task, {out.arrays.name(self.queries)});")
-            routine.epilogue(out)
+        _run(routine, "attend", self.queries)
 
 
 @dataclass(frozen=True)
@@ -195,8 +204,4 @@ class MergeCall(Call):
             seat = [clamp(own, 0, limit - 1) for own, limit in zip(self.crews.seat, limits, strict=True)]
             with out.block(f"return [=](Worker& w, int {self.row.name}) {{", "};", [self.row], sealed=True):
                 out.add(f"return Seat{{{', '.join(map(out.index, seat))}}};")
-        with routine.task() as out:
-            routine.prologue(out)
-            out.add("w.mark(kPrepared);")
-            out.add(f"Primitive::merge<Self>(w, addresses, task, {out.arrays.name(self.sums)});")
-            routine.epilogue(out)
+        _run(routine, "merge", self.sums)

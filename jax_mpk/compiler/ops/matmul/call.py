@@ -122,9 +122,8 @@ class ProductCall(Call):
         if self.grouping:
             return
         most = most_rows(self.whole.format, target)
-        if (reads := self.reads_of_weights(stage)) > 1 and (
-            rows > most or self.streamed_bytes >= _WARNED_BYTES
-        ):
+        reads = self.row_tiles if rows > most else self.reads_of_weights(stage)
+        if reads > 1 and (rows > most or self.streamed_bytes >= _WARNED_BYTES):
             text = f"{rows} rows read the weights {reads} times"
             text += f"; a megakernel pays up to {most} rows, so leave larger batches to XLA" * (rows > most)
             matters = target.has_ring and self.streamed_bytes >= _WARNED_BYTES
@@ -149,6 +148,7 @@ class ProductCall(Call):
             values={
                 "IsKMajor": format.k_major,
                 "IsLossless": format.is_lossless,
+                "SharesWeights": self.row_tiles > 1,
                 "PackedK": format.packed_k,
                 "Block": format.block,
                 "Rows": tiling.rows,
@@ -279,12 +279,17 @@ class WideCall(ProductCall):
         own |= {"RowWarps": warps.along_rows, "ColumnWarps": warps.along_columns, "WarpRows": warps.rows}
         own["SumPitch"] = self.sums.shape[1]
         if batches := self.tiling.batches:
-            own |= {"Stretch": batches.stretch, "BatchDepth": batches.depth}
+            own |= {"BatchPairs": batches.pairs, "BatchDepth": batches.depth}
             own["ScalesWeights"] = batches.scales_weights
         self._declare(routine, "WarpgroupProduct" if batches else "WideProduct", own)
         routine.addresses("operand", [self.x], "int m, int k", [self.m, self.along])
-        with routine.task() as out:
-            self._prologue(
-                routine, out, f"Primitive::begin<Self>(w, addresses, task, {out.arrays.name(self.sums)});"
-            )
+        # Scales come from memory, which takes longer than the first slab does from L2.
+        prepares_first = bool(self.scales) and not self.grouping and routine.prologue_reads_only_arguments
+        with routine.task(awaits_itself=prepares_first) as out:
+            begin = f"Primitive::begin<Self>(w, addresses, task, {out.arrays.name(self.sums)});"
+            if prepares_first:
+                routine.prologue(out)
+                out.add("await_inputs(w, addresses, task);", begin)
+            else:
+                self._prologue(routine, out, begin)
             self._run(routine, out)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
-from jax_mpk.compiler.formats.weights import K_BLOCK, Format
-from jax_mpk.compiler.integers import ceil_div, round_up
+from jax_mpk.compiler.formats.weights import Format
+from jax_mpk.compiler.integers import ceil_div, floor_power, round_up
 from jax_mpk.compiler.ir.dtypes import F32
 from jax_mpk.compiler.ops.matmul.cost import MMA_COLUMNS, Shape
 from jax_mpk.compiler.ops.matmul.wide_layout import (
@@ -21,13 +22,13 @@ from jax_mpk.compiler.target import Target
 _WARPS = 4  # of a warpgroup
 _WARP_COLUMNS = 16  # of one product
 _PLANE_DEPTH, _ALIGNMENT = 64, 1024  # of x's swizzle
-_SLABS = 4  # two on their way, one in use, and one whose last products may still be running
-_SLAB_BYTES = 12288, 16384  # that last until the next has come, and at most unless it is one plane
-_STRETCHES = 128, 64, 32
-_RUN_REGISTERS = 16  # for a run's scales, and the moves that its sums cause
-_ROOMY_SUMS = 64  # registers, that leave enough for batches of 64 along k
-# A warp's instructions for one product's weights: to load and decode them, and to shift or to scale them.
-_PLAIN, _LOSSLESS, _BYTES, _NIBBLES, _EACH_STEP = 4, 24, 32, 20, 4
+_BATCH_DEPTHS = 128, 64, 32
+_FRAGMENT_REGISTERS, _MOST_FRAGMENTS = 4, 12  # of a batch
+_DECODING_REGISTERS = 20  # for the addresses and scales of smaller formats
+_SLAB_BYTES, _MOST_SLABS = 8192, 4  # at least, which makes its barrier rare
+_MOST_PADDING = 1.07  # of k, to whole tiles
+# Cycles to load and decode 64 columns by 16, and to shift or to scale them.
+_PLAIN, _LOSSLESS, _BYTES, _NIBBLES, _EACH_STEP = 6, 50, 32, 32, 6
 
 
 def takes(format: Format, target: Target) -> bool:
@@ -36,25 +37,16 @@ def takes(format: Format, target: Target) -> bool:
 
 
 def layouts(shape: Shape, rows: int, target: Target) -> Iterator[Layout]:
-    return filter(None, (_layout(warps, shape, target) for warps in _grids(shape, rows, target)))
+    usual, large = target.tuning.tile_bytes, target.tuning.large_tile_bytes
+    for warps, tile_bytes in product(_grids(shape, rows, target), (usual, large)):
+        options = _batches(warps, shape, target)
+        found = (_layout(warps, batches, tile_bytes, shape, target) for batches in options)
+        if best := min(filter(None, found), key=lambda layout: layout.busy_time, default=None):
+            yield best
 
 
-def _scales_weights(shape: Shape, target: Target) -> bool:
-    """Scales follow each run's sums, which rounds nothing, unless that gains nothing or halves the tile."""
-    format = shape.format
-    return format.may_scale and (
-        format.must_scale or format.is_fp4 or shape.rows > target.tuning.unrounded_rows
-    )
-
-
-def _scales_runs(shape: Shape, target: Target) -> bool:
-    """Each run's sums then have registers of their own."""
-    return shape.format.scale_span > 0 and not _scales_weights(shape, target)
-
-
-def _sums(warps: Warps, shape: Shape, target: Target) -> int:
-    """In each thread's registers."""
-    return (warps.columns * shape.branches // _WARP_COLUMNS + _scales_runs(shape, target)) * warps.rows // 2
+def _pairs(warps: Warps, shape: Shape) -> int:
+    return warps.columns * shape.branches // _WARP_COLUMNS
 
 
 def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
@@ -66,47 +58,46 @@ def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
             own_rows += MMA_ROWS
         needed = round_up(ceil_div(shape.columns * shape.stride, along_columns), unit)
         for columns in range(unit, min(needed, 4 * _WARP_COLUMNS // shape.branches) + 1, unit):
-            warps = Warps(along_rows, along_columns, along_k, own_rows, columns)
-            if (
-                _sums(warps, shape, target) + _RUN_REGISTERS * _scales_runs(shape, target)
-                <= target.tuning.warpgroup_sums
-            ):
-                yield warps
+            yield Warps(along_rows, along_columns, along_k, own_rows, columns)
 
 
-def _layout(warps: Warps, shape: Shape, target: Target) -> Layout | None:
+def _batches(warps: Warps, shape: Shape, target: Target) -> Iterator[Batches]:
+    """Those that fit in registers. Scales that follow the sums round nothing, but need sums of their own."""
+    format, all_pairs = shape.format, _pairs(warps, shape)
+    scalings = {format.may_scale, format.must_scale or (format.may_scale and format.is_fp4)}
+    for scales_weights, pairs, depth in product(sorted(scalings), sorted({1, all_pairs}), _BATCH_DEPTHS):
+        runs, fragments = pairs * (format.scale_span > 0 and not scales_weights), pairs * depth // MMA_DEPTH
+        registers = (all_pairs + runs) * warps.rows // 2 + fragments * _FRAGMENT_REGISTERS
+        registers += _DECODING_REGISTERS * (format.weight_bytes < 2)
+        fits = registers <= target.tuning.warpgroup_registers and fragments <= _MOST_FRAGMENTS
+        if fits and not (runs and format.scale_span % depth):
+            yield Batches(pairs, depth, scales_weights)
+
+
+def _layout(warps: Warps, batches: Batches, tile_bytes: int, shape: Shape, target: Target) -> Layout | None:
+    """Every depth is a power of two, so that addresses are constants, and a slab is whole planes."""
     format, tuning, width = shape.format, target.tuning, warps.along_columns * warps.columns
-    held_rows, (least, most) = warps.along_rows * warps.rows, _SLAB_BYTES
+    held_rows, step = warps.along_rows * warps.rows, warps.along_k * batches.depth
     x_bytes, whole = held_rows * X_BYTES, round_up(shape.depth, _PLANE_DEPTH)
-    deepest = min(format.depth_within(tuning.tile_bytes, shape.branches, width), whole)
-    thickest = max(most // x_bytes, _PLANE_DEPTH)
-    stretches = [each for each in _STRETCHES if each * warps.along_k <= min(deepest, thickest)]
-    if _scales_runs(shape, target):
-        stretches = [each for each in stretches if format.scale_span % each == 0]
-    if not stretches:
+    depth = floor_power(max(min(format.depth_within(tile_bytes, shape.branches, width), whole), 1))
+    while depth > step and round_up(shape.depth, depth) > _MOST_PADDING * shape.depth:
+        depth //= 2
+    if depth < batches.depth or (depth < step and shape.depth % step):
         return None
-    step = stretches[0] * warps.along_k
-    # A slab is whole planes, and either it or a tile is several of the other.
-    depth = deepest // step * step if step % _PLANE_DEPTH == 0 else step
-    unit = math.lcm(step, _PLANE_DEPTH)
-    depths = [each for each in range(unit, thickest + 1, unit) if each % depth == 0 or depth % each == 0]
-    slab_depth = next((each for each in depths if each >= min(least // x_bytes, whole)), depths[-1])
-    slabs = Slabs(_SLABS, slab_depth, _PLANE_DEPTH)
-    batch_depth = min(stretches[0], K_BLOCK * (1 + (_sums(warps, shape, target) <= _ROOMY_SUMS)))
-    each = depth // warps.along_k * warps.columns * shape.branches // _WARP_COLUMNS
-    batch_depth = batch_depth if 2 * batch_depth <= each else K_BLOCK
-    if 2 * batch_depth > each:  # one is decoded while another multiplies
-        return None
-    batches = Batches(stretches[0], batch_depth, _scales_weights(shape, target))
-
+    slab_depth = max(step, _PLANE_DEPTH, floor_power(min(2 * _SLAB_BYTES // x_bytes - 1, whole)))
+    busy = _busy_time(warps, shape, depth, slab_depth, batches, target)
     sum_pitch = width * shape.branches + 4  # a lane's two rows then fall in different banks
     row_bytes = sum_pitch * F32.itemsize
+    # Those on their way should last until the next has come.
+    ahead = math.ceil(tuning.slab_latency * ceil_div(shape.depth, slab_depth) / busy)
+    fitting = max(tuning.slab_bytes, warps.along_k * held_rows * row_bytes) // (slab_depth * x_bytes)
+    slabs = Slabs(max(min(1 + ahead, fitting, _MOST_SLABS), 2), slab_depth, _PLANE_DEPTH)
+    busy *= (ahead / (slabs.number - 1)) ** 0.5
     slab_rows = ceil_div(slabs.number * slabs.depth * x_bytes + _ALIGNMENT, row_bytes)
     sum_rows = max(warps.along_k * held_rows, slab_rows)
     used = sum_rows * row_bytes + shape.scale_bytes(width) + tuning.spare_bytes // 4
     if used > target.wide_local_bytes:
         return None
-    busy = _busy_time(warps, shape, depth, slabs, batches, target)
     # What it takes from the ring is lost to every hand-off.
     busy += max(used - target.local_bytes, 0) / target.worker_bandwidth / 2
     return Layout(
@@ -115,19 +106,18 @@ def _layout(warps: Warps, shape: Shape, target: Target) -> Layout | None:
 
 
 def _busy_time(
-    warps: Warps, shape: Shape, tile_depth: int, slabs: Slabs, batches: Batches, target: Target
+    warps: Warps, shape: Shape, tile_depth: int, slab_depth: int, batches: Batches, target: Target
 ) -> float:
-    """Of one round. Decoding overlaps the products, and each scheduler serves a warp of each warpgroup."""
-    format, (a_tile, a_slab, a_row, a_product, a_wait) = shape.format, target.tuning.warpgroup_cycles
-    decoding = {2: _PLAIN, 1: _BYTES, 0.5: _NIBBLES}.get(format.weight_bytes, _LOSSLESS)
+    """Of one round. One warpgroup's decoding overlaps the other's products in part."""
+    format, (a_tile, a_slab, a_batch, a_row, a_product) = shape.format, target.tuning.warpgroup_cycles
+    decoding: float = {2: _PLAIN, 1: _BYTES, 0.5: _NIBBLES}.get(format.weight_bytes, _LOSSLESS)
     decoding += _EACH_STEP * (batches.scales_weights + (format.zeros != "none"))
+    if format.scale_span and not batches.scales_weights:
+        decoding += warps.rows / 2 * MMA_DEPTH / batches.depth
+    products = max(warps.rows * a_row, a_product * warps.rows.bit_count())
+    each = max(decoding, products) + min(decoding, products) / 2
+    each += a_batch * MMA_DEPTH / (2 * batches.pairs * batches.depth)
     tiles = ceil_div(shape.depth, tile_depth)
-    blocks = 2 * warps.columns * shape.branches // _WARP_COLUMNS / warps.along_k
-    each = max(warps.rows * a_row, a_product * warps.rows.bit_count(), decoding)
-    if _scales_runs(shape, target):  # the other warpgroup hides half of that
-        each += (a_wait + warps.rows // 2) / 2 * MMA_DEPTH / batches.stretch
-    cycles = (
-        tiles * (a_tile + blocks * tile_depth / MMA_DEPTH * each)
-        + ceil_div(shape.depth, slabs.depth) * a_slab
-    )
+    fragments = 2 * _pairs(warps, shape) / warps.along_k * tiles * tile_depth / MMA_DEPTH
+    cycles = tiles * a_tile + ceil_div(shape.depth, slab_depth) * a_slab + fragments * each
     return cycles / target.tuning.cycles_per_ns

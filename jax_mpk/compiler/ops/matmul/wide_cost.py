@@ -50,8 +50,10 @@ def should_be_wide(shape: Shape, target: Target) -> bool:
         return True
     time = _time(shape, best_split(shape, target.workers, target), target.workers, target)
     # Behind a long stream of weights, a narrow product's polls take about three times as long.
+    # So do those of an x that takes many batches of loads.
     streams_long = shape.weight_bytes > 3 * target.shared_bytes * target.workers
-    delay = 2 * shape.rows * shape.depth * X_BYTES / tuning.poll_rate * streams_long
+    x_bytes = shape.rows * shape.depth * X_BYTES
+    delay = 2 * x_bytes / tuning.poll_rate * (streams_long or x_bytes > tuning.gathered_bytes)
     return time + tuning.wide_margin < cost.best_time(shape, target) + delay
 
 
@@ -66,7 +68,10 @@ def best_split(shape: Shape, workers: int, target: Target) -> int:
 
 @lru_cache(maxsize=1024)
 def best_tiling(shape: Shape, workers: int, target: Target) -> WideTiling | None:
-    return min(_tilings(shape, workers, target), key=lambda tiling: tiling.time, default=None)
+    def time(tiling: WideTiling) -> float:
+        return tiling.time + target.tuning.warpgroup_margin * (tiling.batches is not None)
+
+    return min(_tilings(shape, workers, target), key=time, default=None)
 
 
 def feasible_splits(shape: Shape, target: Target) -> list[int]:
@@ -93,16 +98,16 @@ def _tilings(shape: Shape, workers: int, target: Target) -> Iterator[WideTiling]
         found = layouts(shape, ceil_div(shape.rows, row_tiles), target)
         return [_tiling(layout, shape, row_tiles, workers, target) for layout in found]
 
-    tuning, tilings = target.tuning, list[WideTiling]()
+    tuning = target.tuning
+    # The second only if shared memory is short.
+    yield from in_row_tiles(warp_layouts.layouts, tuning.wide_rows) or in_row_tiles(
+        warp_layouts.layouts, tuning.wide_rows // 2
+    )
     if warpgroup_layouts.takes(shape.format, target):
+        yield from in_row_tiles(warpgroup_layouts.layouts, tuning.warpgroup_rows)
         # With half the rows, a tile may have twice the columns, and a narrow matrix busies more workers.
-        for most in (tuning.warpgroup_rows, tuning.warpgroup_rows // 2)[
-            : 1 + (2 * shape.rows > tuning.warpgroup_rows)
-        ]:
-            tilings += in_row_tiles(warpgroup_layouts.layouts, most)
-    for most in (tuning.wide_rows, tuning.wide_rows // 2):  # the second only if shared memory is short
-        tilings = tilings or in_row_tiles(warp_layouts.layouts, most)
-    return iter(tilings)
+        if 2 * shape.rows > tuning.warpgroup_rows:
+            yield from in_row_tiles(warpgroup_layouts.layouts, tuning.warpgroup_rows // 2)
 
 
 def _tiling(layout: Layout, shape: Shape, row_tiles: int, workers: int, target: Target) -> WideTiling:
@@ -134,6 +139,7 @@ def _tiling(layout: Layout, shape: Shape, row_tiles: int, workers: int, target: 
     l2_rate = tuning.warpgroup_l2_rate if layout.batches else tuning.l2_rate
     limits = memory, (task_bytes + x_bytes) / l2_rate, turns * layout.busy_time
     time = 0.8 * max(limits) + 0.2 * sum(limits) + turns * tuning.wide_round_time
+    time *= tuning.large_tile_penalty if column_bytes * depth > tuning.tile_bytes else 1
     head = groups * strips, rows, columns, strips, width, depth, time
     busy = layout.busy_time + tuning.wide_round_time
     return WideTiling(*head, layout.warps, layout.slabs, layout.batches, layout.sums_shape, busy)

@@ -28,9 +28,9 @@ class Slabs(NamedTuple):
 
 
 class Batches(NamedTuple):
-    """A warpgroup takes a `stretch` along k at a time, and decodes `depth` of that at once."""
+    """What a warpgroup decodes at once."""
 
-    stretch: int
+    pairs: int  # of each warp's groups of eight columns
     depth: int
     scales_weights: bool  # as it decodes them, and not their sums
 

@@ -20,6 +20,7 @@ from jax_mpk.compiler.passes.materialise.light import node_stage, write_stage
 from jax_mpk.compiler.passes.materialise.postponing import postponed
 from jax_mpk.compiler.passes.materialise.prologue import DoesNotFit
 from jax_mpk.compiler.passes.materialise.sorts import sorted_stage
+from jax_mpk.compiler.passes.shares import share_among_writes
 from jax_mpk.compiler.passes.tile import Grid, Tiled
 from jax_mpk.compiler.target import Target
 
@@ -69,26 +70,26 @@ def _build_stages(tiled: Tiled, homes: Homes, target: Target) -> Tasks:
             workers = target.workers if write.rereads is None else target.workers * write.size // in_place
             kind = "write" if write.result.alias else "light"
             add(partial(write_stage, tiled, homes, target, write, level, max(workers, 1), kind))
-    updaters = set(flow.updaters)
+    updaters, shares = set(flow.updaters), share_among_writes(flow, target)
     for output, updating in tiled.grids.items():
         request(output if updating.anchor.operation in updaters else None)
     for node in updaters:
         request(node if isinstance(node, Written) else None)
     while pending:
         node = flow.order[-heapq.heappop(pending)]
+        workers = shares.get(node, target.workers)
+        if homes.is_stored(node):  # by the stage of another
+            continue
         if grid := tiled.grids.get(node):
             add(partial(_heavy_stage, homes, target, grid, flow.level[grid.anchor.operation]))
         elif isinstance(node, Written):
-            add(
-                partial(
-                    write_stage, tiled, homes, target, node.write, flow.level[node], target.workers, "light"
-                )
-            )
+            add(partial(write_stage, tiled, homes, target, node.write, flow.level[node], workers, "light"))
         elif isinstance(node, Sorted):
             add(partial(sorted_stage, homes, target, node, flow.level[node]))
         else:
             level = flow.level[node] + (node.pin is None or node.pin.when == "aside")
-            add(partial(node_stage, tiled, homes, target, node, level))
+            add(partial(node_stage, tiled, homes, target, node, level, workers))
+            homes.note_stored(write.buffer for write in stages[-1].writes)
 
     stages.reverse()
     private = (mailbox for stage in stages if stage.call for mailbox in stage.call.mailboxes)

@@ -1,6 +1,6 @@
 """Whether a value is in memory. Nothing else decides it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 
 from jax_mpk.compiler.ir.dataflow import Dataflow, ResultBuffer, Write, Written, is_heavy
@@ -9,7 +9,7 @@ from jax_mpk.compiler.ir.expr import Expr, round_to
 from jax_mpk.compiler.ir.graph import Input, Map, Node, Reduce, Sorted
 from jax_mpk.compiler.ir.index import Index, flatten, unflatten
 from jax_mpk.compiler.ir.rewrite import COSTLY_OPS, walk
-from jax_mpk.compiler.ir.tasks import DeviceBuffer, Mailbox
+from jax_mpk.compiler.ir.tasks import Buffer, DeviceBuffer, Mailbox
 from jax_mpk.compiler.passes.tile import Grid, Tiled
 from jax_mpk.compiler.target import Tuning
 
@@ -29,11 +29,10 @@ class Homes:
     def __init__(self, tiled: Tiled, tuning: Tuning) -> None:
         self._flow, self._grids = tiled.flow, tiled.grids
         self._homes = _choose_homes(tiled.flow, tiled.grids, tuning)
-        # Those that a primitive copies, by level, size and length of a row.
-        self.operands = {(self._flow.level[n], n.size, n.shape[-1:]): n for n in _operands(self._flow)}
         self._mailboxes: dict[Node, Mailbox] = {}
         self._owners: dict[DeviceBuffer, Node] = {}
         self._loaded: set[Node] = set()
+        self._stored: set[Buffer] = set()
         self._copies: dict[Node, list[ResultBuffer]] = {}
 
     def __getitem__(self, node: Node) -> Home:
@@ -63,6 +62,16 @@ class Homes:
     def cell_bytes(self, node: Node) -> int:
         """Of one of its elements in memory, roughly."""
         return (node.dtype if isinstance(node, Input) else self._stored_type(node)).itemsize
+
+    def note_stored(self, buffers: Iterable[Buffer]) -> None:
+        self._stored.update(buffers)
+
+    def is_stored(self, node: Node) -> bool:
+        return self._mailboxes.get(node) in self._stored
+
+    def needs_setting_aside(self, node: Node) -> bool:
+        """Whether a finished stage loads it, and none stores it yet."""
+        return self[node] is Home.ASIDE and node in self._loaded and not self.is_stored(node)
 
     def is_sorted(self, buffer: DeviceBuffer) -> bool:
         return isinstance(self._owners.get(buffer), Sorted)

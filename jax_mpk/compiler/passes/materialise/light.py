@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jax_mpk.compiler.ir.dataflow import Write
 from jax_mpk.compiler.ir.expr import Expr, apply, load
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes, nodes_read
-from jax_mpk.compiler.ir.index import indices_of, sizes_of
+from jax_mpk.compiler.ir.index import flatten, indices_of, sizes_of, unflatten
 from jax_mpk.compiler.ir.rewrite import Rewriter, loads, operations_in
 from jax_mpk.compiler.ir.tasks import Stage
 from jax_mpk.compiler.loops import MIN_SHARING
@@ -26,19 +26,25 @@ _FEW_SERVED, _MIN_TERMS_BEHIND = 32, 1 << 14
 _TERM_OPERATIONS = 24  # that take as long as a load
 
 
-def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: int) -> Stage:
+def node_stage(tiled: Tiled, homes: Homes, target: Target, node: Node, level: int, workers: int) -> Stage:
     vars = axes(node.shape)
-    # A value set aside is cut like the operand that is made from it, so that both run side by side.
-    operand = homes.operands.get((level, node.size, node.shape[-1:])) if homes[node] is Home.ASIDE else node
-    by_rows = bool(operand and operand.pin and operand.pin.is_operand and _reduces_its_rows(homes, operand))
+    is_operand = bool(node.pin and node.pin.is_operand)
+    behind = _recomputed(homes, node, level) if is_operand else []
+    by_rows = any(_reduces_rows_of(node, other) for other in behind)
     work = _work(tiled, homes, load(node, indices_of(vars)), node, node.size, level)
-    boxes = boxes_for(vars, work._replace(by_rows=by_rows), target.workers, target)
+    boxes = boxes_for(vars, work._replace(by_rows=by_rows), workers, target)
     task = TaskBuilder(homes, target, boxes.task, level, node.source, own=node)
     indices = tuple(map(Rewriter(boxes.bindings).index, indices_of(vars)))
-    value, inside, move = _coalesced(task, boxes, task.inline(load(node, indices)))
-    for buffer, at, stored in homes.destinations(node, tuple(map(move.index, indices)), move(value)):
-        task.assign(inside, buffer, at, stored, move(boxes.owned))
-    return task.finish("light", min(target.workers, boxes.task.size))
+    # A norm's task has the residual stream at hand, which a stage of its own would load again.
+    aside = [
+        other for other in behind if by_rows and other.size == node.size and homes.needs_setting_aside(other)
+    ]
+    for each in (*aside, node):
+        own = indices if each is node else unflatten(flatten(indices, node.shape), each.shape)
+        value, inside, move = _coalesced(task, boxes, task.inline(load(each, own)))
+        for buffer, at, stored in homes.destinations(each, tuple(map(move.index, own)), move(value)):
+            task.assign(inside, buffer, at, stored, move(boxes.owned))
+    return task.finish("light", min(workers, boxes.task.size))
 
 
 def write_stage(
@@ -114,17 +120,21 @@ def _terms_behind(homes: Homes, nodes: Sequence[Node], own: Node | None, size: i
     return terms if terms > _MIN_TERMS_BEHIND else 0
 
 
-def _reduces_its_rows(homes: Homes, node: Node) -> bool:
-    """Whether each row needs a reduction over as many terms, as a norm does. A task then reads a row once."""
-    pending, seen = list(node.operands), set(node.operands)
-    while pending and len(seen) < _MAX_SURVEYED_NODES:
-        if homes[other := pending.pop()] is Home.STAGE:
-            continue
-        if isinstance(other, Reduce) and (other.size * other.length, other.length) == (
-            node.size,
-            node.shape[-1],
-        ):
-            return True
-        pending += [operand for operand in other.operands if operand not in seen]
-        seen.update(other.operands)
-    return False
+def _recomputed(homes: Homes, node: Node, level: int) -> list[Node]:
+    """The nearest of the nodes that its stage works out on the way."""
+    found = [node]
+    for each in found:
+        if len(found) < _MAX_SURVEYED_NODES:
+            found += [
+                other for other in each.operands if not homes.is_loaded(other, level) and other not in found
+            ]
+    return found[1:]
+
+
+def _reduces_rows_of(node: Node, other: Node) -> bool:
+    """Whether it sums each of the node's rows, as a norm does. A task then reads a row once."""
+    return (
+        isinstance(other, Reduce)
+        and (other.length,) == node.shape[-1:]
+        and other.size * other.length == node.size
+    )

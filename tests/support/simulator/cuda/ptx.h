@@ -93,6 +93,7 @@ inline bool barrier_has_passed(u32 barrier, u32 parity) {
 }
 
 inline u64 evict_first() { return 0; }
+inline u64 evict_normally() { return 0; }
 
 template <int kBytes>
 void copy_bytes_async(u32 to, const void* from, bool is_real) {

@@ -8,7 +8,6 @@ namespace mpk::ptx {
 template <int kCount, bool kIsMore>
 void set_registers() {}
 
-inline void show_to_tensor_cores() {}
 inline void begin_group_of_products() { __syncwarp(); }
 inline void end_group_of_products() { thread->products.push({}); }
 
