@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import repeat
 from types import TracebackType
 from typing import Any, NamedTuple
 
@@ -324,8 +325,13 @@ class Engine:
         is_spoilt = not result.is_finite or any(NO_TOKEN in output.tokens for output in result.outputs)
         if is_spoilt:
             self._runner.require_no_timeout()
-        for entry, output in zip(batch.decodes, result.outputs, strict=True):
-            self._deliver(batch, entry.state, output)
+        listening = [entry.state.request for entry in batch.decodes if not entry.state.has_ended]
+        try:
+            for entry, output in zip(batch.decodes, result.outputs, strict=True):
+                self._deliver(batch, entry.state, output)
+        finally:
+            for request in listening:  # together, so that their readers' threads do not interrupt the above
+                request.announce()
         for state in [entry.state for entry in batch.prefills if not result.is_finite]:
             state.is_suspect = True
             if len(batch.prefills) == 1 and not state.has_ended:
@@ -353,21 +359,17 @@ class Engine:
         totals.bytes_read += round(batch.steps * (model.bytes_per_step(positions, size) + drafting))
 
     def _deliver(self, batch: Batch, state: RequestState, output: Output) -> None:
-        request, was_running = state.request, not state.has_ended
-        for at, token in enumerate(output.tokens):
+        request, logprobs = state.request, output.logprobs or repeat(None)
+        for token, logprob in zip(output.tokens, logprobs, strict=False):
             if state.has_ended or len(state.tokens) >= state.limit:
                 break
             if token == NO_TOKEN:
                 self._end(state, self._not_finite(state))
                 break
             state.tokens.append(token)
-            if finish := request.accept(
-                token, output.logprobs[at] if output.logprobs else None, self.context
-            ):
+            if finish := request.accept(token, logprob, self.context):
                 self._end(state, finish)
         self._scheduler.update(batch, state, output.steps, len(output.tokens), output.computed)
-        if was_running:
-            request.announce()
 
     def _end(self, state: RequestState, outcome: Finish | BaseException) -> None:
         self._scheduler.end(state)

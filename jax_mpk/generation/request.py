@@ -165,7 +165,8 @@ class Request:
         self._outcome = error
 
     def announce(self) -> None:
-        self._updated.set()
+        if not self._updated.is_set():
+            self._updated.set()
         if self._on_update is not None:
             try:
                 self._on_update()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import secrets
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -27,11 +29,32 @@ _STREAM_HEADERS = [
 ]
 
 
-class Progress:
+class _Waker:
+    """Wakes a loop once for all the requests of a batch: each waking hands it the GIL."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop, self._due, self._is_waking = loop, deque[asyncio.Event](), False
+
+    def set_soon(self, event: asyncio.Event) -> None:
+        self._due.append(event)
+        if not self._is_waking:
+            self._is_waking = True
+            self._loop.call_soon_threadsafe(self._set_all)
+
+    def _set_all(self) -> None:
+        self._is_waking = False
+        while self._due:
+            self._due.popleft().set()
+
+
+_waker_of = functools.lru_cache(maxsize=1)(_Waker)
+
+
+class Notifier:
     """Carries word of new tokens from the engine's thread to the event loop, and notes when they came."""
 
     def __init__(self) -> None:
-        self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
+        self._waker, self._has_news = _waker_of(asyncio.get_running_loop()), asyncio.Event()
         self.arrived = time.perf_counter()
         self.first: float | None = None
         self.last = self.arrived
@@ -40,7 +63,7 @@ class Progress:
         self.last = time.perf_counter()
         self.first = self.first or self.last
         if not self._has_news.is_set():  # a reader that is behind has yet to look
-            self._loop.call_soon_threadsafe(self._has_news.set)
+            self._waker.set_soon(self._has_news)
 
     async def wait(self) -> None:
         await self._has_news.wait()
@@ -53,7 +76,7 @@ class Reply(Response):
     def __init__(
         self,
         order: Order,
-        progress: Progress,
+        progress: Notifier,
         model: str,
         queue: Queue,
         metrics: Metrics,

@@ -23,7 +23,7 @@ from .buffers import BufferPool
 from .errors import ApiError, json_response
 from .metrics import Metrics
 from .orders import Notify, Order, Orders
-from .reply import Progress, Reply
+from .reply import Notifier, Reply
 from .transfer import uploaded, while_connected
 from .workers import Workers
 
@@ -96,7 +96,7 @@ class Service:
     ) -> Response:
         self._require_running()
         async with uploaded(request, self._uploads, self._limits) as body:
-            progress = Progress()
+            progress = Notifier()
             with self.queue.preparing():
                 work = self._workers.run(partial(prepare, progress.notify), body)
                 prepared = await while_connected(request.receive, work)

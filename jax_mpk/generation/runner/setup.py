@@ -29,7 +29,8 @@ _GPU_PREFILL_SIZES, _CPU_PREFILL_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192)
 _BYTE, _PRODUCT = 1 / 3e12, 2 / 600e12  # to read; of one parameter and one token
 _LAYER_HOPS, _LAYER_LAUNCHES = 10e-6, 250e-6  # in a kernel; under XLA
 _UNHIDDEN_WORK, _KERNEL_WORK = 0.8, 2.0  # times that arithmetic: in a kernel bound by memory, and by its rows
-_PATIENCE = 0.05
+_PATIENCE = 0.03
+_DELIVERY = 100e-6  # what the engine and the server spend on one request's share of a chunk
 _CHUNK = 0.008  # enough to hide the host's turn, and little to run past a stop token
 _GPU_PASS_TOKENS, _CPU_PASS_TOKENS = 384, 16  # what one more pass costs: it reads the weights again
 
@@ -109,7 +110,7 @@ def gpu_costs(adapter: ModelAdapter) -> Costs:
         return max(layers * _LAYER_LAUNCHES, adapter.weight_bytes(size) * _BYTE + size * token)
 
     attention = (adapter.footprint.token_bytes - adapter.footprint.windowed_bytes) * _BYTE
-    return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK)
+    return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK, _DELIVERY)
 
 
 def _footprint(adapters: Sequence[ModelAdapter]) -> Footprint:

@@ -31,7 +31,8 @@ class Costs(NamedTuple):
     prefill: Callable[[int], float]  # by its size
     patience: float = math.inf  # how long the steps that prefill all waiting prompts may take
     attention: float = 0  # what each token in the KV cache of its requests adds to a step
-    chunk: float = math.inf  # how long a chunk should take
+    chunk: float = math.inf  # how long a chunk may take
+    delivery: float = 0  # what the host spends on each request of a batch
 
 
 class Plan(NamedTuple):
@@ -39,12 +40,18 @@ class Plan(NamedTuple):
     mixed: Mixed | None  # the shape of the next step, if it should prefill
 
 
-def plan_chunk(lengths: Sequence[int], left: int, timely: float) -> int:
-    """For requests that lack up to so many tokens, if so many steps take as long as a chunk should.
+def plan_chunk(
+    costs: Costs, lengths: Sequence[int], requests: int, cached: int, left: int, is_hurried: bool
+) -> int:
+    """For so many requests, with so many tokens in the KV cache, which lack up to so many more.
 
-    A long chunk keeps new requests waiting, and runs past the ends of others. Single steps tax the host.
+    A long chunk keeps new requests waiting, and runs past the ends of others. A short one outruns the host.
+    In a hurry it is the shortest that the host can follow, and otherwise it leaves the host time to spare.
     """
-    most = min(max(timely, *lengths[:2]), 2 * left - 1)
+    step = costs.step(requests) + costs.attention * cached
+    host = costs.delivery * requests * (1 if is_hurried else 2)
+    least = next((steps for steps in lengths if steps * step >= host), lengths[-1])
+    most = min(least if is_hurried else max(costs.chunk / step, least), 2 * left - 1)
     return max(steps for steps in lengths if steps <= most)
 
 
@@ -57,7 +64,7 @@ def plan_prefill(costs: Costs, shapes: Shapes, decoding: int, backlog: int, pack
         for shape in shapes.mixed:
             if decoding <= shape.batch and decoding < shape.rows:
                 steps = tokens // (shape.rows - decoding) + 1
-                total = steps * costs.step(shape.rows)
+                total = steps * max(costs.step(shape.rows), costs.delivery * decoding)
                 anyway = (steps if decoding else 1) * costs.step(max(decoding, 1))
                 if not is_hurried or total <= costs.patience or steps <= _FEWEST_STEPS:
                     options.append((total - anyway, shape))

@@ -212,14 +212,12 @@ class Scheduler:
         return batch
 
     def _next_chunk(self, ready: Sequence[RequestState]) -> tuple[int, bool]:
-        """Its steps, and whether they speculate. A new request's first token waits for no chunk."""
+        """Its steps, and whether they speculate. A new request's first token should not wait for a chunk."""
         first, left = ready[0], max(state.limit - state.planned for state in ready)
         is_new = any(state.is_fresh for state in ready)
         if first.policy is None:
-            step = self._costs.step(len(ready)) + self._costs.attention * sum(s.planned for s in ready)
-            return 1 if is_new else plan_chunk(
-                self._budget.lengths.plain, left, self._costs.chunk / step
-            ), False
+            cached, lengths = sum(state.planned for state in ready), self._budget.lengths.plain
+            return plan_chunk(self._costs, lengths, len(ready), cached, left, is_new), False
         # Only a tree can feed again the tokens that the last one left in the wrong slots.
         if first.is_speculating and not first.in_flight and first.computed < len(first.tokens) - 1:
             return first.policy.steps(left) if first.policy.wants_drafts else 1, True
