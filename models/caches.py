@@ -20,6 +20,13 @@ class State(NamedTuple):
     memory: Any = None  # [rows, heads, ...], in float32
 
 
+class Split(NamedTuple):
+    """One of a State's arrays, in a step whose first rows decode and whose other rows prefill one prompt."""
+
+    decoding: Any
+    prompt: Any  # [1, ...]
+
+
 # Keys and values, each an array or an Int8. They are [B, KV, S, D], or a pool [pages, KV, page size, D].
 # A recurrent layer has a State instead, and a layer that keeps nothing has ().
 LayerCache = tuple[Any, ...]

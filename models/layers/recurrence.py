@@ -2,7 +2,7 @@
 
 Each takes its array of a layer's State, and gives it back with the span's rows advanced. One token takes the
 plain step. Several are cut into blocks, within which the recurrence is a few matrix products. Pieces of
-prompts that are packed in one row must each begin a block.
+prompts that are packed in one row must each begin a block. A mixed step has a part of each kind.
 """
 
 from __future__ import annotations
@@ -12,13 +12,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from ..caches import Split
 from . import Factory
 from .attention import Span
 from .prefill_attention import Chunk
 
 BLOCK = 64
+
+Held = jax.Array | Split
 
 
 class ShortConvolution(nnx.Module):
@@ -28,8 +32,10 @@ class ShortConvolution(nnx.Module):
         self.weight = nnx.Param(jnp.zeros((channels, 1, taps), make.dtype))
         self.bias = nnx.Param(jnp.zeros(channels, make.dtype)) if bias else None
 
-    def __call__(self, x: jax.Array, span: Span, inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def __call__(self, x: jax.Array, span: Span, inputs: Held) -> tuple[jax.Array, Held]:
         """For x [B, T, channels], the result in float32."""
+        if isinstance(inputs, Split):
+            return _in_two_parts(self, [x], span, inputs)
         weight, earlier = self.weight[...].astype(jnp.float32), _unless_first(_own_rows(inputs, span), span)
         shifted, latest = _shifted(x, earlier) if span.chunk is None else _shifted_in(span.chunk, x, earlier)
         taps = [each * weight[:, 0, tap] for tap, each in enumerate(shifted)]
@@ -63,12 +69,14 @@ def gated_delta(
     log_decays: jax.Array,
     rates: jax.Array,
     span: Span,
-    memory: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+    memory: Held,
+) -> tuple[jax.Array, Held]:
     """Each token decays the memory [rows, H, K, V], moves its key's entry towards its value, and reads.
 
     Queries and keys are [B, T, H, K], values and the result [B, T, H, V], and the others [B, T, H].
     """
+    if isinstance(memory, Split):
+        return _in_two_parts(gated_delta, [queries, keys, values, log_decays, rates], span, memory)
     held = _own_rows(memory, span)
     if _is_one_step(span):
         query, key = queries[:, 0, :, :, None], keys[:, 0, :, :, None]
@@ -81,11 +89,7 @@ def gated_delta(
     queries, keys, values, rates = (_blocks(x, span) for x in (queries, keys, values, rates[..., None]))
     since_start, between, until_end = _decays(_blocks(log_decays[..., None], span))
     # A token's change depends on the earlier ones in its block, which makes a triangular system.
-    overlaps = rates * (keys @ keys.mT) * between
-    identity = jnp.broadcast_to(jnp.eye(keys.shape[-2], dtype=keys.dtype), overlaps.shape)
-    inverse = jax.lax.linalg.triangular_solve(
-        overlaps, identity, left_side=True, lower=True, unit_diagonal=True
-    )
+    inverse = _inverse(rates * (keys @ keys.mT) * between, is_in_step=span.sampled is not None)
     written, recalled = inverse @ (rates * values), inverse @ (rates * since_start * keys)
 
     # A whole block is one affine map of the memory, so the loop over blocks holds a single product.
@@ -103,12 +107,14 @@ def selective_scan(
     values: jax.Array,
     log_decays: jax.Array,
     span: Span,
-    memory: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+    memory: Held,
+) -> tuple[jax.Array, Held]:
     """Each token decays the memory [rows, H, V, K], adds its value times its key, and reads.
 
     Shapes are as for gated_delta. Mamba's papers call the queries C, the keys B and the values x.
     """
+    if isinstance(memory, Split):
+        return _in_two_parts(selective_scan, [queries, keys, values, log_decays], span, memory)
     held = _own_rows(memory, span)
     if _is_one_step(span):
         held = held * _unless_first(jnp.exp(log_decays[:, 0]), span)[..., None, None]
@@ -122,6 +128,36 @@ def selective_scan(
     held, starts = _through_blocks(lambda held, a, b: a * held + b, held, maps, span)
     read = since_start * (queries @ starts.mT) + ((queries @ keys.mT) * between) @ values
     return _tokens(read, count), _with_rows(memory, held, span)
+
+
+def _in_two_parts(
+    layer: Callable[..., tuple[jax.Array, Held]], arrays: list[jax.Array], span: Span, held: Split
+) -> tuple[jax.Array, Split]:
+    """For ragged rows. The first B each have a request. The others begin with request B's prompt."""
+    assert span.owners is not None
+    count, length = len(held.decoding), (span.owners == len(held.decoding)).sum(dtype=jnp.int32)
+    chunk = Chunk(len(span.owners) - count, jnp.zeros(1, jnp.int32), length[None], "none")
+    steps = span._replace(owners=None, positions=span.positions[:count])
+    piece = steps._replace(
+        first_slots=span.first_slots[count, None], positions=span.positions[count:].T, chunk=chunk
+    )
+    stepped, decoding = layer(*(x[:count] for x in arrays), steps, held.decoding)
+    prefilled, prompt = layer(*(x[count:].swapaxes(0, 1) for x in arrays), piece, held.prompt)
+    return jnp.concatenate([stepped, prefilled.swapaxes(0, 1)]), Split(decoding, prompt)
+
+
+def _inverse(lower: jax.Array, is_in_step: bool) -> jax.Array:
+    """Of the identity plus the part of each matrix that lies below its diagonal."""
+    size = lower.shape[-1]
+    inverse = jnp.broadcast_to(jnp.eye(size, dtype=lower.dtype), lower.shape)
+    if not is_in_step:
+        return jax.lax.linalg.triangular_solve(lower, inverse, left_side=True, lower=True, unit_diagonal=True)
+    # A kernel has no solver. Each round joins pairs of the inverted blocks along the diagonal.
+    for level in range((size - 1).bit_length()):
+        block = np.arange(size) >> level
+        is_joining = (block[:, None] == block + 1) & (block % 2 == 0)
+        inverse -= inverse @ jnp.where(is_joining, lower, 0) @ inverse
+    return inverse
 
 
 def _through_blocks(

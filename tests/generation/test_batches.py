@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support.tiers import slow
-from texts import HYBRIDS, assert_greedy, compilations, logits_before, small_model
+from texts import BORROWERS, HYBRIDS, assert_greedy, compilations, logits_before, small_model
 
 from jax_mpk import Engine, generate
 from jax_mpk.generation.runner.programs import Programs, programs_for
@@ -60,6 +60,7 @@ def assert_each_is_as_alone(model, answers):
     [
         ("gemma-3-1b", {}, "mpk"),
         slow("gpt2", {}, "xla"),
+        slow("gemma-4-e4b", BORROWERS, "xla"),
         slow("qwen3-30b-a3b", {}, "mpk"),
         slow("llama-3.2-1b", {"num_attention_heads": 4, "devices": 2}, "mpk"),
     ],
@@ -71,6 +72,26 @@ def test_prompts_ride_in_the_steps_of_others(family, changes, kind, batches):
     assert bool(engine._setup.geometry.window_pages) == family.startswith("gemma")
     assert all(batch.steps for batch in batches)
     assert any(len(batch.prefills) > 1 and len(batch.decodes) > 1 for batch in batches)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind", "rows"),
+    [
+        ("qwen3.5-27b", "xla", 17),
+        slow("qwen3.5-27b", "mpk", 17),
+        slow("qwen3.5-35b-a3b", "xla", 80),
+        slow("nemotron-3-nano", "mpk", 80),
+        slow("lfm2-1.2b", "mpk", 6),
+    ],
+)
+def test_a_prompt_rides_through_recurrent_layers(family, kind, rows, batches):
+    model = small_model(family, **HYBRIDS[family])
+    engine = riding(model, engine=kind, step_tokens=rows, batch_sizes=[1] * (rows == 6))
+    answers = traffic(engine)
+    assert_each_is_as_alone(model, answers)
+    assert all(batch.steps for batch in batches)
+    assert any(batch.prefills and len(batch.decodes) > 1 for batch in batches)
+    assert any(completion.statistics.reused_tokens for _, completion in answers)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ class Simulation:
         self.size, self.usable = draw.choice([1, 2, 4, 7]), draw.randint(4, 24)
         self.request_slots, steps = draw.randint(1, 5), draw.choice([1, 2, 5])
         sizes, rows = draw.choice([[1], [4], [2, 16]]), draw.choice([0, 3, 8])
-        mixed = [Mixed(batch, rows) for batch in (2, 4) if batch < rows and not has_state]
+        mixed = [Mixed(batch, rows, has_state) for batch in (2, 4) if batch < rows]
         self.shapes = Shapes(sizes, draw.choice([1, 3]), mixed)
         self.window = draw.choice([1, 3, 4, 9]) if has_window else 0
         window_pages = RESERVED + window_pages_needed(
@@ -134,7 +134,9 @@ class Simulation:
         if batch.prefills:
             assert max(rows) < batch.size and batch.steps <= 1
         if batch.prefills and batch.steps:
-            assert any(len(batch.decodes) <= most and batch.size == size for most, size in self.shapes.mixed)
+            assert (batch.lanes, batch.size, self.states is not None) in self.shapes.mixed
+            assert len(batch.decodes) <= batch.lanes
+            assert self.states is None or [entry.offset for entry in batch.prefills] == [batch.lanes]
         elif batch.prefills:
             assert batch.size in self.shapes.prefill_sizes and len(batch.prefills) <= self.shapes.pieces
             assert not any(entry.offset % self.budget.alignment for entry in batch.prefills)

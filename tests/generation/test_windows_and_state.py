@@ -5,7 +5,7 @@ import random
 import jax
 import numpy as np
 import pytest
-from texts import HYBRIDS, assert_greedy, compilations, logits_before, small_model
+from texts import BORROWERS, HYBRIDS, assert_greedy, compilations, logits_before, small_model
 from tiny_checkpoints import write_checkpoint
 
 from jax_mpk import Engine
@@ -15,9 +15,6 @@ from jax_mpk.models.memory import size_in_bytes
 
 SIZES = {"max_batch": 3, "batch_sizes": [1], "context": 160, "page_size": 8, "prefill_chunk": 32}
 TEXT = np.random.default_rng(0).integers(0, 256, 250).tolist()
-BORROWERS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8}
-BORROWERS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 64}
-BORROWERS |= {"vocab_size_per_layer_input": 259}
 slow = pytest.mark.slow
 
 

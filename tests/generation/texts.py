@@ -22,6 +22,9 @@ QWEN_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_atte
 QWEN_HEADS |= {"linear_key_head_dim": 16, "linear_value_head_dim": 32, "shared_expert_intermediate_size": 48}
 MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 16, "n_groups": 2, "ssm_state_size": 32}
 MAMBA |= {"n_routed_experts": 16, "moe_shared_expert_intermediate_size": 48}
+BORROWERS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 8}
+BORROWERS |= {"layer_types": ["sliding_attention", "full_attention"] * 2, "global_head_dim": 64}
+BORROWERS |= {"vocab_size_per_layer_input": 259}
 HYBRIDS = {
     "qwen3.5-27b": QWEN_HEADS,
     "qwen3.5-35b-a3b": QWEN_HEADS,

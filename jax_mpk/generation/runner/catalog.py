@@ -152,8 +152,10 @@ class Catalog:
     def _menu(self) -> list[Program]:
         """The general step, the general pass, and then the others as they are likely to be missed."""
         *smaller, largest = ((batch, 0) for batch in self._setup.batch_sizes)
-        shapes = [largest, *smaller[:1], *self._setup.shapes.mixed, *smaller[1:]]
-        steps = [Variant(batch, features, rows) for features in self._samplers for batch, rows in shapes]
+        shapes = [largest, *smaller, *((each.batch, each.rows) for each in self._setup.shapes.mixed)]
+        full, greedy, *others = self._samplers  # a greedy step's kernel is also part of the others
+        steps = [Variant(batch, kind, rows) for kind in (greedy, full, *others) for batch, rows in shapes]
+        steps.insert(0, steps.pop(len(shapes)))
         by_size = map(self._passes, reversed(self._setup.shapes.prefill_sizes))
         passes = itertools.chain.from_iterable(zip(*by_size, strict=True))
         return [program for pair in itertools.zip_longest(steps, passes) for program in pair if program]

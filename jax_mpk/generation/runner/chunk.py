@@ -18,6 +18,7 @@ from ..step import Layout, Weights
 from .adapter import ModelAdapter
 from .decode_loop import Progress, Tokens
 from .inputs import ON_DEVICE, Inputs, Packing
+from .lanes import parted, states_of, with_states
 from .prefill import stored_finite
 
 
@@ -56,7 +57,9 @@ def chunk_function(
         if fed:
             span = layout.span(fed[1], capacity_of(pools[0], layout.pages))
             is_prefilled = (layout.owners >= packing.lanes) & (layout.owners < len(inputs.pages))
-            is_finite = stored_finite(adapter, pools[0], adapter.kinds, span, is_prefilled)
+            prefilled = with_states(pools[0], parted(states_of(pools[0]))[1])
+            span = span._replace(request_slots=jnp.zeros(1, jnp.int32))
+            is_finite = stored_finite(adapter, prefilled, adapter.kinds, span, is_prefilled)
         by_slot = jax.tree.map(
             lambda rows, own: rows.at[slots].set(own, mode="drop"), by_slot, progress._replace(counts=None)
         )

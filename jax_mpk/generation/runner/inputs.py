@@ -68,7 +68,8 @@ class Packing(NamedTuple):
             request, token = entry.state.request, entry.tokens[-1] if entry.tokens else ON_DEVICE
             # Where keys depend on a prompt's length, the salt is the length that they are computed for.
             length = (row >= self.lanes and entry.state.salt) or len(request.prompt)
-            header = entry.slot, token, entry.start, entry.limit - 1, entry.offset, entry.length, length
+            offset = row if row < self.lanes else entry.offset
+            header = entry.slot, token, entry.start, entry.limit - 1, offset, entry.length, length
             table[row, : _PAGES + len(entry.pages)] = (*header, *request.controls, *entry.pages)
             if entry.window_pages:
                 table[row, windows : windows + len(entry.window_pages)] = entry.window_pages

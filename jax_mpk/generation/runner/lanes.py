@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_mpk.models.caches import State, with_rows
+from jax_mpk.models.caches import Split, State, with_rows
 
 from .inputs import NO_SLOT
 
@@ -25,6 +25,18 @@ def states_of(pool: Sequence[Any]) -> States:
 
 def with_states(pool: Sequence[Any], states: States) -> list[Any]:
     return [states.get(depth, cache) for depth, cache in enumerate(pool)]
+
+
+def joined(decoding: States, prompt: States) -> States:
+    """For a mixed step."""
+    return jax.tree.map(Split, decoding, prompt)
+
+
+def parted(states: States) -> tuple[States, States]:
+    def part(index: int) -> States:
+        return jax.tree.map(lambda split: split[index], states, is_leaf=lambda node: isinstance(node, Split))
+
+    return part(0), part(1)
 
 
 class Moves(NamedTuple):
@@ -75,6 +87,18 @@ class Lanes:
                 target, source = np.array([[lane], [slot]], np.int32)
                 self.states = moves.join(self.states, target, by_slot, source)
         return by_slot, [self._slots.index(slot) for slot in slots]
+
+    def lend(self, mover: Moves | None, by_slot: States, slot: int) -> States:
+        """What a step takes. A mixed one comes with the moves for one lane, and gets that slot's too."""
+        return joined(self.states, mover.fill(by_slot, np.array([slot], np.int32))) if mover else self.states
+
+    def take_back(self, mover: Moves | None, by_slot: States, slot: int, lent: States) -> States:
+        """Consumes the state that is held by request slot, and gives it back."""
+        if not mover:
+            self.states = lent
+            return by_slot
+        self.states, prompt = parted(lent)
+        return mover.leave(by_slot, np.array([slot], np.int32), prompt, np.zeros(1, np.int32))
 
 
 def _rows_of(states: States, rows: jax.Array) -> States:

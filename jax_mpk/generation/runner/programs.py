@@ -24,7 +24,7 @@ from .chunk import chunk_function
 from .compiling import lowered
 from .decode_loop import Progress, decode_loop
 from .inputs import Packing
-from .lanes import Moves, states_of
+from .lanes import Moves, joined, states_of, with_states
 from .prefill import Pass, Prefill
 
 
@@ -96,8 +96,9 @@ class Programs:
             for prefill in self.prefills:
                 prefill.compile(program)
             return
-        if self.geometry.states and program.batch not in self.moves:
-            self.moves[program.batch] = Moves.compile(states_of(self._pools[0]), program.batch)
+        for lanes in {program.batch, 1 if program.rows else program.batch} if self.geometry.states else ():
+            if lanes not in self.moves:
+                self.moves[lanes] = Moves.compile(states_of(self._pools[0]), lanes)
         lengths = self.lengths.speculative if program.speculates else self.lengths.plain
         chunks = {steps: self._lowered(program, steps) for steps in ((1,) if program.rows else lengths)}
         if self.tree_size:
@@ -132,6 +133,9 @@ class Programs:
         loop = decode_loop(main.model, step, steps, variant.features, propose)
         weights = [adapter.weights for adapter in self.adapters[used]]
         pools = [with_state_rows(pool, variant.batch) for pool in self._pools[used]]
+        if variant.rows:
+            prompt = states_of(with_state_rows(pools[0], 1))
+            pools[0] = with_states(pools[0], joined(states_of(pools[0]), prompt))
         return chunk_function(main, loop, packing, variant.features), (
             weights,
             pools,

@@ -26,6 +26,7 @@ from ..step import Weights
 from .catalog import Catalog, Program
 from .chunk import Returned
 from .decode_loop import Progress
+from .inputs import NO_SLOT
 from .lanes import Lanes, states_of, with_states
 from .prefill import Pass
 from .programs import Programs, Variant, with_row, with_row_copied
@@ -94,10 +95,10 @@ class Runner:
                 "jax_mpk: a megakernel timed out, and another call was told where."
             )
 
-    def variant_for(self, requests: Sequence[Any], rows: int = 0) -> Variant:
+    def variant_for(self, requests: Sequence[Any], rows: int = 0, lanes: int = 0) -> Variant:
         """Compiles it, unless that has been done."""
         features = Features.union([Features(), *(request.features for request in requests)])
-        return self.catalog.step_for(Variant(len(requests), features, rows))
+        return self.catalog.step_for(Variant(lanes or len(requests), features, rows))
 
     def run(self, batch: Batch) -> Pending:
         if not batch.steps:
@@ -109,7 +110,7 @@ class Runner:
                 if self._draft_gaps:
                     self._draft_gaps.prefilled(entry.pages, entry.start, entry.start + entry.length)
             return lambda: Result([], all(map(bool, flags)))
-        variant = self.variant_for([entry.state.request for entry in batch.decodes], batch.size)
+        variant = self.variant_for([entry.state.request for entry in batch.decodes], batch.size, batch.lanes)
         with self._in_order:
             self._copy(batch.copies)
             return self._decode(batch, variant._replace(speculates=batch.speculates))
@@ -177,7 +178,8 @@ class Runner:
                 self._follow_draft(self._draft_gaps, batch, entry)
         lanes = self._lanes_for(batch.decodes, variant)
         packed = self.programs.packing(variant).pack(zip(lanes, batch.decodes, strict=True), batch.prefills)
-        return partial(self._result, batch, lanes, self._chunk(variant, batch.steps, packed))
+        prompt_slot = batch.prefills[0].slot if batch.prefills else NO_SLOT
+        return partial(self._result, batch, lanes, self._chunk(variant, batch.steps, packed, prompt_slot))
 
     def _follow_draft(self, gaps: DraftGaps, batch: Batch, entry: Entry) -> None:
         """Notes what plain steps leave out of its cache, and prefills that before it drafts again."""
@@ -225,19 +227,23 @@ class Runner:
             row = counts_of(tokens[:prompt], tokens[prompt:], counts.shape[1])
             self._kept = self._kept._replace(counts=with_row(counts, np.int32(slot), row))
 
-    def _chunk(self, variant: Variant, steps: int, packed: np.ndarray) -> Returned:
+    def _chunk(
+        self, variant: Variant, steps: int, packed: np.ndarray, prompt_slot: int = NO_SLOT
+    ) -> Returned:
         pools, used, run = (
             self.allocate(),
             self.programs.models_in(variant),
             self.programs.chunks[variant][steps],
         )
         by_slot, given = states_of(pools[0]) if self._geometry.states else {}, pools[used]
+        mover = self.programs.moves[1] if by_slot and variant.rows else None
         if by_slot:
-            given[0] = with_states(given[0], self._lanes.states)
+            given[0] = with_states(given[0], self._lanes.lend(mover, by_slot, prompt_slot))
         returned: Returned
         pools[used], kept, returned = run(self.weights[used], given, self._kept_for(variant), packed)
         if by_slot:
-            pools[0], self._lanes.states = with_states(pools[0], by_slot), states_of(pools[0])
+            by_slot = self._lanes.take_back(mover, by_slot, prompt_slot, states_of(pools[0]))
+            pools[0] = with_states(pools[0], by_slot)
         self._kept = Progress._make(
             old if new is None else new for old, new in zip(self._kept, kept, strict=True)
         )

@@ -61,7 +61,7 @@ def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: in
     main, tree, is_cpu = adapters[0], config.tree_nodes, jax.default_backend() == "cpu"
     footprint, room, lengths = _footprint(adapters), _room(adapters), _chunk_lengths(main, bool(tree))
     batch_sizes, steps = _batch_sizes(config, max_batch), (lengths.speculative or lengths.plain)[-1]
-    mixed = _mixed_shapes(batch_sizes, _step_tokens(main, config))
+    mixed = _mixed_shapes(batch_sizes, _step_tokens(main, config), footprint.state_bytes > 0)
     pieces = min(MOST_PIECES, max_batch) if main.packs_prompts else 1
 
     longest = sizing.checked_context(config.context, main.model.context)
@@ -134,17 +134,9 @@ def _takes_many_rows(adapter: ModelAdapter, config: EngineConfig) -> bool:
 
 
 def _step_tokens(adapter: ModelAdapter, config: EngineConfig) -> int:
-    is_recurrent = adapter.footprint.state_bytes > 0
-    if config.step_tokens is None:
-        return (
-            MAX_BATCH if _takes_many_rows(adapter, config) and not (is_recurrent or config.tree_nodes) else 0
-        )
-    if config.step_tokens and is_recurrent:
-        raise ValueError(
-            "step_tokens is not supported for a model with recurrent layers, whose kernel takes one token "
-            "of each request: leave it out."
-        )
-    return config.step_tokens
+    """A kernel has no tensor cores for the float32 blocks in which recurrent layers take a prompt."""
+    suits = _takes_many_rows(adapter, config) and not (adapter.footprint.state_bytes or config.tree_nodes)
+    return config.step_tokens if config.step_tokens is not None else MAX_BATCH if suits else 0
 
 
 def _batch_sizes(config: EngineConfig, max_batch: int) -> list[int]:
@@ -153,9 +145,11 @@ def _batch_sizes(config: EngineConfig, max_batch: int) -> list[int]:
     return [*sorted(size for size in sizes if size < max_batch), max_batch]
 
 
-def _mixed_shapes(batch_sizes: Sequence[int], rows: int) -> list[Mixed]:
+def _mixed_shapes(batch_sizes: Sequence[int], rows: int, is_recurrent: bool) -> list[Mixed]:
     """Each is a kernel, so there are few. A lane without a request can prefill, and costs only logits."""
     fitting = [batch for batch in batch_sizes if batch < rows]
+    if is_recurrent:  # whose states would move with each change of the batch's size
+        return [Mixed(batch, rows, is_split=True) for batch in fitting or [rows // 2] if rows]
     if not fitting:
         return [Mixed(rows // 2, rows)] if rows else []
     least = max([fitting[0], *(batch for batch in fitting if batch <= _FREE_ROWS)])

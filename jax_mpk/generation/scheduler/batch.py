@@ -59,3 +59,4 @@ class Batch(NamedTuple):
     steps: int  # 0 in a prefill pass
     size: int = 0  # with prefills, the rows that the tokens are padded to
     speculates: bool = False
+    lanes: int = 0  # in a mixed step, the rows that are sampled

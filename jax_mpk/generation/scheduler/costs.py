@@ -14,6 +14,12 @@ class Mixed(NamedTuple):
 
     batch: int  # the most requests that decode
     rows: int
+    is_split: bool = (
+        False  # for recurrent layers: only the rows after the batch's prefill, and just one prompt
+    )
+
+    def spare(self, decoding: int) -> int:
+        return self.rows - (self.batch if self.is_split else decoding)
 
 
 class Shapes(NamedTuple):
@@ -62,8 +68,8 @@ def plan_prefill(costs: Costs, shapes: Shapes, decoding: int, backlog: int, pack
         """What the best shape adds to steps that would run anyway. In a hurry, it must be done in time."""
         options: list[tuple[float, Mixed | None]] = [(math.inf, None)]
         for shape in shapes.mixed:
-            if decoding <= shape.batch and decoding < shape.rows:
-                steps = tokens // (shape.rows - decoding) + 1
+            if decoding <= shape.batch and shape.spare(decoding) > 0:
+                steps = tokens // shape.spare(decoding) + 1
                 total = steps * max(costs.step(shape.rows), costs.delivery * decoding)
                 anyway = (steps if decoding else 1) * costs.step(max(decoding, 1))
                 if not is_hurried or total <= costs.patience or steps <= _FEWEST_STEPS:

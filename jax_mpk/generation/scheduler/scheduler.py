@@ -190,19 +190,20 @@ class Scheduler:
         self, ready: Sequence[RequestState], prefilling: Sequence[RequestState], shape: Mixed
     ) -> Batch:
         """A prompt that ends in this step decodes in it too, if there is room."""
-        decoding, counts, spare = list(ready), {}, shape.rows - len(ready)
-        for state in _sharing_a_batch(prefilling, MOST_PIECES):
+        decoding, counts, spare = list(ready), {}, shape.spare(len(ready))
+        for state in _sharing_a_batch(prefilling, 1 if shape.is_split else MOST_PIECES):
             if count := min(state.to_prefill, spare):
                 counts[state], spare = count, spare - count
-            if spare and len(decoding) < shape.batch:
+            if spare and len(decoding) < shape.batch and not shape.is_split:
                 decoding.append(state)
                 spare -= 1
-        prefills, offset = [], len(decoding)
+        prefills, offset = [], shape.batch if shape.is_split else len(decoding)
         for state, count in counts.items():
             prefills.append(self._prefill(state, offset, offset + count))
             offset += count
         decodes = tuple(self._decode(state, at, 1, False) for at, state in enumerate(decoding))
-        return self._committed(Batch(self.cache.take_copies(), decodes, tuple(prefills), 1, shape.rows))
+        copies = self.cache.take_copies()
+        return self._committed(Batch(copies, decodes, tuple(prefills), 1, shape.rows, lanes=shape.batch))
 
     def _committed(self, batch: Batch) -> Batch:
         """Later batches may use what this one prefills, so nobody waits for it to end."""
