@@ -16,7 +16,7 @@ from .quantisation.cache_dtypes import decoded, encoded
 class State(NamedTuple):
     """What a recurrent layer keeps of each row's text, however long that is."""
 
-    inputs: jax.Array  # [rows, taps - 1, channels]: the latest that its convolution took
+    inputs: Any  # [rows, taps - 1, channels]: the latest that its convolution took
     memory: Any = None  # [rows, heads, ...], in float32
 
 

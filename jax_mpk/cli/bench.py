@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Table
 
 from . import options
-from .loading import device_name, find_shape, provide_devices
+from .loading import device_name, find_shape, page_size_for, provide_devices
 from .terminal import activity, console, note, printable
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ EXAMPLES = (
     "bench gpt-oss-20b --quantize mxfp4",
     "bench llama-3.2-1b --batch 8 --position 1024 --page-size 16 --compare",
     "bench qwen3-8b --batch 16 --position 4096 --kv-cache-dtype fp8 --compare",
-    "bench qwen3-8b --batch 64 --prefill-tokens 192 --position 1024 --page-size 64 --compare",
+    "bench qwen3-8b --batch 64 --prefill-tokens 192 --position 1024 --compare",
     "bench llama-3.1-70b --devices 4",
     "bench --list",
 )
@@ -45,11 +45,12 @@ def bench(
     tokens: options.Tokens = 1,
     prefill_tokens: options.PrefillTokens = 0,
     page_size: options.PageSize = None,
+    contiguous: options.Contiguous = False,
     kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     int8_cache: options.Int8Cache = False,
     compare: Annotated[
         bool,
-        typer.Option("--compare", help="Also time the step without those five options, and give the ratio."),
+        typer.Option("--compare", help="Also time the plain step, and give the ratio."),
     ] = False,
     devices: options.Devices = 1,
     fallback: options.Fallback = False,
@@ -82,12 +83,18 @@ def bench(
     for name in names:
         decoder = find_shape(name, dtype, quantize, name == model, devices)
         common = (batch, position, capacity, sampling, steps)
-        workload = Workload(name, decoder, *common, tokens, page_size, cache_dtype, fallback, prefill_tokens)
-        if compare and not workload.features:
-            raise ValueError("--compare needs --quantize, --tokens, --page-size or --kv-cache-dtype.")
+        own_pages = page_size_for(decoder, contiguous, page_size)
+        workload = Workload(name, decoder, *common, tokens, own_pages, cache_dtype, fallback, prefill_tokens)
         if compare:
             plain = find_shape(name, dtype, None, name == model, devices)
-            workloads.append(Workload(name, plain, *common, fallback=fallback))
+            usual = Workload(
+                name, plain, *common, page_size=page_size_for(plain, contiguous), fallback=fallback
+            )
+            if usual.features == workload.features:
+                raise ValueError(
+                    "--compare needs --quantize, --tokens, --prefill-tokens, --page-size or --kv-cache-dtype."
+                )
+            workloads.append(usual)
         workloads.append(workload)
     for workload in workloads:
         workload.require_parity_check()

@@ -13,7 +13,7 @@ import typer
 import jax_mpk
 
 from . import options
-from .loading import find_shape
+from .loading import find_shape, page_size_for
 from .terminal import activity, note, printable, write
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def explain(
     tokens: options.Tokens = 1,
     prefill_tokens: options.PrefillTokens = 0,
     page_size: options.PageSize = None,
+    contiguous: options.Contiguous = False,
     kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     int8_cache: options.Int8Cache = False,
     devices: options.Devices = 1,
@@ -93,6 +94,7 @@ def explain(
         tokens=tokens,
         prefill_tokens=prefill_tokens,
         page_size=page_size,
+        contiguous=contiguous,
         kv_cache_dtype=kv_cache_dtype,
         int8_cache=int8_cache,
     )
@@ -119,6 +121,7 @@ def profile(
     tokens: options.Tokens = 1,
     prefill_tokens: options.PrefillTokens = 0,
     page_size: options.PageSize = None,
+    contiguous: options.Contiguous = False,
     kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
     int8_cache: options.Int8Cache = False,
     temperature: options.Temperature = None,
@@ -146,6 +149,7 @@ def profile(
         tokens=tokens,
         prefill_tokens=prefill_tokens,
         page_size=page_size,
+        contiguous=contiguous,
         kv_cache_dtype=kv_cache_dtype,
         int8_cache=int8_cache,
     )
@@ -173,6 +177,8 @@ def _workload(
     *,
     kv_cache_dtype: options.CacheDTypeName,
     int8_cache: bool,
+    page_size: int | None,
+    contiguous: bool,
     **step: Any,
 ) -> Workload:
     from jax_mpk.bench import Workload
@@ -184,7 +190,8 @@ def _workload(
     sampling, cache_dtype = Sampling(*sampler, seed=0), checked_cache_dtype(kv_cache_dtype, int8_cache)
     name = next(name for name in (shape, model, options.DEFAULT_SHAPE) if name is not None)
     decoder = find_shape(name, dtype, quantize, model is not None, devices)
-    return Workload(name, decoder, sampling=sampling, kv_cache_dtype=cache_dtype, **step)
+    page_size = page_size_for(decoder, contiguous, page_size)
+    return Workload(name, decoder, sampling=sampling, page_size=page_size, kv_cache_dtype=cache_dtype, **step)
 
 
 def _require_writable(option: str, path: Path | None, suffixes: tuple[str, ...]) -> None:

@@ -92,6 +92,12 @@ def find_shape(
     return abstract_model(name, (dtype or DTypeName.bfloat16).value, **options)
 
 
+def page_size_for(model: Decoder, contiguous: bool, given: int | None = None) -> int | None:
+    from jax_mpk.generation.config import PAGE_SIZE
+
+    return given if given is not None or contiguous else min(PAGE_SIZE, model.context)
+
+
 def device_name(count: int = 1) -> str:
     import jax
 

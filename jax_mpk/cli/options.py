@@ -133,10 +133,13 @@ GuessCost = Annotated[
     ),
 ]
 Tokens = Annotated[int, Option(help="Tokens of each row in a step, 1 to 64, verified as a tree.")]
-PrefillTokens = Annotated[
-    int, Option(help="Tokens of one more request's prompt, in the same step. It needs --page-size.")
+PrefillTokens = Annotated[int, Option(help="Tokens of one more request's prompt, in the same step.")]
+PageSize = Annotated[
+    int | None, Option(help="Tokens in a page of the KV cache. By default 64, as in the engine.")
 ]
-PageSize = Annotated[int | None, Option(help="Keep the cache in pages of so many tokens.")]
+Contiguous = Annotated[
+    bool, Option("--contiguous", help="Keep the KV cache without pages, unless --page-size is given.")
+]
 Int8Cache = Annotated[bool, Option("--int8-cache", help="Short for --kv-cache-dtype int8.")]
 Batch = Annotated[int, Option(help="Sequences decoded together, 1 to 256.")]
 Position = Annotated[int, Option(help="Tokens already in the cache.")]

@@ -263,7 +263,7 @@ def test_bench_lists_its_shapes():
 
 def test_bench_as_json_and_as_a_table(folder):
     arguments = ["bench", "--model", folder, "--position", 20, "--steps", 4, "--repeats", 1]
-    document = json.loads(run(*arguments, "--json").stdout)
+    document = json.loads(run(*arguments, "--json", "--contiguous").stdout)
     [result] = document["results"]
     assert (result["batch"], result["position"], result["capacity"]) == (1, 20, 148)
     assert result["speedup"] == result["timings"]["xla"]["step_us"] / result["timings"]["mpk"]["step_us"]
@@ -272,13 +272,13 @@ def test_bench_as_json_and_as_a_table(folder):
 
     table = run(*arguments, "--no-xla")
     assert " mpk " in table.stdout and " floor " in table.stdout and " xla " not in table.stdout
-    assert "parity holds" in table.stderr
+    assert "pages of 64: parity holds" in table.stderr
 
 
 @pytest.mark.slow
 def test_bench_compares_features_with_the_plain_step(folder):
     arguments = ["bench", "-m", folder, "--steps", 4, "--repeats", 1, "--no-xla", "--compare"]
-    arguments += ["--quantize", "fp8", "--tokens", 4, "--page-size", 7]
+    arguments += ["--quantize", "fp8", "--tokens", 4, "--page-size", 7, "--contiguous"]
     document = json.loads(run(*arguments, "--json").stdout)
     plain, other = document["results"]
     assert (plain["features"], other["features"]) == ([], ["fp8 weights", "4 tokens", "pages of 7"])

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support.tiers import slow
-from texts import BORROWERS, HYBRIDS, assert_greedy, compilations, logits_before, small_model
+from texts import BORROWERS, HYBRIDS, assert_greedy, compilations, logits_before, never_in_passes, small_model
 
 from jax_mpk import Engine, generate
 from jax_mpk.generation.runner.programs import Programs, programs_for
 from jax_mpk.generation.runner.runner import Runner
-from jax_mpk.generation.scheduler import Costs
 
 TEXT = np.random.default_rng(0).integers(0, 256, 250).tolist()
 SIZES = {"max_batch": 4, "batch_sizes": [], "context": 128, "page_size": 8, "prefill_chunk": 128}
@@ -32,10 +31,7 @@ def batches(monkeypatch):
 
 
 def riding(model, **options):
-    """An engine that never finds a pass cheaper."""
-    engine = Engine(model, **SIZES | {"step_tokens": 16, "engine": "xla"} | options)
-    engine._scheduler._costs = Costs(float, lambda size: 1e9)
-    return engine
+    return never_in_passes(Engine(model, **SIZES | {"step_tokens": 16, "engine": "xla"} | options))
 
 
 def traffic(engine, count=10, **options):

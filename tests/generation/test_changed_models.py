@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from support.tiers import slow
-from texts import assert_greedy, compilations, small_model
+from texts import assert_greedy, compilations, never_in_passes, small_model
 from tiny_checkpoints import write_checkpoint
 
 from jax_mpk import Engine
@@ -251,6 +251,15 @@ def test_a_qwix_adapter_is_applied(family, options):
     assert_greedy(model, PROMPT, tokens)
     with pytest.raises(AssertionError):
         assert_greedy(base, PROMPT, tokens)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:qwix")
+def test_a_qwix_adapter_is_applied_to_a_prompt_that_rides_in_steps():
+    base = small_model("llama-3.2-1b")
+    model = with_lora(base, np.array([PROMPT]), np.zeros(1, np.int32), base.empty_cache(1, 32))
+    engine = never_in_passes(Engine(model, max_batch=1, context=64, step_tokens=8, engine="xla"))
+    assert_greedy(model, PROMPT, engine.submit(PROMPT, max_tokens=8).result().tokens)
 
 
 class Holder:

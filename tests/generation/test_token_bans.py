@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support.tiers import slow, slow_but_for
-from texts import compilations, logits_before
+from texts import compilations, logits_before, never_in_passes
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint, write_json
 
 from jax_mpk import Engine
@@ -103,6 +103,12 @@ def test_all_keys_together_through_preemption_and_speculation(model, expected, o
     engine = engine_of(model, **options)
     assert texts_of(engine) == expected
     assert engine.status().totals.guessing_steps if options else engine.status().preemptions
+
+
+@pytest.mark.slow
+def test_prompts_that_ride_in_steps_have_their_bans(model, expected):
+    engine = engine_of(model, step_tokens=16, **XLA)
+    assert texts_of(never_in_passes(engine)) == expected
 
 
 def test_logprobs_stay_the_models_own(model, expected):

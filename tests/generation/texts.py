@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from tiny_checkpoints import CONFIG
 
+from jax_mpk.generation.scheduler import Costs
 from jax_mpk.models import abstract_model, with_random_weights
 
 
@@ -49,6 +50,12 @@ def logits_before(model, prompt, tokens, kv_cache_dtype=None):
 
 def assert_greedy(model, prompt, tokens, kv_cache_dtype=None):
     assert tokens and tokens == logits_before(model, prompt, tokens, kv_cache_dtype).argmax(-1).tolist()
+
+
+def never_in_passes(engine):
+    """It leaves every prompt to its mixed steps."""
+    engine._scheduler._costs = Costs(float, lambda size: 1e9)
+    return engine
 
 
 @contextmanager
