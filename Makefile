@@ -79,6 +79,11 @@ $(VENV)/xla-gpu: $(VENV)/.package
 	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version 'nvidia-cuda-nvcc==13.*' 'nvidia-nvvm==13.*'
 	mv $@.partial $@
 
+# The oldest NVRTC of the test extra refuses some code that later ones take.
+$(VENV)/.oldest-nvrtc: $(VENV)/.extra-test
+	$(BIN)/python -m pip install --quiet 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-nvjitlink==13.0.*'
+	@touch $@
+
 # It lies aside with the older libraries that it needs, since the reference is transformers 5.
 $(VENV)/transformers-4: | $(VENV)/.package
 	rm -rf $@.partial

@@ -130,7 +130,8 @@ constexpr int kAllRoutines = 1 << 16;
 template <bool kIsLoader>
 MPK_INLINE void take_role(Worker& w, StageFinder& finder) {
   if constexpr (kLentRegisters > 0) {
-    ptx::set_registers<kRegisters + (kIsLoader ? -kWarps / kLoaderWarps : 1) * kLentRegisters, !kIsLoader>();
+    constexpr int kLost = kWarps * kLentRegisters / (kLoaderWarps ? kLoaderWarps : 1);
+    ptx::set_registers<kRegisters + (kIsLoader ? -kLost : kLentRegisters), !kIsLoader>();
     finder = StageFinder(w.table(), kIsLoader ? kStreamingRoutines : kAllRoutines);
   }
 }
