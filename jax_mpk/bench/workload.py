@@ -60,8 +60,9 @@ class Workload:
         reach += f" with {self.tokens} tokens a step" if self.tokens > 1 else ""
         if end > context:
             raise ValueError(f"{reach} is beyond the context of {self.name}, {context:,} tokens.")
-        if not end <= self.slots < 2**31:
-            raise ValueError(f"{reach} needs a capacity from {end:,} to 2**31 - 1, not {self.slots:,}.")
+        capacity = self.slots if self.capacity is None else self.capacity
+        if capacity < end or self.slots >= 2**31:
+            raise ValueError(f"{reach} needs a capacity from {end:,} to 2**31 - 1, not {capacity:,}.")
 
     def _require_mixed_step(self) -> None:
         if not 0 < self.prefill_tokens <= (most := min(MAX_BATCH - self.batch, self.position + 1)):
