@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support.tiers import slow
-from texts import BORROWERS, HYBRIDS, assert_greedy, compilations, logits_before, never_in_passes, small_model
+from texts import (
+    BORROWERS,
+    HYBRIDS,
+    assert_greedy,
+    compilations,
+    logits_before,
+    never_in_passes,
+    small_model,
+    with_a_quick_host,
+)
 
 from jax_mpk import Engine, generate
 from jax_mpk.generation.runner.programs import Programs, programs_for
@@ -83,6 +92,7 @@ def test_prompts_ride_in_the_steps_of_others(family, changes, kind, batches):
 def test_a_prompt_rides_through_recurrent_layers(family, kind, rows, batches):
     model = small_model(family, **HYBRIDS[family])
     engine = riding(model, engine=kind, step_tokens=rows, batch_sizes=[1] * (rows == 6))
+    engine._scheduler.cache._least_gain = 16  # on a GPU these prompts are too short for a snapshot to pay
     answers = traffic(engine)
     assert_each_is_as_alone(model, answers)
     assert all(batch.steps for batch in batches)
@@ -125,9 +135,10 @@ def test_a_prompt_of_nans_fails_alone_though_it_shares_a_batch(model, rides, bat
 
 
 def test_logprobs_and_penalties_keep_whole_chunks(model, batches):
-    engine = Engine(model, engine="xla", **SIZES)
-    engine.submit([1], max_tokens=13, logprobs=2, presence_penalty=1).result()
-    assert [batch.steps for batch in batches] == [1, 4, 4, 4]
+    engine = with_a_quick_host(Engine(model, engine="xla", **SIZES))
+    whole = engine._setup.lengths.plain[-1]
+    engine.submit([1], max_tokens=1 + 3 * whole, logprobs=2, presence_penalty=1).result()
+    assert [batch.steps for batch in batches] == [1, whole, whole, whole] and whole >= 4
 
 
 @pytest.mark.parametrize("kind", ["xla", slow("mpk")])
@@ -150,7 +161,8 @@ def test_requests_are_served_while_the_quicker_programs_compile(model, monkeypat
     programs_for.cache_clear()
     may_compile, compile_now = threading.Event(), Programs.compile
     engine = Engine(model, engine="xla", **SIZES | {"max_batch": 2, "batch_sizes": [1], "prefill_chunk": 32})
-    general = engine._runner.catalog._menu()[:2]
+    menu = engine._runner.catalog._menu()
+    general = menu[:2]
 
     def held_up(programs, program):
         if program not in general:
@@ -164,7 +176,7 @@ def test_requests_are_served_while_the_quicker_programs_compile(model, monkeypat
         engine.warm_up(background=True)
         with compilations() as compiled:
             early = traffic(engine, 3)
-        assert not compiled and engine.status().compiling == 3
+        assert not compiled and engine.status().compiling == len(menu) - 2 >= 3
     finally:
         may_compile.set()
     for job in engine._runner.catalog._jobs:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from texts import assert_greedy, compilations, logits_before
+from texts import assert_greedy, compilations, logits_before, with_a_quick_host
 from tiny_checkpoints import random_tensors, write_checkpoint, write_scripted
 
 import jax_mpk
@@ -99,7 +99,7 @@ def test_a_lone_request_runs_a_batch_of_one(engine, monkeypatch):
     ("most", "sizes"), [(None, [1, 4, 8, 16]), (40, [1, 4, 8, 16, 32, 40]), (64, [1, 4, 8, 16, 32, 64])]
 )
 def test_the_largest_batch_chooses_the_smaller_ones(model, most, sizes):
-    assert Engine(model, max_batch=most)._setup.batch_sizes == sizes
+    assert Engine(model, max_batch=most, engine="xla")._setup.batch_sizes == sizes
 
 
 def test_64_requests_decode_together(model):
@@ -113,7 +113,7 @@ def test_64_requests_decode_together(model):
 
 
 def test_the_first_token_waits_for_one_step(engine):
-    request = submit(engine, PROMPT, 40)
+    request = submit(with_a_quick_host(engine), PROMPT, 40)
     run_until(engine, lambda: request.tokens)
     assert len(request.take()) == engine.status().totals.steps == 1
 

@@ -58,6 +58,12 @@ def never_in_passes(engine):
     return engine
 
 
+def with_a_quick_host(engine):
+    """On a GPU a tiny model's steps outrun the host, and its chunks are then all long."""
+    engine._scheduler._costs = engine._scheduler._costs._replace(delivery=0)
+    return engine
+
+
 @contextmanager
 def compilations():
     """A list that grows whenever XLA compiles."""
