@@ -106,8 +106,8 @@ def report(model: Decoder, completion: Completion) -> None:
         note("Stopped at --max-tokens.")
     cost = completion.statistics
     weights = f" with {model.quantize} weights" if model.quantize else ""
-    guessing = f"guessing in {cost.guessing_steps:,} of {cost.steps:,} steps"
-    speculated = f", {cost.tokens_per_step:.2f} tokens a step, {guessing}" if cost.speculated else ""
+    share = f"speculating in {cost.guessing_steps:,} of {cost.steps:,} steps"
+    speculated = f", {cost.tokens_per_step:.2f} tokens a step, {share}" if cost.speculated else ""
     note(
         f"engine {cost.engine}, back end {device_name(model.devices)}, {model.dtype.name}{weights}: "
         f"compile {cost.compile_seconds:.1f} s, prefill {cost.prefill_seconds:.1f} s, "

@@ -97,7 +97,7 @@ def serve(
     """Serve OpenAI's HTTP API. If JAX_MPK_API_KEY is set, clients must send it. The URL goes to stdout."""
     with exiting_on_sigterm(), _logging_as_notes():
         import jax_mpk.serve
-        from jax_mpk.serve.gate import checked_key
+        from jax_mpk.serve.auth import checked_key
         from jax_mpk.serve.listener import Listener
         from jax_mpk.serve.service import Service
 

@@ -14,8 +14,8 @@ from starlette.requests import ClientDisconnect
 from jax_mpk.generation import Engine
 
 from .admission import Limits
+from .auth import AuthMiddleware, checked_key
 from .errors import ApiError
-from .gate import Gate, checked_key
 from .service import Service
 
 
@@ -55,7 +55,7 @@ def app_of(service: Service, api_key: str | None) -> FastAPI:
     app.get("/metrics")(service.report)
     for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_response)
-    app.add_middleware(Gate, api_key=api_key, metrics=service.metrics)
+    app.add_middleware(AuthMiddleware, api_key=api_key, metrics=service.metrics)
     return app
 
 

@@ -11,8 +11,8 @@ from jax_mpk.models import Tokenizer
 from jax_mpk.models.tokenizer.adaptations import parsed_arguments
 from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 
-from .bodies import Call, ChatBody, Message, Part
 from .errors import ApiError, invalid, log, loggable, unsupported
+from .protocol import Call, ChatBody, Message, Part
 
 
 def conversation_of(

@@ -8,8 +8,8 @@ from dataclasses import replace
 from jax_mpk.generation import Engine, Request, Sampling
 from jax_mpk.models.loading.sampling_defaults import SamplingDefaults
 
-from .bodies import Body
 from .errors import log
+from .protocol import Body
 
 
 def defaults_for(engine: Engine) -> SamplingDefaults:

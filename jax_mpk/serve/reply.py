@@ -1,4 +1,4 @@
-"""Runs an order and sends its answer, whole or as a stream of events, for as long as the client stays."""
+"""Runs a request and sends its answer, whole or as a stream of events, for as long as the client stays."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from .admission import Queue
+from .api_requests import ApiRequest
 from .buffers import BufferPool, Evicted
 from .choices import Entry
 from .errors import ApiError, log, to_json
 from .metrics import Metrics
-from .orders import Order
 from .transfer import Outbox, while_connected
 
 _STREAM_HEADERS = [
@@ -75,7 +75,7 @@ class Reply(Response):
 
     def __init__(
         self,
-        order: Order,
+        request: ApiRequest,
         progress: Notifier,
         model: str,
         queue: Queue,
@@ -84,17 +84,17 @@ class Reply(Response):
         seconds: float,
     ) -> None:
         super().__init__()
-        self._order, self._progress, self._queue, self._metrics = order, progress, queue, metrics
+        self._request, self._progress, self._queue, self._metrics = request, progress, queue, metrics
         self._unread, self._seconds = unread, seconds
-        kind = order.choices[0]
+        kind = request.choices[0]
         self._head = {
             "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
-            "object": kind.chunk_object if order.stream else kind.whole_object,
+            "object": kind.chunk_object if request.stream else kind.whole_object,
             "created": int(time.time()),
             "model": model,
         }
         self._opening = f'{to_json(self._head)[:-1]},"choices":['
-        self._event_end = '],"usage":null}\n\n' if order.include_usage else "]}\n\n"
+        self._event_end = '],"usage":null}\n\n' if request.include_usage else "]}\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -110,13 +110,13 @@ class Reply(Response):
 
     async def _write(self, outbox: Outbox) -> None:
         try:
-            with self._queue.running([choice.request for choice in self._order.choices]):
-                await (self._stream(outbox) if self._order.stream else self._write_whole(outbox))
+            with self._queue.running([choice.request for choice in self._request.choices]):
+                await (self._stream(outbox) if self._request.stream else self._write_whole(outbox))
         finally:
-            self._order.choices.clear()  # their requests hold far more than the bytes that were written
+            self._request.choices.clear()  # their requests hold far more than the bytes that were written
 
     async def _write_whole(self, outbox: Outbox) -> None:
-        choices = self._order.choices
+        choices = self._request.choices
         entries: dict[int, str] = {}
         with self._measured():
             while len(entries) < len(choices):
@@ -127,12 +127,12 @@ class Reply(Response):
                         entry = await asyncio.to_thread(choice.whole) if has_logprobs else choice.whole()
                         entries[choice.index] = to_json(entry)
         listed = ",".join([entries.pop(choice.index) for choice in choices])
-        text = f'{self._opening}{listed}],"usage":{to_json(self._order.usage())}}}'
+        text = f'{self._opening}{listed}],"usage":{to_json(self._request.usage())}}}'
         outbox.start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(text))])
         outbox.write(text, has_more=False)
 
     async def _stream(self, outbox: Outbox) -> None:
-        unfinished = self._order.choices
+        unfinished = self._request.choices
         try:
             with self._measured():
                 outbox.start(_STREAM_HEADERS)
@@ -145,8 +145,8 @@ class Reply(Response):
         except ApiError as error:  # the status has been sent, so the error goes as the last event
             outbox.write(_event(error.body), has_more=False)
             return
-        has_usage = self._order.include_usage
-        usage = _event(self._head | {"choices": [], "usage": self._order.usage()}) if has_usage else ""
+        has_usage = self._request.include_usage
+        usage = _event(self._head | {"choices": [], "usage": self._request.usage()}) if has_usage else ""
         outbox.write(f"{usage}data: [DONE]\n\n", has_more=False)
 
     def _events(self, entries: list[Entry]) -> str:
@@ -162,7 +162,9 @@ class Reply(Response):
             raise
         finally:
             progress = self._progress
-            self._metrics.record(self._order, unfinished_as, progress.arrived, progress.first, progress.last)
+            self._metrics.record(
+                self._request, unfinished_as, progress.arrived, progress.first, progress.last
+            )
 
 
 def _event(data: dict[str, Any]) -> str:

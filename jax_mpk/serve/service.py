@@ -19,10 +19,10 @@ from jax_mpk.generation import Engine
 from jax_mpk.generation.served import require_tokenizer
 
 from .admission import Limits, Queue
+from .api_requests import ApiRequest, Notify, RequestParser
 from .buffers import BufferPool
 from .errors import ApiError, json_response
 from .metrics import Metrics
-from .orders import Notify, Order, Orders
 from .reply import Notifier, Reply
 from .transfer import uploaded, while_connected
 from .workers import Workers
@@ -41,7 +41,7 @@ class Service:
         self, engine: Engine, name: str, limits: Limits, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> None:
         self._engine, self._name, self._limits = engine, name, limits
-        self._orders = Orders(engine, name, limits, chat_template_kwargs)
+        self._parser = RequestParser(engine, name, limits, chat_template_kwargs)
         self.queue, self.metrics = Queue(engine, limits.most_choices(engine)), Metrics(engine)
         self._uploads, self._unread = (
             BufferPool(limits.max_buffered_bytes),
@@ -70,16 +70,16 @@ class Service:
                 self._is_running = False
 
     async def chat_completions(self, request: fastapi.Request) -> Response:
-        return await self._answer(request, self._orders.chat)
+        return await self._answer(request, self._parser.chat)
 
     async def completions(self, request: fastapi.Request) -> Response:
-        return await self._answer(request, self._orders.text)
+        return await self._answer(request, self._parser.text)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._card]})
 
     async def model(self, name: str) -> Response:
-        self._orders.require_model(name)
+        self._parser.require_model(name)
         return json_response(self._card)
 
     async def health(self) -> Response:
@@ -92,7 +92,7 @@ class Service:
         return Response(self.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
     async def _answer(
-        self, request: fastapi.Request, prepare: Callable[[Notify, bytes, threading.Event], Order]
+        self, request: fastapi.Request, prepare: Callable[[Notify, bytes, threading.Event], ApiRequest]
     ) -> Response:
         self._require_running()
         async with uploaded(request, self._uploads, self._limits) as body:

@@ -1,4 +1,4 @@
-"""The threads that turn bodies into orders. They are few, since each takes many times its body in memory."""
+"""The threads that turn bodies into requests. They are few, since each takes much more memory than a body."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
+from .api_requests import ApiRequest
 from .errors import ApiError
-from .orders import Order
 
 _SMALL_BYTES = 1 << 18
 
-Prepare = Callable[[bytes, threading.Event], Order]
+Prepare = Callable[[bytes, threading.Event], ApiRequest]
 
 
 class Workers:
@@ -22,7 +22,7 @@ class Workers:
     def __init__(self) -> None:
         self._small, self._large = _Lane(8), _Lane(2)
 
-    async def run(self, prepare: Prepare, body: bytearray) -> Order:
+    async def run(self, prepare: Prepare, body: bytearray) -> ApiRequest:
         """Cancelling it sets the event that `prepare` gets."""
         return await (self._small if len(body) <= _SMALL_BYTES else self._large).run(prepare, body)
 
@@ -32,7 +32,7 @@ class _Lane:
         self._threads = ThreadPoolExecutor(count, "jax_mpk tokenizer")
         self._free = asyncio.Semaphore(count)  # the executor's own queue would keep cancelled bodies
 
-    async def run(self, prepare: Prepare, body: bytearray) -> Order:
+    async def run(self, prepare: Prepare, body: bytearray) -> ApiRequest:
         await self._free.acquire()
         cancelled, loop = threading.Event(), asyncio.get_running_loop()
         work = loop.run_in_executor(self._threads, _without_frames, prepare, bytes(body), cancelled)
@@ -46,7 +46,7 @@ class _Lane:
         return outcome
 
 
-def _without_frames(prepare: Prepare, data: bytes, cancelled: threading.Event) -> Order | ApiError:
+def _without_frames(prepare: Prepare, data: bytes, cancelled: threading.Event) -> ApiRequest | ApiError:
     """A refusal's traceback would keep the parsed body until the next full garbage collection."""
     try:
         return prepare(data, cancelled)

@@ -10,8 +10,8 @@ from tiny_checkpoints import byte_tokenizer
 
 from jax_mpk.models import Tokenizer
 from jax_mpk.models.tokenizer.chat_template import ChatTemplate
-from jax_mpk.serve.bodies import ChatBody
 from jax_mpk.serve.conversation import conversation_of
+from jax_mpk.serve.protocol import ChatBody
 
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 

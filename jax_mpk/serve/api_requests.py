@@ -19,12 +19,12 @@ from jax_mpk.models.tokenizer.chat_template import checked_variables
 from jax_mpk.models.tokenizer.prompt_limit import PromptLimit, PromptTooLong
 
 from .admission import Limits
-from .bodies import Body, ChatBody, TextBody
 from .choices import ChatChoice, Choice, TextChoice
 from .conversation import conversation_of, read_by
 from .defaults import defaults_for, sampling_of
 from .errors import ApiError, invalid, too_long, unsupported
 from .logprobs import TextLogprobs, speller
+from .protocol import Body, ChatBody, TextBody
 
 _TEXT_MAX_TOKENS = 16  # the API's default for /v1/completions
 _PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -33,7 +33,7 @@ Notify = Callable[[], None]
 
 
 @dataclass(frozen=True)
-class Order:
+class ApiRequest:
     """All that one body asks for: n choices for each prompt, in the prompts' order."""
 
     choices: list[Choice]
@@ -42,9 +42,9 @@ class Order:
     include_usage: bool
 
     @staticmethod
-    def of(body: Body, choices: list[Choice]) -> Order:
+    def of(body: Body, choices: list[Choice]) -> ApiRequest:
         """The body itself is let go, since parsed it may take many times its size."""
-        return Order(choices, body.n, body.stream, body.stream_options.include_usage)
+        return ApiRequest(choices, body.n, body.stream, body.stream_options.include_usage)
 
     def usage(self) -> dict[str, Any]:
         """Once every choice is done. A prompt counts once, however many choices it has."""
@@ -60,7 +60,7 @@ class Order:
         }
 
 
-class Orders:
+class RequestParser:
     def __init__(self, engine: Engine, name: str, limits: Limits, preset: Mapping[str, Any] | None) -> None:
         self._engine, self._name, self._limits = engine, name, limits
         self._tokenizer = require_tokenizer(engine.model)
@@ -77,7 +77,7 @@ class Orders:
             message = f"This server has only the model {self._name!r}, not {name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def chat(self, notify: Notify, data: bytes, cancelled: threading.Event) -> Order:
+    def chat(self, notify: Notify, data: bytes, cancelled: threading.Event) -> ApiRequest:
         body = ChatBody.parse(data, limit := PromptLimit(self._longest, cancelled))
         self._require_servable(body, "messages", 1)
         if body.top_logprobs and not body.logprobs:
@@ -95,11 +95,11 @@ class Orders:
         )
         prompt_end = end_of(self._tokenizer, prompt.tokens)
         most_calls = 0 if not variables.get("tools") else math.inf if body.parallel_tool_calls else 1
-        return Order.of(
+        return ApiRequest.of(
             body, [ChatChoice(*each, self._spell, prompt_end, most_calls) for each in enumerate(requests)]
         )
 
-    def text(self, notify: Notify, data: bytes, cancelled: threading.Event) -> Order:
+    def text(self, notify: Notify, data: bytes, cancelled: threading.Event) -> ApiRequest:
         body = TextBody.parse(data, limit := PromptLimit(self._longest, cancelled))
         self._require_servable(body, "prompt", len(body.prompt))
         if body.best_of not in (1, body.n):
@@ -127,7 +127,7 @@ class Orders:
             text = texts[index // body.n]
             logprobs = None if body.logprobs is None else TextLogprobs(self._spell, len(text))
             choices.append(TextChoice(index, request, text if body.echo else "", logprobs))
-        return Order.of(body, choices)
+        return ApiRequest.of(body, choices)
 
     def _require_servable(self, body: Body, param: str, prompts: int) -> None:
         self.require_model(body.model)

@@ -19,7 +19,7 @@ def checked_key(key: str | None, source: str = "The API key") -> str | None:
     return key and key.strip()
 
 
-class Gate:
+class AuthMiddleware:
     """Plain ASGI, since Starlette's class for middleware would pass each event through a queue."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
