@@ -20,6 +20,7 @@ class RequestState:
     salt: Hashable = None  # for the prefix cache
     sequel: tuple[int, Hashable] | None = None  # a further limit, and the salt to recompute it under
     policy: SpeculationPolicy | None = None
+    arrival: int = 0  # its place in line, which it keeps when it is recomputed
     held: Allocation | None = None  # while it runs
     computed: int = 0  # those of the tokens whose keys and values are in place, or will be by the next batch
     planned: int = 0  # the most that its length can be, once the batches in flight are done

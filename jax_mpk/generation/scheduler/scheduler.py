@@ -6,9 +6,12 @@ later. So the oldest always advances, and none starves.
 
 from __future__ import annotations
 
+import bisect
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..kv_cache.manager import KVCacheManager
@@ -18,6 +21,7 @@ from .costs import Costs, Mixed, Shapes, plan_chunk, plan_prefill
 
 MOST_IN_FLIGHT = 2  # the device runs one batch while the host reads the one before
 MOST_PIECES = 16  # of prompts, in one batch
+_ARRIVAL = attrgetter("arrival")
 
 
 class Budget(NamedTuple):
@@ -38,11 +42,12 @@ class Scheduler:
         self.cache, self._budget, self._costs = cache, budget, costs
         self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []  # oldest first
-        self.preemptions = 0
+        self.preemptions, self._arrivals = 0, itertools.count()
         self._prefilled = 0  # by passes, since the last batch that decoded
 
     def add(self, state: RequestState) -> None:
         assert self._pages_for(state.limit) <= self.cache.pages.size, "it could never finish"
+        state.arrival = next(self._arrivals)
         self.waiting.append(state)
 
     def next_batch(self, shapes: Shapes) -> Batch | None:
@@ -144,7 +149,7 @@ class Scheduler:
         state.held, state.computed, state.planned = held, held.hit, len(state.tokens)
         state.is_fresh, state.is_speculating = True, False
         state.reused = held.hit if state.reused is None else state.reused
-        self.running.append(self.waiting.popleft())
+        bisect.insort(self.running, self.waiting.popleft(), key=_ARRIVAL)
         return True
 
     def _vacate(self, state: RequestState) -> None:
@@ -155,7 +160,7 @@ class Scheduler:
 
     def _requeue(self, state: RequestState) -> None:
         self._vacate(state)
-        self.waiting.appendleft(state)
+        bisect.insort(self.waiting, state, key=_ARRIVAL)
 
     def _next_piece(self, state: RequestState) -> int:
         """The tokens until the prompt's end, or until its next snapshot."""
