@@ -61,7 +61,7 @@ def test_many_rows_are_checked_and_timed(capsys, case):
 
 
 def test_a_case_of_many_rows_is_planned_with_its_own_tuning(capsys):
-    many_rows.main(["--plan-only", "h100", "--layers", "1", "bf16:1x16", "bf16:1x16:tiled_from_rows=1"])
+    many_rows.main(["--plan-only", "h100", "--layers", "1", "bf16:1x16:tiled_from_rows=0", "bf16:1x16"])
     plain, tiled = map(json.loads, capsys.readouterr().out.splitlines())
     assert tiled["bytes_read"] < plain["bytes_read"]
     with pytest.raises(SystemExit):
