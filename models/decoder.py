@@ -17,6 +17,7 @@ from .cuts import Part
 from .experts import Routing
 from .layers import Embedding, Factory, Linear, as_head
 from .layers.attention import LayerKind, Span, soft_cap
+from .loading.files import Origin
 from .loading.sampling_defaults import SamplingDefaults
 from .loading.token_bans import TokenBans
 from .overrides import offered_span
@@ -104,6 +105,7 @@ def run_layers(
         else:
             x, _ = layer(x, spans[kind], updated[cache_owners[depth]])
         updated.append(own)
+        span.tap(depth, jax.tree.leaves(x)[0])
     return x, updated
 
 
@@ -131,6 +133,7 @@ class Decoder(nnx.Module):
         self.tokenizer: Tokenizer | None = None
         self.stop_tokens: tuple[int, ...] = ()
         self.sampling_defaults, self.token_bans = SamplingDefaults(), TokenBans()
+        self.origin = Origin()
 
     @classmethod
     def read_config(cls, settings: Settings) -> Config:
@@ -145,10 +148,15 @@ class Decoder(nnx.Module):
     def token_table(self) -> Embedding:
         raise NotImplementedError
 
+    @property
+    def head(self) -> Embedding:
+        return self.token_table if self.lm_head is None else self.lm_head
+
     def embed(self, tokens: jax.Array, positions: jax.Array) -> Any:
         """[B, T] tokens at [B, T] positions, as the first layer's input [B, T, width].
 
-        It may be any pytree that the layers pass on, and that final_norm takes.
+        It may be any pytree that the layers pass on, and that final_norm takes. Its first leaf is then
+        the residual stream, which drafts read.
         """
         raise NotImplementedError
 
@@ -195,9 +203,7 @@ class Decoder(nnx.Module):
         )(weights, cache)
 
     def logits(self, x: Any) -> jax.Array:
-        x = self.final_norm(x)
-        logits = as_head(self.token_table, x) if self.lm_head is None else self.lm_head(x)
-        return soft_cap(logits, self.config.logit_cap)
+        return soft_cap(as_head(self.head, self.final_norm(x)), self.config.logit_cap)
 
     @property
     def vocabulary(self) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,10 @@ from .parallel import devices_of, each_shard, first_devices, joined, shard_shape
 from .quantisation.cache_dtypes import checked_cache_dtype
 from .quantisation.formats import UNIFORM
 
+Model = TypeVar("Model", bound=nnx.Module)
 
-def with_random_weights(abstract: Decoder, seed: int = 0) -> Decoder:
+
+def with_random_weights(abstract: Model, seed: int = 0) -> Model:
     """A copy of the model with weights drawn on the device, scaled to keep activations near 1."""
     if devices_of(abstract) > 1:
         return each_shard(abstract, lambda shard, rank: _draw_weights(shard, seed, rank))
@@ -36,7 +38,7 @@ def random_shard(abstract: Decoder, rank: int, seed: int = 0) -> Decoder:
     return shard
 
 
-def _draw_weights(model: Decoder, seed: int, rank: int) -> None:
+def _draw_weights(model: nnx.Module, seed: int, rank: int) -> None:
     modules = [module for _, module in nnx.iter_graph(model) if isinstance(module, nnx.Module)]
     found = [
         (module, role, value)

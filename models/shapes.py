@@ -8,7 +8,8 @@ from jax.typing import DTypeLike
 
 from .decoder import Decoder
 from .families import read_architecture
-from .loading.checkpoint import build_abstract, float_dtype
+from .loading.checkpoint import build_abstract
+from .loading.dtypes import float_dtype
 from .quantisation.config import read_scheme
 from .settings import Settings
 

@@ -39,11 +39,11 @@ class LlamaConfig(Config):
 
 
 class Attention(ScaledAttention):
-    def __init__(self, config: LlamaConfig, make: Factory) -> None:
-        self.config = config
-        self.q_proj = make.column_parallel(config.width, config.query_part(), bias=config.qkv_bias)
-        self.k_proj = make.column_parallel(config.width, config.kv_part(), bias=config.qkv_bias)
-        self.v_proj = make.column_parallel(config.width, config.kv_part(), bias=config.qkv_bias)
+    def __init__(self, config: LlamaConfig, make: Factory, inputs: int | None = None) -> None:
+        self.config, inputs = config, inputs or config.width
+        self.q_proj = make.column_parallel(inputs, config.query_part(), bias=config.qkv_bias)
+        self.k_proj = make.column_parallel(inputs, config.kv_part(), bias=config.qkv_bias)
+        self.v_proj = make.column_parallel(inputs, config.kv_part(), bias=config.qkv_bias)
         self.o_proj = make.row_parallel(config.query_part(), config.width, config.out_bias)
         if config.qk_norm:
             self.q_norm = config.norm(config.head_size, make)

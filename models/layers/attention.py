@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,6 +40,7 @@ class Span(NamedTuple):
     window_pages: jax.Array | None = None  # [B, N]: windowed layers' pages, if they have a pool of their own
     owners: jax.Array | None = None  # [B]: each row's request, where several rows may have the same
     sampled: int | None = None  # only so many of the first rows need logits
+    listener: Callable[[int, Any], None] | None = None  # hears each `tap`, in the trace that makes it
 
     @staticmethod
     def causal(first_slots: jax.Array, count: int, capacity: int, pages: jax.Array | None = None) -> Span:
@@ -88,6 +90,11 @@ class Span(NamedTuple):
         positions = (first_slots[chunk.owners] + places)[None]
         return Span(first_slots, positions, jnp.arange(capacity) <= positions[:, :, None], pages, chunk=chunk)
 
+    def tap(self, depth: int, x: jax.Array) -> None:
+        """Offers a layer's output [B, T, width] to a draft. The first layer's depth is 0."""
+        if self.listener is not None:
+            self.listener(depth, x)
+
     def stored_at(self) -> tuple[jax.Array, jax.Array]:
         """For packed or ragged tokens, each one's list of pages, as a row of `pages`, and its slot."""
         if self.chunk is None:
@@ -127,16 +134,24 @@ def attend(
     """
     if span.cos_sin is not None:
         queries, keys = rotate(queries, *span.cos_sin), rotate(keys, *span.cos_sin)
-    if (chunk := span.chunk) is not None:
-        assert span.pages is not None
-        own, where = (keys[0], values[0]), (span.pages, *span.stored_at(), chunk.is_real)
-        cache = tuple(store_tokens(*pair, *where) for pair in zip(cache, own, strict=True))
-        return _attend_chunk(queries, own, span, cache, scale, cap, sinks), cache
-    cache = (
-        store(cache[0], keys, span.first_slots, span.pages),
-        store(cache[1], values, span.first_slots, span.pages),
-    )
+    cache = _store_rotated(keys, values, span, cache)
+    if span.chunk is not None:
+        return _attend_chunk(queries, (keys[0], values[0]), span, cache, scale, cap, sinks), cache
     return _attend_slots(queries, span, cache, scale, cap, sinks), cache
+
+
+def store_kv(keys: jax.Array, values: jax.Array, span: Span, cache: LayerCache) -> LayerCache:
+    """Stores keys and values [B, T, KV, D] as `attend` does, without attending."""
+    return _store_rotated(keys if span.cos_sin is None else rotate(keys, *span.cos_sin), values, span, cache)
+
+
+def _store_rotated(keys: jax.Array, values: jax.Array, span: Span, cache: LayerCache) -> LayerCache:
+    pairs = zip(cache, (keys, values), strict=True)
+    if span.chunk is None:
+        return tuple(store(own, new, span.first_slots, span.pages) for own, new in pairs)
+    assert span.pages is not None
+    where = (span.pages, *span.stored_at(), span.chunk.is_real)
+    return tuple(store_tokens(own, new[0], *where) for own, new in pairs)
 
 
 def attend_shared(queries: jax.Array, span: Span, cache: LayerCache, scale: float) -> jax.Array:

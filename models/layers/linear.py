@@ -137,6 +137,10 @@ class Linear(nnx.Module):
     def rows(self, chosen: jax.Array) -> jax.Array:
         return self.format.decode(self._picked(chosen), self.dtype)
 
+    def matrix(self, dtype: DTypeLike) -> jax.Array:
+        """The weight as [..., out, in], without the adapter."""
+        return self.format.decode(self._picked(None), dtype).astype(dtype)
+
     def _picked(self, chosen: jax.Array | None) -> WeightArrays:
         return WeightArrays(
             *(None if array is None else self.format.pick(array, chosen) for array in self.arrays)

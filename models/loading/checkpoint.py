@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-import math
 import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ..decoder import Config, Decoder
-from ..errors import CheckpointError
+from ..drafts.layouts import is_draft
 from ..families import read_architecture
-from ..memory import shortage, size_in_bytes
-from ..parallel import first_devices, require_count, shard_shapes
+from ..parallel import first_devices, require_count
 from ..quantisation.config import PUBLISHED, published_scheme, read_scheme
-from ..quantisation.formats import FORMATS, require_format
+from ..quantisation.formats import require_format
 from ..quantisation.schemes import Scheme
-from ..quantisation.tensors import QuantisedTensor
 from ..settings import Settings
 from ..tokenizer import Tokenizer
+from .drafts import load_abstract_draft, load_draft
+from .dtypes import declared_dtype, float_dtype, require_room, stored_dtype
 from .files import Files
 from .kv_scales import add_kv_scales, fill_kv_scales
 from .matching import has_own_head, strip_prefix
@@ -31,8 +30,6 @@ from .sampling_defaults import SamplingDefaults, warn_of_unsupported
 from .tensors import Tensor, list_tensors
 from .token_bans import TokenBans
 from .weights import fill
-
-DTYPES = ("float32", "bfloat16", "float16")
 
 
 def load(
@@ -43,8 +40,10 @@ def load(
     revision: str | None = None,
     on_progress: Callable[[int, int], None] | None = None,
     devices: int = 1,
-) -> Decoder:
+) -> Any:
     """Loads a checkpoint onto the first devices, with its tokenizer, stop tokens and sampling defaults.
+
+    It gives a `Decoder`, or a `Draft` for a DFlash, DSpark or EAGLE-3 checkpoint. A draft is never split.
 
     Args:
         name_or_folder: a folder, or a name on the Hugging Face hub.
@@ -69,16 +68,18 @@ def load(
     require_count(devices)
     first_devices(devices)
     files = Files(name_or_folder, revision)
-    settings = files.config()
+    settings, on_progress = files.config(), on_progress or (lambda done, total: None)
+    if is_draft(settings):
+        return load_draft(files, settings, chosen, quantize, on_progress)
     family, config = read_architecture(settings)
     scheme = read_scheme(settings, files)
-    chosen = _declared_dtype(settings) if chosen is None else chosen
+    chosen = declared_dtype(settings) if chosen is None else chosen
 
     # Whatever can be refused is refused before the weights are downloaded.
     model = build_abstract(
         family, config, jnp.bfloat16 if chosen is None else chosen, quantize, scheme, devices
     )
-    _require_room(files.name, model)
+    require_room(files.name, model)
     tokenizer = Tokenizer.read(files)
     generation = files.settings("generation_config.json")
     stop_tokens = _stop_tokens(generation, settings, tokenizer, config.vocabulary)
@@ -92,21 +93,19 @@ def load(
     named = strip_prefix(model, family.arrange(tensors, config))
     files.warn_of_hub_failure()
     if chosen is None:
-        floats = (tensor for tensor in named.values() if not isinstance(tensor, QuantisedTensor))
-        largest = max(floats, key=lambda tensor: math.prod(tensor.shape), default=None)
-        chosen = largest.dtype if largest else model.dtype
+        chosen = stored_dtype(named)
     if config.tied and has_own_head(model, named):
         message = f"{files.name} says that its head is tied, but stores a different one, which is used."
         warnings.warn(message, stacklevel=2)
         config = replace(config, tied=False)
     if scheme or (config, chosen) != (model.config, model.dtype):
         model = build_abstract(family, config, chosen, quantize, scheme, devices, named)
-        _require_room(files.name, model)
+        require_room(files.name, model)
 
-    fill(model, named, on_progress or (lambda done, total: None))
+    fill(model, named, on_progress)
     if scheme and scheme.has_fp8_kv_scales:
         fill_kv_scales(model, stored)
-    model.tokenizer, model.stop_tokens = tokenizer, stop_tokens
+    model.tokenizer, model.stop_tokens, model.origin = tokenizer, stop_tokens, files.origin
     model.sampling_defaults, model.token_bans = SamplingDefaults.read(generation), token_bans
     return model
 
@@ -117,17 +116,17 @@ def load_abstract(
     *,
     quantize: str | None = None,
     devices: int = 1,
-) -> Decoder:
+) -> Any:
     """A checkpoint's model with shapes in place of weights. Reads no weights and no tokenizer."""
     files = Files(name_or_folder)
     settings = files.config()
-    family, config = read_architecture(settings)
-    scheme = read_scheme(settings, files)
     files.warn_of_hub_failure()
-    chosen = _declared_dtype(settings) if dtype is None else dtype
-    return build_abstract(
-        family, config, float_dtype("bfloat16" if chosen is None else chosen), quantize, scheme, devices
-    )
+    chosen = declared_dtype(settings) if dtype is None else dtype
+    chosen = float_dtype("bfloat16" if chosen is None else chosen)
+    if is_draft(settings):
+        return load_abstract_draft(settings, chosen, quantize)
+    family, config = read_architecture(settings)
+    return build_abstract(family, config, chosen, quantize, read_scheme(settings, files), devices)
 
 
 def build_abstract(
@@ -150,34 +149,6 @@ def build_abstract(
     if scheme and scheme.has_fp8_kv_scales:
         add_kv_scales(model)
     return model
-
-
-def float_dtype(dtype: DTypeLike) -> jnp.dtype:
-    try:
-        if jnp.dtype(dtype).name in DTYPES:
-            return jnp.dtype(dtype)
-    except TypeError:
-        pass
-    raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
-
-
-def _declared_dtype(settings: Settings) -> jnp.dtype | None:
-    for key in ("dtype", "torch_dtype"):
-        name = str(settings.values.get(key)).removeprefix("torch.")
-        if name in DTYPES:
-            return jnp.dtype(name)
-    return None
-
-
-def _require_room(name: str, model: Decoder) -> None:
-    if problem := shortage(size_in_bytes(shard_shapes(model)), model.devices):
-        can_shrink = not model.quantize or (model.quantize in FORMATS and FORMATS[model.quantize].bits > 4)
-        cure = "quantised weights or a smaller model" if can_shrink else "a smaller model"
-        if model.dtype.itemsize > 2 and not model.quantize:
-            cure = f"bfloat16, {cure}"
-        if jax.default_backend() != "cpu" and jax.local_device_count() > model.devices:
-            cure = f"more devices, {cure}"
-        raise CheckpointError(f"{name} in {model.quantize or model.dtype.name} {problem}: use {cure}.")
 
 
 def _stop_tokens(

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import warnings
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import NoReturn
@@ -19,6 +20,14 @@ from .other_formats import ADAPTER, ADAPTER_CONFIG, ADAPTER_FILES, GGUF, MERGE, 
 
 _LFS_POINTER = b"version https://git-lfs"
 _MOST_LISTED = 2000  # a mistaken folder may be a whole home directory
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a model was loaded from. All are equal, since it has no bearing on what the model computes."""
+
+    name: str | None = field(default=None, compare=False)
+    revision: str | None = field(default=None, compare=False)
 
 
 class Files:
@@ -57,6 +66,11 @@ class Files:
             raise self.missing("config.json", " on the Hugging Face hub, and is not a folder: check the name")
         # The hub's cache names this folder for its commit. Pinning it keeps all files of one version.
         self._folder, self._revision = config.parent, config.parent.name
+
+    @property
+    def origin(self) -> Origin:
+        """Finds the same files again, from any working directory."""
+        return Origin(self.name, self._revision) if self._on_hub else Origin(str(self._folder.absolute()))
 
     def find(self, file: str, *, required: bool = False) -> Path | None:
         """The file's path, or None if the checkpoint has no such file."""

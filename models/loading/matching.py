@@ -5,10 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from ..decoder import Decoder
 from ..errors import CheckpointError
 from ..quantisation.tensors import QuantisedTensor
-from .parameters import Wanted, embedding_name, wanted_parameters
+from .parameters import Loadable, Wanted, embedding_name, wanted_parameters
 from .stacking import stack_experts
 from .tensors import StoredTensor, Tensor
 from .views import View
@@ -16,7 +15,7 @@ from .views import View
 _HEAD = "lm_head.weight"
 
 
-def strip_prefix(model: Decoder, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+def strip_prefix(model: Loadable, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Names the tensors as the model does, without what wrappers add ("model.", "_orig_mod.model.", ...)."""
     used = {key: tensor for key, tensor in stored.items() if not re.search(model.unused_tensors, key)}
     for key, tensor in used.items():
@@ -34,7 +33,7 @@ def strip_prefix(model: Decoder, stored: dict[str, Tensor]) -> dict[str, Tensor]
     return named
 
 
-def has_own_head(model: Decoder, named: dict[str, Tensor]) -> bool:
+def has_own_head(model: Loadable, named: dict[str, Tensor]) -> bool:
     """Whether a head is stored that is not a copy of the embedding."""
     embedding, head = named.get(embedding_name(model, wanted_parameters(model))), named.get(_HEAD)
     if isinstance(embedding, StoredTensor) and isinstance(head, StoredTensor):
@@ -42,7 +41,7 @@ def has_own_head(model: Decoder, named: dict[str, Tensor]) -> bool:
     return embedding is not None and isinstance(head, QuantisedTensor)
 
 
-def match(model: Decoder, named: dict[str, Tensor]) -> list[tuple[Wanted, Tensor]]:
+def match(model: Loadable, named: dict[str, Tensor]) -> list[tuple[Wanted, Tensor]]:
     """Each parameter with its tensor. Raises CheckpointError unless all of both are paired."""
     wanted, named = wanted_parameters(model), dict(named)
     if model.config.tied and _HEAD in named:

@@ -9,9 +9,12 @@ from flax import nnx
 
 from ..cuts import sharding_of, with_length
 from ..decoder import Decoder
+from ..drafts import Draft
 from ..layers import Bare, Linear
 from ..memory import size_in_bytes
 from ..quantisation.formats import IN_OUT, Quantised, WeightArrays
+
+Loadable = Decoder | Draft
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class Wanted:
         return size_in_bytes(self.linear.arrays if self.linear else self.parameter)
 
 
-def wanted_parameters(model: Decoder) -> dict[str, Wanted]:
+def wanted_parameters(model: Loadable) -> dict[str, Wanted]:
     """The model's parameters under their names in a checkpoint, less its prefix."""
     wanted, nodes = {}, dict(nnx.iter_graph(model))
     for path, node in nodes.items():
@@ -62,5 +65,5 @@ def wanted_parameters(model: Decoder) -> dict[str, Wanted]:
     return wanted
 
 
-def embedding_name(model: Decoder, wanted: dict[str, Wanted]) -> str:
+def embedding_name(model: Loadable, wanted: dict[str, Wanted]) -> str:
     return next(name for name, want in wanted.items() if want.module is model.token_table)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from flax import nnx
 
-from ..decoder import Decoder
 from ..experts import Router
 from ..layers import Linear
 from ..quantisation.formats import WeightFormat, require_format
 from ..quantisation.schemes import Scheme
 from ..quantisation.tensors import QuantisedTensor
-from .parameters import wanted_parameters
+from .parameters import Loadable, wanted_parameters
 from .tensors import Tensor
 
 
 def assign_formats(
-    model: Decoder, quantize: str | None, scheme: Scheme | None, stored: dict[str, Tensor] | None = None
+    model: Loadable, quantize: str | None, scheme: Scheme | None, stored: dict[str, Tensor] | None = None
 ) -> None:
     """A matrix takes the checkpoint's format for it, or else `quantize`, or else stays plain.
 

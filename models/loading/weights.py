@@ -12,19 +12,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..cuts import sharding_of
-from ..decoder import Decoder
 from ..layers import Linear
 from ..parallel import scatter
 from ..quantisation.formats import IN_OUT, Quantised, WeightArrays
 from ..quantisation.tensors import QuantisedTensor
 from .matching import match
-from .parameters import Wanted
+from .parameters import Loadable, Wanted
 from .tensors import Tensor
 
 _BLOCK_VALUES = 4 << 20
 
 
-def fill(model: Decoder, named: dict[str, Tensor], on_progress: Callable[[int, int], None]) -> None:
+def fill(model: Loadable, named: dict[str, Tensor], on_progress: Callable[[int, int], None]) -> None:
     """Puts the stored tensors into an abstract model, reporting the bytes done and the bytes in all."""
     # Largest first: a transpose holds a tensor twice, and the device has most room at the start.
     pairs = sorted(match(model, named), key=lambda pair: pair[0].size, reverse=True)

@@ -135,6 +135,11 @@ class Tokenizer:
         """Each token's id, but for the few that were added after training."""
         return dict(self._inner.get_vocab(with_added_tokens=False))
 
+    @property
+    def added_tokens(self) -> list[int]:
+        """The ids of those few, such as the markers of turns."""
+        return sorted(self._inner.get_added_tokens_decoder())
+
     def _turn_markers(self, conversation: Conversation, render: Render) -> set[str] | None:
         """The control tokens with which a reply could forge a turn: those between it and the next message.
 
