@@ -28,6 +28,8 @@ PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
 # For what transformers 5 no longer has: Flax models, and the first reading of older tokenizer files.
 WITH_TRANSFORMERS_4 = PYTHONPATH=$(abspath $(VENV))/transformers-4 $(BIN)/pytest --disable-plugin-autoload \
   -k transformers tests/parity/test_parity_libraries.py tests/models/test_tokens_against_transformers.py
+WITH_DRAFT_MAKERS = PYTHONPATH=$(abspath $(VENV))/draft-makers $(BIN)/pytest --disable-plugin-autoload \
+  tests/models/test_drafts_against_makers.py
 
 .PHONY: demo test test-backend test-slow test-transformers-4 lint
 
@@ -40,9 +42,11 @@ test: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu
 test-backend: $(VENV)/.package $(TEST_EXTRAS)
 	$(SHARED) seq $(JOBS) | xargs -P0 -I{} $(BIN)/pytest -q -m 'backend and not slow' --shard {}/$(JOBS)
 
-test-slow: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu $(VENV)/.extra-reference $(VENV)/transformers-4
+test-slow: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu $(VENV)/.extra-reference $(VENV)/transformers-4 \
+  $(VENV)/draft-makers
 	$(SHARED) $(PYTEST) -m slow
 	$(SHARED) $(WITH_TRANSFORMERS_4) -m slow
+	$(SHARED) $(WITH_DRAFT_MAKERS) -m slow
 
 test-transformers-4: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/.extra-reference $(VENV)/transformers-4
 	$(SHARED) $(WITH_TRANSFORMERS_4)
@@ -90,4 +94,12 @@ $(VENV)/transformers-4: | $(VENV)/.package
 	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial \
 	  'transformers==4.57.*' 'huggingface_hub<1' 'tokenizers==0.22.*'
 	$(BIN)/python -m pip install --quiet --target $@.partial requests
+	mv $@.partial $@
+
+# The PyTorch code of the drafts' makers. It lies aside, since speculators needs an older transformers.
+$(VENV)/draft-makers: | $(VENV)/.package
+	rm -rf $@.partial
+	$(BIN)/python -m pip install --quiet --no-compile --target $@.partial datasets loguru psutil pydantic-settings
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@.partial \
+	  dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0 'transformers==5.19.*'
 	mv $@.partial $@

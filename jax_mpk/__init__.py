@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jax_mpk.profiler import profile
     from jax_mpk.report import explain
     from jax_mpk.runtime import check, register_handlers
+    from jax_mpk.training import train_draft
 
 __version__ = "0.1.0"
 
@@ -32,6 +33,7 @@ __all__ = [
     "pack",
     "profile",
     "register_handlers",
+    "train_draft",
     "unpack",
 ]
 
@@ -50,6 +52,7 @@ _HOMES = {
     "pack": "packing",
     "profile": "profiler",
     "register_handlers": "runtime",
+    "train_draft": "training",
     "unpack": "packing",
 }
 

@@ -9,7 +9,7 @@ import typer
 
 import jax_mpk
 
-from . import bench, chat, doctor, generate, inspect, serve
+from . import bench, chat, doctor, generate, inspect, serve, train_draft
 from .terminal import reporting_errors
 
 app = typer.Typer(
@@ -47,6 +47,7 @@ def _add(command: Callable[..., None], examples: tuple[str, ...]) -> None:
 _add(generate.generate, generate.EXAMPLES)
 _add(chat.chat, chat.EXAMPLES)
 _add(serve.serve, serve.EXAMPLES)
+_add(train_draft.train_draft, train_draft.EXAMPLES)
 _add(bench.bench, bench.EXAMPLES)
 _add(inspect.explain, inspect.EXPLAIN_EXAMPLES)
 _add(inspect.profile, inspect.PROFILE_EXAMPLES)

@@ -46,6 +46,13 @@ class ConfidenceHead(nnx.Module):
     def __init__(self, config: DFlashConfig, make: Factory) -> None:
         self.proj = make.linear(config.confidence_inputs, 1, bias=True)
 
+    def __call__(self, *parts: jax.Array) -> jax.Array:
+        """Of the parts side by side. In float32, and as sums, since one output is too few for a matmul."""
+        assert self.proj.bias is not None
+        weights = jnp.split(self.proj.matrix(jnp.float32)[0], [parts[0].shape[-1]])
+        sums = ((part * weight).sum(-1) for part, weight in zip(parts, weights, strict=False))
+        return jax.nn.sigmoid(sum(sums, self.proj.bias[0]))
+
 
 class DFlash(BlockDraft):
     config: DFlashConfig
@@ -107,15 +114,16 @@ class DFlash(BlockDraft):
         return self.norm(x.reshape(*tokens.shape, -1)[:, :, -self.depth :]), updated
 
     def transition(self, previous_tokens: jax.Array) -> jax.Array | None:
-        head = self.markov_head
-        return None if head is None else head.markov_w2(look_up(head.markov_w1, previous_tokens))
+        if (head := self.markov_head) is None:
+            return None
+        return head.markov_w2(look_up(head.markov_w1, previous_tokens).astype(self.dtype))
 
     def confidence(self, hidden: jax.Array, previous_tokens: jax.Array) -> jax.Array | None:
         if self.confidence_head is None:
             return None
         if self.markov_head is not None and self.config.confidence_inputs > self.config.width:
-            hidden = jnp.concatenate([hidden, look_up(self.markov_head.markov_w1, previous_tokens)], -1)
-        return jax.nn.sigmoid(self.confidence_head.proj(hidden)[..., 0].astype(jnp.float32))
+            return self.confidence_head(hidden, look_up(self.markov_head.markov_w1, previous_tokens))
+        return self.confidence_head(hidden)
 
     def heads(self) -> list[tuple[nnx.Module, str]]:
         return super().heads() + ([] if self.markov_head is None else [(self.markov_head, "markov_w2")])

@@ -51,7 +51,8 @@ def lowest(dependency):
 @pytest.mark.skipif(sys.version_info >= (3, 13), reason="the oldest numpy has no wheels for this Python")
 def test_the_lowest_version_of_every_dependency_works(tmp_path):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    pins = map(lowest, [*project["dependencies"], *project["optional-dependencies"]["serve"]])
+    extras = project["optional-dependencies"]
+    pins = map(lowest, [*project["dependencies"], *extras["serve"], *extras["train"]])
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     python = tmp_path / "env/bin/python"
     run(python, "-m", "pip", "install", ROOT, "pytest", "openai", "httpx", *pins, cwd=tmp_path)
