@@ -84,7 +84,8 @@ def _even_step(model: Decoder, rows: Rows, options: argparse.Namespace) -> Case:
     workload = Workload(options.shape, model, requests, options.position, tokens=tokens, **cache)
 
     def step(weights: Any, pool: Any, tokens: Array, positions: Array, controls: Any, layout: Any) -> Any:
-        return logits_of(jax.tree.structure(model), weights, pool, tokens, positions, layout)
+        span = layout.span(positions, workload.slots)
+        return logits_of(jax.tree.structure(model), weights, pool, tokens, span)
 
     return Case(
         step,

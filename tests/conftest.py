@@ -28,6 +28,7 @@ ON_THE_BACKEND = (
     "generation/test_generate.py",
     "generation/test_prefill.py",
     "generation/test_sampling.py",
+    "generation/test_speculating_batches.py",
     "report/test_profile.py",
 )
 

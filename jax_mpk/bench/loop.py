@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_mpk.generation.runner.decode_loop import Progress, decode_loop
+from jax_mpk.generation.runner.decode_loop import DecodeLoop, Fed, Progress
 from jax_mpk.generation.sampling import Controls, Features
 from jax_mpk.generation.step import Layout, Weights, kernel_wrapper, shapes_of, step_function
 from jax_mpk.models import Cache, Decoder
@@ -37,7 +37,7 @@ def _compile_loop(
 ) -> jax.stages.Compiled:
     arguments = nesting.unflatten(shapes)
     model = structure.unflatten(arguments[0])
-    loop = decode_loop(model, step_function(structure, kernel_wrapper(engine, fallback)), steps, Features())
+    loop = DecodeLoop(model, step_function(structure, kernel_wrapper(engine, fallback)), steps, Features())
 
     def run(
         weights: Weights,
@@ -50,7 +50,7 @@ def _compile_loop(
         lanes = len(layout.last_positions)
         progress, fed = (
             Progress(tokens[:lanes], positions[:lanes]),
-            (tokens, positions) if len(tokens) > lanes else None,
+            Fed(tokens, positions) if len(tokens) > lanes else None,
         )
         (cache,), _, given = loop([weights], [cache], progress, controls, layout, fed)
         return cache, given.chosen

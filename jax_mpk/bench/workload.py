@@ -13,7 +13,7 @@ from jax_mpk.generation.config import MAX_BATCH, require_batch
 from jax_mpk.generation.runner.traffic import bytes_per_step
 from jax_mpk.generation.sampling import Sampling
 from jax_mpk.generation.speculation.checks import require_tree
-from jax_mpk.generation.speculation.trees import ancestor_words
+from jax_mpk.generation.speculation.trees import ancestors_of, in_words
 from jax_mpk.generation.step import Layout, Step, shapes_of, step_function
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
 from jax_mpk.models.caches import State, with_state_rows
@@ -165,7 +165,7 @@ class Workload:
         tokens: Any = np.arange(count, dtype=np.int32) % self.model.config.vocabulary
         ancestors = None
         if self.tokens > 1:
-            binary_tree = ancestor_words([node // 2 for node in range(self.tokens - 1)])
+            binary_tree = in_words(ancestors_of([node // 2 for node in range(self.tokens - 1)]))
             tokens, ancestors = tokens.reshape(self.batch, -1), np.tile(binary_tree, (self.batch, 1, 1))
         positions = np.full(self.batch, self.position, np.int32)
         layout = Layout(ancestors, pages, last_positions=np.full(self.batch, self.slots - 1, np.int32))
@@ -176,4 +176,4 @@ class Workload:
                 np.arange(count, dtype=np.int32).clip(0, self.batch),
             )
             layout = layout._replace(owners=owners)
-        return tokens, positions, self.sampling.controls(self.batch), layout
+        return tokens, positions, self.sampling.controls(self.batch * self.tokens), layout

@@ -37,6 +37,7 @@ class CacheDTypeName(StrEnum):
 
 class MethodName(StrEnum):
     lookup = "lookup"
+    mtp = "mtp"
 
 
 _SAMPLING, _SPECULATION = "Sampling", "Speculation"
@@ -111,19 +112,24 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.", rich_help
 Speculate = Annotated[
     MethodName | None,
     Option(
-        help="Take draft tokens from earlier in the text, and verify several a step.",
+        help="Verify draft tokens from earlier in the text, or from the checkpoint's MTP head.",
         rich_help_panel=_SPECULATION,
     ),
 ]
 Draft = Annotated[
     str | None,
     Option(
-        metavar="NAME_OR_FOLDER", help="Draft with this smaller model instead.", rich_help_panel=_SPECULATION
+        metavar="NAME_OR_FOLDER",
+        help="Draft with this DFlash, DSpark or EAGLE-3 checkpoint, or with this smaller model.",
+        rich_help_panel=_SPECULATION,
     ),
 ]
 TreeSize = Annotated[
     int | None,
-    Option(help="Tokens verified in a step, 2 to 16. By default, 8.", rich_help_panel=_SPECULATION),
+    Option(
+        help="A request's tokens in such a step, 2 to 64. By default 8, or 16 for a learned draft.",
+        rich_help_panel=_SPECULATION,
+    ),
 ]
 GuessCost = Annotated[
     float | None,

@@ -10,13 +10,15 @@ from numbers import Integral, Real
 from typing import Any, TypeVar
 
 from jax_mpk.models import Decoder
+from jax_mpk.models.drafts import Draft
 from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
 
 from .checks import is_number, positive
 
 ENGINES = ("mpk", "xla")
 MAX_BATCH = 256  # requests in a step, and also its tokens
-MAX_TREE_SIZE, DEFAULT_TREE_SIZE = 16, 8
+METHODS = ("lookup", "mtp")
+MAX_TREE_SIZE, DEFAULT_TREE_SIZE, LEARNED_TREE_SIZE = 64, 8, 16
 PAGE_SIZE = 64
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -30,8 +32,10 @@ class RunOptions:
         None or "auto" keeps them in the model's dtype.
     engine: "mpk" runs each step as a megakernel; "xla" leaves it to XLA.
     speculate: "lookup" takes draft tokens from earlier in the text, and verifies several in one step.
-    draft: a smaller model with the same tokenizer, to propose them instead.
-    tree_size: the tokens in each such step, from 2 to 16. The default is 8.
+        "mtp" takes them from the head for that in the model's checkpoint.
+    draft: proposes them instead: DFlash, DSpark, EAGLE-3, or a smaller model with the same tokenizer.
+    tree_size: the most tokens of one request in such a step, from 2 to 64. The default is 16 for a learned
+        draft or an MTP head, and otherwise 8.
     guess_cost: what such a step costs, in plain steps. By default it is measured. Steps are plain while
         draft tokens gain less than that, so 1 or less always speculates.
     fallback: leaves to XLA what a kernel cannot run, and the collectives of a model on several devices.
@@ -40,7 +44,7 @@ class RunOptions:
     kv_cache_dtype: str | None = None
     engine: str = "mpk"
     speculate: str | None = None
-    draft: Decoder | None = None
+    draft: Decoder | Draft | None = None
     tree_size: int | None = None
     guess_cost: float | None = None
     fallback: bool = False
@@ -52,9 +56,15 @@ class RunOptions:
 
     @property
     def tree_nodes(self) -> int:
-        """The tokens in a step that speculates, or 0 if none does."""
-        speculates = self.speculate or self.draft is not None
-        return int(self.tree_size or DEFAULT_TREE_SIZE) if speculates else 0
+        """The most tokens of one request in a step that speculates, or 0 if none does."""
+        if not self.speculate and self.draft is None:
+            return 0
+        is_learned = self.speculate == "mtp" or isinstance(self.draft, Draft)
+        return int(self.tree_size or (LEARNED_TREE_SIZE if is_learned else DEFAULT_TREE_SIZE))
+
+    @property
+    def always_speculates(self) -> bool:
+        return self.guess_cost is not None and self.guess_cost <= 1
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -62,7 +72,7 @@ class EngineConfig(RunOptions):
     """An engine's sizes.
 
     max_batch: the most requests that decode together, up to 256. By default it follows from the GPU's
-        memory. It is 16 on a CPU, and 1 with speculation.
+        memory. It is 16 on a CPU.
     context: the most tokens in a request, prompt included. By default the model's, if that fits.
     cache_tokens: the KV cache's size. By default, every request's whole context, or most of the memory.
     page_size: the tokens in a page of the KV cache.
@@ -88,8 +98,6 @@ class EngineConfig(RunOptions):
             if (value := getattr(self, name)) is not None or name == "page_size":
                 object.__setattr__(self, name, positive(name, value))
         object.__setattr__(self, "batch_sizes", [positive("A batch size", size) for size in self.batch_sizes])
-        if self.tree_nodes and (self.max_batch or 1) > 1:
-            raise ValueError("Speculation is not supported for a batch: give one prompt at a time.")
         require_batch(self.max_batch or 1)
         tokens = self.step_tokens
         if tokens is not None and not (
@@ -98,8 +106,8 @@ class EngineConfig(RunOptions):
             raise ValueError(
                 f"step_tokens must be 0, or a whole number from 2 to {MAX_BATCH}, not {tokens!r}."
             )
-        if tokens and self.tree_nodes:
-            raise ValueError("Speculation is not supported with step_tokens: leave out one of them.")
+        if tokens and self.always_speculates:
+            raise ValueError("step_tokens needs plain steps, which a guess cost of 1 or less rules out.")
 
 
 def require_engine(engine: str) -> None:
@@ -113,10 +121,10 @@ def require_batch(batch: int) -> None:
 
 
 def require_speculation(speculate: str | None, has_draft: bool, size: int | None, cost: float | None) -> None:
-    if speculate not in (None, "lookup"):
-        raise ValueError(f"The only way to speculate without a draft model is 'lookup', not {speculate!r}.")
+    if speculate not in (None, *METHODS):
+        raise ValueError(f"Speculation without a draft is by 'mtp' or 'lookup', not {speculate!r}.")
     if speculate and has_draft:
-        raise ValueError("Speculation by lookup and by a draft model cannot be combined: choose one.")
+        raise ValueError(f"Speculation by {speculate} and by a draft cannot be combined: choose one.")
     if size is not None and not (speculate or has_draft):
         raise ValueError("A tree size needs speculation: ask for lookup, or give a draft model.")
     if size is not None and not (isinstance(size, Integral) and 2 <= size <= MAX_TREE_SIZE):

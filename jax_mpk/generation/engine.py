@@ -7,10 +7,12 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import repeat
 from types import TracebackType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .config import EngineConfig, split_options, takes
@@ -26,7 +28,9 @@ from .sampling import NO_TOKEN
 from .scheduler import MOST_IN_FLIGHT, Batch, RequestState, Scheduler
 from .served import Served, require_served
 from .speculation.checks import require_draft, require_tree
-from .speculation.speculator import cost_on_device, policy_for
+from .speculation.cost import cost_of, cost_on_device
+from .speculation.serving import draft_of
+from .speculation.speculator import Gain, Speculator
 from .statistics import Statistics, Totals
 
 _POLL_SECONDS = 0.005
@@ -67,12 +71,11 @@ class Engine:
         require_served(model)
         config: EngineConfig = split_options(options, EngineConfig)[0]
         require_tree(model, config.tree_nodes)
-        if config.draft is not None:
-            require_draft(model, config.draft)
+        if (draft := draft_of(model, config)) is not None:
+            require_draft(model, draft)
         self.model, self._config, self._totals = model, config, Totals()
-        self._guess_cost: float | None = None  # of the latest request
         self._versions = Versions(
-            [each for each in (model, config.draft) if each is not None], config.kv_cache_dtype
+            [each for each in (model, draft) if each is not None], config.kv_cache_dtype
         )
         self._version: Version | None = None  # the one that the runner has, and that all states run
         adapters = self._versions.current().adapters
@@ -92,11 +95,19 @@ class Engine:
         """Makes a scheduler and a runner for such models. If that fails, nothing has changed."""
         setup = set_up(adapters, config, self.max_batch)
         programs = programs_for(
-            adapters, setup.geometry, setup.lengths, config.engine, config.tree_nodes, bool(config.fallback)
+            adapters, setup.geometry, setup.lengths, config.engine, setup.nodes, bool(config.fallback)
         )
         self._runner = Runner(programs, Catalog(programs, setup, self._totals))
         cache = KVCacheManager(setup.geometry, setup.least_snapshot_gain)
-        self._scheduler = Scheduler(cache, setup.budget, setup.costs)
+        self._speculator = setup.nodes and Speculator(
+            partial(cost_of, self._runner, config.guess_cost),
+            setup.budget.most_tokens,
+            setup.lengths,
+            looks_up=len(adapters) == 1,
+            is_host_slow=jax.default_backend() != "cpu",
+        )
+        policy_for = self._speculator.policy_for if self._speculator else None
+        self._scheduler = Scheduler(cache, setup.budget, setup.costs, policy_for)
         self._adapters, self._setup, self.context = adapters, setup, setup.context
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
@@ -120,10 +131,6 @@ class Engine:
                 f"The prompt has {len(request.prompt):,} tokens, which leaves no room in the {whose} context "
                 f"of {self.context:,}: shorten it."
             )
-        if self._config.tree_nodes and (request.features.logprobs or request.features.penalties):
-            raise ValueError(
-                "Speculation is not supported with penalties or logprobs: leave out one of them."
-            )
 
     def prepare(self, requests: Sequence[Request]) -> None:
         """Compiles the kernel that the first of these would run together, and allocates the KV cache."""
@@ -131,8 +138,8 @@ class Engine:
             self._catch_up()
             self._runner.variant_for(requests[: self.max_batch])
             self._runner.allocate()
-            if self._config.tree_nodes:
-                policy_for(requests[0], self._config, self._runner)
+            if self._speculator:
+                cost_of(self._runner, self._config.guess_cost, requests[: self.max_batch])
 
     def warm_up(self, *, background: bool = False) -> None:
         """Compiles and runs all that any request can need. Nothing is compiled after it.
@@ -145,8 +152,8 @@ class Engine:
             self._drain()
             runner = self._runner
             runner.rehearse(programs := runner.catalog.warm_up(only_general=background))
-            for program in programs if self._config.tree_nodes and self._config.guess_cost is None else ():
-                if isinstance(program, Variant):
+            for program in programs if self._config.guess_cost is None else ():
+                if isinstance(program, Variant) and runner.programs.tree_shape(program):
                     cost_on_device(runner, program)
             if background:
                 runner.catalog.compile_the_rest()
@@ -188,7 +195,8 @@ class Engine:
 
     def statistics(self, since: Totals, reused_tokens: int) -> Statistics:
         totals, config = self._totals.since(since), self._config
-        return totals.statistics(config.engine, bool(config.tree_nodes), reused_tokens, self._guess_cost)
+        cost = self._speculator.cost if self._speculator else None
+        return totals.statistics(config.engine, bool(config.tree_nodes), reused_tokens, cost)
 
     def __enter__(self) -> Engine:
         if self._thread is not None:
@@ -232,10 +240,6 @@ class Engine:
         affected: list[RequestState] = []
         try:
             has_news = self._take_arrivals()
-            if self._config.tree_nodes and self._states and not self._flights:
-                affected = [state := next(iter(self._states.values()))]  # the oldest is the one that runs
-                state.policy = state.policy or policy_for(state.request, self._config, self._runner)
-                self._guess_cost, affected = state.policy.cost, []
             has_room = len(self._flights) < MOST_IN_FLIGHT
             batch = self._scheduler.next_batch(self._runner.catalog.shapes) if has_room else None
             if batch is None:
@@ -332,6 +336,11 @@ class Engine:
         finally:
             for request in listening:  # together, so that their readers' threads do not interrupt the above
                 request.announce()
+        if self._speculator:
+            pairs = zip(batch.decodes, result.outputs, strict=True)
+            self._speculator.report(
+                batch, [Gain(one.state, own.steps, len(own.tokens)) for one, own in pairs]
+            )
         for state in [entry.state for entry in batch.prefills if not result.is_finite]:
             state.is_suspect = True
             if len(batch.prefills) == 1 and not state.has_ended:
@@ -350,7 +359,9 @@ class Engine:
             return
         (model, *drafts), positions = self._adapters, [entry.start for entry in batch.decodes]
         size, self._failures = self._config.tree_nodes if batch.speculates else 1, 0
-        drafting = sum(size // 2 * draft.bytes_per_step(positions, 2) for draft in drafts)
+        proposer = self._runner.programs.proposer
+        passes = proposer.passes(size) if proposer and batch.speculates else []
+        drafting = sum(drafts[0].bytes_per_step(positions, tokens) for tokens in passes)
         totals.decode_seconds += self._accounted - began
         totals.steps += batch.steps
         totals.guessing_steps += batch.steps if batch.speculates else 0
@@ -369,7 +380,7 @@ class Engine:
             state.tokens.append(token)
             if finish := request.accept(token, logprob, self.context):
                 self._end(state, finish)
-        self._scheduler.update(batch, state, output.steps, len(output.tokens), output.computed)
+        self._scheduler.update(batch, state, output.computed)
 
     def _end(self, state: RequestState, outcome: Finish | BaseException) -> None:
         self._scheduler.end(state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +17,7 @@ from .sampling import Controls, Features, choose
 from .sampling.bans import without_banned
 from .sampling.logprobs import LogprobArrays, logprobs_of
 from .served import dtype_of, run_model
-from .speculation.trees import tree_positions, tree_span
+from .speculation.trees import tree_span
 
 Weights = list[jax.Array]
 Step = Callable[..., Any]
@@ -34,29 +34,40 @@ class Layout(NamedTuple):
         sampled  ^ ^ ^ ^
     """
 
-    ancestors: Any = None  # [B, T, W], as from ancestor_words. The tokens fed and chosen are then [B, T]
+    ancestors: Any = None  # [B, T, W], as from in_words. The tokens fed and chosen are then [B, T]
     pages: Any = None  # each request's pages, if the cache is a pool
     window_pages: Any = None  # as in a Span
     last_positions: Any = None  # [B]: a request that has ended stays there, in a slot that no token needs
-    owners: Any = None  # [N], in a mixed step
-    prompt_lengths: Any = None  # [N]: of the prompts that those tokens are part of, or 0
+    owners: Any = None  # [N], in a mixed step, or where trees are ragged
+    prompt_lengths: Any = None  # [N]: of the prompts that a mixed step's tokens are part of, or 0
+    hidden: Any = None  # [N, W], where trees are ragged
+    kept: Any = None  # [B], with ancestors: as in a Span, and by default 1
 
-    def span(self, positions: jax.Array, capacity: int) -> Span:
+    def span(self, slots: jax.Array, capacity: int, count: int = 1) -> Span:
+        """For rows that begin at these slots, with so many tokens each if they are no trees."""
         if self.owners is not None:
-            span = Span.ragged(self.owners, positions, capacity, self.pages, None, self.window_pages)
-            return span._replace(lengths=self.prompt_lengths, sampled=len(self.last_positions))
+            span = Span.ragged(self.owners, slots, capacity, self.pages, self.hidden, self.window_pages)
+            sampled = None if self.last_positions is None else len(self.last_positions)
+            return span._replace(lengths=self.prompt_lengths, sampled=sampled)
         if self.ancestors is None:
-            span = Span.causal(positions, 1, capacity, self.pages)
-        else:
-            span = tree_span(positions, self.ancestors, capacity, self.pages)
-        return span._replace(window_pages=self.window_pages)
+            return Span.causal(slots, count, capacity, self.pages)._replace(window_pages=self.window_pages)
+        span = tree_span(slots, self.ancestors, self.ancestors.shape[1], capacity, self.pages)
+        kept = jnp.ones_like(slots) if self.kept is None else self.kept
+        return span._replace(window_pages=self.window_pages, kept=kept)
 
 
 class Extras(NamedTuple):
     """What a step gives beside its cache and its tokens."""
 
     positions: jax.Array  # of those tokens
-    logprobs: LogprobArrays | None
+    logprobs: LogprobArrays | None  # for each of them, flattened
+    tapped: list[jax.Array]  # each tap's output for every token that was fed, [N, width]
+
+
+def listening(span: Span, taps: Sequence[int]) -> tuple[Span, Callable[[], list[jax.Array]]]:
+    """A span that hears these layers' outputs, and what gives them once the model has run."""
+    heard: dict[int, jax.Array] = {}
+    return span._replace(listener=heard.__setitem__ if taps else None), lambda: [heard[tap] for tap in taps]
 
 
 def kernel_wrapper(engine: str, fallback: bool = False) -> Wrapper:
@@ -73,30 +84,26 @@ def shapes_of(arrays: Any) -> Any:
 
 
 def logits_of(
-    structure: Any, weights: Weights, cache: Any, tokens: jax.Array, positions: jax.Array, layout: Layout
+    structure: Any, weights: Weights, cache: Any, tokens: jax.Array, span: Span
 ) -> tuple[jax.Array, Any]:
     """Feeds tokens to a model that jax.tree.flatten took apart. Gives logits [B, T, V] and the new cache."""
     model, nesting = structure.unflatten(weights), jax.tree.structure(cache)
-    span = layout.span(positions, capacity_of(cache, layout.pages))
     with full_precision(dtype_of(model)):
         logits, cache = run_model(model, tokens.reshape(len(tokens), -1), span, cache)
     return logits[: span.sampled], jax.tree.unflatten(nesting, jax.tree.leaves(cache))
 
 
 def _sample(
-    logits: jax.Array, positions: jax.Array, controls: Controls, ancestors: Any, logprobs: bool, top: bool
+    logits: jax.Array, positions: jax.Array, controls: Controls, logprobs: bool, top: bool
 ) -> tuple[jax.Array, LogprobArrays | None]:
-    allowed = without_banned(logits, controls.banned)
-    if ancestors is not None:
-        return jax.vmap(choose, (1, None, 1), 1)(
-            allowed, controls, tree_positions(positions, ancestors)
-        ), None
-    chosen = choose(allowed[:, 0], controls, positions[: len(logits)])
-    return chosen, logprobs_of(logits[:, 0], chosen, top) if logprobs else None
+    chosen = choose(without_banned(logits, controls.banned), controls, positions)
+    return chosen, logprobs_of(logits, chosen, top) if logprobs else None
 
 
-def step_function(structure: Any, as_kernel: Wrapper = lambda step: step) -> Step:
+def step_function(structure: Any, as_kernel: Wrapper = lambda step: step, taps: Sequence[int] = ()) -> Step:
     """For a model flattened by jax.tree.flatten: feeds tokens, and chooses the one to follow each.
+
+    The controls have a row for each token that is chosen.
 
     One token, or a greedy batch, is one kernel. Any other batch runs that greedy kernel and then a sampler's,
     so that a model is compiled once for each shape, however its requests sample.
@@ -112,12 +119,15 @@ def step_function(structure: Any, as_kernel: Wrapper = lambda step: step) -> Ste
         layout: Layout,
         *logprobs: bool,
     ) -> tuple[Any, ...]:
-        logits, cache = logits_of(structure, weights, cache, tokens, positions, layout)
-        chosen, rated = _sample(logits, positions, controls, layout.ancestors, *logprobs)
+        span, heard = listening(layout.span(positions, capacity_of(cache, layout.pages)), taps)
+        logits, cache = logits_of(structure, weights, cache, tokens, span)
+        scored = logits.reshape(-1, logits.shape[-1]), span.positions[: len(logits)].ravel()
+        chosen, rated = _sample(*scored, controls, *logprobs)
         following = positions[: len(logits)] + 1
         if layout.last_positions is not None:
             following = jnp.minimum(following, layout.last_positions)
-        return cache, chosen, Extras(following, rated), logits if tokens.size > 1 else None
+        extras = Extras(following, rated, [each.reshape(tokens.size, -1) for each in heard()])
+        return cache, chosen.reshape(-1, *tokens.shape[1:]), extras, scored if tokens.size > 1 else None
 
     sample = as_kernel(_sample)
 
@@ -134,8 +144,10 @@ def step_function(structure: Any, as_kernel: Wrapper = lambda step: step) -> Ste
         logprobs = (features.logprobs, features.top_logprobs) if features else (False, False)
         if tokens.size == 1 or (controls.key is None and controls.penalties is None and not any(logprobs)):
             return decode_step(*fed, controls, layout, *logprobs)[:3]
-        cache, _, extras, logits = decode_step(*fed, Controls(banned=controls.banned), layout, False, False)
-        chosen, rated = sample(logits, positions, controls, layout.ancestors, *logprobs)
-        return cache, chosen, extras._replace(logprobs=rated)
+        cache, best, extras, scored = decode_step(
+            *fed, Controls(banned=controls.banned), layout, False, False
+        )
+        chosen, rated = sample(*scored, controls, *logprobs)
+        return cache, chosen.reshape(best.shape), extras._replace(logprobs=rated)
 
     return step

@@ -87,10 +87,10 @@ def fitted_engine(model: Served, prompts: int, capacity: int, options: RunOption
     """An engine with one size of batch. Up to MAX_ROWS prompts all have room for their whole texts."""
     context = min(capacity, model.context)
     fixed = vars(options) | {"context": context, "prefill_chunk": None, "batch_sizes": (), "step_tokens": 0}
-    if prompts > MAX_ROWS and not options.tree_nodes:
+    if prompts > MAX_ROWS:
         engine = Engine(model, **fixed)
         return engine if engine.max_batch <= prompts else Engine(model, max_batch=prompts, **fixed)
-    spare = MAX_TREE_SIZE if options.tree_nodes else 0
+    spare = 2 * MAX_TREE_SIZE if options.tree_nodes else 0  # a draft may try more nodes than it keeps
     pages = prompts * -(-(context + spare) // PAGE_SIZE) + 1  # and one to copy a page into
     return Engine(model, max_batch=prompts, cache_tokens=pages * PAGE_SIZE, **fixed)
 

@@ -27,7 +27,6 @@ from .logprobs import TextLogprobs, speller
 from .protocol import Body, ChatBody, TextBody
 
 _TEXT_MAX_TOKENS = 16  # the API's default for /v1/completions
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 Notify = Callable[[], None]
 
@@ -153,15 +152,7 @@ class RequestParser:
     def _requests(self, body: Body, prompts: list[Encoded], **options: Any) -> list[Request]:
         options["stop"] = [string for string in body.stop if string]
         samplings = sampling_of(body, self._defaults).for_rows(len(prompts) * body.n)
-        try:
-            requests = [
-                Request(self._engine.model, prompts[index // body.n], **options, **vars(sampling))
-                for index, sampling in enumerate(samplings)
-            ]
-            for request in requests:
-                self._engine.check(request)
-        except ValueError as error:  # as under speculation
-            asked = (name for name in _PENALTIES if getattr(body, name) is not None)
-            param = "logprobs" if options["logprobs"] is not None else next(asked, None)
-            raise ApiError(400, str(error), param, "unsupported_parameter") from None
-        return requests
+        return [
+            Request(self._engine.model, prompts[index // body.n], **options, **vars(sampling))
+            for index, sampling in enumerate(samplings)
+        ]

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from dataclasses import replace
 
-from jax_mpk.generation import Engine, Request, Sampling
+from jax_mpk.generation import Engine, Sampling
 from jax_mpk.models.loading.sampling_defaults import SamplingDefaults
 
 from .errors import log
@@ -13,15 +12,9 @@ from .protocol import Body
 
 
 def defaults_for(engine: Engine) -> SamplingDefaults:
-    """Those of the model's defaults that the engine can follow. The rest are logged."""
+    """The model's defaults. Those that the engine cannot follow are logged."""
     defaults: SamplingDefaults = getattr(engine.model, "sampling_defaults", SamplingDefaults())
-    ignored = list(defaults.ignored)
-    try:
-        engine.check(Request(engine.model, [0], repetition_penalty=defaults.repetition_penalty))
-    except ValueError:  # as under speculation, where it would refuse every request
-        ignored.append(f"repetition_penalty={defaults.repetition_penalty}")
-        defaults = replace(defaults, repetition_penalty=None)
-    if ignored:
+    if ignored := defaults.ignored:
         log.warning("These settings of generation_config.json cannot be followed: %s.", ", ".join(ignored))
     return defaults
 

@@ -40,6 +40,8 @@ class Span(NamedTuple):
     window_pages: jax.Array | None = None  # [B, N]: windowed layers' pages, if they have a pool of their own
     owners: jax.Array | None = None  # [B]: each row's request, where several rows may have the same
     sampled: int | None = None  # only so many of the first rows need logits
+    ancestors: jax.Array | None = None  # [B, T, T], if each row's tokens are a tree
+    kept: jax.Array | None = None  # [B]: recurrent state takes in so many of a tree's first nodes, a chain
     listener: Callable[[int, Any], None] | None = None  # hears each `tap`, in the trace that makes it
 
     @staticmethod

@@ -3,6 +3,9 @@
 Each takes its array of a layer's State, and gives it back with the span's rows advanced. One token takes the
 plain step. Several are cut into blocks, within which the recurrence is a few matrix products. Pieces of
 prompts that are packed in one row must each begin a block. A mixed step has a part of each kind.
+
+A tree of draft tokens is one block, in which each token follows its ancestors. The state takes in only the
+nodes that the span keeps, so it never has to take a token back.
 """
 
 from __future__ import annotations
@@ -37,7 +40,12 @@ class ShortConvolution(nnx.Module):
         if isinstance(inputs, Split):
             return _in_two_parts(self, [x], span, inputs)
         weight, earlier = self.weight[...].astype(jnp.float32), _unless_first(_own_rows(inputs, span), span)
-        shifted, latest = _shifted(x, earlier) if span.chunk is None else _shifted_in(span.chunk, x, earlier)
+        if span.chunk is not None:
+            shifted, latest = _shifted_in(span.chunk, x, earlier)
+        else:
+            shifted, latest = (
+                _shifted(x, earlier) if span.ancestors is None else _shifted_along(span, x, earlier)
+            )
         taps = [each * weight[:, 0, tap] for tap, each in enumerate(shifted)]
         mixed = sum(taps[1:], taps[0])
         return mixed if self.bias is None else mixed + self.bias[...], _with_rows(inputs, latest, span)
@@ -60,6 +68,25 @@ def _shifted_in(chunk: Chunk, x: jax.Array, earlier: jax.Array) -> tuple[list[ja
 
     shifted = [at(chunk.owners, chunk.places + back)[None] for back in range(-kept, 0)]
     return [*shifted, x], at(jnp.arange(pieces)[:, None], chunk.lengths[:, None] + jnp.arange(-kept, 0))
+
+
+def _shifted_along(span: Span, x: jax.Array, earlier: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """The same for trees, in which a tap meets a node's ancestors."""
+    ancestors = span.ancestors
+    assert ancestors is not None and span.kept is not None
+    count, joined = earlier.shape[1], jnp.concatenate([earlier, x], 1)
+    depths, nodes = span.positions - span.positions[:, :1], jnp.arange(x.shape[1])
+
+    def at(places: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(joined, count + places[..., None], 1, mode="clip")
+
+    def above(depth: jax.Array) -> jax.Array:
+        is_there = ancestors & (depths[:, None] == depth[..., None])
+        return at(jnp.where(depth < 0, depth, jnp.where(is_there, nodes, 0).max(-1)))
+
+    return [*(above(depths + back) for back in range(-count, 0)), x], at(
+        span.kept[:, None] + jnp.arange(-count, 0)
+    )
 
 
 def gated_delta(
@@ -87,14 +114,15 @@ def gated_delta(
 
     count = queries.shape[1]
     queries, keys, values, rates = (_blocks(x, span) for x in (queries, keys, values, rates[..., None]))
-    since_start, between, until_end = _decays(_blocks(log_decays[..., None], span))
+    since_start, between, until_end, overall = _decays(_blocks(log_decays[..., None], span), span)
     # A token's change depends on the earlier ones in its block, which makes a triangular system.
-    inverse = _inverse(rates * (keys @ keys.mT) * between, is_in_step=span.sampled is not None)
+    is_in_step = span.sampled is not None or span.ancestors is not None
+    inverse = _inverse(rates * (keys @ keys.mT) * between, is_in_step)
     written, recalled = inverse @ (rates * values), inverse @ (rates * since_start * keys)
 
     # A whole block is one affine map of the memory, so the loop over blocks holds a single product.
     lasting = (keys * until_end).mT
-    maps = since_start[..., -1:, :], lasting @ recalled, lasting @ written
+    maps = overall, lasting @ recalled, lasting @ written
     held, starts = _through_blocks(lambda held, a, b, c: a * held - b @ held + c, held, maps, span)
     changes = written - recalled @ starts
     read = (queries * since_start) @ starts + ((queries @ keys.mT) * between) @ changes
@@ -123,8 +151,8 @@ def selective_scan(
 
     count = queries.shape[1]
     queries, keys, values = (_blocks(x, span) for x in (queries, keys, values))
-    since_start, between, until_end = _decays(_blocks(log_decays[..., None], span))
-    maps = since_start[..., -1:, :], (values * until_end).mT @ keys
+    since_start, between, until_end, overall = _decays(_blocks(log_decays[..., None], span), span)
+    maps = overall, (values * until_end).mT @ keys
     held, starts = _through_blocks(lambda held, a, b: a * held + b, held, maps, span)
     read = since_start * (queries @ starts.mT) + ((queries @ keys.mT) * between) @ values
     return _tokens(read, count), _with_rows(memory, held, span)
@@ -217,10 +245,23 @@ def _tokens(blocks: jax.Array, count: int) -> jax.Array:
     return blocks.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, size)[:, :count]
 
 
-def _decays(logs: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For a block's [..., block, 1], how much survives: of the memory at its start until each token,
-    of each token (a column) until each later one (a row), and of each token until the block's end.
+def _decays(logs: jax.Array, span: Span) -> tuple[jax.Array, ...]:
+    """For blocks [..., B, H, block, 1], how much survives: of the memory until each token, of each token
+    (a column) until each later one (a row), of each token until the end, and of the memory until then.
     """
-    sums = jnp.cumsum(logs, -2)
-    between = jnp.where(jnp.tri(logs.shape[-2], dtype=bool), sums - sums.mT, -jnp.inf)
-    return jnp.exp(sums), jnp.exp(between), jnp.exp(sums[..., -1:, :] - sums)
+    if span.ancestors is None:
+        follows, sums = jnp.tri(logs.shape[-2], dtype=bool), jnp.cumsum(logs, -2)
+        end, is_kept = sums[..., -1:, :], jnp.asarray(True)
+    else:
+        assert span.kept is not None
+        follows, is_kept = (
+            span.ancestors[:, None],
+            jnp.arange(logs.shape[-2])[:, None] < span.kept[:, None, None, None],
+        )
+        sums = jnp.where(follows, logs.mT, 0).sum(-1, keepdims=True)
+        end = jnp.where(is_kept, logs, 0).sum(-2, keepdims=True)
+    between, until_end = (
+        jnp.where(follows, sums - sums.mT, -jnp.inf),
+        jnp.where(is_kept, end - sums, -jnp.inf),
+    )
+    return tuple(map(jnp.exp, (sums, between, until_end, end)))

@@ -9,7 +9,7 @@ from jax_mpk.bench import ParityError, Workload, measure
 from jax_mpk.bench.parity import Reference
 from jax_mpk.generation import Sampling
 from jax_mpk.generation.runner.traffic import bytes_per_step
-from jax_mpk.generation.speculation.trees import ancestor_words
+from jax_mpk.generation.speculation.trees import ancestors_of, in_words
 from jax_mpk.generation.step import Layout, shapes_of
 from jax_mpk.models import abstract_model
 
@@ -112,7 +112,7 @@ def test_a_node_sees_its_ancestors_and_what_precedes_the_tree(size):
     paths, first_slots = [[0]], np.array([0, 37], np.int32)
     for node, parent in enumerate(parents, 1):
         paths.append([*paths[parent], node])
-    layout = Layout(np.stack([ancestor_words(parents)] * 2))
+    layout = Layout(np.stack([in_words(ancestors_of(parents))] * 2))
     span = jax.tree.map(np.asarray, jax.jit(Layout.span, static_argnums=2)(layout, first_slots, 200))
     for first, visible, positions in zip(first_slots, span.visible, span.positions, strict=True):
         assert [np.flatnonzero(row).tolist() for row in visible] == [

@@ -295,12 +295,11 @@ def test_a_chat_outgrows_its_cache(tmp_path):
     ("options", "error", "cause"),
     [
         ({"max_batch": 257}, ValueError, "1 to 256 rows"),
-        ({"max_batch": 2, "speculate": "lookup"}, ValueError, "not supported for a batch"),
         ({"context": 257}, ValueError, "beyond the model's own, 256"),
         ({"context": 200, "cache_tokens": 64}, ValueError, "cannot hold a text of 200"),
         ({"cache_tokens": 2**40}, MemoryError, "fewer tokens"),
         ({"step_tokens": 257}, ValueError, "step_tokens must be 0, or a whole number from 2 to 256"),
-        ({"step_tokens": 8, "speculate": "lookup"}, ValueError, "not supported with step_tokens"),
+        ({"step_tokens": 8, "speculate": "lookup", "guess_cost": 0}, ValueError, "needs plain steps"),
         ({"max_rows": 4}, TypeError, "no option 'max_rows'"),
         ({"page_size": 0}, ValueError, "page_size"),
         ({"prefill_chunk": 1.5}, ValueError, "prefill_chunk"),
@@ -316,8 +315,6 @@ def test_what_an_engine_cannot_serve_is_refused_at_once(model, engine):
         engine.submit([1] * 96)
     with pytest.raises(ValueError, match="from 0 to 20"):
         engine.submit([1], logprobs=21)
-    with pytest.raises(ValueError, match="penalties or logprobs"):
-        Engine(model, speculate="lookup").submit([1], presence_penalty=1)
     with pytest.raises(TypeError, match="needs vocabulary, context, empty_cache, forward"):
         Engine(jax.nn.relu)
     with pytest.raises(ValueError, match="no weights"):

@@ -64,7 +64,7 @@ def test_every_request_ends_with_its_own_text(kind, guesser, faults):
     family, changes = KINDS[kind]
     model, draw = small_model(family, **changes), random.Random(0)
     twins = [with_random_weights(nnx.clone(model), seed) for seed in (0, 1)]
-    options = SIZES | {"engine": "xla", "max_batch": 1 if guesser else 3}
+    options = SIZES | {"engine": "xla", "max_batch": 3}
     alone = [Engine(twin, **options) for twin in twins]
     guessing = {"lookup": {"speculate": "lookup"}, "draft": {"draft": model}}.get(guesser)
     engine = Engine(model, **options, **guessing | {"guess_cost": 1.5} if guessing else {})

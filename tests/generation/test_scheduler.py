@@ -4,6 +4,7 @@ import itertools
 import math
 import random
 from collections import Counter, deque
+from types import SimpleNamespace
 
 import pytest
 
@@ -30,16 +31,18 @@ def next_token(salt, tokens):
 class Simulation:
     """Batches run in the order sent, but are reported late, as on a GPU."""
 
-    def __init__(self, seed, has_window=False, has_state=False, has_sequels=False):
+    def __init__(self, seed, has_window=False, has_state=False, has_sequels=False, tree=0):
         self.random = draw = random.Random(seed)
-        self.size, self.usable = draw.choice([1, 2, 4, 7]), draw.randint(4, 24)
+        self.size, self.usable = draw.choice([1, 2, 4, 7]), draw.randint(4 + tree, 24)
         self.request_slots, steps = draw.randint(1, 5), draw.choice([1, 2, 5])
         sizes, rows = draw.choice([[1], [4], [2, 16]]), draw.choice([0, 3, 8])
         mixed = [Mixed(batch, rows, has_state) for batch in (2, 4) if batch < rows]
         self.shapes = Shapes(sizes, draw.choice([1, 3]), mixed)
+        self.tree, self.policy = tree, SimpleNamespace(wants_drafts=True, steps=lambda left: steps)
+        ahead = MOST_IN_FLIGHT * steps * max(tree, 1) + 2 * tree
         self.window = draw.choice([1, 3, 4, 9]) if has_window else 0
         window_pages = RESERVED + window_pages_needed(
-            self.size, self.window, self.request_slots, MOST_IN_FLIGHT * steps, max(sizes[-1], rows)
+            self.size, self.window, self.request_slots, ahead, max(sizes[-1], rows)
         )
         states = self.request_slots + draw.choice([2, 9]) if has_state else 0
         windows = (window_pages, self.window) if has_window else (0, 0)
@@ -48,13 +51,17 @@ class Simulation:
         )
         self.cache, launch = KVCacheManager(geometry, 3), draw.choice([0, 20])
         self.budget = Budget(
-            ChunkLengths((1, steps)),
+            ChunkLengths((1, steps), (1, steps)),
             draw.choice([sizes[-1], 1e9]),
+            tree,
+            tree,
             alignment=draw.choice([1, 2]),
             history_pages=draw.choice([3, math.inf]),
         )
         costs = Costs(lambda rows: 8 + rows, lambda size: launch + size, draw.choice([0, math.inf]))
-        self.scheduler = Scheduler(self.cache, self.budget, costs)
+        self.scheduler = Scheduler(
+            self.cache, self.budget, costs, (lambda ready: self.policy) if tree else None
+        )
         self.trained = draw.randint(2, self.usable * self.size) if has_sequels else math.inf
         self.arrived, self.admitted, self.cut_short, self.limits = [], [], set(), []
         self.restarts, self.kinds = 0, Counter()
@@ -62,10 +69,11 @@ class Simulation:
 
     def empty_the_device(self):
         self.slots, self.window_slots, self.texts, self.flights = {}, {}, {}, deque()
+        self.computed = {}
         self.states = {} if self.cache.geometry.states else None
 
     def arrive(self):
-        limit = self.random.randint(2, self.usable * self.size)
+        limit = self.random.randint(2, max(self.usable * self.size - self.tree, 2))
         prompt = [self.random.randrange(VOCABULARY) for _ in range(self.random.randrange(1, limit))]
         if self.arrived and self.random.random() < 0.6:
             start = self.random.choice(self.arrived[-4:]).tokens[: self.random.randint(0, len(prompt))]
@@ -95,6 +103,8 @@ class Simulation:
             self.scheduler.end(state)
 
     def turn(self):
+        if self.tree and self.random.random() < 0.05:
+            self.policy.wants_drafts ^= True
         self.settled = dict(self.cache.pages.cached)
         batch = self.scheduler.next_batch(self.shapes) if len(self.flights) < MOST_IN_FLIGHT else None
         self.admitted += [state for state in self.scheduler.running if state not in self.admitted]
@@ -121,13 +131,16 @@ class Simulation:
             assert list(entry.tokens) == entry.state.tokens[entry.start :][: entry.length]
             for position in range(entry.start, entry.start + entry.length):
                 self.feed(entry, entry.state.tokens[: position + 1])
-        self.flights.append((batch, [self.decode(entry, batch.steps) for entry in batch.decodes]))
+        decode = self.speculate if batch.speculates else self.decode
+        self.flights.append((batch, [decode(entry, batch.steps) for entry in batch.decodes]))
         for entry in (*batch.decodes, *batch.prefills):
             assert all(self.writers.get(page, entry.state) is entry.state for page in entry.pages)
 
     def check_rows(self, batch):
         entries = (*batch.decodes, *batch.prefills)
-        rows = [entry.offset + at for entry in entries for at in range(entry.length)]
+        rows = [
+            entry.offset + at for entry in entries for at in range(1 if batch.speculates else entry.length)
+        ]
         assert entries and all(entry.length for entry in entries) and len(set(rows)) == len(rows)
         assert [entry.offset for entry in batch.decodes] == list(range(len(batch.decodes)))
         assert bool(batch.steps) == bool(batch.decodes) or batch.prefills
@@ -147,7 +160,24 @@ class Simulation:
         for _ in range(steps):
             self.feed(entry, text[: entry.limit], is_past_the_end=len(text) > entry.limit)
             text.append(next_token(entry.state.salt, text))
-        return text[-steps:]
+        return text[-steps:], entry.start + steps
+
+    def speculate(self, entry, steps):
+        """A step accepts any number of draft tokens, of which any number lie in the wrong slots."""
+        if entry.tokens:
+            self.texts[entry.slot], self.computed[entry.slot] = list(entry.tokens), entry.start
+        text, length = self.texts[entry.slot], len(self.texts[entry.slot])
+        for _ in range(steps):
+            computed, known = self.computed[entry.slot], len(text)
+            assert len(entry.pages) * self.size >= computed + self.tree
+            accepted = self.random.randint(0, min(entry.length - 1, self.tree - (known - computed)))
+            while len(text) < min(known + accepted + 1, entry.limit):
+                text.append(next_token(entry.state.salt, text))
+            in_place = 0 if self.states is not None else self.random.randint(0, accepted)
+            self.computed[entry.slot] = min(known + in_place, len(text) - 1)
+            for end in range(computed, self.computed[entry.slot]):
+                self.feed(entry, text[: end + 1])
+        return text[length:], self.computed[entry.slot]
 
     def feed(self, entry, text, is_past_the_end=False):
         salt = entry.state.salt
@@ -178,7 +208,7 @@ class Simulation:
 
     def land(self):
         batch, outputs = self.flights.popleft()
-        for entry, tokens in zip(batch.decodes, outputs, strict=True):
+        for entry, (tokens, computed) in zip(batch.decodes, outputs, strict=True):
             state = entry.state
             for token in tokens:
                 if not state.has_ended and len(state.tokens) < state.limit:
@@ -188,7 +218,7 @@ class Simulation:
                     elif self.random.random() < 0.01:  # a stop token
                         self.cut_short.add(state)
                         self.scheduler.end(state)
-            self.scheduler.update(batch, state, batch.steps, len(tokens), entry.start + batch.steps)
+            self.scheduler.update(batch, state, computed)
 
     def check_books(self):
         running, pages = [state.held for state in self.scheduler.running], self.cache.pages
@@ -212,6 +242,7 @@ def simulate(seed, has_restarts=False, **layers):
             run.cancel()
         if has_restarts and turn < 400 and run.random.random() < 0.005:
             run.restart(is_fault=run.random.random() < 0.5)
+            oldest = None  # which is recomputed
         run.turn()
         if turn >= 300 and run.is_idle:
             break
@@ -255,6 +286,14 @@ def test_every_kind_of_request_outlasts_restarts_and_its_neighbours_faults(seeds
     runs = [simulate(seed, True, has_window=window, has_state=state, has_sequels=sequels) for seed in seeds]
     assert sum(run.restarts for run in runs) > len(runs)
     assert any(state.salt == 2 for run in runs for state in run.arrived) == sequels
+
+
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 200), marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("window", "state"), list(itertools.product([False, True], repeat=2)))
+def test_batches_switch_between_trees_and_plain_steps(seeds, window, state):
+    layers = {"has_window": window, "has_state": state, "has_sequels": True}
+    runs = [simulate(seed, True, tree=2 + 2 * (seed % 2), **layers) for seed in seeds]
+    assert sum(run.scheduler.preemptions for run in runs) > len(runs) / 4
 
 
 def cached(page_size, length):

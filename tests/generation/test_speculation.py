@@ -1,25 +1,15 @@
 """Guesses change how many steps are taken, and never the text."""
 
-import itertools
-import random
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
-from texts import compilations
+from texts import compilations, restless
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
-from jax_mpk import explain
-from jax_mpk.generation import Chat, Engine, Sampling, generate
-from jax_mpk.generation.speculation import speculator
-from jax_mpk.generation.speculation.policy import SpeculationPolicy
-from jax_mpk.generation.speculation.proposers import look_up
-from jax_mpk.generation.speculation.replay import LookupReplay
-from jax_mpk.generation.speculation.trees import Tree, ancestors_of, confirmed_path, graft
-from jax_mpk.generation.speculation.verification import Texts, verify_function
-from jax_mpk.generation.step import Layout, step_function
+from jax_mpk.generation import Chat, Engine, generate
+from jax_mpk.generation.speculation import cost
 from jax_mpk.models import abstract_model, load, with_random_weights
 
 PROMPT = list(range(40, 51))
@@ -64,7 +54,7 @@ def assert_same_text(model, prompt, options, **common):
 
 
 @both_methods
-@pytest.mark.parametrize("size", [None, *(pytest.param(size, marks=slow) for size in (2, 3, 5, 16))])
+@pytest.mark.parametrize("size", [None, *(pytest.param(size, marks=slow) for size in (2, 3, 5, 16, 64))])
 def test_greedy_text_is_plain_greedy_text(model, options, size):
     options |= {"tree_size": size}
     for prompt, count in [([7], 1), ([7], 30), (PROMPT, 2), (PROMPT * 9, 60), (PROMPT, 200)]:
@@ -84,19 +74,7 @@ def test_the_context_fills_to_its_last_token(model, options):
 
 @pytest.fixture
 def guessing_chunks(monkeypatch):
-    """Makes requests switch at random. Lists the steps and the tokens of each chunk that guessed."""
-    draw, chunks = random.Random(0), []
-
-    class Restless(SpeculationPolicy):
-        def speculated(self, steps, tokens):
-            chunks.append((steps, tokens))
-            self.wants_drafts &= draw.random() < 0.6
-
-        def stepped(self, tokens, text, left):
-            self.wants_drafts |= draw.random() < 0.6
-
-    monkeypatch.setattr(speculator, "SpeculationPolicy", Restless)
-    return chunks
+    return restless(monkeypatch)
 
 
 @both_methods
@@ -118,8 +96,8 @@ def test_a_draft_catches_up_on_plain_steps_even_those_of_earlier_turns(model, gu
 
 
 def test_guessing_stops_where_it_does_not_pay(model):
-    def counts(**cost):
-        return assert_same_text(model, PROMPT, {"speculate": "lookup", **cost}, max_tokens=200).statistics
+    def counts(**given):
+        return assert_same_text(model, PROMPT, {"speculate": "lookup", **given}, max_tokens=200).statistics
 
     always, dear, never, measured = counts(guess_cost=1), counts(guess_cost=5), counts(guess_cost=6), counts()
     assert always.guessing_steps == always.steps and 0 < dear.guessing_steps < dear.steps / 4
@@ -132,7 +110,7 @@ def test_guessing_stops_where_it_does_not_pay(model):
 def test_a_warm_engine_compiles_and_measures_nothing(model, options, guessing_chunks, monkeypatch):
     engine = Engine(model, **options | {"guess_cost": None}, engine="xla")
     engine.warm_up()
-    monkeypatch.delattr(speculator, "remembered_cost")
+    monkeypatch.delattr(cost, "remembered_cost")
     with compilations() as compiled:
         for sampling in ({}, {"top_p": 0.9}):
             counts = engine.submit(PROMPT, max_tokens=200, stop_tokens=[], **sampling).result().statistics
@@ -143,7 +121,7 @@ def test_a_warm_engine_compiles_and_measures_nothing(model, options, guessing_ch
 @slow
 def test_in_16_bits_a_seeds_text_hangs_on_no_timing(tmp_path, monkeypatch):
     model, costs = load(write_checkpoint(tmp_path, peaked_tensors()), "bfloat16"), iter([1.1, 9.0])
-    monkeypatch.setattr(speculator, "cost_on_device", lambda *_: next(costs))
+    monkeypatch.setattr(cost, "cost_on_device", lambda *_: next(costs))
     options = {"speculate": "lookup", "temperature": 1, "max_tokens": 100}
     first, second = (generate(model, PROMPT, seed=3, **options) for _ in range(2))
     assert first == second and 0 < first.statistics.guessing_steps == second.statistics.guessing_steps
@@ -213,82 +191,15 @@ def test_chat_keeps_its_caches(model, options):
         assert 0 <= expected.statistics.reused_tokens - reply.statistics.reused_tokens <= 2
 
 
-@pytest.mark.host
-def test_accepting_adds_no_hop_to_the_step():
-    model = abstract_model("smollm2-135m", num_hidden_layers=2)
-    weights, structure = jax.tree.flatten(model)
-    cache, controls = model.cache_shapes(1, 256), Sampling(0).controls()
-    nodes, slot = np.zeros(8, np.int32), np.int32(0)
-
-    plain = (nodes[None], slot[None], controls, Layout(ancestors=nodes[None, :, None]))
-    texts, layout = (
-        Texts(np.zeros((1, 256), np.int32), slot[None], slot[None]),
-        Layout(last_positions=slot[None]),
-    )
-    accepting = (texts, Tree(nodes[None], nodes[None]), controls, layout)
-    step = explain(step_function(structure), weights, cache, *plain, target="h100")
-    verify = explain(verify_function(structure), weights, cache, *accepting, target="h100")
-    assert verify.hops == step.hops and not verify.slow_paths
-
-
-def test_lookup_offers_the_longest_match_and_its_rival():
-    def guesses(*text):
-        tree = jax.jit(look_up, static_argnums=2)(np.pad(text, (0, 24 - len(text))), len(text), 8)
-        assert tree.ancestors.tolist() == [1, 3, 7, 15, 31, 63, 65, 193]
-        return tree.tokens.tolist()
-
-    assert guesses(1, 2, 3, 4, 5, 6, 7, 9, 2, 8, 9, 1, 2) == [2, 3, 4, 5, 6, 7, 8, 9]
-    assert guesses(5, 1, 2, 1, 2, 1)[:6] == [1, 2, 1, 2, 1, 2]
-
-
-def test_replay_counts_what_lookups_first_branch_gets_right():
-    text, guess = (
-        np.random.default_rng(0).choice(3, 200, p=[0.7, 0.2, 0.1]),
-        jax.jit(look_up, static_argnums=2),
-    )
-    replay, length = LookupReplay(8), 1
-    for known in range(2, 201, 3):
-        for count in replay(text[:known].tolist(), length):
-            chain = guess(text, length, 8).tokens.tolist()[1:6]
-            assert count == 1 + [*np.equal(chain, np.resize(text[length:], 5)), False].index(False)
-            length += count
-    assert length > 190
-
-
-def test_the_confirmed_path_is_the_one_that_a_walk_finds():
-    @jax.jit
-    def confirmed(known, root, guesses, chosen):
-        tree = graft(known, root, guesses)
-        return tree, confirmed_path(tree, chosen, root)
-
-    generator, size = np.random.default_rng(0), 16
-    for root, _ in itertools.product(range(size), range(10)):
-        parents = [int(generator.integers(node + 1)) for node in range(size - 1)]
-        tokens = [
-            0,
-            *(parents[:node].count(parent) for node, parent in enumerate(parents)),
-        ]  # siblings differ
-        chosen = generator.integers(0, 2, size)
-        tree, path = confirmed(np.full(size, 9), root, Tree(np.array(tokens), ancestors_of(parents)), chosen)
-        assert tree.tokens.tolist() == ([9] * root + tokens)[:size]
-
-        walked = [0]
-        for node, parent in enumerate(parents[: size - 1 - root], 1):
-            if parent == walked[-1] and tokens[node] == chosen[root + parent]:
-                walked.append(node)
-        assert path == 2**root - 1 + sum(2 ** (root + node) for node in walked)
-
-
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
     [
-        ([[1], [2]], {"speculate": "lookup"}, "not supported for a batch"),
         ([1], {"speculate": "medusa"}, "'lookup', not 'medusa'"),
         ([1], {"speculate": "lookup", "draft": {}}, "cannot be combined"),
         ([1], {"guess_cost": 2}, "guess cost needs speculation"),
         ([1], {"speculate": "lookup", "guess_cost": float("nan")}, "finite number, 0 or more, not nan"),
         ([1], {"tree_size": 4}, "needs speculation"),
-        ([1], {"speculate": "lookup", "tree_size": 17}, "from 2 to 16, not 17"),
+        ([1], {"speculate": "lookup", "tree_size": 65}, "from 2 to 64, not 65"),
         ([1], {"speculate": "lookup", "tree_size": 4.0}, "whole number"),
         ([1], {"draft": {"vocab_size": 300}}, "different vocabulary"),
         ([1], {"draft": {}}, "no weights"),

@@ -10,19 +10,20 @@ from jax_mpk.generation.kv_cache.geometry import Geometry
 from jax_mpk.generation.kv_cache.manager import KVCacheManager
 from jax_mpk.generation.scheduler import Budget, Costs, RequestState, Scheduler, Shapes
 from jax_mpk.generation.speculation.cost import Measured, measured_cost, remembered_cost
-from jax_mpk.generation.speculation.policy import ChunkLengths, SpeculationPolicy
+from jax_mpk.generation.speculation.policy import ChunkLengths
 from jax_mpk.generation.speculation.replay import LookupReplay
+from jax_mpk.generation.speculation.speculator import Gain, Speculator
 
 LENGTHS, TREE, PROMPT = ChunkLengths((1, 4, 16), (1, 4)), 8, 200
 HOST_TURN, CATCHING_UP = 1, 3  # in plain steps: what an idle device waits, and a draft model's prefill
 SEEDS = range(20)
 
 
-def run(text, prompt, gives, cost, policy):
+def run(text, prompt, gives, cost, speculator):
     """The speed-up, and the lengths at which steps speculated. `gives` has a step's tokens at a length."""
     cache = KVCacheManager(Geometry(1000, 64, 1000, 1))
-    scheduler = Scheduler(cache, Budget(LENGTHS, 1e9, TREE), Costs(float, float))
-    scheduler.add(state := RequestState(None, text[:prompt], len(text), policy=policy))
+    scheduler = Scheduler(cache, Budget(LENGTHS, 1e9, TREE, TREE), Costs(float, float), speculator.policy_for)
+    scheduler.add(state := RequestState(None, text[:prompt], len(text)))
     flights, length, time, guessed_at = deque(), prompt, -HOST_TURN, []
     while len(state.tokens) < len(text):
         batch = scheduler.next_batch(Shapes([PROMPT])) if len(flights) < 2 else None
@@ -30,7 +31,8 @@ def run(text, prompt, gives, cost, policy):
             batch, reached = flights.popleft()
             new = text[len(state.tokens) : reached]
             state.tokens += new
-            scheduler.update(batch, state, batch.steps, len(new), reached - 1)
+            scheduler.update(batch, state, reached - 1)
+            speculator.report(batch, [Gain(state, batch.steps, len(new))])
         elif batch.steps:
             [entry] = batch.decodes
             assert not entry.tokens or entry.start == length - 1 == len(state.tokens) - 1
@@ -64,11 +66,9 @@ def written(seed, *parts):
 
 def by_lookup(text, cost, prompt=PROMPT, always=False):
     def gives(length):
-        return LookupReplay(TREE)([*text[: length + 6], -1], length)[0]
+        return LookupReplay(5)([*text[: length + 6], -1], length)[0]
 
-    return run(
-        text, prompt, gives, cost, SpeculationPolicy(0 if always else cost, 6, LENGTHS, LookupReplay(TREE))
-    )
+    return run(text, prompt, gives, cost, Speculator(lambda _: 0 if always else cost, 6, LENGTHS, True))
 
 
 def by_draft(seed, cost, *parts):
@@ -79,7 +79,7 @@ def by_draft(seed, cost, *parts):
     def gives(length):
         return 1 + len(list(itertools.takewhile(bool, is_right[length : length + 4])))
 
-    return run([0] * len(is_right), PROMPT, gives, cost, SpeculationPolicy(cost, 5, LENGTHS))
+    return run([0] * len(is_right), PROMPT, gives, cost, Speculator(lambda _: cost, 5, LENGTHS, False))
 
 
 @pytest.mark.parametrize(("cost", "tokens"), [(1.2, 256), (1.6, 112), (1.6, 1000), (2.3, 112), (3.5, 256)])
@@ -109,7 +109,7 @@ def test_repeats_that_end_too_soon_are_tried_ever_less():
 
 @pytest.mark.parametrize(("cost", "chance"), [(1.8, 0.1), (3, 0.3), (4.4, 0.5), (4.4, 0.8)])
 def test_a_draft_that_does_not_pay_loses_little(cost, chance):
-    assert min(by_draft(seed, cost, (chance, 2000))[0] for seed in SEEDS[:5]) >= 0.95
+    assert min(by_draft(seed, cost, (chance, 2000))[0] for seed in SEEDS[:5]) >= 0.97
 
 
 def test_a_good_draft_keeps_its_gain():
@@ -149,9 +149,8 @@ def test_a_steady_cost_is_measured_once_for_the_same_programs(tmp_path, monkeypa
 
 def test_a_short_prompt_is_tried_only_once_its_text_repeats():
     def paced(text, prompt):
-        policy = SpeculationPolicy(2.5, 6, LENGTHS, LookupReplay(TREE))
-        policy.consider_prompt(prompt)
-        return run(text, prompt, lambda at: LookupReplay(TREE)([*text[: at + 6], -1], at)[0], 2.5, policy)
+        speculator = Speculator(lambda _: 2.5, 6, LENGTHS, True, is_host_slow=True)
+        return run(text, prompt, lambda at: LookupReplay(5)([*text[: at + 6], -1], at)[0], 2.5, speculator)
 
     fresh = random.Random(0).sample(range(10**6), 400)
     speedup, guessed_at = paced(fresh[:160], 48)

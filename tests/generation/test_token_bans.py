@@ -62,8 +62,7 @@ def texts_of(engine, **options):
 
 
 def engine_of(model, **options):
-    batch = 1 if "guess_cost" in options else 3
-    return Engine(model, max_batch=batch, batch_sizes=[], context=64, page_size=8, cache_tokens=72, **options)
+    return Engine(model, max_batch=3, batch_sizes=[], context=64, page_size=8, cache_tokens=72, **options)
 
 
 @pytest.fixture(scope="module")

@@ -128,10 +128,8 @@ def test_a_chat_goes_on_from_its_last_prompt(tmp_path):
     assert reused == [0, 128]
 
 
-def test_recurrent_layers_refuse_speculation():
+def test_a_draft_model_with_recurrent_layers_is_refused():
     hybrid, plain = model_of("lfm2-1.2b"), model_of("llama-3.2-1b")
-    with pytest.raises(ValueError, match="not supported for a model with recurrent layers"):
-        generate(hybrid, [1], speculate="lookup")
     with pytest.raises(ValueError, match="draft model with recurrent layers"):
         generate(plain, [1], draft=hybrid)
 

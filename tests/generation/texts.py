@@ -1,5 +1,6 @@
 """References for generated text, from one pass over it with no chunks, no pages and no kept cache."""
 
+import random
 from contextlib import contextmanager
 from functools import partial
 
@@ -9,6 +10,7 @@ import numpy as np
 from tiny_checkpoints import CONFIG
 
 from jax_mpk.generation.scheduler import Costs
+from jax_mpk.generation.speculation import speculator
 from jax_mpk.models import abstract_model, with_random_weights
 
 
@@ -77,3 +79,19 @@ def compilations():
         yield compiled
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def restless(monkeypatch):
+    """Makes batches switch at random. Lists the steps and the tokens of each chunk that speculated."""
+    draw, chunks = random.Random(0), []
+
+    class Restless(speculator.SpeculationPolicy):
+        def speculated(self, steps, tokens):
+            chunks.append((steps, tokens))
+            self.wants_drafts &= draw.random() < 0.6
+
+        def stepped(self, tokens, left, missed):
+            self.wants_drafts |= draw.random() < 0.6
+
+    monkeypatch.setattr(speculator, "SpeculationPolicy", Restless)
+    return chunks

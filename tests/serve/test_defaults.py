@@ -37,11 +37,7 @@ def test_defaults_that_cannot_be_followed_are_logged(tmp_path, caplog):
     write_json(write_checkpoint(tmp_path) / "generation_config.json", {"repetition_penalty": 2, "top_k": "x"})
     model = jax_mpk.load(tmp_path)
     assert defaults_for(jax_mpk.Engine(model)).repetition_penalty == 2
-    assert defaults_for(jax_mpk.Engine(model, speculate="lookup")).repetition_penalty is None
-    assert [message.partition(": ")[2] for message in caplog.messages] == [
-        'top_k="x".',
-        'top_k="x", repetition_penalty=2.',
-    ]
+    assert [message.partition(": ")[2] for message in caplog.messages] == ['top_k="x".']
 
 
 @pytest.mark.slow

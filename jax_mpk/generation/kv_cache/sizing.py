@@ -45,13 +45,19 @@ def default_batch(footprint: Footprint, room: int, config: EngineConfig, most: i
 
 
 def fit_pool(
-    footprint: Footprint, room: int, config: EngineConfig, slots: int, model_context: int, window_pages: int
+    footprint: Footprint,
+    room: int,
+    config: EngineConfig,
+    slots: int,
+    model_context: int,
+    window_pages: int,
+    spare: int = 0,
 ) -> tuple[Geometry, int]:
-    """The pool, and the longest text that it serves. A tree may write slots past a text's end.
+    """The pool, and the longest text that it serves. Speculation writes `spare` slots past a text's end.
 
     Windowed layers get window_pages, unless the others have no more than that.
     """
-    context, page_size, spare = config.context, config.page_size, config.tree_nodes
+    context, page_size = config.context, config.page_size
     page_bytes, windowed_bytes = page_size * footprint.token_bytes, page_size * footprint.windowed_bytes
     width = -(-((context or model_context) + spare) // page_size)
 

@@ -91,7 +91,7 @@ class Catalog:
 
     def kinds_of(self, program: Program) -> Sequence[Program]:
         """All that is compiled together with it."""
-        if isinstance(program, Pass):
+        if isinstance(program, Pass) or not self._programs.tree_shape(program):
             return [program]
         return [program._replace(speculates=kind) for kind in self._setup.speculates]
 
@@ -136,8 +136,7 @@ class Catalog:
     @property
     def _samplers(self) -> list[Features]:
         """The one that serves any request, and then those that are quicker."""
-        extras = not self._programs.tree_size  # which takes no penalties and no logprobs
-        full, light = Features(*[True] * 4, *[extras] * 3), Features(temperature=True, logprobs=extras)
+        full, light = Features(*[True] * len(Features())), Features(temperature=True, logprobs=True)
         return [full, Features()] if jax.default_backend() == "cpu" else [full, Features(), light]
 
     def _passes(self, size: int) -> list[Pass]:

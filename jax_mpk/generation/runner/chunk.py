@@ -13,10 +13,10 @@ import jax.numpy as jnp
 
 from jax_mpk.models.caches import capacity_of
 
-from ..sampling import Controls, Features
+from ..sampling import Controls
 from ..step import Layout, Weights
 from .adapter import ModelAdapter
-from .decode_loop import Progress, Tokens
+from .decode_loop import DecodeLoop, Fed, Progress, Tokens
 from .inputs import ON_DEVICE, Inputs, Packing
 from .lanes import parted, states_of, with_states
 from .prefill import stored_finite
@@ -29,18 +29,18 @@ class Returned(NamedTuple):
 
 
 def chunk_function(
-    adapter: ModelAdapter, loop: Callable[..., Any], packing: Packing, features: Features
+    adapter: ModelAdapter, loop: DecodeLoop, packing: Packing
 ) -> Callable[..., tuple[list[Any], Progress, Returned]]:
     def decode_chunk(weights: list[Weights], pools: list[Any], kept: Progress, packed: jax.Array) -> Any:
-        inputs = packing.unpack(packed)
+        inputs, features = packing.unpack(packed), loop.features
         lanes = jax.tree.map(lambda column: column[: packing.lanes], inputs)
         slots, by_slot = lanes.request_slots, kept._replace(counts=None)
         held = jax.tree.map(lambda rows: rows.at[slots].get(mode="clip"), by_slot)
 
-        def unless_given(given: jax.Array, own: Any) -> Any:
-            return None if own is None else jnp.where(lanes.last_tokens == ON_DEVICE, own, given)
+        def unless_given(given: Any, own: Any) -> Any:
+            return None if own is None else jnp.where(lanes.last_tokens == ON_DEVICE, own.T, given).T
 
-        given = lanes.last_tokens, lanes.starts, lanes.starts
+        given = lanes.last_tokens, lanes.starts, lanes.starts, 0
         progress = Progress._make([*map(unless_given, given, held), held.texts, kept.counts])
         controls = Controls.of(lanes.controls, features)._replace(
             prompt_lengths=lanes.prompt_lengths if adapter.bans else None,
@@ -53,9 +53,9 @@ def chunk_function(
         )
         if packing.size:
             layout, fed = _mixed(inputs, progress, layout)
-        pools, progress, tokens = loop(weights, pools, progress, controls, layout, fed)
+        pools, progress, tokens = loop(weights, pools, progress, controls, layout, fed, lanes.counts)
         if fed:
-            span = layout.span(fed[1], capacity_of(pools[0], layout.pages))
+            span = layout.span(fed.positions, capacity_of(pools[0], layout.pages))
             is_prefilled = (layout.owners >= packing.lanes) & (layout.owners < len(inputs.pages))
             prefilled = with_states(pools[0], parted(states_of(pools[0]))[1])
             span = span._replace(request_slots=jnp.zeros(1, jnp.int32))
@@ -68,7 +68,7 @@ def chunk_function(
     return decode_chunk
 
 
-def _mixed(inputs: Inputs, progress: Progress, layout: Layout) -> tuple[Layout, tuple[jax.Array, jax.Array]]:
+def _mixed(inputs: Inputs, progress: Progress, layout: Layout) -> tuple[Layout, Fed]:
     """Gives each row of the step its owner, its token and its position."""
     lanes, rows = len(progress.tokens), jnp.arange(len(inputs.tokens), dtype=jnp.int32)
     places = rows[:, None] - inputs.offsets
@@ -83,4 +83,7 @@ def _mixed(inputs: Inputs, progress: Progress, layout: Layout) -> tuple[Layout, 
     )
     positions = of_owner(inputs.starts.at[:lanes].set(progress.positions) + places)
     lengths = of_owner(inputs.prompt_lengths.at[:lanes].set(0))
-    return layout._replace(owners=owners, prompt_lengths=lengths), (tokens, positions)
+    is_last = of_owner(places + 1 - inputs.counts) == 0
+    following = jnp.where(is_last, of_owner(inputs.last_tokens), jnp.roll(inputs.tokens, -1))
+    fed = Fed(tokens, positions, jnp.where(owners < lanes, -1, following))
+    return layout._replace(owners=owners, prompt_lengths=lengths), fed

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +12,9 @@ from ..sampling.bans import banned_tokens
 from ..sampling.logprobs import LogprobArrays
 from ..sampling.penalties import counted
 from ..served import Served
-from ..speculation.proposers import Proposer
-from ..speculation.verification import Texts, banned_in_trees
+from ..speculation.budget import TreeShape
+from ..speculation.proposers.base import Drafting, Proposer
+from ..speculation.verification import Texts, Verifier
 from ..step import Layout, Step, Weights
 
 
@@ -24,6 +24,7 @@ class Progress(NamedTuple):
     tokens: Any  # the one to feed next
     positions: Any
     computed: Any = None  # as in Texts, with speculation
+    memory: Any = None  # as in Drafting
     texts: Any = None  # [.., capacity], for speculation, or where the model's bans depend on them
     counts: Any = None  # [request slots, V] even within a step, where anything is penalised
 
@@ -35,44 +36,97 @@ class Tokens(NamedTuple):
     logprobs: LogprobArrays | None
 
 
-def decode_loop(
-    model: Served, step: Step, steps: int, features: Features, propose: Proposer | None = None
-) -> Callable[..., tuple[list[Any], Progress, Tokens]]:
-    """Takes weights and pools as lists, with any draft model's second. With a proposer, the step verifies.
+class Fed(NamedTuple):
+    """All rows of a mixed step."""
 
-    A mixed step runs alone, and is also given all the tokens and positions that it feeds.
-    """
+    tokens: Any
+    positions: Any
+    following: Any = None  # in the rows of prompts, each one's next token; in the others, a negative number
 
-    def run(
+
+class DecodeLoop(NamedTuple):
+    """Takes weights and pools as lists, with any draft's second. With a shape for trees, it speculates."""
+
+    model: Served
+    step: Step
+    steps: int
+    features: Features
+    proposer: Proposer | None = None
+    shape: TreeShape | None = None
+    is_recurrent: bool = False
+
+    def __call__(
+        self,
         weights: list[Weights],
         pools: list[Any],
         progress: Progress,
         controls: Controls,
         layout: Layout,
-        fed: tuple[jax.Array, jax.Array] | None = None,
+        fed: Fed | None = None,
+        allowed: Any = None,
     ) -> tuple[list[Any], Progress, Tokens]:
-        def advance(carried: tuple[list[Any], Progress], _: None) -> tuple[Any, Tokens]:
-            (pool, *drafts), (tokens, positions, computed, texts, counts) = carried
-            own, lengths = controls._replace(counts=counts), controls.prompt_lengths
-            if propose:
-                trees, drafts = propose(weights[1:], drafts, texts, positions + 1, own, layout.pages)
-                known = Texts(texts, positions, computed)
-                own = own._replace(banned=banned_in_trees(model, known, trees, lengths))
-                pool, (texts, positions, computed), chosen = step(weights[0], pool, known, trees, own, layout)
-                logprobs = None
-            else:
-                if lengths is not None:
-                    own = own._replace(banned=banned_tokens(model, texts, positions, lengths)[:, None])
-                inputs = fed or (tokens, positions)
-                pool, chosen, (positions, logprobs) = step(weights[0], pool, *inputs, own, layout, features)
-                # Left to XLA, since in the kernel each row's write would be compiled apart.
-                texts = None if texts is None else texts.at[jnp.arange(len(texts)), positions].set(chosen)
-                counts = None if counts is None else counted(counts, controls.request_slots, chosen)
-                tokens = chosen
-            progress = Progress(tokens, positions, computed, texts, counts)
-            return ([pool, *drafts], progress), Tokens(chosen, logprobs)
+        """A mixed step runs alone, and is given its rows. With trees, each lane is allowed so many nodes."""
 
-        (pools, progress), given = jax.lax.scan(advance, (pools, progress), length=steps)
+        def advance(carried: tuple[list[Any], Progress], _: None) -> tuple[Any, Tokens]:
+            (pool, *drafts), before = carried
+            held, own = (
+                Drafting(drafts[0] if drafts else None, before.memory),
+                controls._replace(counts=before.counts),
+            )
+            if self.shape:
+                pool, held, after, given = self._speculate(weights, pool, held, before, own, layout, allowed)
+            else:
+                pool, held, after, given = self._decode(weights, pool, held, before, own, layout, fed)
+            if before.counts is not None:
+                chosen = given.chosen.reshape(len(given.chosen), -1)
+                after = after._replace(counts=counted(before.counts, controls.request_slots, chosen))
+            return ([pool, held.pool][: len(pools)], after._replace(memory=held.memory)), given
+
+        (pools, progress), given = jax.lax.scan(advance, (pools, progress), length=self.steps)
         return pools, progress, given
 
-    return run
+    def _decode(
+        self,
+        weights: list[Weights],
+        pool: Any,
+        held: Drafting,
+        progress: Progress,
+        controls: Controls,
+        layout: Layout,
+        fed: Fed | None,
+    ) -> tuple[Any, Drafting, Progress, Tokens]:
+        texts, rows = progress.texts, fed or Fed(progress.tokens, progress.positions)
+        if controls.prompt_lengths is not None:
+            banned = banned_tokens(self.model, texts, progress.positions, controls.prompt_lengths)
+            controls = controls._replace(banned=banned)
+        pool, chosen, extras = self.step(weights[0], pool, *rows[:2], controls, layout, self.features)
+        if texts is not None:  # left to XLA, since in the kernel each row's write would be compiled apart
+            texts = texts.at[jnp.arange(len(texts)), extras.positions].set(chosen)
+        if self.proposer and self.proposer.taps:
+            following = chosen
+            if fed:
+                following = jnp.where(fed.following < 0, jnp.resize(chosen, fed.tokens.shape), fed.following)
+            tapped = [each[:, None] for each in extras.tapped]
+            held = self.proposer.commit(weights, held, tapped, following[:, None], rows.positions, layout)
+        progress = progress._replace(tokens=chosen, positions=extras.positions, texts=texts)
+        return pool, held, progress, Tokens(chosen, extras.logprobs)
+
+    def _speculate(
+        self,
+        weights: list[Weights],
+        pool: Any,
+        held: Drafting,
+        progress: Progress,
+        controls: Controls,
+        layout: Layout,
+        allowed: jax.Array,
+    ) -> tuple[Any, Drafting, Progress, Tokens]:
+        assert self.proposer and self.shape
+        (size, rows), before = self.shape, Texts(progress.texts, progress.positions, progress.computed)
+        most_tokens = 1 + self.proposer.depth(size)
+        verify = Verifier(self.model, self.step, self.features, rows, most_tokens, self.is_recurrent)
+        trees, held = self.proposer.propose(weights, held, before, controls, layout.pages, size)
+        pool, after, accepted = verify(weights[0], pool, before, trees, allowed, controls, layout)
+        held = self.proposer.commit(weights, held, accepted.tapped, accepted.tokens, before.position, layout)
+        progress = progress._replace(positions=after.position, computed=after.computed, texts=after.tokens)
+        return pool, held, progress, Tokens(accepted.tokens, accepted.logprobs)

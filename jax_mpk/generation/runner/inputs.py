@@ -28,11 +28,11 @@ class Inputs(NamedTuple):
     """All but the last have an entry for each row of the table."""
 
     request_slots: Any
-    last_tokens: Any
+    last_tokens: Any  # for a piece, the token that follows it
     starts: Any
     last_positions: Any
     offsets: Any
-    counts: Any
+    counts: Any  # of tokens; for a lane that speculates, the draft's nodes that it may verify
     prompt_lengths: Any
     controls: Any
     pages: Any
@@ -62,10 +62,11 @@ class Packing(NamedTuple):
         """Each decode comes with its lane. Other lanes stay at one position, in a page that nobody holds."""
         packed = np.full(self.shape.shape, BLANK, np.int32)
         table, tokens = self._split(packed)
-        table[:, :_PAGES] = NO_SLOT, 0, idle_at, idle_at, self.size, 0, 0, *_GREEDY
+        table[:, :_PAGES] = NO_SLOT, 0, idle_at, idle_at, self.size, idle_at, 0, *_GREEDY
         is_idle, windows = np.ones(len(table), bool), _PAGES + self.geometry.width
         for row, entry in (*decodes, *enumerate(prefills, self.lanes)):
             request, token = entry.state.request, entry.tokens[-1] if entry.tokens else ON_DEVICE
+            token = token if row < self.lanes else entry.state.tokens[entry.start + entry.length]
             # Where keys depend on a prompt's length, the salt is the length that they are computed for.
             length = (row >= self.lanes and entry.state.salt) or len(request.prompt)
             offset = row if row < self.lanes else entry.offset

@@ -23,14 +23,14 @@ from jax_mpk.models.parallel import AXIS, WHOLE, Devices
 
 from ..kv_cache.geometry import Geometry
 from ..served import run_model
-from ..step import Weights, full_precision, shapes_of
+from ..step import Weights, full_precision, listening, shapes_of
 from .adapter import ModelAdapter
 from .compiling import lowered
-from .inputs import Packing
+from .inputs import Inputs, Packing
 
 _GPU_GROUP = 16  # layers. A call costs the host longer than a short prompt's layer takes a GPU
 
-_OPTIONS = {
+QUICK_OPTIONS = {
     # XLA's autotuner takes seconds, and copies of the operands, to save microseconds on a prompt.
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
@@ -40,7 +40,7 @@ _OPTIONS = {
     "xla_gpu_enable_cublaslt": False,
     "xla_gpu_dot_merger_threshold_mb": 16,  # merging copies the weights in every call
 }
-quick_jit = partial(jax.jit, compiler_options=_OPTIONS)
+quick_jit = partial(jax.jit, compiler_options=QUICK_OPTIONS)
 
 
 class Pass(NamedTuple):
@@ -71,6 +71,7 @@ class _Group(NamedTuple):
     cache: tuple[Any, ...]
     is_first: bool
     is_last: bool
+    taps: tuple[int, ...]
 
 
 class _Call(NamedTuple):
@@ -82,8 +83,8 @@ class _Call(NamedTuple):
 class Prefill:
     """The programs for one model and one shape of pool.
 
-    Each takes weights, caches and what the last one gave, starting from the inputs. It gives the new caches,
-    and the last one also whether all that was stored is finite.
+    Each takes weights, caches and what the last one gave, starting from the inputs. It gives the new caches
+    and the outputs of its tapped layers, and the last one also whether all that was stored is finite.
     """
 
     def __init__(
@@ -93,13 +94,14 @@ class Prefill:
         geometry: Geometry,
         devices: int = 1,
         has_window_pool: bool = True,
+        taps: Sequence[int] = (),
     ) -> None:
         self._adapter, self._pool, self._geometry = adapter, pool, geometry
-        self._devices, self._has_window_pool = Devices(devices), has_window_pool
+        self._devices, self._has_window_pool, self._taps = Devices(devices), has_window_pool, sorted({*taps})
         self.compiled: dict[Pass, dict[int, jax.stages.Compiled]] = {}
         self._programs: list[Callable[..., Any]] = [self._run_whole]
         self._calls = [_Call(0, list(range(len(adapter.weights))), slice(None))]
-        if adapter.separable_layers:
+        if adapter.separable_layers > max(taps, default=0):
             self._cut_into_groups(adapter.separable_layers)
 
     def _cut_into_groups(self, depth: int) -> None:
@@ -113,7 +115,8 @@ class Prefill:
             leaves, nesting = jax.tree.flatten(layers[own])
             leaves += self._outside_layers if first == 0 else []
             shapes = tuple(adapter.weights[at] for at in leaves), tuple(self._pool[own])
-            group = _Group(nesting, tuple(adapter.kinds[own]), *shapes, first == 0, own.stop == depth)
+            taps = tuple(tap - first for tap in self._taps if first <= tap < own.stop)
+            group = _Group(nesting, tuple(adapter.kinds[own]), *shapes, first == 0, own.stop == depth, taps)
             self._calls.append(_Call(groups.setdefault(group, len(groups)), leaves, own))
         self._programs = [partial(self._run_group, group) for group in groups]
 
@@ -132,41 +135,46 @@ class Prefill:
                     run = self._devices.jit(
                         partial(self._programs[program], shape),
                         ([adapter.weight_specs[at] for at in leaves], adapter.pool_spec, WHOLE),
-                        (adapter.pool_spec, WHOLE),
+                        (adapter.pool_spec, WHOLE, WHOLE),
                         donate_argnums=1,
-                        compiler_options=_OPTIONS,
+                        compiler_options=QUICK_OPTIONS,
                     )
                     own = lowered(run, [adapter.weights[at] for at in leaves], self._pool[layers], carried)
                     compiled[program], carried = own.compile(), shapes_of(own.out_info[1])
         self.compiled[shape] = compiled
 
-    def run(self, shape: Pass, weights: Weights, pool: Any, packed: np.ndarray) -> tuple[Any, jax.Array]:
-        """Consumes the pool. Gives the new one, and whether all that was stored is finite."""
+    def run(
+        self, shape: Pass, weights: Weights, pool: Any, packed: np.ndarray
+    ) -> tuple[Any, jax.Array, dict[int, jax.Array]]:
+        """Consumes the pool. Gives the new one, whether all that it stored is finite, and the taps."""
         carried: Any = packed
-        compiled, updated = self.compiled[shape], list(pool)
+        compiled, updated, tapped = self.compiled[shape], list(pool), []
         for program, leaves, layers in self._calls:
-            updated[layers], carried = compiled[program](
-                [weights[at] for at in leaves], pool[layers], carried
-            )
+            own = [weights[at] for at in leaves]
+            updated[layers], carried, heard = compiled[program](own, pool[layers], carried)
+            tapped += heard
         carried.copy_to_host_async()
-        return updated, carried
+        return updated, carried, dict(zip(self._taps, tapped, strict=True))
 
-    def _unpack(self, shape: Pass, packed: jax.Array) -> tuple[jax.Array, Span, jax.Array]:
-        """The tokens, their span, and which of them are no padding."""
+    def _unpack(
+        self, shape: Pass, packed: jax.Array, taps: Sequence[int]
+    ) -> tuple[jax.Array, Span, jax.Array, Callable[[], list[jax.Array]]]:
+        """The tokens, their span, which of them are no padding, and what gives the taps' outputs."""
         inputs = self.packing(shape).unpack(packed)
-        chunk = Chunk(shape.size, inputs.offsets, inputs.counts, shape.history, widest_fused_head())
-        span = Span.packed(inputs.starts, chunk, self._geometry.capacity, inputs.pages)._replace(
-            lengths=inputs.prompt_lengths[chunk.owners][None],
-            request_slots=inputs.request_slots,
-            window_pages=inputs.window_pages if self._has_window_pool else None,
+        span, chunk = packed_span(shape, inputs, self._geometry)
+        span, heard = listening(span if self._has_window_pool else span._replace(window_pages=None), taps)
+        return (
+            inputs.tokens[None],
+            span,
+            chunk.is_real,
+            lambda: [x.astype(self._adapter.dtype) for x in heard()],
         )
-        return inputs.tokens[None], span, chunk.is_real
 
     def _run_group(
         self, group: _Group, shape: Pass, weights: Weights, caches: Any, carried: Any
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Any, Any, Any]:
         packed, x = (carried, None) if group.is_first else carried
-        (tokens, span, is_real), adapter = self._unpack(shape, packed), self._adapter
+        (tokens, span, is_real, heard), adapter = self._unpack(shape, packed, group.taps), self._adapter
         weights, outside = weights[: group.nesting.num_leaves], weights[group.nesting.num_leaves :]
         if group.is_first:
             given = dict(zip(self._outside_layers, outside, strict=True))
@@ -176,13 +184,22 @@ class Prefill:
         x, updated = run_layers(group.nesting.unflatten(weights), group.kinds, x, span, caches)
         updated = list(map(_as_tuple, updated))
         if group.is_last:
-            return updated, stored_finite(adapter, updated, group.kinds, span, is_real)
-        return updated, (packed, x)
+            return updated, stored_finite(adapter, updated, group.kinds, span, is_real), heard()
+        return updated, (packed, x), heard()
 
-    def _run_whole(self, shape: Pass, weights: Weights, pool: Any, packed: jax.Array) -> tuple[Any, Any]:
-        (tokens, span, is_real), adapter = self._unpack(shape, packed), self._adapter
+    def _run_whole(self, shape: Pass, weights: Weights, pool: Any, packed: jax.Array) -> tuple[Any, Any, Any]:
+        (tokens, span, is_real, heard), adapter = self._unpack(shape, packed, self._taps), self._adapter
         updated = list(map(_as_tuple, run_model(adapter.structure.unflatten(weights), tokens, span, pool)[1]))
-        return updated, stored_finite(adapter, updated, adapter.kinds, span, is_real)
+        return updated, stored_finite(adapter, updated, adapter.kinds, span, is_real), heard()
+
+
+def packed_span(shape: Pass, inputs: Inputs, geometry: Geometry) -> tuple[Span, Chunk]:
+    chunk = Chunk(shape.size, inputs.offsets, inputs.counts, shape.history, widest_fused_head())
+    return Span.packed(inputs.starts, chunk, geometry.capacity, inputs.pages)._replace(
+        lengths=inputs.prompt_lengths[chunk.owners][None],
+        request_slots=inputs.request_slots,
+        window_pages=inputs.window_pages,
+    ), chunk
 
 
 def stored_finite(

@@ -15,14 +15,15 @@ from jax_mpk.models.parallel import WHOLE, Devices
 from ..kv_cache.geometry import Geometry
 from ..sampling import Features
 from ..scheduler.scheduler import MOST_PIECES
+from ..speculation.budget import NodeBudget, TreeShape
 from ..speculation.policy import ChunkLengths
-from ..speculation.proposers import Proposer, draft_proposer, lookup_proposer
-from ..speculation.verification import verify_function
+from ..speculation.proposers import proposer_for
 from ..step import kernel_wrapper, step_function
 from .adapter import ModelAdapter
 from .chunk import chunk_function
 from .compiling import lowered
-from .decode_loop import Progress, decode_loop
+from .decode_loop import DecodeLoop, Progress
+from .draft_prefill import DraftPrefill
 from .inputs import Packing
 from .lanes import Moves, joined, states_of, with_states
 from .prefill import Pass, Prefill
@@ -54,29 +55,26 @@ class Programs:
         geometry: Geometry,
         lengths: ChunkLengths,
         engine: str,
-        tree_size: int = 0,
+        nodes: NodeBudget | None = None,
         fallback: bool = False,
     ) -> None:
         self.adapters, self.geometry, self.lengths = adapters, geometry, lengths
-        self.engine, self.tree_size, (main, *drafts) = engine, tree_size, adapters
+        self.engine, self.nodes, (main, *drafts) = engine, nodes, adapters
         self.devices, self._pool_specs = Devices(main.devices), [each.pool_spec for each in adapters]
         # A draft model may have to catch up from further back than any window, so it takes the main pages.
         self._pools = [main.pool(geometry.pages, geometry.page_size, geometry.window_pages, geometry.states)]
         self._pools += [draft.pool(geometry.pages, geometry.page_size) for draft in drafts]
-        self.prefills = [
-            Prefill(adapter, pool, geometry, main.devices, has_window_pool=number == 0)
-            for number, (adapter, pool) in enumerate(zip(adapters, self._pools, strict=True))
-        ]
         as_kernel = kernel_wrapper(engine, fallback)
-        self._step, self._verify = (
-            step_function(main.structure, as_kernel),
-            as_kernel(verify_function(main.structure)),
-        )
-        self._propose: Proposer = (
-            draft_proposer(drafts[0].structure, tree_size, as_kernel)
-            if drafts
-            else lookup_proposer(tree_size)
-        )
+        self.proposer = proposer_for(adapters, as_kernel) if nodes else None
+        taps = self.proposer.taps if self.proposer else ()
+        self._step = step_function(main.structure, as_kernel, taps)
+        self.prefills = [
+            Prefill(adapter, pool, geometry, main.devices, number == 0, taps)
+            for number, (adapter, pool) in enumerate(
+                zip(adapters[: 1 if taps else 2], self._pools, strict=False)
+            )
+        ]
+        self.draft_prefill = DraftPrefill(adapters, self._pools[1], geometry) if taps else None
         self.chunks: dict[Variant, dict[int, jax.stages.Compiled]] = {}  # by their number of steps
         self.moves: dict[int, Moves] = {}  # by batch, for recurrent state
         self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
@@ -93,6 +91,8 @@ class Programs:
         if self.is_compiled(program):
             return
         if isinstance(program, Pass):
+            if self.draft_prefill:
+                self.draft_prefill.compile(program)
             for prefill in self.prefills:
                 prefill.compile(program)
             return
@@ -101,7 +101,7 @@ class Programs:
                 self.moves[lanes] = Moves.compile(states_of(self._pools[0]), lanes)
         lengths = self.lengths.speculative if program.speculates else self.lengths.plain
         chunks = {steps: self._lowered(program, steps) for steps in ((1,) if program.rows else lengths)}
-        if self.tree_size:
+        if self.nodes:
             self.digests[program] = hashlib.sha256(chunks[max(chunks)].as_text().encode()).hexdigest()
         self.chunks[program] = {steps: chunk.compile() for steps, chunk in chunks.items()}
 
@@ -111,32 +111,43 @@ class Programs:
     def kept(self, variant: Variant) -> Progress:
         """What it needs of each request slot. One more slot serves the lanes that have no request."""
 
-        def each_slot(*shape: int) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.geometry.request_slots + 1, *shape), jnp.int32)
+        def each_slot(*shape: int, dtype: Any = jnp.int32) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct((self.geometry.request_slots + 1, *shape), dtype)
 
-        main = self.adapters[0]
+        main, memory = (
+            self.adapters[0],
+            self.proposer.memory if self.proposer and variant.speculates else None,
+        )
         return Progress(
             each_slot(),
             each_slot(),
             each_slot() if variant.speculates else None,
+            memory and each_slot(*memory.shape, dtype=memory.dtype),
             each_slot(self.geometry.capacity) if variant.speculates or main.bans.needs_text else None,
             each_slot(main.model.vocabulary) if variant.features.penalties else None,
         )
 
     def models_in(self, variant: Variant) -> slice:
-        return slice(None if variant.speculates else 1)
+        return slice(None if variant.speculates or self.draft_prefill else 1)
+
+    def tree_shape(self, variant: Variant) -> TreeShape | None:
+        """For its kind that speculates, if it has one."""
+        return self.nodes.shape_for(variant.batch) if self.nodes and not variant.rows else None
 
     def chunk(self, variant: Variant, steps: int) -> tuple[Any, tuple[Any, ...]]:
         """The function for so many steps, and the shapes of its arguments."""
         main, used, packing = self.adapters[0], self.models_in(variant), self.packing(variant)
-        step, propose = (self._verify, self._propose) if variant.speculates else (self._step, None)
-        loop = decode_loop(main.model, step, steps, variant.features, propose)
+        shape, is_recurrent = (
+            self.tree_shape(variant) if variant.speculates else None,
+            self.geometry.states > 0,
+        )
+        loop = DecodeLoop(main.model, self._step, steps, variant.features, self.proposer, shape, is_recurrent)
         weights = [adapter.weights for adapter in self.adapters[used]]
         pools = [with_state_rows(pool, variant.batch) for pool in self._pools[used]]
         if variant.rows:
             prompt = states_of(with_state_rows(pools[0], 1))
             pools[0] = with_states(pools[0], joined(states_of(pools[0]), prompt))
-        return chunk_function(main, loop, packing, variant.features), (
+        return chunk_function(main, loop, packing), (
             weights,
             pools,
             self.kept(variant),

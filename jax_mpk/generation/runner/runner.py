@@ -79,7 +79,7 @@ class Runner:
         with suppress(RuntimeError):  # their memory must be free before new ones take it
             jax.block_until_ready(self._pools)
         self._pools, self._kept, self._lanes = None, Progress(None, None), Lanes()
-        self._draft_gaps = DraftGaps(self._geometry.page_size) if len(self.programs.adapters) > 1 else None
+        self._draft_gaps = DraftGaps(self._geometry.page_size) if len(self.programs.prefills) > 1 else None
 
     def allocate(self) -> list[Any]:
         """The pools, one for each model."""
@@ -105,7 +105,7 @@ class Runner:
             shape = self.catalog.pass_for(batch.size, batch.prefills)
             with self._in_order:
                 self._copy(batch.copies)
-                flags = self._prefill(shape, batch.prefills, range(len(self.weights)))
+                flags = self._prefill(shape, batch.prefills, range(len(self.programs.prefills)))
             for entry in batch.prefills:
                 if self._draft_gaps:
                     self._draft_gaps.prefilled(entry.pages, entry.start, entry.start + entry.length)
@@ -117,19 +117,14 @@ class Runner:
 
     def rehearse(self, programs: Iterable[Program]) -> None:
         """Runs each of them once on no request, with the small programs that go with them."""
-        running = self._lanes
-        try:
-            for program in (kind for each in programs for kind in self.catalog.kinds_of(each)):
-                self._lanes = Lanes()
-                if isinstance(program, Pass):
-                    with self._in_order:
-                        self._prefill(program, (), range(len(self.weights)))
-                else:
-                    self.set_idle_text(program, [0])
-                    for steps in self.programs.chunks[program]:
-                        self.run_idle(program, steps)
-        finally:
-            self._lanes = running
+        for program in (kind for each in programs for kind in self.catalog.kinds_of(each)):
+            if isinstance(program, Pass):
+                with self._in_order:
+                    self._prefill(program, (), range(len(self.programs.prefills)))
+            else:
+                self.set_idle_text(program, [0])
+                for steps in self.programs.chunks[program]:
+                    self.run_idle(program, steps)
         with self._in_order:
             self._copy([Copy(0, 0, is_state=True) if self._geometry.states else Copy(SINK, SINK)])
         jax.block_until_ready(self.allocate())
@@ -141,9 +136,13 @@ class Runner:
 
     def run_idle(self, variant: Variant, steps: int, position: int = 0) -> int:
         """Runs so many steps with no request, waits for them, and gives their number."""
-        with self._in_order:
-            self._lanes_for((), variant)
-            returned = self._chunk(variant, steps, self.programs.packing(variant).pack(idle_at=position))
+        running, self._lanes = self._lanes, Lanes()
+        try:
+            with self._in_order:
+                self._lanes_for((), variant)
+                returned = self._chunk(variant, steps, self.programs.packing(variant).pack(idle_at=position))
+        finally:
+            self._lanes = running
         jax.block_until_ready(returned)
         self._check()
         return steps
@@ -163,7 +162,11 @@ class Runner:
         pools, prefills, flags = self.allocate(), self.programs.prefills, []
         packed = prefills[0].packing(shape).pack(prefills=pieces)
         for model in models:
-            pools[model], is_finite = prefills[model].run(shape, self.weights[model], pools[model], packed)
+            pools[model], is_finite, tapped = prefills[model].run(
+                shape, self.weights[model], pools[model], packed
+            )
+            if self.programs.draft_prefill:
+                pools[1] = self.programs.draft_prefill.run(shape, self.weights, pools[1], packed, tapped)
             flags.append(is_finite)
         return flags
 
@@ -176,6 +179,9 @@ class Runner:
                 )
             if self._draft_gaps:
                 self._follow_draft(self._draft_gaps, batch, entry)
+        for entry in batch.prefills:
+            if self._draft_gaps:
+                self._draft_gaps.skipped(entry.pages, entry.start, entry.start + entry.length)
         lanes = self._lanes_for(batch.decodes, variant)
         packed = self.programs.packing(variant).pack(zip(lanes, batch.decodes, strict=True), batch.prefills)
         prompt_slot = batch.prefills[0].slot if batch.prefills else NO_SLOT
@@ -201,7 +207,7 @@ class Runner:
         if not self._geometry.states:
             return range(len(decodes))
         pools, moves = self.allocate(), self.programs.moves[variant.batch]
-        slots, are_fresh = [entry.slot for entry in decodes], [bool(entry.tokens) for entry in decodes]
+        slots, are_fresh = [entry.slot for entry in decodes], [entry.is_fresh for entry in decodes]
         by_slot, lanes = self._lanes.arrange(moves, states_of(pools[0]), slots, are_fresh)
         pools[0] = with_states(pools[0], by_slot)
         return lanes
@@ -257,14 +263,14 @@ class Runner:
         outputs, by_lane = [], chosen.swapaxes(0, 1).tolist()
         for lane, entry in zip(lanes, batch.decodes, strict=True):
             tokens, top = by_lane[lane], entry.state.request.logprobs
+            steps, reached = batch.steps, entry.start + batch.steps
+            own: tuple[Any, ...] = slice(None), lane
             if batch.speculates:
-                accepted = [token for step in tokens for token in step if token != NOTHING]
-                outputs.append(
-                    Output(accepted, sum(step[0] != NOTHING for step in tokens), int(computed[lane]))
-                )
-            else:
-                logprobs = () if top is None else rated.of_row(lane, tokens, top)
-                outputs.append(Output(tokens, batch.steps, entry.start + batch.steps, logprobs))
+                is_new = chosen[:, lane] != NOTHING
+                tokens, steps, reached = chosen[:, lane][is_new].tolist(), is_new[:, 0].sum(), computed[lane]
+                own = (step := is_new.nonzero())[0], lane, step[1]
+            logprobs = () if top is None else rated.listed(own, tokens, top)
+            outputs.append(Output(tokens, int(steps), int(reached), logprobs))
         return Result(outputs, is_finite is None or bool(is_finite))
 
     def _check(self) -> None:

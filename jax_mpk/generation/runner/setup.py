@@ -17,11 +17,14 @@ from ..kv_cache.geometry import Footprint, Geometry, window_pages_needed
 from ..scheduler import MOST_IN_FLIGHT, Budget, Costs, Shapes
 from ..scheduler.costs import Mixed
 from ..scheduler.scheduler import MOST_PIECES
+from ..speculation.budget import NodeBudget
 from ..speculation.policy import ChunkLengths
+from ..speculation.proposers import proposer_for
 from .adapter import ModelAdapter
 
 _NARROW_BATCH = 16  # for a CPU, and for XLA, whose attention copies every request's whole capacity
 _FREE_ROWS = 64  # that cost a GPU about what one does
+_TREE_ROWS, _CPU_TREE_ROWS = 2 * _FREE_ROWS, 32  # for all requests, with wgmma; and on a CPU
 _WIDEST_TILED_HEAD = 256
 _GPU_PREFILL_SIZES, _CPU_PREFILL_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192), (32, 128, 512)
 
@@ -43,14 +46,13 @@ class Setup(NamedTuple):
     shapes: Shapes
     mixes_when_cold: bool  # or else a mixed step waits for a warm-up, since its kernel takes long to compile
     speculates: tuple[bool, ...]  # the kinds of step
+    nodes: NodeBudget | None
     budget: Budget
     costs: Costs
     least_snapshot_gain: int  # in tokens
 
 
 def default_batch(adapters: Sequence[ModelAdapter], config: EngineConfig) -> int:
-    if config.tree_nodes:
-        return 1
     if jax.default_backend() == "cpu" or config.engine == "xla":
         return _NARROW_BATCH
     most = MAX_BATCH if _takes_many_rows(adapters[0], config) else _FREE_ROWS
@@ -59,6 +61,10 @@ def default_batch(adapters: Sequence[ModelAdapter], config: EngineConfig) -> int
 
 def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: int) -> Setup:
     main, tree, is_cpu = adapters[0], config.tree_nodes, jax.default_backend() == "cpu"
+    proposer = proposer_for(adapters)
+    most_tokens, spare = (
+        (1 + proposer.depth(tree), max(map(proposer.slots, range(2, tree + 1)))) if tree else (0, 0)
+    )
     footprint, room, lengths = _footprint(adapters), _room(adapters), _chunk_lengths(main, bool(tree))
     batch_sizes, steps = _batch_sizes(config, max_batch), (lengths.speculative or lengths.plain)[-1]
     mixed = _mixed_shapes(batch_sizes, _step_tokens(main, config), footprint.state_bytes > 0)
@@ -67,21 +73,23 @@ def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: in
     longest = sizing.checked_context(config.context, main.model.context)
     most_prefilled = _prefill_sizes(main, config, pieces * longest, math.inf)[-1]
     # A tree may follow tokens that the last one left in the wrong slots.
-    ahead = MOST_IN_FLIGHT * max(lengths.plain[-1], steps * tree) + 2 * tree
+    ahead = MOST_IN_FLIGHT * max(lengths.plain[-1], steps * most_tokens) + tree + spare
     prefilled = max([most_prefilled, *(shape.rows for shape in mixed)])
     window_pages = window_pages_needed(config.page_size, footprint.window, max_batch, ahead, prefilled)
-    geometry, context = sizing.fit_pool(footprint, room, config, max_batch, main.model.context, window_pages)
+    geometry, context = sizing.fit_pool(
+        footprint, room, config, max_batch, main.model.context, window_pages, spare
+    )
 
     sizes = _prefill_sizes(main, config, pieces * context, room - geometry.bytes_of(footprint))
     budget = Budget(
         lengths,
         math.inf if config.prefill_chunk is None else sizes[-1],
-        tree,
-        len(adapters) - 1,
+        most_tokens,
+        spare,
+        proposer.lag,
         main.piece_alignment,
         FUSED_BLOCK // config.page_size,
     )
-    always_speculates = config.guess_cost is not None and config.guess_cost <= 1
     return Setup(
         context,
         geometry,
@@ -89,7 +97,8 @@ def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: in
         batch_sizes,
         Shapes(sizes, pieces, mixed),
         config.step_tokens is not None,
-        (True,) if always_speculates else (True, False) if tree else (False,),
+        (True,) if config.always_speculates else (True, False) if tree else (False,),
+        _node_budget(main, config) if tree else None,
         budget,
         Costs(lambda rows: _CPU_PASS_TOKENS / 2 + rows, lambda size: _CPU_PASS_TOKENS + size)
         if is_cpu
@@ -135,8 +144,18 @@ def _takes_many_rows(adapter: ModelAdapter, config: EngineConfig) -> bool:
 
 def _step_tokens(adapter: ModelAdapter, config: EngineConfig) -> int:
     """A kernel has no tensor cores for the float32 blocks in which recurrent layers take a prompt."""
-    suits = _takes_many_rows(adapter, config) and not (adapter.footprint.state_bytes or config.tree_nodes)
+    if config.always_speculates:
+        return 0
+    suits = _takes_many_rows(adapter, config) and not adapter.footprint.state_bytes
     return config.step_tokens if config.step_tokens is not None else MAX_BATCH if suits else 0
+
+
+def _node_budget(adapter: ModelAdapter, config: EngineConfig) -> NodeBudget:
+    """Beyond these rows a node costs more than it is likely to gain, so a larger batch takes plain steps."""
+    rows = _TREE_ROWS if _takes_many_rows(adapter, config) else _FREE_ROWS
+    rows = max(_CPU_TREE_ROWS if jax.default_backend() == "cpu" else rows, config.tree_nodes)
+    largest = MAX_BATCH if config.always_speculates else rows // 2
+    return NodeBudget(config.tree_nodes, rows, largest, adapter.footprint.state_bytes > 0)
 
 
 def _batch_sizes(config: EngineConfig, max_batch: int) -> list[int]:

@@ -14,9 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jax_mpk.models.drafts import Draft
 from jax_mpk.models.parallel import Devices
 
 from ..served import Served, weights_of
+from ..speculation.serving import for_serving
 from ..step import Weights
 from .adapter import ModelAdapter, adapter_of
 
@@ -70,11 +72,16 @@ class Versions:
             if not (self._latest and self._contents and self._contents.are_unchanged()):
                 contents = _Contents(self._models)  # first, so that a change meanwhile is seen next time
                 self._latest = self._flatten()
-                self._contents = contents if contents.include(self._leaves) else None
+                self._contents = contents if contents.include(jax.tree.leaves(self._models)) else None
             return self._latest
 
     def _flatten(self) -> Version:
-        leaves, structures = zip(*map(jax.tree.flatten, self._models), strict=True)
+        model, *drafts = self._models
+        if drafts and isinstance(drafts[0], Draft):
+            for each in self._models:
+                weights_of(each, jax.tree.leaves(each))  # which refuses one that has none
+            drafts = [for_serving(model, drafts[0])]
+        leaves, structures = zip(*map(jax.tree.flatten, [model, *drafts]), strict=True)
         every, latest = list(chain(*leaves)), self._latest
         if (
             latest

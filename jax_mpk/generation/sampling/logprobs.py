@@ -25,13 +25,13 @@ class LogprobArrays(NamedTuple):
     top_tokens: Any = None  # [B, MAX_LOGPROBS]
     top: Any = None
 
-    def of_row(self, row: int, tokens: list[int], count: int) -> list[Logprob]:
-        """For a chunk that is on the host, with so many of the likeliest tokens at each step."""
+    def listed(self, index: Any, tokens: list[int], count: int) -> list[Logprob]:
+        """For the tokens at an index into a chunk on the host, each with so many of the likeliest."""
         tops: list[list[tuple[int, float]]] = [[] for _ in tokens]
         if count:
-            ids, values = (array[:, row, :count].tolist() for array in (self.top_tokens, self.top))
+            ids, values = (array[index][:, :count].tolist() for array in (self.top_tokens, self.top))
             tops = [list(zip(*step, strict=True)) for step in zip(ids, values, strict=True)]
-        return list(map(Logprob, tokens, self.chosen[:, row].tolist(), tops))
+        return list(map(Logprob, tokens, self.chosen[index].tolist(), tops))
 
 
 def logprobs_of(logits: jax.Array, chosen: jax.Array, with_top: bool) -> LogprobArrays:

@@ -19,8 +19,8 @@ def counts_of(prompt: Sequence[int], generated: Sequence[int], vocabulary: int) 
 
 
 def counted(counts: jax.Array, request_slots: jax.Array, chosen: jax.Array) -> jax.Array:
-    """Each request slot's counts, with the tokens that their rows have chosen."""
-    return counts.at[request_slots, jnp.maximum(chosen, 0)].add(2, mode="drop")
+    """Each request slot's counts, with the tokens [B, T] that their rows have chosen, if not negative."""
+    return counts.at[request_slots[:, None], chosen].add(2, mode="drop", wrap_negative_indices=False)
 
 
 def penalise(logits: jax.Array, controls: Controls) -> jax.Array:

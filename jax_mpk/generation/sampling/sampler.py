@@ -28,15 +28,22 @@ def choose(logits: jax.Array, controls: Controls, counter: ArrayLike) -> jax.Arr
     return jnp.where(jnp.abs(peak.astype(jnp.float32)) < jnp.inf, best, NO_TOKEN)
 
 
-def scores_of(logits: jax.Array, controls: Controls, counter: ArrayLike) -> jax.Array:
-    """What choose takes the highest of."""
+def scores_of(
+    logits: jax.Array,
+    controls: Controls,
+    counter: ArrayLike,
+    ids: jax.Array | None = None,
+    vocabulary: int = 0,
+) -> jax.Array:
+    """What choose takes the highest of. The logits may be for only some ids of a vocabulary."""
     penalised = penalise(logits, controls)
     if controls.key is None:
         return penalised
 
     def noise(key: jax.Array, counter: jax.Array) -> jax.Array:
         folded = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), counter)
-        return jax.random.gumbel(folded, logits.shape[1:], jnp.float32)
+        drawn = jax.random.gumbel(folded, (vocabulary or logits.shape[1],), jnp.float32)
+        return drawn if ids is None else jnp.take(drawn, ids, mode="clip")
 
     scaled = _scale(penalised, controls)
     scores = scaled + jax.vmap(noise)(controls.key, jnp.broadcast_to(counter, len(controls.key)))

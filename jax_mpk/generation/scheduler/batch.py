@@ -19,7 +19,7 @@ class RequestState:
     limit: int  # the length at which it ends
     salt: Hashable = None  # for the prefix cache
     sequel: tuple[int, Hashable] | None = None  # a further limit, and the salt to recompute it under
-    policy: SpeculationPolicy | None = None
+    policy: SpeculationPolicy | None = None  # which it shares with those that decode beside it
     arrival: int = 0  # its place in line, which it keeps when it is recomputed
     held: Allocation | None = None  # while it runs
     computed: int = 0  # those of the tokens whose keys and values are in place, or will be by the next batch
@@ -43,12 +43,13 @@ class Entry(NamedTuple):
     state: RequestState
     slot: int
     start: int  # where it speculates, at most
-    length: int
+    length: int  # where it speculates, the most nodes of its tree
     offset: int
     limit: int
     tokens: tuple[int, ...]  # to prefill. To decode: its whole text, or nothing if the device has that
     pages: tuple[int, ...]
     window_pages: tuple[int, ...]
+    is_fresh: bool = False  # it decodes for the first time since it was admitted
 
 
 class Batch(NamedTuple):

@@ -10,12 +10,12 @@ import bisect
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
 from ..kv_cache.manager import KVCacheManager
-from ..speculation.policy import ChunkLengths
+from ..speculation.policy import ChunkLengths, SpeculationPolicy
 from .batch import Batch, Entry, RequestState
 from .costs import Costs, Mixed, Shapes, plan_chunk, plan_prefill
 
@@ -24,12 +24,14 @@ MOST_PIECES = 16  # of prompts, in one batch
 _ARRIVAL = attrgetter("arrival")
 
 
+PolicyFor = Callable[[Sequence[RequestState]], SpeculationPolicy]
+
+
 class Budget(NamedTuple):
     lengths: ChunkLengths
     prefill_tokens: float  # that passes may take between two batches that decode
-    tree_size: int = (
-        0  # the most tokens that a speculative step gives, and the slots that it writes beyond them
-    )
+    most_tokens: int = 0  # that a speculative step gives a request
+    spare_slots: int = 0  # that it may write beyond them
     draft_lag: int = 0  # tokens by which a draft model's cache may trail the main one's
     alignment: int = 1  # of the rows at which a pass's pieces begin
     history_pages: float = math.inf  # before all the pieces of a pass, if it has several
@@ -38,8 +40,10 @@ class Budget(NamedTuple):
 class Scheduler:
     """The caller runs each batch in order, and reports on its decodes with `update`."""
 
-    def __init__(self, cache: KVCacheManager, budget: Budget, costs: Costs) -> None:
-        self.cache, self._budget, self._costs = cache, budget, costs
+    def __init__(
+        self, cache: KVCacheManager, budget: Budget, costs: Costs, policy_for: PolicyFor | None = None
+    ) -> None:
+        self.cache, self._budget, self._costs, self._policy_for = cache, budget, costs, policy_for
         self.waiting: deque[RequestState] = deque()
         self.running: list[RequestState] = []  # oldest first
         self.preemptions, self._arrivals = 0, itertools.count()
@@ -55,48 +59,54 @@ class Scheduler:
         self._admit_some(shapes.prefill_sizes[-1])
         while True:
             prefilling = [state for state in self.running if state.to_prefill]
-            ready = [s for s in self.running if not (s.has_ended or s.to_prefill) and s.planned < s.limit]
-            mixed = None
+            ready, mixed = self._ready(), None
+            policy = self._policy_for(ready) if self._policy_for and ready else None
+            wants_drafts = bool(policy and policy.wants_drafts)
             if prefilling:
                 packed = self._packable(prefilling, shapes.pieces)
                 backlog = sum(state.to_prefill for state in prefilling)
                 packable = sum(self._aligned(self._next_piece(state)) for state in packed)
-                size, mixed = plan_prefill(self._costs, shapes, len(ready), backlog, packable)
+                # Trees take the spare rows, and would wait for the host after each plain step.
+                is_plain = not self._policy_for or (ready and not wants_drafts and not self._speculating())
+                offered = shapes if is_plain else shapes._replace(mixed=())
+                size, mixed = plan_prefill(self._costs, offered, len(ready), backlog, packable)
                 if size and (not ready or self._prefilled < self._budget.prefill_tokens):
                     return self._prefill_pass(packed, size)
             elif not ready:
                 return None
-            steps, speculates = (1, False) if mixed else self._next_chunk(ready)
             # The other kind of step starts from the host's text, so all of that must have come.
-            if any(state.in_flight and state.is_speculating != speculates for state in ready):
+            if any(state.in_flight and state.is_speculating != wants_drafts for state in ready):
                 return None
-            most = steps * self._budget.tree_size if speculates else steps
+            # Only a tree can feed again the tokens that the last one left in the wrong slots.
+            settles = not wants_drafts and any(s.computed < len(s.tokens) - 1 for s in self._speculating())
+            ready, speculates = self._speculating() if settles else ready, wants_drafts or settles
+            steps = 1 if mixed or settles else self._chunk_length(ready, policy)
+            most = steps * self._budget.most_tokens if speculates else steps
             if self._lacking(ready, most) <= self.cache.pages.available:
                 self._prefilled = 0
                 if mixed:
                     return self._mixed_step(ready, prefilling, mixed)
-                decodes = tuple(self._decode(state, at, most, speculates) for at, state in enumerate(ready))
+                nodes = self._budget.spare_slots if wants_drafts else 1
+                decodes = tuple(
+                    self._decode(state, at, most, speculates, nodes) for at, state in enumerate(ready)
+                )
                 return Batch(self.cache.take_copies(), decodes, (), steps, speculates=speculates)
             if any(state.in_flight for state in self.running):
                 return None
             self.preemptions += 1
             self._requeue(self.running[-1])
 
-    def update(self, batch: Batch, state: RequestState, steps: int, tokens: int, computed: int) -> None:
-        """After a batch gave a request so many tokens in so many steps, and they were added to its text."""
+    def update(self, batch: Batch, state: RequestState, computed: int) -> None:
+        """After the tokens that a batch gave a request were added to its text."""
         assert state.held is not None
         state.in_flight -= 1
         state.computed = max(state.computed, min(computed, len(state.tokens) - 1))
         if batch.speculates:  # a step may give fewer tokens than it could
-            most = state.in_flight * self._budget.lengths.speculative[-1] * self._budget.tree_size
+            most = state.in_flight * self._budget.lengths.speculative[-1] * self._budget.most_tokens
             state.planned = min(state.planned, len(state.tokens) + most)
         self.cache.commit(state.held, self._shareable(state))
         if state.has_ended:
             return self.end(state)
-        if state.policy and batch.speculates:
-            state.policy.speculated(steps, tokens)
-        elif state.policy:
-            state.policy.stepped(tokens, state.tokens, state.limit - state.planned)
         if state.sequel and len(state.tokens) >= state.limit and not state.in_flight:
             self._requeue(state)
             (state.limit, state.salt), state.sequel = state.sequel, None
@@ -117,7 +127,7 @@ class Scheduler:
         self.cache.clear()
 
     def _pages_for(self, length: int) -> int:
-        return self.cache.pages_for(length + self._budget.tree_size)
+        return self.cache.pages_for(length + self._budget.spare_slots)
 
     def _shareable(self, state: RequestState) -> int:
         return max(0, min(state.computed, len(state.tokens) - 1 - self._budget.draft_lag))
@@ -143,7 +153,7 @@ class Scheduler:
     def _admit(self, state: RequestState) -> bool:
         # With room for every request's next page, admitting seldom leads straight to preemption.
         growing = sum(bool(s.held and len(s.held.pages) < self._pages_for(s.limit)) for s in self.running)
-        length = min(len(state.tokens) + 1, state.limit) + self._budget.tree_size
+        length = min(len(state.tokens) + 1, state.limit) + self._budget.spare_slots
         if (held := self.cache.admit(state.salt, state.tokens, length, growing)) is None:
             return False
         state.held, state.computed, state.planned = held, held.hit, len(state.tokens)
@@ -217,20 +227,27 @@ class Scheduler:
             self.cache.commit(entry.state.held, self._shareable(entry.state))
         return batch
 
-    def _next_chunk(self, ready: Sequence[RequestState]) -> tuple[int, bool]:
-        """Its steps, and whether they speculate. A new request's first token should not wait for a chunk."""
-        first, left = ready[0], max(state.limit - state.planned for state in ready)
-        is_new = any(state.is_fresh for state in ready)
-        if first.policy is None:
-            cached, lengths = sum(state.planned for state in ready), self._budget.lengths.plain
-            return plan_chunk(self._costs, lengths, len(ready), cached, left, is_new), False
-        # Only a tree can feed again the tokens that the last one left in the wrong slots.
-        if first.is_speculating and not first.in_flight and first.computed < len(first.tokens) - 1:
-            return first.policy.steps(left) if first.policy.wants_drafts else 1, True
-        return 1 if is_new else first.policy.steps(left), first.policy.wants_drafts
+    def _speculating(self) -> list[RequestState]:
+        return [s for s in self.running if s.is_speculating and not s.has_ended and len(s.tokens) < s.limit]
+
+    def _ready(self) -> list[RequestState]:
+        """Those that decode next. One whose trees in flight may finish it stays in, since they seldom do."""
+        sure = [s for s in self.running if not (s.has_ended or s.to_prefill) and s.planned < s.limit]
+        if not (sure and self._policy_for):
+            return sure
+        staying = {*sure, *self._speculating()}
+        return [state for state in self.running if state in staying]
+
+    def _chunk_length(self, ready: Sequence[RequestState], policy: SpeculationPolicy | None) -> int:
+        """A new request's first token should not wait for a chunk."""
+        left, is_new = max(s.limit - s.planned for s in ready), any(state.is_fresh for state in ready)
+        if policy and (policy.wants_drafts or len(ready) == 1):
+            return 1 if is_new else policy.steps(left)
+        cached, lengths = sum(state.planned for state in ready), self._budget.lengths.plain
+        return plan_chunk(self._costs, lengths, len(ready), cached, left, is_new)
 
     def _lacking(self, ready: Sequence[RequestState], most: int) -> int:
-        spare = self._budget.tree_size
+        spare = self._budget.spare_slots
         return sum(
             self.cache.lacking(s.held, min(s.planned + most, s.limit) + spare) for s in ready if s.held
         )
@@ -240,11 +257,13 @@ class Scheduler:
         state.computed += count
         return self._entry(state, start, count, offset, state.tokens[start : start + count], start + count)
 
-    def _decode(self, state: RequestState, offset: int, most: int, speculates: bool) -> Entry:
-        text = state.tokens if state.is_fresh or state.is_speculating != speculates else ()
+    def _decode(self, state: RequestState, offset: int, most: int, speculates: bool, nodes: int = 1) -> Entry:
+        is_fresh = state.is_fresh
+        text = state.tokens if is_fresh or state.is_speculating != speculates else ()
         start, state.planned = state.planned - 1, min(state.planned + most, state.limit)
         state.in_flight, state.is_fresh, state.is_speculating = state.in_flight + 1, False, speculates
-        return self._entry(state, start, 1, offset, text, state.planned + self._budget.tree_size)
+        entry = self._entry(state, start, nodes, offset, text, state.planned + self._budget.spare_slots)
+        return entry._replace(is_fresh=True) if is_fresh else entry
 
     def _entry(
         self, state: RequestState, start: int, count: int, offset: int, tokens: Sequence[int], reach: int

@@ -6,17 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .proposers import LONGEST_MATCH, chain_length
+from .proposers.lookup import LONGEST_MATCH
 
 
 class LookupReplay:
-    """A `Replay` for one text, which only grows. It leaves out the tree's short rival branch."""
+    """For one text, which only grows. It follows a tree's first branch, of this depth."""
 
-    def __init__(self, tree_size: int) -> None:
-        self._depth = chain_length(tree_size, has_draft=False)
-        self._text = np.zeros(0, np.int32)
+    def __init__(self, depth: int) -> None:
+        self._depth, self._text, self._replayed = depth, np.zeros(0, np.int32), 0
+
+    def since(self, text: Sequence[int], length: int) -> list[int]:
+        """For a text that is plain from that length on. It goes on with what the last call left."""
+        start = self._replayed if length == len(self._text) else length
+        counts = self(text, start)
+        self._replayed = start + sum(counts)
+        return counts
 
     def __call__(self, text: Sequence[int], length: int) -> list[int]:
+        """The tokens that speculative steps would have given from that length on, as far as can be told."""
         self._text = np.concatenate([self._text, np.array(text[len(self._text) :], np.int32)])
         counts = []
         while length < len(text):

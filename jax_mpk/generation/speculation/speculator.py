@@ -1,57 +1,65 @@
-"""Gives each request its speculation policy, at a cost that is given, measured or estimated."""
+"""Keeps the policy of the requests that decode together, and tells it what each batch gave them. No JAX."""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-import jax
-import numpy as np
-
-from ..config import RunOptions
-from ..request import Request
-from ..runner.programs import Variant
-from ..runner.runner import Runner
-from .cost import Measured, estimated_cost, measured_cost, remembered_cost
-from .policy import SpeculationPolicy
-from .proposers import chain_length
+from ..scheduler import Batch, RequestState
+from .policy import ChunkLengths, SpeculationPolicy
 from .replay import LookupReplay
 
-_TIMED_LENGTH = 256  # of the text on which the two kinds of step are compared
+_REPLAYED = 4  # requests of a batch, since each takes the host a pass over its text
 
 
-def policy_for(request: Request, options: RunOptions, runner: Runner) -> SpeculationPolicy:
-    """Compiles what the request needs, unless that has been done."""
-    programs, size, has_draft = runner.programs, options.tree_nodes, options.draft is not None
-    variant = runner.catalog.step_for(Variant(1, request.features))
-    if options.guess_cost is not None:
-        cost = float(options.guess_cost)
-    elif request.has_own_seed and programs.adapters[0].dtype != np.float32:
-        cost = estimated_cost(programs.adapters, size)  # a seed's text must not hang on any timing
-    else:
-        cost = cost_on_device(runner, variant)
-    replay = None if has_draft else LookupReplay(size)
-    policy = SpeculationPolicy(cost, 1 + chain_length(size, has_draft), programs.lengths, replay)
-    if jax.default_backend() != "cpu":  # a try's single steps wait for the host, which takes several steps
-        policy.consider_prompt(len(request.prompt))
-    return policy
+class Gain(NamedTuple):
+    state: RequestState
+    steps: int
+    tokens: int
 
 
-def cost_on_device(runner: Runner, variant: Variant) -> float:
-    costs, both = runner.programs.guess_costs, [variant._replace(speculates=kind) for kind in (False, True)]
-    if variant not in costs:
-        with runner.catalog.compiling():
-            digests = " ".join(runner.programs.digests[kind] for kind in both)
-            costs[variant] = remembered_cost(digests, partial(_time, runner, both))
-    return costs[variant]
+class Speculator:
+    """A request that overlaps no other starts afresh, so its switches follow from its own text."""
 
+    def __init__(
+        self,
+        cost_of: Callable[[Sequence[Any]], float],
+        most_tokens: int,
+        lengths: ChunkLengths,
+        looks_up: bool,
+        is_host_slow: bool = False,
+    ) -> None:
+        self._cost_of, self._most_tokens, self._lengths = cost_of, most_tokens, lengths
+        self._looks_up, self._is_host_slow = looks_up, is_host_slow
+        self._replays: WeakKeyDictionary[RequestState, LookupReplay] = WeakKeyDictionary()
+        self.cost: float | None = None  # for the latest batch that could speculate
 
-def _time(runner: Runner, both: list[Variant]) -> Measured:
-    """On a made-up text, whose draft tokens differ so as to reach many experts."""
-    programs = runner.programs
-    model = programs.adapters[0].model
-    length = min(_TIMED_LENGTH, min(programs.geometry.capacity - programs.tree_size, model.context) // 2)
-    runner.set_idle_text(both[1], [token % min(length // 2 + 1, model.vocabulary) for token in range(length)])
-    plain, speculative = (
-        partial(runner.run_idle, kind, max(programs.chunks[kind]), max(length - 1, 0)) for kind in both
-    )
-    return measured_cost(plain, speculative)
+    def policy_for(self, ready: Sequence[RequestState]) -> SpeculationPolicy:
+        cost = self._cost_of([state.request for state in ready])
+        policy = next((state.policy for state in ready if state.policy), None)
+        if policy is None:
+            policy = SpeculationPolicy(cost, self._most_tokens, self._lengths, self._looks_up)
+            if self._is_host_slow:  # a try's single steps wait for it
+                policy.consider_prompt(max(len(state.tokens) for state in ready))
+        policy.reprice(cost)
+        for state in ready:
+            state.policy = policy
+        self.cost = cost if cost < float("inf") else self.cost
+        return policy
+
+    def report(self, batch: Batch, gains: Sequence[Gain]) -> None:
+        """Once the batch's tokens are in their texts."""
+        gains = [gain for gain in gains if gain.steps and not gain.state.has_ended]
+        if not gains or not (policy := gains[0].state.policy):
+            return
+        if not batch.speculates:
+            left = max(state.limit - state.planned for state, *_ in gains)
+            policy.stepped(batch.steps, left, lambda: list(map(self._missed, gains[:_REPLAYED])))
+        elif batch.decodes[0].length > 1:
+            policy.speculated(fmean(gain.steps for gain in gains), fmean(gain.tokens for gain in gains))
+
+    def _missed(self, gain: Gain) -> list[int]:
+        replay = self._replays.setdefault(gain.state, LookupReplay(self._most_tokens - 1))
+        return replay.since(gain.state.tokens, max(len(gain.state.tokens) - gain.tokens, 1))

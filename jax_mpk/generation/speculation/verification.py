@@ -1,10 +1,14 @@
-"""Verifies a tree of draft tokens in one step, and accepts the path that was right.
+"""Verifies trees of draft tokens in one step, and accepts the paths that were right.
 
 The model chooses a token after every node, exactly as plain decoding would at that position, and a draft
 token counts only if it equals that choice. So drafts change the speed, and never the text.
 
-Nothing in the KV cache is moved. Where the right path leaves the tree's first branch, its tokens lie in the
-wrong slots, so they are fed again at the top of the next tree.
+Nothing in the KV cache is moved. Accepted tokens that lie in the wrong slots are fed again, at the top of the
+next tree. Recurrent state takes in only the nodes that are known to be right, so there every accepted token
+is fed again. With the text `a b c`, of which `a` is computed, and draft tokens x, y and z:
+
+    b - c - x - z      root = 1     If the model chooses y after c, and then w, the text is `a b c y w`.
+          \\ y                      y lies in x's neighbour's slot, so the next tree begins `y - w`.
 """
 
 from __future__ import annotations
@@ -14,13 +18,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_mpk.models import Cache
-
-from ..sampling import Controls
-from ..sampling.bans import banned_tokens, bans_of
+from ..sampling import Controls, Features
+from ..sampling.bans import banned_tokens
+from ..sampling.logprobs import LogprobArrays
+from ..sampling.penalties import counted
 from ..served import Served
-from ..step import Layout, Step, Weights, step_function
-from .trees import Tree, confirmed_path, depths_of, graft
+from ..step import Layout, Step, Weights
+from .budget import Rows, share_rows
+from .trees import Tree, confirmed_path, depths_of, graft, hidden_words, in_words
 
 NOTHING = -2  # fills the rest of a step's row of new tokens
 
@@ -32,55 +37,90 @@ class Texts(NamedTuple):
     position: Any  # of the last of them
     computed: Any  # how many lie in their own slots of the model's cache
 
-
-def verify_function(structure: Any) -> Step:
-    """For a flattened model: gives the new cache and texts, and the tokens [B, T] that were added to them.
-
-    Accepting is part of the step, since under XLA each small piece of it would be a launch. A whole tree
-    must fit after each last position.
-    """
-    step = step_function(structure)
-
-    def grafted(text: Texts, drafted: Tree) -> Tree:
-        known = jax.lax.dynamic_slice_in_dim(text.tokens, text.computed, len(drafted.tokens))
-        return graft(known, text.position - text.computed, drafted)
-
-    def verify_step(
-        weights: Weights, cache: Cache, texts: Texts, drafted: Tree, controls: Controls, layout: Layout
-    ) -> tuple[Cache, Texts, jax.Array]:
-        trees = jax.vmap(grafted)(texts, drafted)
-        layout = layout._replace(ancestors=trees.ancestors[..., None])
-        cache, chosen, _ = step(weights, cache, trees.tokens, texts.computed, controls, layout)
-        return cache, *jax.vmap(_accept)(texts, trees, chosen, layout.last_positions)
-
-    return verify_step
+    @property
+    def root(self) -> Any:
+        """The last token's node, after those that are fed again."""
+        return self.position - self.computed
 
 
-def _accept(text: Texts, tree: Tree, chosen: jax.Array, last: jax.Array) -> tuple[Texts, jax.Array]:
-    """Appends the model's choice after each node of the right path, from the text's last token on."""
-    tokens, position, computed = text
-    nodes, path = jnp.arange(len(chosen), dtype=jnp.int32), confirmed_path(tree, chosen, position - computed)
-    places = computed + depths_of(tree.ancestors) - position
-    is_at = ((path >> nodes) & 1 == 1) & (places == nodes[:, None]) & (position + places < last)
-    new = jnp.where(is_at, chosen, NOTHING).max(-1)
-    reached = position + (new != NOTHING).sum(dtype=jnp.int32)
-    in_place = jax.lax.population_count(path & ~(path + 1))  # the path's unbroken run of nodes from 0
-    tokens = jax.lax.dynamic_update_slice_in_dim(tokens, new, position + 1, 0)
-    return Texts(tokens, reached, jnp.minimum(computed + in_place, reached)), new
+class Accepted(NamedTuple):
+    """What a step added to each text, [B, M, ...], and what the model gave on the way to each token."""
+
+    tokens: Any
+    logprobs: LogprobArrays | None
+    tapped: Any
 
 
-def banned_in_trees(model: Served, texts: Texts, drafted: Tree, prompt_lengths: Any) -> Any:
-    """The mask [B, T or 1, V] that follows each node that a step feeds, or None for no bans."""
+class Verifier(NamedTuple):
+    model: Served
+    step: Step
+    features: Features
+    rows: int
+    most_tokens: int
+    is_recurrent: bool
 
-    def banned_in_tree(text: Texts, tree: Tree, prompt_length: jax.Array) -> jax.Array:
-        nodes, depths = jnp.arange(len(tree.tokens), dtype=jnp.int32), depths_of(tree.ancestors)
-        is_on_path = ((tree.ancestors[:, None] >> nodes) & 1 == 1)[:, None] & (depths == nodes[:, None])
-        paths = jnp.where(is_on_path, tree.tokens, 0).sum(-1, dtype=text.tokens.dtype)
-        write = jax.vmap(
-            lambda path: jax.lax.dynamic_update_slice_in_dim(text.tokens, path, text.position, 0)
-        )
-        banned = banned_tokens(model, write(paths), text.position + depths, prompt_length)
-        # The tree will follow the tokens that are fed again.
-        return banned[jnp.maximum(nodes - (text.position - text.computed), 0)] if len(banned) > 1 else banned
+    def __call__(
+        self,
+        weights: Weights,
+        cache: Any,
+        texts: Texts,
+        drafted: Tree,
+        allowed: jax.Array,
+        controls: Controls,
+        layout: Layout,
+    ) -> tuple[Any, Texts, Accepted]:
+        """Each request may verify so many drafted nodes. A whole tree must fit after its last position."""
+        trees = jax.vmap(_grafted)(texts, drafted)
+        batch, size = trees.tokens.shape
+        rows = share_rows(trees.gains, jnp.where(allowed > 0, texts.root + allowed, 0), self.rows)
+        known = jnp.minimum(texts.root + 1, rows.counts)
+        if self.rows == batch * size:
+            fed = trees.tokens, texts.computed
+            own = layout._replace(ancestors=in_words(trees.ancestors), kept=known)
+        else:
+            fed = rows.of_nodes(trees.tokens), rows.of_owners(texts.computed) + rows.nodes
+            own = layout._replace(
+                owners=rows.owners, hidden=hidden_words(rows.of_nodes(trees.ancestors), rows.nodes)
+            )
+        own, by_row = own._replace(last_positions=None), self._by_row(controls, texts, trees, rows)
+        cache, chosen, extras = self.step(weights, cache, *fed, by_row, own, self.features)
 
-    return jax.vmap(banned_in_tree)(texts, drafted, prompt_lengths) if bans_of(model) else None
+        chosen = rows.by_node(chosen.ravel(), jnp.arange(size))
+        paths = jax.vmap(confirmed_path)(trees, chosen, texts.root, rows.counts)
+        in_place = known if self.is_recurrent else jnp.cumprod(paths, 1).sum(1, dtype=jnp.int32)
+        texts, nodes, new = jax.vmap(self._accept)(texts, paths, chosen, layout.last_positions, in_place)
+        return cache, texts, Accepted(new, *rows.by_node((extras.logprobs, extras.tapped), nodes))
+
+    def _accept(
+        self, text: Texts, path: jax.Array, chosen: jax.Array, last: jax.Array, in_place: jax.Array
+    ) -> tuple[Texts, jax.Array, jax.Array]:
+        """Appends the model's choice after each node of the path, from the text's last token on."""
+        places = jnp.arange(self.most_tokens, dtype=jnp.int32)
+        is_at = path & (jnp.cumsum(path) - 1 - text.root == places[:, None])
+        nodes, is_new = is_at.argmax(-1), is_at.any(-1) & (text.position + places < last)
+        new = jnp.where(is_new, chosen[nodes], NOTHING)
+        reached = text.position + is_new.sum(dtype=jnp.int32)
+        tokens = jax.lax.dynamic_update_slice_in_dim(text.tokens, new, text.position + 1, 0)
+        return Texts(tokens, reached, jnp.minimum(text.computed + in_place, reached)), nodes, new
+
+    def _by_row(self, controls: Controls, texts: Texts, trees: Tree, rows: Rows) -> Controls:
+        """Penalties and bans count the draft tokens that lead to each row."""
+        own: Controls = rows.of_owners(controls._replace(counts=None))
+        ancestors, (tokens, text) = rows.of_nodes(trees.ancestors), rows.of_owners((trees.tokens, texts))
+        nodes, every = jnp.arange(tokens.shape[1]), jnp.arange(self.rows, dtype=jnp.int32)
+        if controls.counts is not None:
+            drafted = jnp.where(ancestors & (nodes > text.root[:, None]), tokens, NOTHING)
+            counts = counted(jnp.take(controls.counts, own.request_slots, 0, mode="clip"), every, drafted)
+            own = own._replace(counts=counts, request_slots=every)
+        if own.prompt_lengths is not None:
+            places = jnp.where(ancestors, text.computed[:, None] + jnp.cumsum(ancestors, 1) - 1, 2**30)
+            written = text.tokens.at[every[:, None], places].set(tokens, mode="drop")
+            positions = text.computed + depths_of(ancestors)
+            own = own._replace(banned=banned_tokens(self.model, written, positions, own.prompt_lengths))
+        return own
+
+
+def _grafted(text: Texts, drafted: Tree) -> Tree:
+    return graft(
+        jax.lax.dynamic_slice_in_dim(text.tokens, text.computed, len(drafted.tokens)), text.root, drafted
+    )
