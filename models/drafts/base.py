@@ -200,6 +200,10 @@ class BlockDraft(Draft):
         """
         raise NotImplementedError
 
+    def with_depth(self, depth: int) -> Self:
+        """The same weights, with a shorter block."""
+        raise NotImplementedError
+
     def transition(self, previous_tokens: jax.Array) -> jax.Array | None:
         """What to add to a position's logits, given the target's token before it. None if nothing."""
         return None

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -68,6 +68,11 @@ class DFlash(BlockDraft):
     @property
     def depth(self) -> int:
         return self.config.block_size - (not self.config.anchor_predicts)
+
+    def with_depth(self, depth: int) -> Self:
+        draft = jax.tree.map(lambda weight: weight, self)
+        draft.config = replace(self.config, block_size=self.config.block_size - self.depth + depth)
+        return draft
 
     def fuse(self, target: Any, tapped: Sequence[jax.Array]) -> jax.Array:
         return self.hidden_norm(self.fc(jnp.concatenate(tapped, -1).astype(self.dtype)))

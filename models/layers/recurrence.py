@@ -120,11 +120,15 @@ def gated_delta(
     inverse = _inverse(rates * (keys @ keys.mT) * between, is_in_step)
     written, recalled = inverse @ (rates * values), inverse @ (rates * since_start * keys)
 
-    # A whole block is one affine map of the memory, so the loop over blocks holds a single product.
     lasting = (keys * until_end).mT
-    maps = overall, lasting @ recalled, lasting @ written
-    held, starts = _through_blocks(lambda held, a, b, c: a * held - b @ held + c, held, maps, span)
-    changes = written - recalled @ starts
+    if span.ancestors is not None:  # one small block, whose map would be most of the work
+        starts = _unless_first(held, span)
+        changes = written - recalled @ starts
+        held = (overall * starts + lasting @ changes)[0]
+    else:  # a whole block is one affine map of the memory, so the loop over blocks holds a single product
+        maps = overall, lasting @ recalled, lasting @ written
+        held, starts = _through_blocks(lambda held, a, b, c: a * held - b @ held + c, held, maps, span)
+        changes = written - recalled @ starts
     read = (queries * since_start) @ starts + ((queries @ keys.mT) * between) @ changes
     return _tokens(read, count), _with_rows(memory, held, span)
 

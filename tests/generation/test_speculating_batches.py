@@ -134,6 +134,14 @@ def test_a_learned_draft_runs_beside_a_model_on_two_devices(folder, model, tmp_p
     assert_as_plain(model, Engine(load(folder, devices=2), **options, **SIZES), styles=[{}])
 
 
+@slow
+def test_a_large_batch_drafts_shorter_blocks(model, tmp_path):
+    options = {"draft": load(write_draft(tmp_path, "z-lab-dflash", block_size=16)), "guess_cost": 0}
+    prompts, common = [[token] for token in range(12)], {"max_tokens": 30, "engine": "xla"}
+    ours = generate(model, prompts, **options, **common)
+    assert ours == generate(model, prompts, **common) and ours[0].statistics.tokens_per_step > 1
+
+
 def test_a_draft_of_nans_changes_nothing(model, tmp_path):
     draft = load(write_draft(tmp_path, "z-lab-dflash"))
     draft.fc.kernel[...] *= np.nan

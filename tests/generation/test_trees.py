@@ -74,7 +74,7 @@ def test_a_grown_tree_has_the_likeliest_paths(size, depth):
         return state, Choices(*(array[:, level + 1, None] for array in choices))
 
     trees, _ = grow(
-        jnp.int32([7, 9]), Choices(*(array[:, 0] for array in choices)), expand, None, depth, size
+        jnp.int32([7, 9]), Choices(*(array[:, :1] for array in choices)), expand, None, depth, size
     )
     for row, (tokens, ancestors, gains) in enumerate(zip(*map(np.asarray, trees), strict=True)):
 
@@ -101,5 +101,5 @@ def test_rows_go_to_the_likeliest_nodes_and_every_request_gets_one():
 
 def test_trees_shrink_with_the_batch_and_end_under_load():
     shapes = [NodeBudget(16, 128, 64).shape_for(batch) for batch in (1, 8, 16, 32, 64, 128)]
-    assert shapes == [(16, 16), (16, 128), (16, 128), (8, 128), (4, 128), None]
+    assert shapes == [(16, 16), (16, 128), (12, 128), (6, 128), (4, 128), None]
     assert NodeBudget(16, 128, 64, is_even=True).shape_for(24) == (5, 120)

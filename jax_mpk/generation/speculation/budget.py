@@ -26,7 +26,9 @@ class NodeBudget(NamedTuple):
         if batch > self.largest_batch:
             return None
         rows = min(batch * self.tree_size, max(self.rows, 2 * batch))
-        nodes = rows // batch if self.is_even else min(self.tree_size, max(2 * rows // batch, _LEAST_NODES))
+        nodes = (
+            rows // batch if self.is_even else min(self.tree_size, max(3 * rows // (2 * batch), _LEAST_NODES))
+        )
         return TreeShape(nodes, min(rows, batch * nodes))
 
 

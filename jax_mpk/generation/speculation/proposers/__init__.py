@@ -19,9 +19,9 @@ __all__ = ["Proposer", "proposer_for"]
 def proposer_for(adapters: Sequence[ModelAdapter], as_kernel: Wrapper = lambda step: step) -> Proposer:
     """For a model, and its draft if it has one."""
     if len(adapters) == 1:
-        return LookupProposer(adapters, as_kernel)
+        return LookupProposer()
     if isinstance(adapters[1].model, BlockDraft):
         return BlockProposer(adapters, as_kernel)
     if isinstance(adapters[1].model, AutoregressiveDraft):
         return AutoregressiveProposer(adapters, as_kernel)
-    return DraftModelProposer(adapters, as_kernel)
+    return DraftModelProposer(adapters[1].structure, as_kernel)

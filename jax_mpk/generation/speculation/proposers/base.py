@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from ...runner.adapter import ModelAdapter
 from ...sampling import Controls
 from ...sampling.sampler import scores_of
-from ...step import Layout, Weights, Wrapper
+from ...step import Layout, Weights
 from ..trees import Tree
 from ..verification import Texts
 
@@ -31,9 +29,6 @@ class Proposer:
     taps: tuple[int, ...] = ()  # the model's layers whose outputs `commit` needs, after every kind of step
     memory: jax.ShapeDtypeStruct | None = None  # for one request
     lag = 0  # tokens by which its cache may trail the model's. One that trails skips plain steps
-
-    def __init__(self, adapters: Sequence[ModelAdapter], as_kernel: Wrapper) -> None:
-        self._adapters, self._as_kernel = adapters, as_kernel
 
     def depth(self, size: int) -> int:
         """The most draft tokens on one path, in a tree of so many nodes."""

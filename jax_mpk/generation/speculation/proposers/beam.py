@@ -34,8 +34,8 @@ def beam_width(size: int, depth: int) -> int:
 def grow(
     roots: jax.Array, first: Choices, expand: Expand, state: Any, depth: int, size: int
 ) -> tuple[Tree, Any]:
-    """The trees under these tokens [B], after which the first choices [B, width] follow."""
-    batch, width = first.tokens.shape
+    """The trees under these tokens [B], after which the first choices [B, 1, width] follow."""
+    batch, _, width = first.tokens.shape
     rows, numbers = np.arange(batch)[:, None], np.arange(depth * width)
 
     def own_bits(level: Any) -> jax.Array:
@@ -52,7 +52,7 @@ def grow(
         beam = Beam(tokens, gains, parents, beam.ancestors[rows, parents] | own_bits(level + 1))
         return (state, beam), beam
 
-    top = Beam(*first, jnp.zeros((batch, width), jnp.int32), own_bits(0))
+    top = Beam(first.tokens[:, 0], first.logprobs[:, 0], jnp.zeros((batch, width), jnp.int32), own_bits(0))
     (state, _), below = jax.lax.scan(deepen, (state, top), jnp.arange(depth - 1, dtype=jnp.int32))
     every = jax.tree.map(lambda one, more: jnp.concatenate([one, *more], 1), top, below)
     gains, kept = jax.lax.top_k(every.gains, size - 1)

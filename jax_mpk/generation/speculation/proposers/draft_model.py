@@ -11,7 +11,7 @@ import numpy as np
 from jax_mpk.models import Cache
 
 from ...sampling import Controls
-from ...step import Weights, full_precision
+from ...step import Weights, Wrapper, full_precision
 from ..trees import Tree, ancestors_of
 from ..verification import Texts
 from .base import Choices, Drafting, Proposer, likeliest
@@ -19,6 +19,9 @@ from .base import Choices, Drafting, Proposer, likeliest
 
 class DraftModelProposer(Proposer):
     lag = 1
+
+    def __init__(self, structure: Any, as_kernel: Wrapper) -> None:
+        self._structure, self._kernel = structure, as_kernel(self._step)
 
     def depth(self, size: int) -> int:
         return size // 2
@@ -29,10 +32,10 @@ class DraftModelProposer(Proposer):
     def propose(
         self, weights: list[Weights], held: Drafting, texts: Texts, controls: Controls, pages: Any, size: int
     ) -> tuple[Tree, Drafting]:
-        depth, draft_step = self.depth(size), self._as_kernel(self._step)
+        depth = self.depth(size)
 
         def deepen(state: tuple[Cache, jax.Array], positions: jax.Array) -> tuple[Any, Choices]:
-            cache, best = draft_step(weights[1], *state, positions, controls, pages)
+            cache, best = self._kernel(weights[1], *state, positions, controls, pages)
             return (cache, jnp.concatenate([state[1][:, 1:], best.tokens[..., 0]], 1)), best
 
         slots = jnp.maximum(texts.position[:, None] - np.array([1, 0], np.int32), 0)
@@ -56,7 +59,7 @@ class DraftModelProposer(Proposer):
         pages: Any,
     ) -> tuple[Cache, Choices]:
         """Its cache lacks at most a text's last two tokens, so one kernel both catches up and drafts."""
-        model, is_first = self._adapters[1].structure.unflatten(weights), positions[:, None] == 0
+        model, is_first = self._structure.unflatten(weights), positions[:, None] == 0
         tokens = jnp.where(is_first, pairs[:, 1:], pairs)
         with full_precision(model.dtype):
             logits, cache = model(tokens, jnp.maximum(positions - 1, 0), cache, pages)
