@@ -2,6 +2,7 @@
 
 import functools
 import os
+import platform
 import shutil
 import subprocess
 import tempfile
@@ -18,6 +19,8 @@ _OPTIONS = (
     "-fno-strict-aliasing",
     "-shared",
     "-fPIC",
+    # g++ 12 can misalign a vector that it keeps below the stack pointer, and then stores it as if aligned.
+    *["-mno-red-zone"] * (platform.machine() == "x86_64"),
 )
 _LONGEST_LOG = 6000
 
