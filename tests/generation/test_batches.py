@@ -109,7 +109,7 @@ def test_prompts_share_a_pass(family, batches):
     assert any(len(batch.prefills) > 1 for batch in batches)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "options"),
     [({}, {"temperature": 1.5, "top_k": 40, "seed": 1, "repetition_penalty": 1.3}), (DYNAMIC, {})],

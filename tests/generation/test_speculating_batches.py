@@ -118,7 +118,7 @@ def test_recurrent_layers_take_in_only_accepted_tokens(family, engine, monkeypat
     assert totals.tokens > 1.1 * totals.row_steps and totals.guessing_steps < totals.steps
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["xla", "mpk"])
 def test_a_hybrids_own_mtp_head_drafts_for_it(tmp_path, engine):
     model = load(write_qwen35(tmp_path))
@@ -127,19 +127,44 @@ def test_a_hybrids_own_mtp_head_drafts_for_it(tmp_path, engine):
     )
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["z-lab-dflash", "specforge-eagle3"])
 def test_a_learned_draft_runs_beside_a_model_on_two_devices(folder, model, tmp_path, kind):
     options = options_for(kind, model, tmp_path) | {"guess_cost": 0}
     assert_as_plain(model, Engine(load(folder, devices=2), **options, **SIZES), styles=[{}])
 
 
-@slow
+@pytest.mark.slow
 def test_a_large_batch_drafts_shorter_blocks(model, tmp_path):
     options = {"draft": load(write_draft(tmp_path, "z-lab-dflash", block_size=16)), "guess_cost": 0}
     prompts, common = [[token] for token in range(12)], {"max_tokens": 30, "engine": "xla"}
     ours = generate(model, prompts, **options, **common)
     assert ours == generate(model, prompts, **common) and ours[0].statistics.tokens_per_step > 1
+
+
+class Own(nnx.Module):
+    """Hides all but what the engine asks of a user's model."""
+
+    def __init__(self, inner):
+        self.inner, self.vocabulary, self.context = inner, inner.vocabulary, inner.context
+
+    def empty_cache(self, pages, page_size):
+        return self.inner.empty_cache(pages, page_size)
+
+    def forward(self, tokens, span, cache):
+        return self.inner.forward(tokens, span, cache)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["lookup", "model", "deepspec-dspark"])
+def test_a_model_of_ones_own_speculates(model, tmp_path, kind):
+    options = options_for(kind, model, tmp_path) | {"guess_cost": 0, "engine": "xla"}
+    assert_as_plain(model, Engine(Own(model), **options, **SIZES), styles=[{}])
+
+
+def test_a_window_that_is_narrower_than_the_tree_is_found_in_a_model_of_ones_own():
+    with pytest.raises(ValueError, match="sliding window of 8"):
+        Engine(Own(small_model("gemma-3-1b")), speculate="lookup", tree_size=9)
 
 
 def test_a_draft_of_nans_changes_nothing(model, tmp_path):

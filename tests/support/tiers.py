@@ -4,6 +4,7 @@ import pytest
 
 
 def slow(*values):
+    assert not getattr(values[0], "__name__", "").startswith("test_"), "as a decorator it would hide the test"
     return pytest.param(*values, marks=pytest.mark.slow)
 
 

@@ -2,22 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from jax_mpk.models import Decoder
+import jax
+import numpy as np
+
+from jax_mpk.models import Decoder, LayerKind, Span
 from jax_mpk.models.drafts import Draft
 from jax_mpk.models.parallel import devices_of
 
-from ..served import tokenizer_of
+from ..served import run_model, tokenizer_of
 
 
 def require_tree(model: Any, size: int) -> None:
     # A window is counted in slots, which within a tree are not positions.
-    kinds = model.config.layers if isinstance(model, Decoder) else ()
-    if (window := min((kind.window or size for kind in kinds), default=size)) < size:
+    if size > 1 and (window := min((kind.window or size for kind in _kinds(model)), default=size)) < size:
         raise ValueError(
             f"A tree of {size} tokens is not supported with a sliding window of {window}: use a smaller tree."
         )
+
+
+def _kinds(model: Any) -> Sequence[LayerKind]:
+    """A model of the user's own shows them only as it runs."""
+    if isinstance(model, Decoder):
+        return model.config.layers
+    kinds = []
+
+    class Watched(Span):
+        def seen_by(self, kind: LayerKind) -> Span:
+            kinds.append(kind)
+            return super().seen_by(kind)
+
+    def run(model: Any, token: Any) -> None:
+        run_model(model, token, Watched(*Span.causal(token[0], 1, 1, token)), model.empty_cache(1, 1))
+
+    jax.eval_shape(run, model, np.zeros((1, 1), np.int32))
+    return kinds
 
 
 def require_draft(model: Any, draft: Any) -> None:
