@@ -86,6 +86,9 @@ def restless(monkeypatch):
     draw, chunks = random.Random(0), []
 
     class Restless(speculator.SpeculationPolicy):
+        def reprice(self, cost):
+            pass
+
         def speculated(self, steps, tokens):
             chunks.append((steps, tokens))
             self.wants_drafts &= draw.random() < 0.6
