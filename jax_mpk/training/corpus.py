@@ -99,7 +99,7 @@ class Writer:
         return len(self._corpus.held_out) >= self._held_out_count and bool(self._corpus.training)
 
     def write(self, model: Served, engine_name: str) -> Generator[None]:
-        """Yields after each request, for ever. Closing it gives the engine's memory back."""
+        """Yields after each step and each request, for ever. Closing it gives the engine's memory back."""
         engine = Engine(_mute(model), context=self._prompts.length, batch_sizes=(), engine=engine_name)
         jobs: deque[_Job] = deque()
         try:
@@ -110,6 +110,9 @@ class Writer:
                         if self._waiting
                         else self._invent(engine)
                     )
+                while not jobs[0].request.is_done:
+                    engine.step()
+                    yield
                 request, prompt, is_answer = jobs.popleft()
                 tokens = (*prompt, *request.result().tokens)
                 if is_answer:

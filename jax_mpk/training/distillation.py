@@ -121,7 +121,7 @@ class Distiller:
     def _loss(
         self, parameters: Parameters, constants: Constants, batch: Batch, anchors: jax.Array
     ) -> jax.Array:
-        """The cross-entropy with the target's distribution, weighted by how likely a round is to get so far."""
+        """The cross-entropy with the target's distribution, weighted by a round's chance to get so far."""
         draft = self._student.draft(parameters, constants)
         logits = block_logits(draft, batch.tokens, batch.tapped, anchors)
         positions = anchors[..., None] + jnp.arange(draft.depth)

@@ -39,7 +39,7 @@ class Folder:
                 folder.write("settings", {}, settings)
             elif changed := [name for name, value in settings.items() if earlier[1].get(name) != value]:
                 raise ValueError(
-                    f"{folder.path} holds an unfinished training that differs in its {' and '.join(changed)}: "
+                    f"{folder.path} holds a training that differs in its {' and '.join(changed)}: "
                     "resume it as it began, or give another folder."
                 )
             yield folder

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,5 +74,6 @@ def _openings(model: Served, generator: np.random.Generator) -> tuple[list[Token
     whole = [_encoded(model, opening) for opening in OPENINGS]
     if not is_templated(model, "", False):
         return whole, ()
-    closing = tuple(os.path.commonprefix([tokens[::-1] for tokens in whole]))[::-1]  # type: ignore[type-var]
+    ends = zip(*map(reversed, whole), strict=False)
+    closing = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, ends))[::-1]
     return [tokens[: len(tokens) - len(closing)] for tokens in whole], closing

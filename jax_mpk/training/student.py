@@ -26,6 +26,7 @@ _COVERAGE, _MOST_TOKENS = 0.995, 1 << 15
 _EMBEDDING, _HEAD, _FC = "embed_tokens.weight", "lm_head.weight", "fc.weight"
 _MARKOV_IN, _MARKOV_OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 _FIRST_SPREAD = 2.0  # of the logits
+_HEAD_INERTIA = 3.0  # a head that starts as the target's moves so many times slower, to keep its rare tokens
 
 
 class Parameters(NamedTuple):
@@ -89,7 +90,8 @@ class Student:
             frozen[_EMBEDDING], head = self._tables[0], np.asarray(self._tables[1])
             stream = _size(np.asarray(frozen[_EMBEDDING][self._kept], np.float32))
             head = head - head.mean(0)  # which changes no distribution
-            parameters.others[_HEAD] = head / _size(head)
+            parameters.others[_HEAD] = head * (_HEAD_INERTIA / _size(head))
+            gains[_HEAD] /= _HEAD_INERTIA
 
         for name, shape in self._shapes.items():
             if name in frozen or name in parameters.others:

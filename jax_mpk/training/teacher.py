@@ -100,7 +100,8 @@ class Teacher:
                 adapter.pool(rows, length, states=rows),
             )
             logits = run_model(model, tokens, span, cache)[0].reshape(rows * length, -1)
-            scores, likeliest = jax.lax.top_k(logits, min(_LIKELIEST, logits.shape[1]))
+            # In 16 bits, XLA would sort them all on a CPU.
+            scores, likeliest = jax.lax.top_k(logits.astype(self._dtype), min(_LIKELIEST, logits.shape[1]))
             tapped = jnp.concatenate([heard[tap] for tap in self.taps], -1).astype(self._dtype)
             shares = jax.nn.softmax(scores.astype(jnp.float32) / _TEMPERATURE)
             return tapped.reshape(rows * length, -1), likeliest, shares

@@ -18,7 +18,7 @@ from jax_mpk.generation import Chat, generate
 from jax_mpk.models import SHAPES, load
 from jax_mpk.models.quantisation.cache_dtypes import KV_CACHE_DTYPES
 
-COMMANDS = ["generate", "chat", "serve", "bench", "explain", "profile", "doctor"]
+COMMANDS = ["generate", "chat", "serve", "train-draft", "bench", "explain", "profile", "doctor"]
 generate_and_chat = pytest.mark.parametrize(
     "command", slow_but_for([["generate", "-"], ["chat"]], [["generate", "-"]])
 )

@@ -82,7 +82,7 @@ def test_a_family_whose_layers_pass_on_more_taps_the_residual_stream():
         LAYERS
         | {"model_type": "gemma4_text", "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 259}
     )
-    assert [x.shape for x in jax.eval_shape(layer_outputs, model).values()] == [(1, 20, WIDTH)] * 2
+    assert [x.shape for x in jax.eval_shape(layer_outputs, model).values()] == [(*TEXT.shape, WIDTH)] * 2
 
 
 @pytest.mark.parametrize(
@@ -309,11 +309,13 @@ def test_the_serving_head_is_cut_from_any_targets(tmp_path, monkeypatch, changes
     assert {(leaf.is_fully_replicated, len(leaf.devices())) for leaf in jax.tree.leaves(cheap)} == {
         (True, target.devices)
     }
-    outputs, cache = {}, target.empty_cache(1, 20)
+    outputs, cache = {}, target.empty_cache(1, CAPACITY)
 
     def both(target, cheap, cache):
         logits, _ = target.forward(
-            TEXT, Span.causal(jnp.int32([0]), 20, 20)._replace(listener=outputs.__setitem__), cache
+            TEXT,
+            Span.causal(jnp.int32([0]), TEXT.size, CAPACITY)._replace(listener=outputs.__setitem__),
+            cache,
         )
         return logits, cheap.logits(target, target.final_norm(outputs[5]))
 

@@ -15,6 +15,7 @@ from tiny_drafts import (
     write_target,
 )
 
+from jax_mpk import train_draft
 from jax_mpk.models import load, load_mtp
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -37,6 +38,14 @@ def folder(tmp_path_factory):
 def their_target(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     return model, model(TOKENS, output_hidden_states=True).hidden_states
+
+
+def their_layer_outputs(folder):
+    """As vLLM gives them to speculators: the last too comes before the final norm."""
+    (model, states), last = their_target(folder), []
+    model.model.norm.register_forward_pre_hook(lambda module, inputs: last.extend(inputs))
+    model(TOKENS)
+    return *states[:-1], *last
 
 
 SOURCES = LAYOUTS["z-lab-dflash"]["dflash_config"]
@@ -90,12 +99,12 @@ def write_for(folder, out, layout, **changes):
 def opened(folder):
     config = speculators.SpeculatorModelConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
-    return speculators.SpeculatorModel.from_pretrained(folder, config=config).float()
+    return speculators.SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32)
 
 
 def assert_blocks_match(folder, out, monkeypatch):
     """Their pass for training takes all the anchors at once, and gives its results to `compute_metrics`."""
-    ours, theirs, (_, states), given = load(out, "float32"), opened(out), their_target(folder), []
+    ours, theirs, states, given = load(out, "float32"), opened(out), their_layer_outputs(folder), []
     metrics = f"{type(theirs).__module__}.compute_metrics"
     monkeypatch.setattr(metrics, lambda *args, **_: given.extend(args) or (None, None))
     is_anchor = torch.isin(torch.arange(TOKENS.shape[1]), torch.tensor(ANCHORS))[None]
@@ -127,6 +136,12 @@ def assert_blocks_match(folder, out, monkeypatch):
 )
 def test_speculators_block_drafts(folder, tmp_path, monkeypatch, layout, changes):
     assert_blocks_match(folder, write_for(folder, tmp_path, layout, **changes), monkeypatch)
+
+
+def test_speculators_opens_a_trained_draft(folder, tmp_path, monkeypatch):
+    sizes = {"layers": 2, "max_texts": 8, "max_steps": 20}
+    train_draft(load(folder), tmp_path, engine="xla", on_progress=None, **sizes)
+    assert_blocks_match(folder, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 from jax_mpk.models import Span
 
 PAGES, PAGE_SIZE, CAPACITY = np.int32([[3, 0, 2]]), 8, 24
-TEXT = np.random.default_rng(0).integers(0, 256, (1, 20), np.int32)
+TEXT = np.random.default_rng(0).integers(0, 256, (1, 22), np.int32)
 ANCHORS = (5, 6, 9, 13)  # a prompt, and then rounds that keep 1, 3 and 4 tokens
 
 
