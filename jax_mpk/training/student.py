@@ -80,7 +80,7 @@ class Student:
         return int(rare[np.argsort(sizes, kind="stable")[len(rare) // 2]])
 
     def initial(self, batch: Batch, seed: int) -> tuple[Parameters, Constants]:
-        """On the host. Each layer starts by passing its input on, and the head as the target's."""
+        """On the host. Each layer starts by passing its input on, and the head comes from the target's."""
         generator, (vocabulary, width) = np.random.default_rng(seed), self._shapes[_EMBEDDING]
         gains = {_FC: 1 / _tapped_sizes(batch), _HEAD: _FIRST_SPREAD * width**-0.5}
         gains[_MARKOV_OUT] = _FIRST_SPREAD * self._shapes[_MARKOV_OUT][1] ** -0.5
@@ -89,7 +89,7 @@ class Student:
         if self._tables is not None:
             frozen[_EMBEDDING], head = self._tables[0], np.asarray(self._tables[1])
             stream = _size(np.asarray(frozen[_EMBEDDING][self._kept], np.float32))
-            head = head - head.mean(0)  # which changes no distribution
+            head = _whitened(head)
             parameters.others[_HEAD] = head * (_HEAD_INERTIA / _size(head))
             gains[_HEAD] /= _HEAD_INERTIA
 
@@ -138,6 +138,16 @@ def _weights(parameters: Parameters, gains: dict[str, Any]) -> dict[str, Any]:
 
 def _size(values: np.ndarray) -> float:
     return float(np.sqrt(np.mean(np.square(values)))) or 1.0
+
+
+def _whitened(head: np.ndarray) -> np.ndarray:
+    """A head that can give the same distributions, in a basis where no direction outweighs the others.
+
+    That is not the embedding's basis, so a tied head no longer starts by predicting its input.
+    """
+    head = head - head.mean(0)
+    variances, directions = np.linalg.eigh(head.T @ head)
+    return head @ (directions / np.sqrt(variances.clip(0) + variances.mean() / 20 + 1e-30))
 
 
 def _tapped_sizes(batch: Batch) -> np.ndarray:
