@@ -64,7 +64,7 @@ def test_the_benchmark_counts_a_chain_and_a_tree(tmp_path, capsys):
         "--each",
         "2",
         "--max-tokens",
-        "40",
+        "39",
         "--dtype",
         "float32",
         "--engine",
