@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -61,12 +62,12 @@ def train_draft(
 def read_prompts(path: Path) -> list[Any]:
     try:
         data = path.read_bytes()
-        lines = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").split("\n")
+        lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise ValueError(f"{path} cannot be read ({error.strerror}).") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (see byte {error.start}).") from None
-    is_json = path.suffix.lower() == ".jsonl"
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
     prompts = [_from_json(line, f"Line {number} of {path}") if is_json else line for number, line in numbered]
     if not prompts:
@@ -78,7 +79,7 @@ def _from_json(line: str, where: str) -> Any:
     try:
         prompt = json.loads(line)
     except (ValueError, RecursionError):
-        raise ValueError(f"{where} is not valid JSON.") from None
+        raise ValueError(f"{where} is not valid JSON: each line must be one prompt.") from None
     if isinstance(prompt, dict):
         prompt = prompt.get("messages", prompt.get("prompt"))
     if not isinstance(prompt, str | list):

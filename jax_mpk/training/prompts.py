@@ -65,6 +65,8 @@ def _encoded(model: Served, prompt: Any, number: int = 0) -> Tokens:
         return tuple(encoded(model, prompt, False, {}).tokens)
     except (TypeError, ValueError) as error:
         raise ValueError(f"Prompt {number:,} cannot be used. {error}") from None
+    except KeyError as error:
+        raise ValueError(f"Prompt {number:,} has a message that lacks {error}.") from None
 
 
 def _openings(model: Served, generator: np.random.Generator) -> tuple[list[Tokens], Tokens]:

@@ -218,13 +218,16 @@ class _Run:
                 loss=loss, tokens_per_round=distiller.tokens_per_round(state, constants, judged, held_out)
             )
 
-        def save() -> None:
+        def publish() -> None:
             measure()
+            folder.publish(student.config, student.tensors(state.parameters, constants))
+
+        def save() -> None:
+            publish()
             leaves = jax.device_get(jax.tree.leaves((state, constants.gains)))
             folder.write(
                 "state", {str(at): np.asarray(leaf) for at, leaf in enumerate(leaves)}, asdict(self.status)
             )
-            folder.publish(student.config, student.tensors(state.parameters, constants))
 
         report, keep, batches = _Every(_REPORT_SECONDS), _Every(_SAVE_SECONDS), self._batches(corpus.training)
         is_compiled = False
@@ -244,13 +247,13 @@ class _Run:
                     steps=status.steps + 1, progress=1 if self._seconds >= deadline else min(progress, 1)
                 )
                 if self.status.progress < 1 and (report or not is_compiled):
-                    save() if keep else measure()
+                    (save if keep else measure)()
                     self._on_progress(self.status)
                 is_compiled = True
         except KeyboardInterrupt:
             save()
             raise
-        save()
+        publish()
         self._on_progress(self.status)
 
     def _batches(self, texts: list[Text]) -> Iterator[Batch]:
@@ -260,8 +263,8 @@ class _Run:
         parts = np.array_split(firsts, math.ceil(len(firsts) / max(room // self.teacher.batch_bytes, 1)))
         part, read = -1, dict[int, Batch]()
         while True:
-            if part != (part := int(self.status.progress * len(parts))):
-                read.clear()
+            if (due := int(self.status.progress * len(parts))) != part:
+                part, read = due, {}
             first = parts[part][self.status.steps % len(parts[part])]
             if first not in read:
                 read[first] = self.teacher.read(texts[first : first + self._rows])

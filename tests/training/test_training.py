@@ -156,6 +156,8 @@ def test_a_model_that_taps_nothing_is_refused(tmp_path):
         ({"prompts": "prompts.txt"}, "a list of prompts"),
         ({"prompts": []}, "no prompts"),
         ({"prompts": ["Hi", [999]]}, "Prompt 2 cannot be used"),
+        ({"prompts": [[{"content": "Hi"}]]}, "Prompt 1 .*role"),
+        ({"prompts": [["Hi", "Yo"]]}, "Prompt 1 cannot be used"),
         ({"prompts": ["long " * 50]}, "Every prompt has over 72 tokens"),
     ],
 )
