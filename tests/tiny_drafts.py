@@ -129,9 +129,12 @@ QWEN35 = LAYERS | {
     "tie_word_embeddings": True,
     "eos_token_id": 257,
 }
+_EXPERTS = {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2}
+_EXPERTS |= {"moe_intermediate_size": 96, "shared_expert_intermediate_size": 96}
+_EXPERT_NAMES = [f"experts.{expert}" for expert in range(4)]
 
 
-def write_qwen35(folder, has_head=True):
+def write_qwen35(folder, has_head=True, has_experts=False):
     """A hybrid of two layers, with an MTP head."""
 
     def gated(prefix):
@@ -147,6 +150,10 @@ def write_qwen35(folder, has_head=True):
         shapes |= {
             f"mtp.{name}": (WIDTH,) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
         }
+    for name in [name for name in shapes if has_experts and ".mlp." in name]:
+        mlp, matrix, shape = *name.rsplit(".", 1), shapes.pop(name)
+        shapes |= {f"{mlp}.{part}.{matrix}": shape for part in ("shared_expert", *_EXPERT_NAMES)}
+        shapes |= {f"{mlp}.gate": (4, WIDTH), f"{mlp}.shared_expert_gate": (1, WIDTH)}
     tensors = {name: value - (value.ndim == 1) / 2 for name, value in drawn(shapes).items()}
     tensors |= {f"model.layers.0.linear_attn.{name}": np.float32([-1, 0]) for name in ("A_log", "dt_bias")}
-    return write_checkpoint(folder, tensors, **QWEN35)
+    return write_checkpoint(folder, tensors, **QWEN35 | (_EXPERTS if has_experts else {}))

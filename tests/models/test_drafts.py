@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from support.drafting import (
     CAPACITY,
     PAGE_SIZE,
@@ -43,6 +44,7 @@ from jax_mpk.models import (
     with_random_weights,
 )
 from jax_mpk.models.drafts import serving
+from jax_mpk.models.layers import Linear
 from jax_mpk.models.layers.prefill_attention import Chunk
 from jax_mpk.models.parallel import BY_HEAD, WHOLE, Devices, weight_specs
 
@@ -271,7 +273,13 @@ def similarity(ours, theirs):
 
 
 @pytest.mark.parametrize(
-    "layout", ["specforge-dspark", slow("speculators-dspark"), slow("specforge-eagle3"), slow("mtp")]
+    "layout",
+    [
+        "specforge-dspark",
+        slow("speculators-dspark"),
+        slow("specforge-eagle3"),
+        slow("mtp"),
+    ],
 )
 def test_the_serving_form_scores_its_tokens_much_as_the_draft_does(pair, monkeypatch, layout):
     monkeypatch.setattr(serving, "SERVING_TOKENS", 64)
@@ -279,9 +287,11 @@ def test_the_serving_form_scores_its_tokens_much_as_the_draft_does(pair, monkeyp
     before, cheap = jax.tree.map(np.array, draft), draft.for_serving(target)
     assert jax.tree.all(jax.tree.map(np.array_equal, before, draft)), "the user's own is left as it was"
     assert jax.tree.structure(cheap) == jax.tree.structure(draft.for_serving(target))
-    assert {cheap.fc.format.name, cheap.lm_head.format.name, cheap.layers[0].mlp.up_proj.format.name} == {
-        "int4"
+    matrices = {
+        path[-1]: node.format.name for path, node in nnx.iter_graph(cheap) if isinstance(node, Linear)
     }
+    assert {"fc", "lm_head", "q_proj", "up_proj"} <= matrices.keys()
+    assert {name for name in matrices if matrices[name] != "int4"} <= {"proj"}
 
     every, kept = (np.array(own.token_ids(np.arange(own.config.draft_vocabulary))) for own in (draft, cheap))
     markers = [token for token in (256, 257, 258) if token in every]
@@ -327,3 +337,12 @@ def test_the_serving_head_is_cut_from_any_targets(tmp_path, monkeypatch, changes
     )(weights, cheap, cache)
     assert ours.dtype == jnp.bfloat16
     assert similarity(ours, np.array(logits)[..., [*range(63), 257]]) > 0.98
+
+
+@pytest.mark.slow
+def test_the_serving_form_rounds_experts_and_spares_routers_as_the_loader_does(tmp_path):
+    model = load(write_qwen35(tmp_path, has_experts=True))
+    cheap, loaded = load_mtp(model).for_serving(model), load_mtp(load(tmp_path, quantize="int4"))
+    assert cheap.layers[0].mlp.experts.up_proj.format.name == "int4"
+    for ours, theirs in zip(*(jax.tree.leaves(draft.layers) for draft in (cheap, loaded)), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)

@@ -164,14 +164,17 @@ def test_eagle3(folder, tmp_path, changes):
         assert_close(logits, torch.stack(steps)[:, anchor - 1])
 
 
-def test_qwen35s_mtp_head(tmp_path):
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_qwen35s_mtp_head(tmp_path, has_experts):
     from safetensors.torch import load_file
     from speculators.convert.mtp.converter import MTPConverter
-    from speculators.models.mtp.model_definitions import Qwen35MTPLayer
+    from speculators.models.mtp.model_definitions import Qwen35MoeMTPLayer, Qwen35MTPLayer
 
-    (target, states), ours = their_target(write_qwen35(tmp_path)), load(tmp_path)
-    layer, stored = Qwen35MTPLayer(target.config), load_file(tmp_path / "model.safetensors")
+    (target, states), ours = their_target(write_qwen35(tmp_path, has_experts=has_experts)), load(tmp_path)
+    layer = (Qwen35MoeMTPLayer if has_experts else Qwen35MTPLayer)(target.config)
+    stored = load_file(tmp_path / "model.safetensors")
     own = {MTPConverter._remap_key(key): value for key, value in stored.items() if key.startswith("mtp.")}
+    own = MTPConverter._fuse_moe_experts(own)
     layer.load_state_dict({key.removeprefix("mtp_layers.0."): value for key, value in own.items()})
     for anchor, logits in zip(ANCHORS, chain_rounds(load_mtp(ours), ours), strict=True):
         features = states[-1][:, :anchor]
