@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,8 @@ def _encoded(model: Served, prompt: Any, number: int = 0) -> Tokens:
         return tuple(encoded(model, prompt, False, {}).tokens)
     except (TypeError, ValueError) as error:
         raise ValueError(f"Prompt {number:,} cannot be used. {error}") from None
+    except KeyError as error:
+        raise ValueError(f"Prompt {number:,} has a message that lacks {error}.") from None
 
 
 def _openings(model: Served, generator: np.random.Generator) -> tuple[list[Tokens], Tokens]:
@@ -73,5 +76,6 @@ def _openings(model: Served, generator: np.random.Generator) -> tuple[list[Token
     whole = [_encoded(model, opening) for opening in OPENINGS]
     if not is_templated(model, "", False):
         return whole, ()
-    closing = tuple(os.path.commonprefix([tokens[::-1] for tokens in whole]))[::-1]  # type: ignore[type-var]
+    ends = zip(*map(reversed, whole), strict=False)
+    closing = tuple(column[0] for column in takewhile(lambda column: len(set(column)) == 1, ends))[::-1]
     return [tokens[: len(tokens) - len(closing)] for tokens in whole], closing
