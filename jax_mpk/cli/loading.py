@@ -40,6 +40,7 @@ def load_models(
     import jax
 
     from jax_mpk.generation.config import require_speculation
+    from jax_mpk.generation.served import require_no_draft
     from jax_mpk.runtime.cache import keep_xla_programs
 
     method = speculate and speculate.value
@@ -47,7 +48,7 @@ def load_models(
     provide_devices(devices)
     if jax.default_backend() != "cpu":  # whose programs may not run on another machine that shares the folder
         keep_xla_programs()
-    model = _load(name_or_folder, dtype, quantize, devices)
+    require_no_draft(model := _load(name_or_folder, dtype, quantize, devices))
     drafter = None if draft is None else _load(draft, dtype, quantize)
     return model, {"speculate": method, "draft": drafter, "tree_size": tree_size, "guess_cost": guess_cost}
 
@@ -84,11 +85,14 @@ def find_shape(
     name: str, dtype: DTypeName | None, quantize: str | None, may_be_checkpoint: bool, devices: int = 1
 ) -> Decoder:
     """A model without weights, from the table of shapes or from a checkpoint's config.json."""
+    from jax_mpk.generation.served import require_no_draft
     from jax_mpk.models import SHAPES, abstract_model, load_abstract
 
     options: dict[str, Any] = {"quantize": quantize and str(quantize), "devices": devices}
     if may_be_checkpoint and (name not in SHAPES or os.path.isdir(name)):
-        return load_abstract(name, dtype and dtype.value, **options)
+        model: Decoder = load_abstract(name, dtype and dtype.value, **options)
+        require_no_draft(model)
+        return model
     return abstract_model(name, (dtype or DTypeName.bfloat16).value, **options)
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_mpk.models import Decoder, Span, Tokenizer
+from jax_mpk.models.drafts import Draft
 from jax_mpk.models.overrides import call_or_forward, call_with_span
 
 
@@ -31,7 +32,16 @@ class Served(Protocol):
         """For tokens [B, T], the logits [B, T, vocabulary] and the new cache. `attend` must use the cache."""
 
 
+def require_no_draft(model: Any) -> None:
+    if isinstance(model, Draft):
+        raise ValueError(
+            f"This checkpoint is a {type(model).__name__} draft, which cannot run alone: "
+            "give it as the draft of the model that it was made for."
+        )
+
+
 def require_served(model: Any) -> None:
+    require_no_draft(model)
     if missing := [
         name for name in ("vocabulary", "context", "empty_cache", "forward") if not hasattr(model, name)
     ]:

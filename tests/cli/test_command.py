@@ -9,6 +9,7 @@ import pytest
 from support.harnesses import build
 from support.tiers import slow, slow_but_for
 from tiny_checkpoints import CONFIG, write_checkpoint, write_json, write_scripted
+from tiny_drafts import write_draft, write_target
 from typer.testing import CliRunner
 
 import jax_mpk
@@ -418,3 +419,11 @@ def test_doctor_gives_the_cure_for_a_missing_compiler(tmp_path):
     assert done.returncode == 1
     for part in ("FAIL  C++ compiler", "Cure: Install g++", "warn  kernel cache", "FAIL  parity"):
         assert part in done.stdout
+
+
+def test_a_learned_draft_runs_beside_its_model_and_not_alone(tmp_path):
+    target, draft = write_target(tmp_path), write_draft(tmp_path / "draft", "z-lab-dflash")
+    common = ("generate", "hi", "--engine", "xla", "--max-tokens", 8, "--dtype", "float32", "--model")
+    assert run(*common, target, "--draft", draft, "--guess-cost", 0).stdout == run(*common, target).stdout
+    for command in (common, ("chat", "--model"), ("explain", "--model")):
+        assert "DFlash draft, which cannot run alone" in run(*command, draft, status=1).stderr
