@@ -32,11 +32,12 @@ def assert_builds_and_fits(program, card):
     assert binary.registers * program.threads <= REGISTERS_PER_SM
 
 
-def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, devices=1, **options):
+def program_for(card, shape, batch=1, dtype="bfloat16", quantize=None, devices=1, tuning=None, **options):
     depth = {"n_layer" if shape == "gpt2" else "num_hidden_layers": 2}
     model = abstract_model(shape, dtype, quantize=quantize, devices=devices, **depth)
     workload = Workload(shape, model, batch, capacity=1024, **options)
-    (plan,) = explain(workload.step(), *workload.abstract_arguments(), target=card).plans
+    target = retuned(runtime.resolve_target(card), **tuning or {})
+    (plan,) = explain(workload.step(), *workload.abstract_arguments(), target=target).plans
     return program_of(plan)
 
 
