@@ -170,7 +170,7 @@ class Draft(nnx.Module):
         if not faults and (absent := [tap for tap in taps if tap not in offer.taps]):
             faults.append(f"the output of layer {absent[0]}, and this one has {offer.layers} layers")
         if not (offer.has_tables or (config.has_embedding and config.has_head)):
-            faults.append("an embedding and a head to share, as a model from jax_mpk.load has")
+            faults.append("an embedding and a head to share, as a loaded checkpoint has")
         if faults:
             made_for = config.target_name or "another model"
             raise ValueError(f"The draft was made for {made_for}: it needs {'; '.join(faults)}.")
