@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .channels import ChannelSplitter, opens_channels
+from .parts import Splitter
 from .reasoning import ReasoningSplitter
 
 
@@ -16,12 +17,16 @@ class StopStrings:
         if not all(isinstance(string, str) and string for string in self._strings):
             raise ValueError(f"A stop string must be text, and not empty: {strings!r}.")
         self._longest = max(map(len, self._strings), default=0)
-        self._splitter: ChannelSplitter | ReasoningSplitter | None = None
+        self._splitter: Splitter | ChannelSplitter | ReasoningSplitter | None = None
         self._held = ""
         self.is_found = False
 
     def __bool__(self) -> bool:
         return bool(self._strings)
+
+    def search_only_answer(self, splitter: Splitter) -> None:
+        """The text is a reply in a chat, whose reasoning and calls are not searched."""
+        self._splitter = splitter
 
     def skip_reasoning(self, prompt_end: str) -> None:
         """The text is a reply in a chat, of which only the answer is searched."""
