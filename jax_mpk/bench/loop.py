@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jax_mpk.generation.runner.decode_loop import DecodeLoop, Fed, Progress
+from jax_mpk.generation.runner.decode_loop import DecodeLoop, Fed, Progress, Round
 from jax_mpk.generation.sampling import Controls, Features
-from jax_mpk.generation.step import Layout, Weights, kernel_wrapper, shapes_of, step_function
+from jax_mpk.generation.step import Layout, ModelStep, Weights, kernel_wrapper, shapes_of
 from jax_mpk.models import Cache, Decoder
 from jax_mpk.models.parallel import BY_HEAD, WHOLE, Devices, weight_specs
 
@@ -37,7 +37,7 @@ def _compile_loop(
 ) -> jax.stages.Compiled:
     arguments = nesting.unflatten(shapes)
     model = structure.unflatten(arguments[0])
-    loop = DecodeLoop(model, step_function(structure, kernel_wrapper(engine, fallback)), steps, Features())
+    loop = DecodeLoop(model, ModelStep(structure, kernel_wrapper(engine, fallback)), steps, Features())
 
     def run(
         weights: Weights,
@@ -52,7 +52,7 @@ def _compile_loop(
             Progress(tokens[:lanes], positions[:lanes]),
             Fed(tokens, positions) if len(tokens) > lanes else None,
         )
-        (cache,), _, given = loop([weights], [cache], progress, controls, layout, fed)
+        (cache,), _, given = loop([weights], [cache], Round(progress, controls, layout, fed))
         return cache, given.chosen
 
     jitted = Devices(model.devices).jit(run, step_specs(model)[0], (BY_HEAD, WHOLE), donate_argnums=1)

@@ -14,7 +14,7 @@ from jax_mpk.generation.runner.traffic import bytes_per_step
 from jax_mpk.generation.sampling import Sampling
 from jax_mpk.generation.speculation.checks import require_tree
 from jax_mpk.generation.speculation.trees import ancestors_of, in_words
-from jax_mpk.generation.step import Layout, Step, shapes_of, step_function
+from jax_mpk.generation.step import Layout, ModelStep, Step, shapes_of
 from jax_mpk.models import Cache, Decoder, random_cache, with_random_weights
 from jax_mpk.models.caches import State, with_state_rows
 from jax_mpk.models.memory import shortage, size_in_bytes
@@ -104,7 +104,7 @@ class Workload:
 
     def step(self) -> Step:
         """The engine's step, with its sampler. On several devices, one `shard_map`."""
-        step = step_function(jax.tree.structure(self.model))
+        step = ModelStep(jax.tree.structure(self.model))
         return Devices(self.model.devices).map(step, *step_specs(self.model))
 
     def abstract_arguments(self) -> tuple[Any, ...]:

@@ -1,10 +1,32 @@
-"""Checks of a caller's numbers and token ids."""
+"""Checks of a caller's numbers, token ids and options."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
+
+
+class OptionError(ValueError):
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(option, problem)
+        self.option, self.problem = option, problem.removesuffix(".")
+
+    def __str__(self) -> str:
+        return f"{self.option} cannot be used: {self.problem}."
+
+
+@contextmanager
+def naming(option: str) -> Iterator[None]:
+    try:
+        yield
+    except OptionError:
+        raise
+    except (ValueError, TypeError) as error:
+        raise OptionError(option, str(error)) from None
+    except RecursionError:
+        raise OptionError(option, "it is nested too deeply") from None
 
 
 def is_number(kind: type, value: object) -> bool:

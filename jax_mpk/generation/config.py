@@ -17,6 +17,7 @@ from .checks import is_number, positive
 
 ENGINES = ("mpk", "xla")
 MAX_BATCH = 256  # requests in a step, and also its tokens
+LOGPROBS_MODES = ("raw_logprobs", "processed_logprobs")
 METHODS = ("lookup", "mtp")
 MAX_TREE_SIZE, DEFAULT_TREE_SIZE, LEARNED_TREE_SIZE = 64, 8, 16
 PAGE_SIZE = 64
@@ -38,6 +39,8 @@ class RunOptions:
         draft or an MTP head, and otherwise 8.
     guess_cost: what such a step costs, in plain steps. By default it is measured. Steps are plain while
         draft tokens gain less than that, so 1 or less always speculates.
+    logprobs_mode: "raw_logprobs" are the model's own. "processed_logprobs" are those of the distribution that
+        was sampled, after bans, grammars, biases, penalties, the temperature, top-k, top-p and min-p.
     fallback: leaves to XLA what a kernel cannot run, and the collectives of a model on several devices.
     """
 
@@ -47,10 +50,15 @@ class RunOptions:
     draft: Decoder | Draft | None = None
     tree_size: int | None = None
     guess_cost: float | None = None
+    logprobs_mode: str = "raw_logprobs"
     fallback: bool = False
 
     def __post_init__(self) -> None:
         require_engine(self.engine)
+        if self.logprobs_mode not in LOGPROBS_MODES:
+            raise ValueError(
+                f"logprobs_mode must be {' or '.join(LOGPROBS_MODES)}, not {self.logprobs_mode!r}."
+            )
         object.__setattr__(self, "kv_cache_dtype", checked_cache_dtype(self.kv_cache_dtype))
         require_speculation(self.speculate, self.draft is not None, self.tree_size, self.guess_cost)
 
@@ -147,6 +155,7 @@ def takes(*kinds: type) -> Callable[[Function], Function]:
             )
             for kind in kinds
             for each in fields(kind)
+            if each.name not in signature.parameters
         ]
         vars(function)["__signature__"] = signature.replace(parameters=[*own, *more])
         described = [function, *(base for kind in kinds for base in kind.__mro__[:-1])]

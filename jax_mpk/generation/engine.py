@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -17,15 +18,17 @@ import numpy as np
 
 from .config import EngineConfig, split_options, takes
 from .kv_cache.manager import KVCacheManager
-from .request import Finish, Prompt, Request
+from .prompts import Prompt
+from .request import Finish, Request
 from .runner.adapter import ModelAdapter
 from .runner.catalog import Catalog
 from .runner.programs import Variant, programs_for
-from .runner.runner import Output, Pending, Result, Runner
+from .runner.runner import Output, Pending, Result, Runner, Unsampled
 from .runner.setup import default_batch, set_up
 from .runner.versions import Version, Versions, deleted_weights
-from .sampling import NO_TOKEN
-from .scheduler import MOST_IN_FLIGHT, Batch, RequestState, Scheduler
+from .sampling import NO_TOKEN, Logprob
+from .sampling.grammars import vocabulary_of
+from .scheduler import MOST_IN_FLIGHT, Batch, Entry, RequestState, Scheduler
 from .served import Served, require_served
 from .speculation.checks import require_draft, require_tree
 from .speculation.cost import cost_of, cost_on_device
@@ -54,7 +57,7 @@ class _Arrival(NamedTuple):
 
 class _Flight(NamedTuple):
     batch: Batch
-    pending: Pending
+    pending: Pending | Unsampled
     sent: float
 
 
@@ -95,7 +98,13 @@ class Engine:
         """Makes a scheduler and a runner for such models. If that fails, nothing has changed."""
         setup = set_up(adapters, config, self.max_batch)
         programs = programs_for(
-            adapters, setup.geometry, setup.lengths, config.engine, setup.nodes, bool(config.fallback)
+            adapters,
+            setup.geometry,
+            setup.lengths,
+            config.engine,
+            setup.nodes,
+            bool(config.fallback),
+            config.logprobs_mode != "raw_logprobs",
         )
         self._runner = Runner(programs, Catalog(programs, setup, self._totals))
         cache = KVCacheManager(setup.geometry, setup.least_snapshot_gain)
@@ -125,7 +134,7 @@ class Engine:
 
     def check(self, request: Request) -> None:
         """Raises ValueError if this engine cannot serve the request."""
-        if len(request.prompt) >= self.context:
+        if len(request.prompt) + bool(request.max_tokens) > self.context:
             whose = "model's" if self.context == self.model.context else "engine's"
             raise ValueError(
                 f"The prompt has {len(request.prompt):,} tokens, which leaves no room in the {whose} context "
@@ -136,10 +145,11 @@ class Engine:
         """Compiles the kernel that the first of these would run together, and allocates the KV cache."""
         with self._turn:
             self._catch_up()
-            self._runner.variant_for(requests[: self.max_batch])
             self._runner.allocate()
-            if self._speculator:
-                cost_of(self._runner, self._config.guess_cost, requests[: self.max_batch])
+            if writing := [request for request in requests if request.max_tokens][: self.max_batch]:
+                self._runner.variant_for(writing)
+                if self._speculator:
+                    cost_of(self._runner, self._config.guess_cost, writing)
 
     def warm_up(self, *, background: bool = False) -> None:
         """Compiles and runs all that any request can need. Nothing is compiled after it.
@@ -153,10 +163,16 @@ class Engine:
             runner = self._runner
             runner.rehearse(programs := runner.catalog.warm_up(only_general=background))
             for program in programs if self._config.guess_cost is None else ():
-                if isinstance(program, Variant) and runner.programs.tree_shape(program):
+                if (
+                    isinstance(program, Variant)
+                    and runner.programs.tree_shape(program)
+                    and not program.is_masked
+                ):
                     cost_on_device(runner, program)
+            with suppress(ValueError):  # a request with a grammar is told why
+                vocabulary_of(self.model)
             if background:
-                runner.catalog.compile_the_rest()
+                runner.catalog.compile_the_rest(self._woken.set)
 
     def release(self) -> None:
         """Gives the KV cache's memory back until the next request. Unfinished requests are recomputed."""
@@ -239,6 +255,7 @@ class Engine:
     def _step(self) -> bool:
         affected: list[RequestState] = []
         try:
+            self._sample_masked()
             has_news = self._take_arrivals()
             has_room = len(self._flights) < MOST_IN_FLIGHT
             batch = self._scheduler.next_batch(self._runner.catalog.shapes) if has_room else None
@@ -254,8 +271,17 @@ class Engine:
             self._recover(error, affected)
         return True
 
+    def _sample_masked(self) -> None:
+        """The device runs the last batch's model meanwhile."""
+        if self._flights and isinstance(unsampled := self._flights[-1].pending, Unsampled):
+            while len(self._flights) > 1:
+                self._land()
+            if self._flights:  # or they were spoilt
+                self._flights[0] = self._flights[0]._replace(pending=unsampled.sample())
+
     def _drain(self) -> None:
         try:
+            self._sample_masked()
             while self._flights:
                 self._land()
         except BaseException as error:
@@ -273,7 +299,9 @@ class Engine:
             is_held_up |= version is not self._version and bool(self._states or self._flights)
             if request.is_cancelled:
                 request.finish("cancelled", self.statistics(self._totals, 0))
-            elif is_held_up:
+            elif is_held_up or self._runner.catalog.is_on_its_way(
+                request.is_masked, request.scored is not None
+            ):
                 continue
             else:
                 self._start(request, version)
@@ -295,7 +323,10 @@ class Engine:
         state = RequestState(request, list(request.prompt), limit, salt, sequel[0] if sequel else None)
         self._states[request] = state
         request.began = self._totals.copy()
+        state.is_masked, state.scored = request.is_masked, request.scored
         self._scheduler.add(state)
+        if not request.max_tokens and state.scored is None:
+            self._end(state, "length")
 
     def _catch_up(self) -> None:
         """Switches to the model as it is now, once the requests on earlier weights have ended."""
@@ -324,6 +355,7 @@ class Engine:
         if not self._flights:
             return
         batch, pending, sent = self._flights[0]
+        assert not isinstance(pending, Unsampled)
         result = pending()
         self._account(batch, result, sent)
         is_spoilt = not result.is_finite or any(NO_TOKEN in output.tokens for output in result.outputs)
@@ -336,6 +368,8 @@ class Engine:
         finally:
             for request in listening:  # together, so that their readers' threads do not interrupt the above
                 request.announce()
+        for entry, logprobs in zip(batch.prefills, result.scores, strict=False):
+            self._deliver_scores(entry, logprobs)
         if self._speculator:
             pairs = zip(batch.decodes, result.outputs, strict=True)
             self._speculator.report(
@@ -378,9 +412,20 @@ class Engine:
                 self._end(state, self._not_finite(state))
                 break
             state.tokens.append(token)
-            if finish := request.accept(token, logprob, self.context):
-                self._end(state, finish)
+            if outcome := request.accept(token, logprob, self.context):
+                self._end(state, outcome)
+        state.is_masked = request.is_masked
         self._scheduler.update(batch, state, output.computed)
+
+    def _deliver_scores(self, entry: Entry, logprobs: list[Logprob]) -> None:
+        state, request = entry.state, entry.state.request
+        if state.has_ended or state.scored is None:
+            return
+        request.prompt_logprobs += logprobs[state.scored - entry.start :]  # it may have been recomputed
+        state.scored = request.scored
+        if state.scored is None and not request.max_tokens:
+            self._end(state, "length")
+            request.announce()
 
     def _end(self, state: RequestState, outcome: Finish | BaseException) -> None:
         self._scheduler.end(state)

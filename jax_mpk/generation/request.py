@@ -4,32 +4,23 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any, Literal, NamedTuple
 
-import jax
-import numpy as np
-
-from jax_mpk.models.tokenizer.chat_template import checked_variables
-
-from .checks import checked_tokens, is_number, positive
+from .checks import checked_tokens, naming
+from .config import split_options, takes
+from .constraints import constraint_for
 from .output.detokenizer import TextStream, end_of
+from .output.replies import Parts, ReplyFormat, ToolCall, whole_calls
 from .output.stop_strings import StopStrings
-from .sampling import MAX_LOGPROBS, Logprob, Sampling
+from .prompts import Encoded, Prompt, encoded
+from .request_options import RequestOptions
+from .sampling import Logprob, Sampling
 from .served import Served, require_tokenizer, tokenizer_of
 from .statistics import Statistics, Totals
 
 Finish = Literal["stop", "length", "context", "cancelled"]
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-
-
-class Encoded(NamedTuple):
-    """A prompt's tokens, checked already. The requests that are made from it share them."""
-
-    tokens: list[int]
-    is_templated: bool
 
 
 class Piece(NamedTuple):
@@ -47,7 +38,13 @@ class Completion:
     finish: Finish  # "stop": a stop token or string; "length": max_tokens; "context": the context is full
     statistics: Statistics = field(compare=False, repr=False)
     logprobs: list[Logprob] | None = field(default=None, compare=False, repr=False)  # one for each token
-    reasoning: str = ""  # in a Chat with a model that has a channel for it; text is then the answer alone
+    # With tools, a bound answer, or in a Chat with a model that has channels. text is then the answer alone.
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    # One for each of the prompt's tokens, and None for the first.
+    prompt_logprobs: list[Logprob | None] | None = field(default=None, compare=False, repr=False)
+    stop_token: int | None = field(default=None, compare=False, repr=False)  # if one ended the text
+    stop_logprob: Logprob | None = field(default=None, compare=False, repr=False)  # its own, with logprobs
 
     def __str__(self) -> str:
         return self.text
@@ -60,36 +57,48 @@ class Request:
     there are new pieces and when the request ends. It must not block.
     """
 
+    @takes(RequestOptions, Sampling)
     def __init__(
         self,
         model: Served,
         prompt: Prompt | Encoded,
         *,
-        max_tokens: int = 256,
-        stop_tokens: Iterable[int] | None = None,
-        stop: str | Iterable[str] | None = None,
-        logprobs: int | None = None,
-        raw: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
         on_update: Callable[[], None] | None = None,
-        **sampling: Any,
+        **options: Any,
     ) -> None:
-        self.sampling = Sampling(**sampling).seeded()
-        self.has_own_seed = sampling.get("seed") is not None
-        self.max_tokens, self.logprobs = positive("max_tokens", max_tokens), _checked_logprobs(logprobs)
+        sampling, asked = split_options(options, Sampling, RequestOptions)
+        self.sampling, self.has_own_seed = sampling.seeded(), sampling.seed is not None
+        self.max_tokens, self.logprobs = asked.max_tokens, asked.logprobs
         self.controls = self.sampling.words()
         self.features = self.sampling.features._replace(
             logprobs=self.logprobs is not None, top_logprobs=bool(self.logprobs)
         )
-        self.prompt, is_templated = encoded(model, prompt, raw, checked_variables(chat_template_kwargs))
-        ends = getattr(model, "stop_tokens", ()) if stop_tokens is None else stop_tokens
-        self._stop_tokens = frozenset(checked_tokens(ends, model.vocabulary))
-        self._stop_strings = StopStrings(stop)
+        with naming("logit_bias"):
+            checked_tokens(asked.logit_bias, model.vocabulary)
+        self.logit_bias: dict[int, float] = asked.logit_bias
+        self.prompt_top: int | None = asked.prompt_logprobs  # how many of the likeliest tokens each gets
+        self.prompt_logprobs: list[Logprob | None] | None = None if self.prompt_top is None else [None]
+
+        tools = asked.offered_tools()
+        self.prompt, is_templated = encoded(
+            model, prompt, asked.raw, asked.chat_template_kwargs, tools and tools.definitions
+        )
+        self._stop_strings, self._min_tokens = StopStrings(asked.stop), asked.min_tokens
         tokenizer = require_tokenizer(model) if self._stop_strings else tokenizer_of(model)
         self._stream = tokenizer and TextStream(tokenizer, () if is_templated else self.prompt)
-        if self._stop_strings and is_templated:
-            self._stop_strings.skip_reasoning(end_of(require_tokenizer(model), self.prompt))
+        self._skipped = tokenizer.special_tokens if tokenizer and asked.skip_special_tokens else ()
+        self.reply_format = reply = (
+            ReplyFormat(tokenizer, end_of(tokenizer, self.prompt), tools)
+            if tokenizer and is_templated
+            else None
+        )
+        if self._stop_strings and reply:
+            self._stop_strings.search_only_answer(reply.splitter())
+        self._stop_tokens, self.constraint = constraint_for(model, asked, reply)
+        self._is_parsed = bool(tools or self.constraint.matcher)
 
+        self.stop_token: int | None = None
+        self._stop_logprob: Logprob | None = None
         self.tokens: list[int] = []
         self.is_cancelled = False
         self.began = Totals()  # the engine's, when it took this request on
@@ -135,19 +144,35 @@ class Request:
 
     # The rest is for the engine.
 
+    @property
+    def is_masked(self) -> bool:
+        """Whether the sampler needs more from the host, before its next token."""
+        return self.constraint.binds or bool(self.logit_bias)
+
+    @property
+    def scored(self) -> int | None:
+        """While its prompt is being scored: the tokens whose logits are not needed again."""
+        known = self.prompt_logprobs
+        return len(known) - 1 if known and len(known) < len(self.prompt) else None
+
     def attach(self, wait: Callable[[threading.Event], None]) -> None:
         self._wait = wait
 
-    def accept(self, token: int, logprob: Logprob | None, context: int) -> Finish | None:
+    def accept(self, token: int, logprob: Logprob | None, context: int) -> Finish | Exception | None:
         """Takes the model's next token, and says whether the text ends with it."""
+        if error := self.constraint.error():
+            return error
         if token in self._stop_tokens:
+            self.stop_token, self._stop_logprob = token, logprob
             return "stop"
         self.tokens.append(token)
         self._logprobs += [logprob] if logprob else []
-        self._show(
-            Piece(self._stop_strings.push(self._stream.push(token)) if self._stream else "", token, logprob)
-        )
-        if self._stop_strings.is_found:
+        text = self._stream.push(token) if self._stream and token not in self._skipped else ""
+        self._show(Piece(self._searched(text), token, logprob))
+        self.constraint.accept(token)
+        if error := self.constraint.error():
+            return error
+        if self._stop_strings.is_found or self.constraint.is_complete:
             return "stop"
         if len(self.tokens) == self.max_tokens:
             return "length"
@@ -155,11 +180,24 @@ class Request:
 
     def finish(self, reason: Finish, statistics: Statistics) -> None:
         if self._stream and not self._stop_strings.is_found:
-            if rest := self._stop_strings.push(self._stream.finish(cut_short=reason != "stop"), is_last=True):
+            if rest := self._searched(self._stream.finish(cut_short=reason != "stop"), is_last=True):
                 self._show(Piece(rest))
             reason = "stop" if self._stop_strings.is_found else reason
-        logprobs = None if self.logprobs is None else self._logprobs
-        self._outcome = Completion("".join(self._texts), self.tokens, reason, statistics, logprobs)
+        parts = Parts("", "".join(self._texts), [])
+        if self.reply_format and self._is_parsed:
+            parts = self.reply_format.splitter().push(parts.answer, is_last=True)
+        self._outcome = Completion(
+            parts.answer,
+            self.tokens,
+            reason,
+            statistics,
+            None if self.logprobs is None else self._logprobs,
+            parts.reasoning,
+            whole_calls(parts.calls),
+            self.prompt_logprobs,
+            self.stop_token,
+            self._stop_logprob,
+        )
 
     def fail(self, error: BaseException) -> None:
         self._outcome = error
@@ -174,6 +212,9 @@ class Request:
                 self._on_update = None
                 self.fail(error)
 
+    def _searched(self, text: str, is_last: bool = False) -> str:
+        return text if len(self.tokens) <= self._min_tokens else self._stop_strings.push(text, is_last)
+
     def _show(self, piece: Piece) -> None:
         self._texts.append(piece.text)
         self._unread.append(piece)
@@ -181,49 +222,3 @@ class Request:
 
 def _never_submitted(_: threading.Event) -> None:
     raise RuntimeError("This request was never given to an engine.")
-
-
-def _checked_logprobs(count: int | None) -> int | None:
-    if isinstance(count, bool):
-        return 0 if count else None
-    if count is not None and not (is_number(Integral, count) and 0 <= count <= MAX_LOGPROBS):
-        raise ValueError(f"logprobs must be a whole number from 0 to {MAX_LOGPROBS}, not {count!r}.")
-    return count
-
-
-def as_list(value: Any) -> Any:
-    if isinstance(value, np.ndarray | jax.Array):
-        return value.tolist()
-    return list(value) if isinstance(value, tuple | range) else value
-
-
-def is_templated(model: Served, prompt: Any, raw: bool) -> bool:
-    """Whether a prompt goes through the chat template."""
-    if isinstance(prompt, list):
-        return bool(prompt) and isinstance(prompt[0], Mapping)
-    tokenizer = tokenizer_of(model)
-    return isinstance(prompt, str) and not raw and tokenizer is not None and tokenizer.template is not None
-
-
-def encoded(model: Served, prompt: Any, raw: bool, variables: Mapping[str, Any]) -> Encoded:
-    if isinstance(prompt, Encoded):
-        return prompt
-    prompt = as_list(prompt)
-    if not isinstance(prompt, str | list):
-        raise TypeError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}.")
-    templated = is_templated(model, prompt, raw)
-    if templated:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        prompt = require_tokenizer(model).encode_chat(messages, variables)
-    elif variables:
-        raise ValueError(
-            "Variables for the chat template were given, but the prompt goes through none: "
-            "it is raw or token ids, or the checkpoint has no template."
-        )
-    elif isinstance(prompt, str):
-        prompt = require_tokenizer(model).encode(prompt)
-    elif prompt and isinstance(prompt[0], jax.Array):
-        prompt = list(map(as_list, prompt))
-    if not prompt:
-        raise ValueError("The prompt is empty: the model needs at least one token to continue.")
-    return Encoded(checked_tokens(prompt, model.vocabulary), templated)

@@ -83,6 +83,10 @@ def run_model(model: Served, tokens: jax.Array, span: Span, cache: Any) -> tuple
     return model.forward(tokens, span, cache)
 
 
+def stop_tokens_of(model: Served) -> tuple[int, ...]:
+    return tuple(getattr(model, "stop_tokens", ()))
+
+
 def tokenizer_of(model: Served) -> Tokenizer | None:
     return getattr(model, "tokenizer", None)
 

@@ -16,6 +16,7 @@ from jax_mpk.models.caches import capacity_of
 from .sampling import Controls, Features, choose
 from .sampling.bans import without_banned
 from .sampling.logprobs import LogprobArrays, logprobs_of
+from .sampling.sampler import processed
 from .served import dtype_of, run_model
 from .speculation.trees import tree_span
 
@@ -93,14 +94,14 @@ def logits_of(
     return logits[: span.sampled], jax.tree.unflatten(nesting, jax.tree.leaves(cache))
 
 
-def _sample(
-    logits: jax.Array, positions: jax.Array, controls: Controls, logprobs: bool, top: bool
-) -> tuple[jax.Array, LogprobArrays | None]:
-    chosen = choose(without_banned(logits, controls.banned), controls, positions)
-    return chosen, logprobs_of(logits, chosen, top) if logprobs else None
+class Scored(NamedTuple):
+    """For each row that is sampled."""
+
+    logits: jax.Array
+    positions: jax.Array
 
 
-def step_function(structure: Any, as_kernel: Wrapper = lambda step: step, taps: Sequence[int] = ()) -> Step:
+class ModelStep:
     """For a model flattened by jax.tree.flatten: feeds tokens, and chooses the one to follow each.
 
     The controls have a row for each token that is chosen.
@@ -109,29 +110,46 @@ def step_function(structure: Any, as_kernel: Wrapper = lambda step: step, taps: 
     so that a model is compiled once for each shape, however its requests sample.
     """
 
-    @as_kernel
-    def decode_step(
-        weights: Weights,
-        cache: Cache,
-        tokens: jax.Array,
-        positions: jax.Array,
-        controls: Controls,
-        layout: Layout,
-        *logprobs: bool,
-    ) -> tuple[Any, ...]:
-        span, heard = listening(layout.span(positions, capacity_of(cache, layout.pages)), taps)
-        logits, cache = logits_of(structure, weights, cache, tokens, span)
-        scored = logits.reshape(-1, logits.shape[-1]), span.positions[: len(logits)].ravel()
-        chosen, rated = _sample(*scored, controls, *logprobs)
-        following = positions[: len(logits)] + 1
-        if layout.last_positions is not None:
-            following = jnp.minimum(following, layout.last_positions)
-        extras = Extras(following, rated, [each.reshape(tokens.size, -1) for each in heard()])
-        return cache, chosen.reshape(-1, *tokens.shape[1:]), extras, scored if tokens.size > 1 else None
+    def __init__(
+        self,
+        structure: Any,
+        as_kernel: Wrapper = lambda step: step,
+        taps: Sequence[int] = (),
+        rates_processed: bool = False,
+    ) -> None:
+        def sample(scored: Scored, controls: Controls, logprobs: bool, top: bool) -> tuple[Any, Any]:
+            logits = without_banned(scored.logits, controls.banned, controls.allowed)
+            chosen = choose(logits, controls, scored.positions)
+            if not logprobs:
+                return chosen, None
+            return chosen, logprobs_of(
+                processed(logits, controls) if rates_processed else scored.logits, chosen, top
+            )
 
-    sample = as_kernel(_sample)
+        def decode_step(
+            weights: Weights,
+            cache: Cache,
+            tokens: jax.Array,
+            positions: jax.Array,
+            controls: Controls,
+            layout: Layout,
+            gives_logits: bool,
+            *logprobs: bool,
+        ) -> tuple[Any, ...]:
+            span, heard = listening(layout.span(positions, capacity_of(cache, layout.pages)), taps)
+            logits, cache = logits_of(structure, weights, cache, tokens, span)
+            scored = Scored(logits.reshape(-1, logits.shape[-1]), span.positions[: len(logits)].ravel())
+            chosen, rated = sample(scored, controls, *logprobs)
+            following = positions[: len(logits)] + 1
+            if layout.last_positions is not None:
+                following = jnp.minimum(following, layout.last_positions)
+            extras = Extras(following, rated, [each.reshape(tokens.size, -1) for each in heard()])
+            return cache, chosen.reshape(-1, *tokens.shape[1:]), extras, scored if gives_logits else None
 
-    def step(
+        self._decode, self._sample = as_kernel(decode_step), as_kernel(sample)
+
+    def __call__(
+        self,
         weights: Weights,
         cache: Cache,
         tokens: jax.Array,
@@ -140,14 +158,32 @@ def step_function(structure: Any, as_kernel: Wrapper = lambda step: step, taps: 
         layout: Layout,
         features: Features | None = None,
     ) -> tuple[Cache, jax.Array, Extras]:
-        fed = weights, cache, tokens, positions
-        logprobs = (features.logprobs, features.top_logprobs) if features else (False, False)
-        if tokens.size == 1 or (controls.key is None and controls.penalties is None and not any(logprobs)):
-            return decode_step(*fed, controls, layout, *logprobs)[:3]
-        cache, best, extras, scored = decode_step(
-            *fed, Controls(banned=controls.banned), layout, False, False
-        )
-        chosen, rated = sample(*scored, controls, *logprobs)
-        return cache, chosen.reshape(best.shape), extras._replace(logprobs=rated)
+        fed, features = (weights, cache, tokens, positions, controls, layout), features or Features()
+        if tokens.size == 1 or (
+            controls.key is None and controls.penalties is None and not features.logprobs
+        ):
+            return self._decode(*fed, tokens.size > 1, features.logprobs, features.top_logprobs)[:3]
+        cache, scored, extras = self.forward(*fed)
+        chosen, extras = self.sample(scored, extras, controls, features)
+        return cache, chosen.reshape(-1, *tokens.shape[1:]), extras
 
-    return step
+    def forward(
+        self,
+        weights: Weights,
+        cache: Cache,
+        tokens: jax.Array,
+        positions: jax.Array,
+        controls: Controls,
+        layout: Layout,
+    ) -> tuple[Cache, Scored, Extras]:
+        greedy = Controls(banned=controls.banned)
+        cache, _, extras, scored = self._decode(
+            weights, cache, tokens, positions, greedy, layout, True, False, False
+        )
+        return cache, scored, extras
+
+    def sample(
+        self, scored: Scored, extras: Extras, controls: Controls, features: Features
+    ) -> tuple[jax.Array, Extras]:
+        chosen, rated = self._sample(scored, controls, features.logprobs, features.top_logprobs)
+        return chosen, extras._replace(logprobs=rated)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 from .config import MAX_TREE_SIZE, PAGE_SIZE, RunOptions, split_options, takes
 from .engine import Engine
-from .request import Completion, Request, as_list, is_templated
+from .prompts import as_list, is_templated
+from .request import Completion, Request
+from .request_options import RequestOptions
 from .sampling import Sampling
 from .served import Served, require_served, require_tokenizer
 
@@ -19,17 +21,11 @@ SMALLEST_CACHE = 256
 MAX_ROWS = 64  # prompts that always run together; more take turns
 
 
-@takes(Sampling, RunOptions)
+@takes(RequestOptions, Sampling, RunOptions)
 def generate(
     model: Served,
     prompt: Prompt | Sequence[Prompt],
     *,
-    max_tokens: int = 256,
-    stop_tokens: Iterable[int] | None = None,
-    stop: str | Iterable[str] | None = None,
-    logprobs: int | None = None,
-    raw: bool = False,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
     on_text: Callable[[int, str], None] | None = None,
     on_phase: Callable[[Phase], None] | None = None,
     **options: Any,
@@ -39,40 +35,22 @@ def generate(
     Args:
         model: from jax_mpk.load.
         prompt: text or token ids, or a list of either. Text goes through the chat template, if there is one.
-        max_tokens: the most new tokens for each prompt.
-        stop_tokens: ids that end a completion. By default, the checkpoint's.
-        stop: a string, or several, before which the text ends. A reply's reasoning is not searched.
-        logprobs: gives each token's log-probability, and so many of the likeliest tokens', up to 20.
-        raw: skips the chat template.
-        chat_template_kwargs: variables for the chat template, such as {"enable_thinking": False}.
         on_text: called with a prompt's index and each new piece of its text.
         on_phase: called as "compiling", "prefilling" and "decoding" begin.
     """
-    sampling, run = split_options(options, Sampling, RunOptions)
+    asked, sampling, run = split_options(options, RequestOptions, Sampling, RunOptions)
     require_served(model)
     prompts, is_batch = _as_batch(prompt)
     if on_text is not None:
         require_tokenizer(model)
     # In a batch that has some text, the template's variables are for that alone.
-    takes_variables = [is_templated(model, one, raw) for one in prompts]
-    shared: dict[str, Any] = {
-        "max_tokens": max_tokens,
-        "stop_tokens": None if stop_tokens is None else list(stop_tokens),
-        "stop": stop if stop is None or isinstance(stop, str) else list(stop),
-        "logprobs": logprobs,
-        "raw": raw,
-    }
+    takes_variables = [is_templated(model, one, asked.raw) for one in prompts]
+    plain = replace(asked, chat_template_kwargs=None)
     requests = [
-        Request(
-            model,
-            one,
-            chat_template_kwargs=chat_template_kwargs if is_taken or not any(takes_variables) else None,
-            **shared,
-            **vars(own),
-        )
+        Request(model, one, **vars(asked if is_taken or not any(takes_variables) else plain), **vars(own))
         for one, is_taken, own in zip(prompts, takes_variables, sampling.for_rows(len(prompts)), strict=True)
     ]
-    longest = max(len(request.prompt) for request in requests) + max_tokens
+    longest = max(len(request.prompt) for request in requests) + max(asked.max_tokens, 1)
     runner = fitted_engine(model, len(requests), bucket(longest), run)
     completions = complete(runner, requests, on_text, on_phase)
     return completions if is_batch else completions[0]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jax_mpk.generation.request import Prompt, encoded, is_templated
+from jax_mpk.generation.prompts import Prompt, encoded, is_templated
 from jax_mpk.generation.served import Served, tokenizer_of
 
 from .openings import OPENINGS

@@ -19,7 +19,7 @@ import numpy as np
 
 from jax_mpk.generation.checks import is_number, positive
 from jax_mpk.generation.config import require_engine
-from jax_mpk.generation.request import Prompt
+from jax_mpk.generation.prompts import Prompt
 from jax_mpk.generation.served import Served, require_served
 from jax_mpk.models.memory import free_bytes
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
+import secrets
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import tokenizers
@@ -24,6 +25,7 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
+_END = str(10**20 + secrets.randbelow(9 * 10**20))  # digits, which no filter of a template changes
 
 
 class Tokenizer:
@@ -55,10 +57,12 @@ class Tokenizer:
         special = settings.template_variables()
         return Tokenizer(inner, ChatTemplate.read(files, settings.config, special), special.get("eos_token"))
 
-    def encode(self, text: str, *, limit: PromptLimit = NO_LIMIT) -> list[int]:
+    def encode(
+        self, text: str, *, limit: PromptLimit = NO_LIMIT, add_special_tokens: bool = True
+    ) -> list[int]:
         """Tokens of raw text, after any start token that the model expects."""
         text = self._counter.join([_valid_unicode(text)], limit)
-        return list(encoding_of(self._inner, text, add_special_tokens=True).ids)
+        return list(encoding_of(self._inner, text, add_special_tokens).ids)
 
     def decode(self, tokens: Sequence[int], *, keep_special: bool = False) -> str:
         """The text of tokens. keep_special spells out control tokens, such as the markers of reasoning."""
@@ -93,16 +97,21 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         *,
         limit: PromptLimit = NO_LIMIT,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """Tokens of a conversation. A message that spells a control token does not get to use it.
 
         The assistant's messages keep the markers that the model wrote, but for those that end a turn.
         Every part reaches the prompt, in a form that the template takes, or ConversationError names it.
+        With continue_final_message, the prompt ends where the last message's text does.
         """
         if self.template is None:
             raise CheckpointError("The checkpoint has no chat template, so it can only continue raw text.")
         variables = checked_variables(chat_template_kwargs)
         template, hidden = self.template.chosen_for(variables), self.as_text(list(messages))
+        if (continue_final_message or not add_generation_prompt) and template.reads("add_generation_prompt"):
+            variables["add_generation_prompt"] = False
         given = Conversation(
             hidden, variables.get("tools") if template.reads("tools") else None, self.as_text
         )
@@ -122,13 +131,38 @@ class Tokenizer:
         turn_markers = self._turn_markers(given, partial(render, tokens=4 * limit.tokens)) if marked else None
         for at, reply in marked.items():
             hidden[at]["content"] = self._controls.hide(reply, turn_markers)
+        last = f"messages[{len(hidden) - 1}].content"
+        if continue_final_message:
+            _end_with_mark(hidden[-1], last)
         try:
             text = render_whole(given, partial(render, tokens=limit.tokens), partial(render, tokens=math.inf))
         except ConversationError as error:  # it may quote a message, which must read as it was written
             raise ConversationError(error.part, self._controls.reveal(error.problem)) from None
         except CheckpointError as error:
             raise CheckpointError(self._controls.reveal(str(error))) from None
+        if continue_final_message:
+            if _END not in text:
+                raise ConversationError(last, "the chat template does not show it, so it cannot be continued")
+            text = text.rpartition(_END)[0]
         return self._controls.encode(_valid_unicode(text))
+
+    def definition(self) -> str:
+        """As in tokenizer.json."""
+        return str(self._inner.to_str())
+
+    @property
+    def size(self) -> int:
+        return int(self._inner.get_vocab_size())
+
+    @cached_property
+    def special_tokens(self) -> dict[int, str]:
+        """The spellings of those that `decode` leaves out, by id."""
+        added = self._inner.get_added_tokens_decoder()
+        return {index: token.content for index, token in added.items() if token.special}
+
+    @property
+    def special_texts(self) -> list[str]:
+        return list(self.special_tokens.values())
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -155,6 +189,14 @@ class Tokenizer:
         except CheckpointError:
             return None
         return self._controls.spelled_in(" ".join([*gaps, self._end_text or ""]))
+
+
+def _end_with_mark(message: dict[str, Any], part: str) -> None:
+    content = message.get("content")
+    holder, key = (content[-1], "text") if isinstance(content, list) and content else (message, "content")
+    if not (isinstance(holder, dict) and isinstance(holder.get(key), str)):
+        raise ConversationError(part, "only text can be continued")
+    holder[key] += _END
 
 
 def _valid_unicode(text: str) -> str:

@@ -179,7 +179,7 @@ def test_requests_are_served_while_the_quicker_programs_compile(model, monkeypat
         assert not compiled and engine.status().compiling == len(menu) - 2 >= 3
     finally:
         may_compile.set()
-    for job in engine._runner.catalog._jobs:
+    for job in engine._runner.catalog._jobs.values():
         job.result()
     with compilations() as compiled:
         assert traffic(engine, 3) == early

@@ -63,11 +63,13 @@ class KVCacheManager:
     def pages_for(self, length: int) -> int:
         return -(-length // self._size)
 
-    def admit(self, salt: Hashable, tokens: Sequence[int], length: int, kept_free: int) -> Allocation | None:
+    def admit(
+        self, salt: Hashable, tokens: Sequence[int], length: int, kept_free: int, most_hit: int | None = None
+    ) -> Allocation | None:
         """With pages for `length` tokens, if that leaves so many. The last token is never a hit."""
         if not self._free_slots:
             return None
-        pool, (known, partial, hit) = self.pages, self._index.match(salt, tokens[:-1])
+        pool, (known, partial, hit) = self.pages, self._index.match(salt, tokens[:-1][:most_hit])
         nodes = known
         if self.windows or self._snapshots:
             nodes, partial = known[: self._longest_resumable(known)], None

@@ -34,6 +34,7 @@ class ModelAdapter:
     packs_prompts = True
     piece_alignment = 1
     separable_layers = 0  # the first so many are all that prefill needs, and can run apart from the model
+    shares_caches = False  # some layer reads another's
 
     def __init__(self, structure: Any, weights: list[Any], kv_cache_dtype: str | None) -> None:
         self.structure, self.weights, self.kv_cache_dtype = structure, weights, kv_cache_dtype
@@ -127,6 +128,7 @@ class DecoderAdapter(ModelAdapter):
         self.piece_alignment = BLOCK if config.is_recurrent else 1
         # Layers after the last that stores anything serve only the logits.
         depth = max(at for at, cache in enumerate(model.cache_shapes(1, 1)) if cache) + 1
+        self.shares_caches = any(config.owner_of(at) != at for at in range(len(config.layers)))
         is_plain = type(model).forward is Decoder.forward and not overrides_call(model)
         self.separable_layers = (
             depth if is_plain and all(config.owner_of(at) == at for at in range(depth)) else 0

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import get_args
@@ -42,25 +42,39 @@ class Catalog:
         )
         self._ready: list[Program] = []  # of the warm-up
         self._background: ThreadPoolExecutor | None = None
-        self._jobs: list[Future[None]] = []
-        self._cold = setup.shapes if setup.mixes_when_cold else setup.shapes._replace(mixed=())
+        self._jobs: dict[Program, Future[None]] = {}
+        self._cold = setup.shapes if setup.mixes_when_cold else setup.shapes._replace(mixed=(), masked=())
         self._offer = 0, self._cold  # after so many were ready
 
     @property
     def shapes(self) -> Shapes:
         """Those that the scheduler may ask for now."""
         if (count := len(self._ready)) != self._offer[0]:
-            ready, (sizes, pieces, mixed), full = self._ready[:count], self._setup.shapes, self._samplers[0]
-            sizes = [size for size in sizes if self._passes(size)[0] in ready]
+            ready, every, full = self._ready[:count], self._setup.shapes, self._samplers[0]
+            sizes = [size for size in every.prefill_sizes if self._passes(size)[0] in ready]
             packs = all(one in ready for size in sizes for one in self._passes(size) if one.pieces > 1)
-            mixed = [shape for shape in mixed if Variant(shape.batch, full, shape.rows) in ready]
-            self._offer = count, Shapes(sizes, pieces if packs else 1, mixed)
+            mixed, masked = (
+                [one for one in every.mixed if Variant(one.batch, full, one.rows, is_masked=kind) in ready]
+                for kind in (False, True)
+            )
+            self._offer = (
+                count,
+                Shapes(sizes, every.pieces if packs else 1, mixed, masked, every.scoring_size),
+            )
         return self._offer[1]
 
     @property
     def pending(self) -> int:
         """The programs that the background has yet to compile."""
-        return sum(not job.done() for job in self._jobs)
+        return sum(not job.done() for job in self._jobs.values())
+
+    def is_on_its_way(self, is_masked: bool, scores: bool) -> bool:
+        """Whether the background has yet to compile what such a request needs. Then it alone should wait."""
+        if not ((is_masked or scores) and self._background):
+            return False
+        masked, *scoring = self._special()
+        needed = [masked] * is_masked + scoring * scores
+        return any(program in self._jobs and not self._jobs[program].done() for program in needed)
 
     def step_for(self, needed: Variant) -> Variant:
         """A variant that serves this one. Its kind that speculates is compiled with it."""
@@ -68,7 +82,7 @@ class Catalog:
             one
             for one in self._ready
             if isinstance(one, Variant) and one.rows == needed.rows and one.batch >= needed.batch
-            if one.features.covers(needed.features)
+            if one.features.covers(needed.features) and one.is_masked == needed.is_masked
         ]
         if serving:
             return min(serving, key=lambda one: (one.batch, sum(one.features)))
@@ -77,12 +91,12 @@ class Catalog:
         self._compile_now(variant := needed._replace(batch=batch))
         return variant
 
-    def pass_for(self, size: int, pieces: Sequence[Entry]) -> Pass:
+    def pass_for(self, size: int, pieces: Sequence[Entry], scores: bool = False) -> Pass:
         start = max(entry.start for entry in pieces)
         history = history_before(min(start, FUSED_BLOCK) if len(pieces) > 1 else start)
         serving = [
             one
-            for one in self._passes(size)
+            for one in (self._scoring_passes() if scores else self._passes(size))
             if one.pieces >= len(pieces) and _HISTORIES.index(one.history) >= _HISTORIES.index(history)
         ]
         serving.sort(key=lambda one: (one not in self._ready, one.pieces, _HISTORIES.index(one.history)))
@@ -107,7 +121,7 @@ class Catalog:
         self._ready += [program for program in wanted if program not in self._ready]
         return wanted
 
-    def compile_the_rest(self) -> None:
+    def compile_the_rest(self, on_ready: Callable[[], None]) -> None:
         """On threads of its own. Each program serves as soon as it is ready."""
 
         def compile_one(program: Program) -> None:
@@ -119,13 +133,16 @@ class Catalog:
                 self._ready.append(program)
 
         self._background = threads = compiler_threads(_BACKGROUND_SHARE)
-        self._jobs = [threads.submit(compile_one, one) for one in self._menu() if one not in self._ready]
+        self._jobs = {one: threads.submit(compile_one, one) for one in self._menu() if one not in self._ready}
+        for job in self._jobs.values():
+            job.add_done_callback(lambda _: on_ready())
         threads.shutdown(wait=False)
 
     def stop(self) -> None:
         """Starts no more compilations in the background."""
         if self._background:
             self._background.shutdown(wait=False, cancel_futures=True)
+            self._background = None
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
@@ -148,6 +165,17 @@ class Catalog:
         packed = [Pass(size, pieces, history) for history in _HISTORIES[:2] if pieces > 1]
         return [*(Pass(size, 1, history) for history in reversed(histories)), *packed]
 
+    def _scoring_passes(self) -> list[Pass]:
+        first, *others = self._passes(self._setup.shapes.scoring_size)
+        return [one._replace(scores=True) for one in (first, *others[-1:]) if one is first or one.pieces > 1]
+
+    def _special(self) -> list[Program]:
+        """The general masked step, and the passes that score."""
+        return [
+            Variant(self._setup.batch_sizes[-1], self._samplers[0], is_masked=True),
+            *self._scoring_passes(),
+        ]
+
     def _menu(self) -> list[Program]:
         """The general step, the general pass, and then the others as they are likely to be missed."""
         *smaller, largest = ((batch, 0) for batch in self._setup.batch_sizes)
@@ -157,7 +185,10 @@ class Catalog:
         steps.insert(0, steps.pop(len(shapes)))
         by_size = map(self._passes, reversed(self._setup.shapes.prefill_sizes))
         passes = itertools.chain.from_iterable(zip(*by_size, strict=True))
-        return [program for pair in itertools.zip_longest(steps, passes) for program in pair if program]
+        usual = [program for pair in itertools.zip_longest(steps, passes) for program in pair if program]
+        kinds = [full] if jax.default_backend() == "cpu" else [full, greedy]
+        masked = [Variant(batch, kind, rows, is_masked=True) for kind in kinds for batch, rows in shapes]
+        return [*usual[:2], *self._special(), *usual[2:], *masked[1:]]
 
     def _compile_now(self, program: Program) -> None:
         for kind in self.kinds_of(program):

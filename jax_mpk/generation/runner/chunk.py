@@ -5,7 +5,6 @@ That stays on the device, so a batch can be sent before the last one's tokens ha
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +13,11 @@ import jax.numpy as jnp
 from jax_mpk.models.caches import capacity_of
 
 from ..sampling import Controls
-from ..step import Layout, Weights
+from ..speculation.proposers.base import Drafting
+from ..speculation.verification import Proposal
+from ..step import Extras, Layout, Scored, Weights
 from .adapter import ModelAdapter
-from .decode_loop import DecodeLoop, Fed, Progress, Tokens
+from .decode_loop import DecodeLoop, Fed, Progress, Round, Tokens
 from .inputs import ON_DEVICE, Inputs, Packing
 from .lanes import parted, states_of, with_states
 from .prefill import stored_finite
@@ -28,14 +29,82 @@ class Returned(NamedTuple):
     is_finite: Any  # all that a mixed step prefilled
 
 
-def chunk_function(
-    adapter: ModelAdapter, loop: DecodeLoop, packing: Packing
-) -> Callable[..., tuple[list[Any], Progress, Returned]]:
-    def decode_chunk(weights: list[Weights], pools: list[Any], kept: Progress, packed: jax.Array) -> Any:
-        inputs, features = packing.unpack(packed), loop.features
-        lanes = jax.tree.map(lambda column: column[: packing.lanes], inputs)
-        slots, by_slot = lanes.request_slots, kept._replace(counts=None)
-        held = jax.tree.map(lambda rows: rows.at[slots].get(mode="clip"), by_slot)
+class Forwarded(NamedTuple):
+    scored: Scored
+    extras: Extras
+    is_finite: Any
+
+
+class Masks(NamedTuple):
+    """As in Controls."""
+
+    allowed: Any
+    biases: Any
+    bias_rows: Any
+
+
+class Chunk(NamedTuple):
+    """A batch runs `decode_chunk`; or, if the host masks its logits, the other three in turn.
+
+    The host can make the masks only once it has the last batch's tokens, and this one's trees.
+    It does so while the device runs `forward`.
+    """
+
+    adapter: ModelAdapter
+    loop: DecodeLoop
+    packing: Packing
+
+    def decode_chunk(
+        self, weights: list[Weights], pools: list[Any], kept: Progress, packed: jax.Array
+    ) -> tuple[list[Any], Progress, Returned]:
+        slots, now = self._unpack(kept, packed)
+        pools, progress, tokens = self.loop(weights, pools, now)
+        is_finite = self._prefilled_finite(pools[0], now)
+        return pools, _keep(kept, slots, progress), Returned(tokens, progress.computed, is_finite)
+
+    def propose(
+        self, weights: list[Weights], draft_pool: Any, kept: Progress, packed: jax.Array
+    ) -> tuple[Drafting, Proposal, jax.Array]:
+        _, now = self._unpack(kept, packed)
+        held, proposal = self.loop.propose(weights, draft_pool, now)
+        assert proposal
+        return held, proposal, proposal.for_host(now.texts)
+
+    def forward(
+        self, weights: Weights, pool: Any, kept: Progress, packed: jax.Array, proposal: Proposal | None
+    ) -> tuple[Any, Forwarded]:
+        _, now = self._unpack(kept, packed)
+        pool, scored, extras = self.loop.step.forward(weights, pool, *self.loop.arguments(now, proposal))
+        return pool, Forwarded(scored, extras, self._prefilled_finite(pool, now))
+
+    def sample(
+        self,
+        weights: list[Weights],
+        draft_pool: Any,
+        memory: Any,
+        kept: Progress,
+        packed: jax.Array,
+        proposal: Proposal | None,
+        forwarded: Forwarded,
+        masks: Masks,
+    ) -> tuple[Any, Progress, Returned]:
+        (slots, now), loop = self._unpack(kept, packed), self.loop
+        controls = loop.arguments(now, proposal)[2]._replace(**masks._asdict())
+        chosen, extras = loop.step.sample(forwarded.scored, forwarded.extras, controls, loop.features)
+        draft_pool, progress, tokens = loop.commit(
+            weights, Drafting(draft_pool, memory), now, proposal, chosen, extras
+        )
+        returned = Returned(
+            jax.tree.map(lambda one: one[None], tokens), progress.computed, forwarded.is_finite
+        )
+        return draft_pool, _keep(kept, slots, progress), returned
+
+    def _unpack(self, kept: Progress, packed: jax.Array) -> tuple[jax.Array, Round]:
+        """With each lane's request slot."""
+        inputs, features = self.packing.unpack(packed), self.loop.features
+        lanes = jax.tree.map(lambda column: column[: self.packing.lanes], inputs)
+        slots = lanes.request_slots
+        held = jax.tree.map(lambda rows: rows.at[slots].get(mode="clip"), kept._replace(counts=None))
 
         def unless_given(given: Any, own: Any) -> Any:
             return None if own is None else jnp.where(lanes.last_tokens == ON_DEVICE, own.T, given).T
@@ -43,29 +112,29 @@ def chunk_function(
         given = lanes.last_tokens, lanes.starts, lanes.starts, 0
         progress = Progress._make([*map(unless_given, given, held), held.texts, kept.counts])
         controls = Controls.of(lanes.controls, features)._replace(
-            prompt_lengths=lanes.prompt_lengths if adapter.bans else None,
+            prompt_lengths=lanes.prompt_lengths if self.adapter.bans else None,
             request_slots=slots if features.penalties else None,
         )
-        layout, fed, is_finite = (
-            Layout(None, inputs.pages, inputs.window_pages, lanes.last_positions),
-            None,
-            None,
-        )
-        if packing.size:
+        layout, fed = Layout(None, inputs.pages, inputs.window_pages, lanes.last_positions), None
+        if self.packing.size:
             layout, fed = _mixed(inputs, progress, layout)
-        pools, progress, tokens = loop(weights, pools, progress, controls, layout, fed, lanes.counts)
-        if fed:
-            span = layout.span(fed.positions, capacity_of(pools[0], layout.pages))
-            is_prefilled = (layout.owners >= packing.lanes) & (layout.owners < len(inputs.pages))
-            prefilled = with_states(pools[0], parted(states_of(pools[0]))[1])
-            span = span._replace(request_slots=jnp.zeros(1, jnp.int32))
-            is_finite = stored_finite(adapter, prefilled, adapter.kinds, span, is_prefilled)
-        by_slot = jax.tree.map(
-            lambda rows, own: rows.at[slots].set(own, mode="drop"), by_slot, progress._replace(counts=None)
-        )
-        return pools, by_slot._replace(counts=progress.counts), Returned(tokens, progress.computed, is_finite)
+        return slots, Round(progress, controls, layout, fed, lanes.counts)
 
-    return decode_chunk
+    def _prefilled_finite(self, pool: Any, now: Round) -> jax.Array | None:
+        if not now.fed:
+            return None
+        layout = now.layout
+        span = layout.span(now.fed.positions, capacity_of(pool, layout.pages))
+        is_prefilled = (layout.owners >= self.packing.lanes) & (layout.owners < len(layout.pages))
+        prefilled = with_states(pool, parted(states_of(pool))[1])
+        span = span._replace(request_slots=jnp.zeros(1, jnp.int32))
+        return stored_finite(self.adapter, prefilled, self.adapter.kinds, span, is_prefilled)
+
+
+def _keep(kept: Progress, slots: jax.Array, progress: Progress) -> Progress:
+    by_slot, by_lane = kept._replace(counts=None), progress._replace(counts=None)
+    by_slot = jax.tree.map(lambda rows, own: rows.at[slots].set(own, mode="drop"), by_slot, by_lane)
+    return by_slot._replace(counts=progress.counts)
 
 
 def _mixed(inputs: Inputs, progress: Progress, layout: Layout) -> tuple[Layout, Fed]:

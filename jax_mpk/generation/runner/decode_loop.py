@@ -14,8 +14,8 @@ from ..sampling.penalties import counted
 from ..served import Served
 from ..speculation.budget import TreeShape
 from ..speculation.proposers.base import Drafting, Proposer
-from ..speculation.verification import Texts, Verifier
-from ..step import Layout, Step, Weights
+from ..speculation.verification import Proposal, Texts, Verifier
+from ..step import Extras, Layout, ModelStep, Weights
 
 
 class Progress(NamedTuple):
@@ -44,11 +44,29 @@ class Fed(NamedTuple):
     following: Any = None  # in the rows of prompts, each one's next token; in the others, a negative number
 
 
+class Round(NamedTuple):
+    """What one step takes, beside weights and pools."""
+
+    progress: Progress
+    controls: Controls
+    layout: Layout
+    fed: Fed | None = None  # for a mixed step, which runs alone
+    allowed: Any = None  # [B]: the nodes of each lane's tree
+
+    @property
+    def texts(self) -> Texts:
+        return Texts(self.progress.texts, self.progress.positions, self.progress.computed)
+
+    @property
+    def rows(self) -> Fed:
+        return self.fed or Fed(self.progress.tokens, self.progress.positions)
+
+
 class DecodeLoop(NamedTuple):
     """Takes weights and pools as lists, with any draft's second. With a shape for trees, it speculates."""
 
     model: Served
-    step: Step
+    step: ModelStep
     steps: int
     features: Features
     proposer: Proposer | None = None
@@ -56,77 +74,86 @@ class DecodeLoop(NamedTuple):
     is_recurrent: bool = False
 
     def __call__(
-        self,
-        weights: list[Weights],
-        pools: list[Any],
-        progress: Progress,
-        controls: Controls,
-        layout: Layout,
-        fed: Fed | None = None,
-        allowed: Any = None,
+        self, weights: list[Weights], pools: list[Any], first: Round
     ) -> tuple[list[Any], Progress, Tokens]:
-        """A mixed step runs alone, and is given its rows. With trees, each lane is allowed so many nodes."""
-
         def advance(carried: tuple[list[Any], Progress], _: None) -> tuple[Any, Tokens]:
-            (pool, *drafts), before = carried
-            held, own = (
-                Drafting(drafts[0] if drafts else None, before.memory),
-                controls._replace(counts=before.counts),
-            )
-            if self.shape:
-                pool, held, after, given = self._speculate(weights, pool, held, before, own, layout, allowed)
-            else:
-                pool, held, after, given = self._decode(weights, pool, held, before, own, layout, fed)
-            if before.counts is not None:
-                chosen = given.chosen.reshape(len(given.chosen), -1)
-                after = after._replace(counts=counted(before.counts, controls.request_slots, chosen))
-            return ([pool, held.pool][: len(pools)], after._replace(memory=held.memory)), given
+            (pool, *drafts), now = carried[0], first._replace(progress=carried[1])
+            held, proposal = self.propose(weights, drafts[0] if drafts else None, now)
+            pool, chosen, extras = self.step(weights[0], pool, *self.arguments(now, proposal), self.features)
+            draft_pool, progress, given = self.commit(weights, held, now, proposal, chosen, extras)
+            return ([pool, draft_pool][: len(pools)], progress), given
 
-        (pools, progress), given = jax.lax.scan(advance, (pools, progress), length=self.steps)
+        (pools, progress), given = jax.lax.scan(advance, (pools, first.progress), length=self.steps)
         return pools, progress, given
 
-    def _decode(
-        self,
-        weights: list[Weights],
-        pool: Any,
-        held: Drafting,
-        progress: Progress,
-        controls: Controls,
-        layout: Layout,
-        fed: Fed | None,
-    ) -> tuple[Any, Drafting, Progress, Tokens]:
-        texts, rows = progress.texts, fed or Fed(progress.tokens, progress.positions)
-        if controls.prompt_lengths is not None:
-            banned = banned_tokens(self.model, texts, progress.positions, controls.prompt_lengths)
-            controls = controls._replace(banned=banned)
-        pool, chosen, extras = self.step(weights[0], pool, *rows[:2], controls, layout, self.features)
-        if texts is not None:  # left to XLA, since in the kernel each row's write would be compiled apart
-            texts = texts.at[jnp.arange(len(texts)), extras.positions].set(chosen)
-        if self.proposer and self.proposer.taps:
-            following = chosen
-            if fed:
-                following = jnp.where(fed.following < 0, jnp.resize(chosen, fed.tokens.shape), fed.following)
-            tapped = [each[:, None] for each in extras.tapped]
-            held = self.proposer.commit(weights, held, tapped, following[:, None], rows.positions, layout)
-        progress = progress._replace(tokens=chosen, positions=extras.positions, texts=texts)
-        return pool, held, progress, Tokens(chosen, extras.logprobs)
+    def propose(
+        self, weights: list[Weights], draft_pool: Any, now: Round
+    ) -> tuple[Drafting, Proposal | None]:
+        held = Drafting(draft_pool, now.progress.memory)
+        if not (self.proposer and self.shape):
+            return held, None
+        trees, held = self.proposer.propose(
+            weights, held, now.texts, now.controls, now.layout.pages, self.shape.nodes
+        )
+        return held, self._verifier.proposal(now.texts, trees, now.allowed)
 
-    def _speculate(
+    def arguments(
+        self, now: Round, proposal: Proposal | None
+    ) -> tuple[jax.Array, jax.Array, Controls, Layout]:
+        """What the model's step takes, after its weights and its cache."""
+        progress, controls = now.progress, now.controls._replace(counts=now.progress.counts)
+        if proposal:
+            return self._verifier.arguments(now.texts, proposal, controls, now.layout)
+        if controls.prompt_lengths is not None:
+            banned = banned_tokens(self.model, progress.texts, progress.positions, controls.prompt_lengths)
+            controls = controls._replace(banned=banned)
+        return now.rows.tokens, now.rows.positions, controls, now.layout
+
+    def commit(
         self,
         weights: list[Weights],
-        pool: Any,
         held: Drafting,
-        progress: Progress,
-        controls: Controls,
-        layout: Layout,
-        allowed: jax.Array,
-    ) -> tuple[Any, Drafting, Progress, Tokens]:
+        now: Round,
+        proposal: Proposal | None,
+        chosen: jax.Array,
+        extras: Extras,
+    ) -> tuple[Any, Progress, Tokens]:
+        """Accepts what the step chose. Gives the draft's pool first."""
+        before, layout, fed = now.progress, now.layout, now.fed
+        if proposal:
+            assert self.proposer
+            texts, accepted = self._verifier.accept(
+                now.texts, proposal, chosen, extras, layout.last_positions
+            )
+            held = self.proposer.commit(
+                weights, held, accepted.tapped, accepted.tokens, before.positions, layout
+            )
+            after = before._replace(positions=texts.position, computed=texts.computed, texts=texts.tokens)
+            given = Tokens(accepted.tokens, accepted.logprobs)
+        else:
+            after, given = (
+                before._replace(tokens=chosen, positions=extras.positions),
+                Tokens(chosen, extras.logprobs),
+            )
+            if before.texts is not None:  # left to XLA: a kernel would compile each row's write apart
+                after = after._replace(
+                    texts=before.texts.at[jnp.arange(len(chosen)), extras.positions].set(chosen)
+                )
+            if self.proposer and self.proposer.taps:
+                if fed:
+                    chosen = jnp.where(fed.following < 0, jnp.resize(chosen, fed.tokens.shape), fed.following)
+                tapped = [each[:, None] for each in extras.tapped]
+                held = self.proposer.commit(
+                    weights, held, tapped, chosen[:, None], now.rows.positions, layout
+                )
+        if before.counts is not None:
+            new = given.chosen.reshape(len(given.chosen), -1)
+            after = after._replace(counts=counted(before.counts, now.controls.request_slots, new))
+        return held.pool, after._replace(memory=held.memory), given
+
+    @property
+    def _verifier(self) -> Verifier:
         assert self.proposer and self.shape
-        (size, rows), before = self.shape, Texts(progress.texts, progress.positions, progress.computed)
-        most_tokens = 1 + self.proposer.depth(size)
-        verify = Verifier(self.model, self.step, self.features, rows, most_tokens, self.is_recurrent)
-        trees, held = self.proposer.propose(weights, held, before, controls, layout.pages, size)
-        pool, after, accepted = verify(weights[0], pool, before, trees, allowed, controls, layout)
-        held = self.proposer.commit(weights, held, accepted.tapped, accepted.tokens, before.position, layout)
-        progress = progress._replace(positions=after.position, computed=after.computed, texts=after.tokens)
-        return pool, held, progress, Tokens(accepted.tokens, accepted.logprobs)
+        return Verifier(
+            self.model, self.shape.rows, 1 + self.proposer.depth(self.shape.nodes), self.is_recurrent
+        )

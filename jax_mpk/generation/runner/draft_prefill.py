@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_mpk.models.parallel import WHOLE, Devices
@@ -17,7 +16,7 @@ from ..step import Weights, full_precision
 from .adapter import ModelAdapter
 from .compiling import lowered
 from .inputs import Packing
-from .prefill import QUICK_OPTIONS, Pass, packed_span
+from .prefill import QUICK_OPTIONS, Pass, following_tokens, packed_span
 
 
 class DraftPrefill:
@@ -55,8 +54,7 @@ class DraftPrefill:
         )
         inputs = self._packing(shape).unpack(packed)
         span, chunk = packed_span(shape, inputs, self._geometry)
-        is_last = chunk.places + 1 == inputs.counts[chunk.owners]
-        following = jnp.where(is_last, inputs.last_tokens[chunk.owners], jnp.roll(inputs.tokens, -1))
+        following = following_tokens(inputs, chunk)
         return draft.store(
             model, draft.fuse(model, [tapped[tap] for tap in draft.taps]), following[None], span, pool
         )

@@ -22,6 +22,7 @@ from jax_mpk.models.layers.prefill_attention import Chunk, History
 from jax_mpk.models.parallel import AXIS, WHOLE, Devices
 
 from ..kv_cache.geometry import Geometry
+from ..sampling.logprobs import LogprobArrays, prompt_logprobs
 from ..served import run_model
 from ..step import Weights, full_precision, listening, shapes_of
 from .adapter import ModelAdapter
@@ -49,10 +50,12 @@ class Pass(NamedTuple):
     size: int
     pieces: int
     history: History
+    scores: bool = False  # it gives the logprob of the token that follows each
 
     def __str__(self) -> str:
         prompts = "one prompt" if self.pieces == 1 else f"up to {self.pieces} prompts"
-        return f"prefill of {self.size:,} tokens of {prompts}, with history: {self.history}"
+        work = "scoring" if self.scores else "prefill"
+        return f"{work} of {self.size:,} tokens of {prompts}, with history: {self.history}"
 
 
 @functools.cache
@@ -60,6 +63,11 @@ def widest_fused_head() -> int:
     """What cuDNN's attention takes on this device."""
     device = jax.local_devices()[0]
     return 0 if device.platform == "cpu" else 256 if float(device.compute_capability) >= 9 else 128
+
+
+class Prefilled(NamedTuple):
+    is_finite: Any  # all that was stored
+    logprobs: LogprobArrays | None = None  # for each row, if they are scored
 
 
 class _Group(NamedTuple):
@@ -84,7 +92,7 @@ class Prefill:
     """The programs for one model and one shape of pool.
 
     Each takes weights, caches and what the last one gave, starting from the inputs. It gives the new caches
-    and the outputs of its tapped layers, and the last one also whether all that was stored is finite.
+    and the outputs of its tapped layers, and the last one also a `Prefilled`.
     """
 
     def __init__(
@@ -95,14 +103,18 @@ class Prefill:
         devices: int = 1,
         has_window_pool: bool = True,
         taps: Sequence[int] = (),
+        scores: bool = False,
     ) -> None:
         self._adapter, self._pool, self._geometry = adapter, pool, geometry
         self._devices, self._has_window_pool, self._taps = Devices(devices), has_window_pool, sorted({*taps})
         self.compiled: dict[Pass, dict[int, jax.stages.Compiled]] = {}
         self._programs: list[Callable[..., Any]] = [self._run_whole]
         self._calls = [_Call(0, list(range(len(adapter.weights))), slice(None))]
-        if adapter.separable_layers > max(taps, default=0):
-            self._cut_into_groups(adapter.separable_layers)
+        self._scores, depth = scores, adapter.separable_layers
+        if scores and depth:
+            depth = 0 if adapter.shares_caches else len(adapter.kinds)
+        if depth > max(taps, default=0):
+            self._cut_into_groups(depth)
 
     def _cut_into_groups(self, depth: int) -> None:
         adapter, every = self._adapter, range(len(self._adapter.weights))
@@ -113,7 +125,7 @@ class Prefill:
         for first in range(0, depth, count):
             own = slice(first, min(first + count, depth))
             leaves, nesting = jax.tree.flatten(layers[own])
-            leaves += self._outside_layers if first == 0 else []
+            leaves += self._outside_layers if first == 0 or (self._scores and own.stop == depth) else []
             shapes = tuple(adapter.weights[at] for at in leaves), tuple(self._pool[own])
             taps = tuple(tap - first for tap in self._taps if first <= tap < own.stop)
             group = _Group(nesting, tuple(adapter.kinds[own]), *shapes, first == 0, own.stop == depth, taps)
@@ -145,15 +157,15 @@ class Prefill:
 
     def run(
         self, shape: Pass, weights: Weights, pool: Any, packed: np.ndarray
-    ) -> tuple[Any, jax.Array, dict[int, jax.Array]]:
-        """Consumes the pool. Gives the new one, whether all that it stored is finite, and the taps."""
+    ) -> tuple[Any, Prefilled, dict[int, jax.Array]]:
+        """Consumes the pool. Gives the new one first, and the taps' outputs last."""
         carried: Any = packed
         compiled, updated, tapped = self.compiled[shape], list(pool), []
         for program, leaves, layers in self._calls:
             own = [weights[at] for at in leaves]
             updated[layers], carried, heard = compiled[program](own, pool[layers], carried)
             tapped += heard
-        carried.copy_to_host_async()
+        jax.copy_to_host_async(carried)
         return updated, carried, dict(zip(self._taps, tapped, strict=True))
 
     def _unpack(
@@ -176,21 +188,34 @@ class Prefill:
         packed, x = (carried, None) if group.is_first else carried
         (tokens, span, is_real, heard), adapter = self._unpack(shape, packed, group.taps), self._adapter
         weights, outside = weights[: group.nesting.num_leaves], weights[group.nesting.num_leaves :]
+        given = dict(zip(self._outside_layers, outside, strict=False))
+        ends = adapter.structure.unflatten(map(given.get, range(len(adapter.weights))))
         if group.is_first:
-            given = dict(zip(self._outside_layers, outside, strict=True))
-            x = adapter.structure.unflatten(map(given.get, range(len(adapter.weights)))).embed(
-                tokens, span.positions
-            )
+            x = ends.embed(tokens, span.positions)
         x, updated = run_layers(group.nesting.unflatten(weights), group.kinds, x, span, caches)
         updated = list(map(_as_tuple, updated))
         if group.is_last:
-            return updated, stored_finite(adapter, updated, group.kinds, span, is_real), heard()
+            is_finite = stored_finite(adapter, updated, group.kinds, span, is_real)
+            return updated, self._prefilled(shape, packed, is_finite, lambda: ends.logits(x)), heard()
         return updated, (packed, x), heard()
 
     def _run_whole(self, shape: Pass, weights: Weights, pool: Any, packed: jax.Array) -> tuple[Any, Any, Any]:
         (tokens, span, is_real, heard), adapter = self._unpack(shape, packed, self._taps), self._adapter
-        updated = list(map(_as_tuple, run_model(adapter.structure.unflatten(weights), tokens, span, pool)[1]))
-        return updated, stored_finite(adapter, updated, adapter.kinds, span, is_real), heard()
+        logits, updated = run_model(adapter.structure.unflatten(weights), tokens, span, pool)
+        is_finite = stored_finite(
+            adapter, updated := list(map(_as_tuple, updated)), adapter.kinds, span, is_real
+        )
+        return updated, self._prefilled(shape, packed, is_finite, lambda: logits), heard()
+
+    def _prefilled(
+        self, shape: Pass, packed: jax.Array, is_finite: jax.Array, logits: Callable[[], jax.Array]
+    ) -> Prefilled:
+        if not self._scores:
+            return Prefilled(is_finite)
+        inputs = self.packing(shape).unpack(packed)
+        _, chunk = packed_span(shape, inputs, self._geometry)
+        rated = prompt_logprobs(logits()[0], following_tokens(inputs, chunk))
+        return Prefilled(is_finite & ~(jnp.isnan(rated.chosen) & chunk.is_real).any(), rated)
 
 
 def packed_span(shape: Pass, inputs: Inputs, geometry: Geometry) -> tuple[Span, Chunk]:
@@ -200,6 +225,11 @@ def packed_span(shape: Pass, inputs: Inputs, geometry: Geometry) -> tuple[Span, 
         request_slots=inputs.request_slots,
         window_pages=inputs.window_pages,
     ), chunk
+
+
+def following_tokens(inputs: Inputs, chunk: Chunk) -> jax.Array:
+    is_last = chunk.places + 1 == inputs.counts[chunk.owners]
+    return jnp.where(is_last, inputs.last_tokens[chunk.owners], jnp.roll(inputs.tokens, -1))
 
 
 def stored_finite(

@@ -14,13 +14,15 @@ from jax_mpk.models.parallel import WHOLE, Devices
 
 from ..kv_cache.geometry import Geometry
 from ..sampling import Features
+from ..sampling.masks import words_for
 from ..scheduler.scheduler import MOST_PIECES
 from ..speculation.budget import NodeBudget, TreeShape
 from ..speculation.policy import ChunkLengths
 from ..speculation.proposers import proposer_for
-from ..step import kernel_wrapper, step_function
+from ..speculation.proposers.base import Drafting
+from ..step import ModelStep, kernel_wrapper, shapes_of
 from .adapter import ModelAdapter
-from .chunk import chunk_function
+from .chunk import Chunk, Masks
 from .compiling import lowered
 from .decode_loop import DecodeLoop, Progress
 from .draft_prefill import DraftPrefill
@@ -36,14 +38,23 @@ class Variant(NamedTuple):
     features: Features
     rows: int = 0  # of a mixed step
     speculates: bool = False
+    is_masked: bool = False  # by the host, so it runs single steps
 
     def __str__(self) -> str:
         sampler = ", ".join(name for name, is_held in self.features._asdict().items() if is_held) or "greedy"
         return (
             f"decoding for a batch of {self.batch}"
             + f" in {self.rows} rows" * bool(self.rows)
-            + f" ({sampler})"
+            + f" ({sampler}{', masks' * self.is_masked})"
         )
+
+
+class MaskedStep(NamedTuple):
+    """As in Chunk."""
+
+    propose: jax.stages.Compiled | None
+    forward: jax.stages.Compiled
+    sample: jax.stages.Compiled
 
 
 class Programs:
@@ -57,6 +68,7 @@ class Programs:
         engine: str,
         nodes: NodeBudget | None = None,
         fallback: bool = False,
+        rates_processed: bool = False,
     ) -> None:
         self.adapters, self.geometry, self.lengths = adapters, geometry, lengths
         self.engine, self.nodes, (main, *drafts) = engine, nodes, adapters
@@ -67,15 +79,19 @@ class Programs:
         as_kernel = kernel_wrapper(engine, fallback)
         self.proposer = proposer_for(adapters, as_kernel) if nodes else None
         taps = self.proposer.taps if self.proposer else ()
-        self._step = step_function(main.structure, as_kernel, taps)
+        self._step = ModelStep(main.structure, as_kernel, taps, rates_processed)
         self.prefills = [
             Prefill(adapter, pool, geometry, main.devices, number == 0, taps)
             for number, (adapter, pool) in enumerate(
                 zip(adapters[: 1 if taps else 2], self._pools, strict=False)
             )
         ]
+        self.scoring = Prefill(main, self._pools[0], geometry, main.devices, True, taps, scores=True)
         self.draft_prefill = DraftPrefill(adapters, self._pools[1], geometry) if taps else None
-        self.chunks: dict[Variant, dict[int, jax.stages.Compiled]] = {}  # by their number of steps
+        self.chunks: dict[Variant, dict[int, Any]] = {}  # by their number of steps
+        self._forwards: dict[
+            Variant, tuple[jax.stages.Compiled, Any]
+        ] = {}  # for any sampler, with its results
         self.moves: dict[int, Moves] = {}  # by batch, for recurrent state
         self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
         self.guess_costs: dict[Variant, float] = {}
@@ -85,7 +101,13 @@ class Programs:
         )
 
     def is_compiled(self, program: Variant | Pass) -> bool:
-        return program in (self.prefills[-1].compiled if isinstance(program, Pass) else self.chunks)
+        if isinstance(program, Variant):
+            return program in self.chunks
+        return all(program in prefill.compiled for prefill in self.prefills_for(program))
+
+    def prefills_for(self, shape: Pass) -> list[Prefill]:
+        """For each model."""
+        return [self.scoring, *self.prefills[1:]] if shape.scores else self.prefills
 
     def compile(self, program: Variant | Pass) -> None:
         if self.is_compiled(program):
@@ -93,12 +115,15 @@ class Programs:
         if isinstance(program, Pass):
             if self.draft_prefill:
                 self.draft_prefill.compile(program)
-            for prefill in self.prefills:
+            for prefill in self.prefills_for(program):
                 prefill.compile(program)
             return
         for lanes in {program.batch, 1 if program.rows else program.batch} if self.geometry.states else ():
             if lanes not in self.moves:
                 self.moves[lanes] = Moves.compile(states_of(self._pools[0]), lanes)
+        if program.is_masked:
+            self.chunks[program] = {1: self._masked_step(program)}
+            return
         lengths = self.lengths.speculative if program.speculates else self.lengths.plain
         chunks = {steps: self._lowered(program, steps) for steps in ((1,) if program.rows else lengths)}
         if self.nodes:
@@ -127,6 +152,15 @@ class Programs:
             each_slot(main.model.vocabulary) if variant.features.penalties else None,
         )
 
+    def masks(self, variant: Variant) -> Masks:
+        shape, vocabulary = self.tree_shape(variant), self.adapters[0].model.vocabulary
+        rows = shape.rows if shape and variant.speculates else variant.batch
+        return Masks(
+            jax.ShapeDtypeStruct((rows, words_for(vocabulary)), jnp.uint32),
+            jax.ShapeDtypeStruct((self.geometry.request_slots + 1, vocabulary), jnp.float32),
+            jax.ShapeDtypeStruct((rows,), jnp.int32),
+        )
+
     def models_in(self, variant: Variant) -> slice:
         return slice(None if variant.speculates or self.draft_prefill else 1)
 
@@ -134,8 +168,8 @@ class Programs:
         """For its kind that speculates, if it has one."""
         return self.nodes.shape_for(variant.batch) if self.nodes and not variant.rows else None
 
-    def chunk(self, variant: Variant, steps: int) -> tuple[Any, tuple[Any, ...]]:
-        """The function for so many steps, and the shapes of its arguments."""
+    def _chunk(self, variant: Variant, steps: int) -> tuple[Chunk, tuple[Any, ...]]:
+        """With the shapes of its arguments."""
         main, used, packing = self.adapters[0], self.models_in(variant), self.packing(variant)
         shape, is_recurrent = (
             self.tree_shape(variant) if variant.speculates else None,
@@ -147,18 +181,39 @@ class Programs:
         if variant.rows:
             prompt = states_of(with_state_rows(pools[0], 1))
             pools[0] = with_states(pools[0], joined(states_of(pools[0]), prompt))
-        return chunk_function(main, loop, packing), (
-            weights,
-            pools,
-            self.kept(variant),
-            packing.shape,
-        )
+        return Chunk(main, loop, packing), (weights, pools, self.kept(variant), packing.shape)
 
     def _lowered(self, variant: Variant, steps: int) -> jax.stages.Lowered:
-        (function, arguments), used = self.chunk(variant, steps), self.models_in(variant)
+        (chunk, arguments), used = self._chunk(variant, steps), self.models_in(variant)
         weights, pools = [adapter.weight_specs for adapter in self.adapters[used]], self._pool_specs[used]
         specs = (weights, pools, WHOLE, WHOLE), (pools, WHOLE, WHOLE)
-        return lowered(self.devices.jit(function, *specs, donate_argnums=(1, 2)), *arguments)
+        return lowered(self.devices.jit(chunk.decode_chunk, *specs, donate_argnums=(1, 2)), *arguments)
+
+    def _masked_step(self, variant: Variant) -> MaskedStep:
+        def compiled(function: Any, specs: Any, donated: Any, *arguments: Any) -> tuple[Any, Any]:
+            own = lowered(self.devices.jit(function, *specs, donate_argnums=donated), *arguments)
+            return own.compile(), shapes_of(own.out_info)
+
+        chunk, (weights, (pool, *drafts), kept, packed) = self._chunk(variant, 1)
+        specs = [adapter.weight_specs for adapter in self.adapters]
+        # Only a draft reads weights before and after the model's step.
+        drafting, drafting_specs, draft_spec = (
+            (weights, specs, self._pool_specs[1]) if drafts else ([], [], WHOLE)
+        )
+        held, held_spec = Drafting(drafts[0] if drafts else None), Drafting(draft_spec, WHOLE)
+        own: Any
+        propose = proposal = None
+        if variant.speculates:
+            own = (drafting_specs, draft_spec, WHOLE, WHOLE), (held_spec, WHOLE, WHOLE)
+            propose, (held, proposal, _) = compiled(chunk.propose, own, 1, drafting, held.pool, kept, packed)
+        if (greedy := variant._replace(features=Features())) not in self._forwards:
+            own = (specs[0], self._pool_specs[0], *[WHOLE] * 3), (self._pool_specs[0], WHOLE)
+            arguments = weights[0], pool, self.kept(greedy), packed, proposal
+            self._forwards[greedy] = compiled(self._chunk(greedy, 1)[0].forward, own, 1, *arguments)
+        forward, (_, forwarded) = self._forwards[greedy]
+        own = (drafting_specs, draft_spec, *[WHOLE] * 6), (draft_spec, WHOLE, WHOLE)
+        rest = kept, packed, proposal, forwarded, self.masks(variant)
+        return MaskedStep(propose, forward, compiled(chunk.sample, own, (1, 3), drafting, *held, *rest)[0])
 
 
 programs_for = functools.lru_cache(maxsize=32)(Programs)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import atexit
 import threading
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from ..sampling import Features, Logprob
 from ..sampling.penalties import counts_of
 from ..scheduler import Batch, Entry
 from ..speculation.draft_cache import DraftGaps
+from ..speculation.proposers.base import Drafting
 from ..speculation.verification import NOTHING
 from ..step import Weights
 from .catalog import Catalog, Program
@@ -28,7 +29,8 @@ from .chunk import Returned
 from .decode_loop import Progress
 from .inputs import NO_SLOT
 from .lanes import Lanes, states_of, with_states
-from .prefill import Pass
+from .masking import Masker
+from .prefill import Pass, Prefilled
 from .programs import Programs, Variant, with_row, with_row_copied
 
 
@@ -44,9 +46,17 @@ class Output(NamedTuple):
 class Result(NamedTuple):
     outputs: list[Output]
     is_finite: bool  # all that was prefilled
+    scores: Sequence[list[Logprob]] = ()  # for each piece of a pass that scores: of the tokens that follow
 
 
 Pending = Callable[[], Result]  # waits for a batch
+
+
+class Unsampled(NamedTuple):
+    """A masked step whose logits are on their way. Nothing else may be sent until it has been sampled."""
+
+    sample: Callable[[], Pending]  # once all earlier batches' tokens are with their requests
+
 
 _sending = threading.RLock()
 
@@ -79,6 +89,7 @@ class Runner:
         with suppress(RuntimeError):  # their memory must be free before new ones take it
             jax.block_until_ready(self._pools)
         self._pools, self._kept, self._lanes = None, Progress(None, None), Lanes()
+        self._masker = Masker(self.programs)
         self._draft_gaps = DraftGaps(self._geometry.page_size) if len(self.programs.prefills) > 1 else None
 
     def allocate(self) -> list[Any]:
@@ -98,18 +109,19 @@ class Runner:
     def variant_for(self, requests: Sequence[Any], rows: int = 0, lanes: int = 0) -> Variant:
         """Compiles it, unless that has been done."""
         features = Features.union([Features(), *(request.features for request in requests)])
-        return self.catalog.step_for(Variant(lanes or len(requests), features, rows))
+        is_masked = any(request.is_masked for request in requests)
+        return self.catalog.step_for(Variant(lanes or len(requests), features, rows, is_masked=is_masked))
 
-    def run(self, batch: Batch) -> Pending:
+    def run(self, batch: Batch) -> Pending | Unsampled:
         if not batch.steps:
-            shape = self.catalog.pass_for(batch.size, batch.prefills)
+            shape = self.catalog.pass_for(batch.size, batch.prefills, batch.scores)
             with self._in_order:
                 self._copy(batch.copies)
-                flags = self._prefill(shape, batch.prefills, range(len(self.programs.prefills)))
+                prefilled = self._prefill(shape, batch.prefills, range(len(self.programs.prefills)))
             for entry in batch.prefills:
                 if self._draft_gaps:
                     self._draft_gaps.prefilled(entry.pages, entry.start, entry.start + entry.length)
-            return lambda: Result([], all(map(bool, flags)))
+            return partial(_prefill_result, batch, prefilled)
         variant = self.variant_for([entry.state.request for entry in batch.decodes], batch.size, batch.lanes)
         with self._in_order:
             self._copy(batch.copies)
@@ -140,7 +152,9 @@ class Runner:
         try:
             with self._in_order:
                 self._lanes_for((), variant)
-                returned = self._chunk(variant, steps, self.programs.packing(variant).pack(idle_at=position))
+                packed = self.programs.packing(variant).pack(idle_at=position)
+                masked = self._masked_step(variant, packed) if variant.is_masked else None
+                returned = masked((), ()) if masked else self._chunk(variant, steps, packed)
         finally:
             self._lanes = running
         jax.block_until_ready(returned)
@@ -157,20 +171,19 @@ class Runner:
             if self._draft_gaps:
                 self._draft_gaps.copied(source, target)
 
-    def _prefill(self, shape: Pass, pieces: Sequence[Entry], models: Iterable[int]) -> list[jax.Array]:
-        """Gives, for each of those models, whether all that it stored is finite."""
-        pools, prefills, flags = self.allocate(), self.programs.prefills, []
+    def _prefill(self, shape: Pass, pieces: Sequence[Entry], models: Iterable[int]) -> list[Prefilled]:
+        pools, prefills, results = self.allocate(), self.programs.prefills_for(shape), []
         packed = prefills[0].packing(shape).pack(prefills=pieces)
         for model in models:
-            pools[model], is_finite, tapped = prefills[model].run(
+            pools[model], result, tapped = prefills[model].run(
                 shape, self.weights[model], pools[model], packed
             )
             if self.programs.draft_prefill:
                 pools[1] = self.programs.draft_prefill.run(shape, self.weights, pools[1], packed, tapped)
-            flags.append(is_finite)
-        return flags
+            results.append(result)
+        return results
 
-    def _decode(self, batch: Batch, variant: Variant) -> Pending:
+    def _decode(self, batch: Batch, variant: Variant) -> Pending | Unsampled:
         for entry in batch.decodes:
             request = entry.state.request
             if entry.tokens:
@@ -185,7 +198,10 @@ class Runner:
         lanes = self._lanes_for(batch.decodes, variant)
         packed = self.programs.packing(variant).pack(zip(lanes, batch.decodes, strict=True), batch.prefills)
         prompt_slot = batch.prefills[0].slot if batch.prefills else NO_SLOT
-        return partial(self._result, batch, lanes, self._chunk(variant, batch.steps, packed, prompt_slot))
+        if not variant.is_masked:
+            return partial(self._result, batch, lanes, self._chunk(variant, batch.steps, packed, prompt_slot))
+        sample = self._masked_step(variant, packed, prompt_slot, batch.decodes)
+        return Unsampled(lambda: partial(self._result, batch, lanes, sample(lanes, batch.decodes)))
 
     def _follow_draft(self, gaps: DraftGaps, batch: Batch, entry: Entry) -> None:
         """Notes what plain steps leave out of its cache, and prefills that before it drafts again."""
@@ -236,20 +252,55 @@ class Runner:
     def _chunk(
         self, variant: Variant, steps: int, packed: np.ndarray, prompt_slot: int = NO_SLOT
     ) -> Returned:
-        pools, used, run = (
-            self.allocate(),
-            self.programs.models_in(variant),
-            self.programs.chunks[variant][steps],
-        )
-        by_slot, given = states_of(pools[0]) if self._geometry.states else {}, pools[used]
+        used, run = self.programs.models_in(variant), self.programs.chunks[variant][steps]
+        with self._with_lanes(variant, prompt_slot) as pools:
+            pools[used], kept, returned = run(
+                self.weights[used], pools[used], self._kept_for(variant), packed
+            )
+        return self._keep(kept, returned)
+
+    def _masked_step(
+        self, variant: Variant, packed: np.ndarray, prompt_slot: int = NO_SLOT, decodes: Sequence[Entry] = ()
+    ) -> Callable[[Sequence[int], Sequence[Entry]], Returned]:
+        """Sends all but the sampler, and gives what sends that."""
+        step, kept, pools = self.programs.chunks[variant][1], self._kept_for(variant), self.allocate()
+        has_draft = len(pools[self.programs.models_in(variant)]) > 1
+        drafting, held = (self.weights, Drafting(pools[1])) if has_draft else ([], Drafting())
+        proposal = trees = None
+        self._masker.send_biases(variant, decodes)
+        if step.propose:
+            held, proposal, trees = step.propose(drafting, held.pool, kept, packed)
+            trees.copy_to_host_async()
+        with self._with_lanes(variant, prompt_slot):
+            greedy = kept._replace(counts=None)
+            pools[0], forwarded = step.forward(self.weights[0], pools[0], greedy, packed, proposal)
+
+        def sample(lanes: Sequence[int], decodes: Sequence[Entry]) -> Returned:
+            masks = self._masker.masks(variant, lanes, decodes, trees)
+            with self._in_order:
+                draft_pool, after, returned = step.sample(
+                    drafting, *held, kept, packed, proposal, forwarded, masks
+                )
+            pools[1:] = [draft_pool] if has_draft else pools[1:]
+            return self._keep(after, returned)
+
+        return sample
+
+    @contextmanager
+    def _with_lanes(self, variant: Variant, prompt_slot: int) -> Iterator[list[Any]]:
+        """Meanwhile the pools hold recurrent state by lane, as a step takes it."""
+        pools = self.allocate()
+        by_slot = states_of(pools[0]) if self._geometry.states else {}
         mover = self.programs.moves[1] if by_slot and variant.rows else None
         if by_slot:
-            given[0] = with_states(given[0], self._lanes.lend(mover, by_slot, prompt_slot))
-        returned: Returned
-        pools[used], kept, returned = run(self.weights[used], given, self._kept_for(variant), packed)
+            pools[0] = with_states(pools[0], self._lanes.lend(mover, by_slot, prompt_slot))
+        yield pools
         if by_slot:
-            by_slot = self._lanes.take_back(mover, by_slot, prompt_slot, states_of(pools[0]))
-            pools[0] = with_states(pools[0], by_slot)
+            pools[0] = with_states(
+                pools[0], self._lanes.take_back(mover, by_slot, prompt_slot, states_of(pools[0]))
+            )
+
+    def _keep(self, kept: Progress, returned: Returned) -> Returned:
         self._kept = Progress._make(
             old if new is None else new for old, new in zip(self._kept, kept, strict=True)
         )
@@ -276,3 +327,13 @@ class Runner:
     def _check(self) -> None:
         if self.programs.engine == "mpk":
             jax_mpk.check()
+
+
+def _prefill_result(batch: Batch, prefilled: Sequence[Prefilled]) -> Result:
+    is_finite, scores = all(bool(each.is_finite) for each in prefilled), []
+    if batch.scores and is_finite:
+        rated = jax.tree_util.tree_map(np.asarray, prefilled[0].logprobs)
+        for state, _, start, length, offset, *_ in batch.prefills:
+            following = state.tokens[start + 1 : start + 1 + length]
+            scores.append(rated.listed(slice(offset, offset + length), following, state.request.prompt_top))
+    return Result([], is_finite, scores)

@@ -27,6 +27,7 @@ _FREE_ROWS = 64  # that cost a GPU about what one does
 _TREE_ROWS, _CPU_TREE_ROWS = 2 * _FREE_ROWS, 32  # for all requests, with wgmma; and on a CPU
 _WIDEST_TILED_HEAD = 256
 _GPU_PREFILL_SIZES, _CPU_PREFILL_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192), (32, 128, 512)
+_MOST_SCORED = 512  # tokens in a pass that holds all their logits
 
 # Round figures for an H100, in seconds. Only their ratios count, and they only choose between right answers.
 _BYTE, _PRODUCT = 1 / 3e12, 2 / 600e12  # to read; of one parameter and one token
@@ -95,7 +96,9 @@ def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: in
         geometry,
         lengths,
         batch_sizes,
-        Shapes(sizes, pieces, mixed),
+        Shapes(
+            sizes, pieces, mixed, mixed, max([sizes[0], *(size for size in sizes if size <= _MOST_SCORED)])
+        ),
         config.step_tokens is not None,
         (True,) if config.always_speculates else (True, False) if tree else (False,),
         _node_budget(main, config) if tree else None,

@@ -11,7 +11,7 @@ import numpy as np
 
 from jax_mpk.models.loading.token_bans import TokenBans
 
-from ..served import Served
+from ..served import Served, stop_tokens_of
 
 _ANY, _BEFORE_THE_START = -1, -2
 
@@ -38,7 +38,7 @@ def banned_tokens(model: Served, texts: Any, positions: jax.Array, prompt_length
         banned = banned | (new == 0)[:, None] & mask_of(bans.begin_suppress_tokens)
     if bans.min_length or bans.min_new_tokens:
         is_early = (lengths < bans.min_length) | (new < bans.min_new_tokens)
-        banned = banned | is_early[:, None] & mask_of(getattr(model, "stop_tokens", ()))
+        banned = banned | is_early[:, None] & mask_of(stop_tokens_of(model))
     if not bans.needs_text:
         return jnp.asarray(banned)
 
@@ -77,5 +77,9 @@ def _ngram_ends(size: int, text: jax.Array, length: jax.Array, end: jax.Array) -
     return text, jax.lax.fori_loop(1, size, look_back, matches, unroll=min(size, 16))
 
 
-def without_banned(logits: jax.Array, banned: Any) -> jax.Array:
+def without_banned(logits: jax.Array, banned: Any, allowed: Any = None) -> jax.Array:
+    """`allowed` is as `masks_for` gives it."""
+    if allowed is not None:
+        bits = allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        logits = jnp.where(bits.reshape(len(logits), -1)[:, : logits.shape[1]] == 1, logits, -jnp.inf)
     return logits if banned is None else jnp.where(banned, -jnp.inf, logits)

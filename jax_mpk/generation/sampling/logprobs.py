@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 MAX_LOGPROBS = 20
+_ROWS = 64
 
 
 class Logprob(NamedTuple):
-    """A token's log-probability under the model, before any ban, penalty or temperature."""
+    """A token's log-probability under the model, by default before any ban, penalty or temperature."""
 
     token: int
     logprob: float
@@ -44,3 +46,11 @@ def logprobs_of(logits: jax.Array, chosen: jax.Array, with_top: bool) -> Logprob
         return LogprobArrays(own)
     best, tokens = jax.lax.top_k(logits, min(MAX_LOGPROBS, logits.shape[-1]))
     return LogprobArrays(own, tokens, best.astype(jnp.float32) - total)
+
+
+def prompt_logprobs(logits: jax.Array, following: jax.Array) -> LogprobArrays:
+    """A few rows at a time, since finding the likeliest tokens takes several copies of their logits."""
+    rows = math.gcd(len(logits), _ROWS)
+    blocks = logits.reshape(-1, rows, logits.shape[1]), following.reshape(-1, rows)
+    rated = jax.lax.map(lambda block: logprobs_of(block[0], block[1], with_top=True), blocks)
+    return LogprobArrays(*(array.reshape(-1, *array.shape[2:]) for array in rated))

@@ -51,6 +51,9 @@ class Controls(NamedTuple):
     banned: Any = None  # a mask over the logits, made afresh for each step
     counts: Any = None  # [request slots, V], for the penalties
     request_slots: Any = None  # [B]: each row's place in those
+    allowed: Any = None  # uint32[B, words], from the host: a bit for each token that a grammar allows
+    biases: Any = None  # [request slots, V]
+    bias_rows: Any = None  # [B]: each row's place in those
 
     @staticmethod
     def of(words: Any, features: Features) -> Controls:

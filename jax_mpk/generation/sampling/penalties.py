@@ -1,4 +1,4 @@
-"""Repetition, presence and frequency penalties, from counts that stay on the device."""
+"""Logit biases, and repetition, presence and frequency penalties, from arrays that stay on the device."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ def counted(counts: jax.Array, request_slots: jax.Array, chosen: jax.Array) -> j
 
 
 def penalise(logits: jax.Array, controls: Controls) -> jax.Array:
+    if controls.biases is not None:
+        logits = logits.astype(jnp.float32) + controls.biases.at[controls.bias_rows].get(mode="clip")
     if controls.penalties is None or controls.counts is None:
         return logits
     counts = controls.counts.at[controls.request_slots].get(mode="clip")

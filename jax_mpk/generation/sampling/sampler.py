@@ -7,6 +7,7 @@ bits, which takes a batch a fraction of the time that sorting them would.
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -47,8 +48,22 @@ def scores_of(
 
     scaled = _scale(penalised, controls)
     scores = scaled + jax.vmap(noise)(controls.key, jnp.broadcast_to(counter, len(controls.key)))
+    return _narrowed(scores, scaled, penalised, logits.dtype, controls)
+
+
+def processed(logits: jax.Array, controls: Controls) -> jax.Array:
+    """The logits of the distribution that choose draws from. A greedy row keeps a temperature of 1."""
+    penalised = penalise(logits, controls)
+    if controls.key is None:
+        return penalised
+    return _narrowed(scaled := _scale(penalised, controls), scaled, penalised, logits.dtype, controls)
+
+
+def _narrowed(
+    scores: jax.Array, scaled: jax.Array, penalised: jax.Array, dtype: Any, controls: Controls
+) -> jax.Array:
     if any(control is not None for control in (controls.top_k, controls.top_p, controls.log_min_p)):
-        scores = jnp.where(_kept(penalised.astype(logits.dtype), scaled, controls), scores, -jnp.inf)
+        scores = jnp.where(_kept(penalised.astype(dtype), scaled, controls), scores, -jnp.inf)
     return jnp.where(controls.inverse_temperature == 0, penalised, scores)
 
 

@@ -12,7 +12,7 @@ from ..speculation.policy import SpeculationPolicy
 
 @dataclass(eq=False)
 class RequestState:
-    """Only the scheduler changes it, but for the tokens that the engine appends as they come."""
+    """Only the scheduler changes it, but for what follows its request: tokens, is_masked and scored."""
 
     request: Any
     tokens: list[int]  # the prompt, and what has come back after it
@@ -28,6 +28,8 @@ class RequestState:
     is_fresh: bool = True  # whether the device has yet to get its last token
     is_speculating: bool = False  # in the batch that was sent last
     is_suspect: bool = False  # it was prefilled beside others, and some of them were not finite
+    is_masked: bool = False  # the host has a say in each of its tokens, so it takes single steps
+    scored: int | None = None  # while its prompt is being scored: the tokens whose logits have come back
     has_ended: bool = False
     reused: int | None = None  # its prefix-cache hit, when it was first admitted
 
@@ -62,3 +64,4 @@ class Batch(NamedTuple):
     size: int = 0  # with prefills, the rows that the tokens are padded to
     speculates: bool = False
     lanes: int = 0  # in a mixed step, the rows that are sampled
+    scores: bool = False  # a pass that gives its tokens' logprobs

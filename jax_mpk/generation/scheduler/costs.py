@@ -28,6 +28,8 @@ class Shapes(NamedTuple):
     prefill_sizes: Sequence[int]  # of a pass, rising
     pieces: int = 1  # the most prompts in one
     mixed: Sequence[Mixed] = ()
+    masked: Sequence[Mixed] = ()  # those of them that the host can mask
+    scoring_size: int = 0  # of a pass that scores
 
 
 class Costs(NamedTuple):

@@ -58,17 +58,21 @@ class Scheduler:
         """None if nothing can start until a batch in flight has been reported."""
         self._admit_some(shapes.prefill_sizes[-1])
         while True:
-            prefilling = [state for state in self.running if state.to_prefill]
+            prefilling = _of_one_kind([state for state in self.running if state.to_prefill])
             ready, mixed = self._ready(), None
             policy = self._policy_for(ready) if self._policy_for and ready else None
             wants_drafts = bool(policy and policy.wants_drafts)
-            if prefilling:
+            if prefilling and _scores(prefilling[0]):
+                if not ready or self._prefilled < self._budget.prefill_tokens:
+                    return self._prefill_pass(self._packable(prefilling, shapes.pieces), shapes.scoring_size)
+            elif prefilling:
                 packed = self._packable(prefilling, shapes.pieces)
                 backlog = sum(state.to_prefill for state in prefilling)
                 packable = sum(self._aligned(self._next_piece(state)) for state in packed)
                 # Trees take the spare rows, and would wait for the host after each plain step.
                 is_plain = not self._policy_for or (ready and not wants_drafts and not self._speculating())
-                offered = shapes if is_plain else shapes._replace(mixed=())
+                shown = shapes.masked if any(s.is_masked for s in (*ready, *prefilling)) else shapes.mixed
+                offered = shapes._replace(mixed=shown if is_plain else ())
                 size, mixed = plan_prefill(self._costs, offered, len(ready), backlog, packable)
                 if size and (not ready or self._prefilled < self._budget.prefill_tokens):
                     return self._prefill_pass(packed, size)
@@ -80,7 +84,8 @@ class Scheduler:
             # Only a tree can feed again the tokens that the last one left in the wrong slots.
             settles = not wants_drafts and any(s.computed < len(s.tokens) - 1 for s in self._speculating())
             ready, speculates = self._speculating() if settles else ready, wants_drafts or settles
-            steps = 1 if mixed or settles else self._chunk_length(ready, policy)
+            is_single = mixed or settles or any(state.is_masked for state in ready)
+            steps = 1 if is_single else self._chunk_length(ready, policy)
             most = steps * self._budget.most_tokens if speculates else steps
             if self._lacking(ready, most) <= self.cache.pages.available:
                 self._prefilled = 0
@@ -148,13 +153,17 @@ class Scheduler:
         size = self.cache.geometry.page_size
         end = (other.computed // size + 1) * size
         is_in_both = end < min(len(state.tokens), len(other.tokens)) and state.salt == other.salt
-        return is_in_both and state.tokens[end - size : end] == other.tokens[end - size : end]
+        return (
+            is_in_both
+            and not _scores(state)
+            and state.tokens[end - size : end] == other.tokens[end - size : end]
+        )
 
     def _admit(self, state: RequestState) -> bool:
         # With room for every request's next page, admitting seldom leads straight to preemption.
         growing = sum(bool(s.held and len(s.held.pages) < self._pages_for(s.limit)) for s in self.running)
         length = min(len(state.tokens) + 1, state.limit) + self._budget.spare_slots
-        if (held := self.cache.admit(state.salt, state.tokens, length, growing)) is None:
+        if (held := self.cache.admit(state.salt, state.tokens, length, growing, state.scored)) is None:
             return False
         state.held, state.computed, state.planned = held, held.hit, len(state.tokens)
         state.is_fresh, state.is_speculating = True, False
@@ -193,13 +202,13 @@ class Scheduler:
         return packed
 
     def _prefill_pass(self, states: Sequence[RequestState], size: int) -> Batch:
-        prefills, offset = [], 0
+        prefills, offset, scores = [], 0, _scores(states[0])
         for state in states:
             if offset < size:
                 prefills.append(self._prefill(state, offset, size))
                 offset += self._aligned(prefills[-1].length)
         self._prefilled += size
-        return self._committed(Batch(self.cache.take_copies(), (), tuple(prefills), 0, size))
+        return self._committed(Batch(self.cache.take_copies(), (), tuple(prefills), 0, size, scores=scores))
 
     def _mixed_step(
         self, ready: Sequence[RequestState], prefilling: Sequence[RequestState], shape: Mixed
@@ -273,6 +282,15 @@ class Scheduler:
         self.cache.grow(held, reach)
         pages = tuple(held.pages), tuple(held.window_pages)
         return Entry(state, held.slot, start, count, offset, state.limit, tuple(tokens), *pages)
+
+
+def _scores(state: RequestState) -> bool:
+    return state.scored is not None
+
+
+def _of_one_kind(prefilling: list[RequestState]) -> list[RequestState]:
+    """The first few, which are all scored or all not."""
+    return list(itertools.takewhile(lambda state: _scores(state) == _scores(prefilling[0]), prefilling))
 
 
 def _sharing_a_batch(prefilling: Sequence[RequestState], most: int) -> Sequence[RequestState]:

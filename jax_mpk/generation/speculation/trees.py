@@ -44,6 +44,11 @@ def depths_of(ancestors: jax.Array) -> jax.Array:
     return ancestors.sum(-1, dtype=jnp.int32) - 1
 
 
+def parents_of(ancestors: jax.Array) -> jax.Array:
+    nodes = jnp.arange(ancestors.shape[-1], dtype=jnp.int32)
+    return jnp.where(ancestors & (nodes < nodes[:, None]), nodes, 0).max(-1)
+
+
 def _has_bit(words: jax.Array, node: jax.Array) -> jax.Array:
     word = words[..., :1]
     for number in range(1, words.shape[-1]):  # cheaper than a gather for each slot
@@ -82,7 +87,6 @@ def graft(known: jax.Array, root: jax.Array, drafted: Tree) -> Tree:
 def confirmed_path(tree: Tree, chosen: jax.Array, root: jax.Array, count: jax.Array) -> jax.Array:
     """Which nodes lead to the deepest that the model's own choices [T] reach, among the first so many."""
     nodes = jnp.arange(len(chosen), dtype=jnp.int32)
-    parents = jnp.where(tree.ancestors & (nodes < nodes[:, None]), nodes, 0).max(-1)
-    is_right = ((nodes <= root) | (tree.tokens == chosen[parents])) & (nodes < count)
+    is_right = ((nodes <= root) | (tree.tokens == chosen[parents_of(tree.ancestors)])) & (nodes < count)
     is_reached = (is_right | ~tree.ancestors).all(-1)
     return tree.ancestors[jnp.where(is_reached, depths_of(tree.ancestors), -1).argmax()]

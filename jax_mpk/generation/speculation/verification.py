@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from ..sampling import Controls, Features
+from ..sampling import Controls
 from ..sampling.bans import banned_tokens
 from ..sampling.logprobs import LogprobArrays
 from ..sampling.penalties import counted
 from ..served import Served
-from ..step import Layout, Step, Weights
+from ..step import Extras, Layout
 from .budget import Rows, share_rows
-from .trees import Tree, confirmed_path, depths_of, graft, hidden_words, in_words
+from .trees import Tree, confirmed_path, depths_of, graft, hidden_words, in_words, parents_of
 
 NOTHING = -2  # fills the rest of a step's row of new tokens
 
@@ -51,45 +51,55 @@ class Accepted(NamedTuple):
     tapped: Any
 
 
+class Proposal(NamedTuple):
+    """The trees that a step verifies, each under the tokens that are fed again."""
+
+    trees: Tree
+    rows: Rows
+
+    def for_host(self, texts: Texts) -> jax.Array:
+        """For each request: its first row, its nodes that count, its root, their tokens and their parents."""
+        header = jnp.stack([self.rows.offsets, self.rows.counts, texts.root], 1)
+        return jnp.concatenate([header, self.trees.tokens, parents_of(self.trees.ancestors)], 1)
+
+
 class Verifier(NamedTuple):
     model: Served
-    step: Step
-    features: Features
     rows: int
     most_tokens: int
     is_recurrent: bool
 
-    def __call__(
-        self,
-        weights: Weights,
-        cache: Any,
-        texts: Texts,
-        drafted: Tree,
-        allowed: jax.Array,
-        controls: Controls,
-        layout: Layout,
-    ) -> tuple[Any, Texts, Accepted]:
+    def proposal(self, texts: Texts, drafted: Tree, allowed: jax.Array) -> Proposal:
         """Each request may verify so many drafted nodes. A whole tree must fit after its last position."""
         trees = jax.vmap(_grafted)(texts, drafted)
-        batch, size = trees.tokens.shape
-        rows = share_rows(trees.gains, jnp.where(allowed > 0, texts.root + allowed, 0), self.rows)
-        known = jnp.minimum(texts.root + 1, rows.counts)
-        if self.rows == batch * size:
+        return Proposal(
+            trees, share_rows(trees.gains, jnp.where(allowed > 0, texts.root + allowed, 0), self.rows)
+        )
+
+    def arguments(
+        self, texts: Texts, proposal: Proposal, controls: Controls, layout: Layout
+    ) -> tuple[jax.Array, jax.Array, Controls, Layout]:
+        """What the model's step takes, after its weights and its cache."""
+        trees, rows = proposal
+        if self.rows == trees.tokens.size:
             fed = trees.tokens, texts.computed
-            own = layout._replace(ancestors=in_words(trees.ancestors), kept=known)
+            own = layout._replace(ancestors=in_words(trees.ancestors), kept=_known(texts, rows))
         else:
             fed = rows.of_nodes(trees.tokens), rows.of_owners(texts.computed) + rows.nodes
             own = layout._replace(
                 owners=rows.owners, hidden=hidden_words(rows.of_nodes(trees.ancestors), rows.nodes)
             )
-        own, by_row = own._replace(last_positions=None), self._by_row(controls, texts, trees, rows)
-        cache, chosen, extras = self.step(weights, cache, *fed, by_row, own, self.features)
+        return *fed, self._by_row(controls, texts, trees, rows), own._replace(last_positions=None)
 
-        chosen = rows.by_node(chosen.ravel(), jnp.arange(size))
+    def accept(
+        self, texts: Texts, proposal: Proposal, chosen: jax.Array, extras: Extras, last_positions: jax.Array
+    ) -> tuple[Texts, Accepted]:
+        trees, rows = proposal
+        chosen = rows.by_node(chosen.ravel(), jnp.arange(trees.tokens.shape[1]))
         paths = jax.vmap(confirmed_path)(trees, chosen, texts.root, rows.counts)
-        in_place = known if self.is_recurrent else jnp.cumprod(paths, 1).sum(1, dtype=jnp.int32)
-        texts, nodes, new = jax.vmap(self._accept)(texts, paths, chosen, layout.last_positions, in_place)
-        return cache, texts, Accepted(new, *rows.by_node((extras.logprobs, extras.tapped), nodes))
+        in_place = _known(texts, rows) if self.is_recurrent else jnp.cumprod(paths, 1).sum(1, dtype=jnp.int32)
+        texts, nodes, new = jax.vmap(self._accept)(texts, paths, chosen, last_positions, in_place)
+        return texts, Accepted(new, *rows.by_node((extras.logprobs, extras.tapped), nodes))
 
     def _accept(
         self, text: Texts, path: jax.Array, chosen: jax.Array, last: jax.Array, in_place: jax.Array
@@ -124,3 +134,7 @@ def _grafted(text: Texts, drafted: Tree) -> Tree:
     return graft(
         jax.lax.dynamic_slice_in_dim(text.tokens, text.computed, len(drafted.tokens)), text.root, drafted
     )
+
+
+def _known(texts: Texts, rows: Rows) -> jax.Array:
+    return jnp.minimum(texts.root + 1, rows.counts)
