@@ -25,6 +25,8 @@ JSON_OPTIONS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,32}", "lenient": Fa
 _SAFE_CHARACTERS = 2000  # too few to overflow a stack, or to take long
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+# llguidance panics at a token of 1,024 bytes. Renamed as a special one, it is never allowed.
+_LONG_TOKEN = re.compile(r'"content":"(?:[^"\\]|\\.){256,}"')
 
 Answer = dict[str, Any]  # one of llguidance's grammars
 
@@ -89,7 +91,11 @@ def vocabulary_of(model: Served) -> LLTokenizer:
 
 @functools.lru_cache(maxsize=4)
 def _vocabulary(tokenizer: Tokenizer, size: int, stop_tokens: tuple[int, ...]) -> LLTokenizer:
-    return LLTokenizer(tokenizer.definition(), max(size, tokenizer.size), list(stop_tokens) or None)
+    definition = _LONG_TOKEN.sub(lambda found: f'"content":"<|{found.start()}|>"', tokenizer.definition())
+    try:
+        return LLTokenizer(definition, max(size, tokenizer.size), list(stop_tokens) or None)
+    except ValueError as error:
+        raise ValueError(f"llguidance cannot read the model's tokenizer ({first_line(error)})") from None
 
 
 @functools.lru_cache(maxsize=32)
