@@ -40,7 +40,14 @@ def serve(
     name: Annotated[str | None, Option(help="What clients call the model. By default, as --model.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    allow_origins: Annotated[
+        list[str] | None,
+        Option("--allow-origin", help="An origin whose pages may call the server, or *. May be repeated."),
+    ] = None,
     template_args: TemplateArgs = None,
+    tool_call_format: Annotated[
+        str | None, Option(help="How the model writes tool calls. By default, as its checkpoint shows.")
+    ] = None,
     dtype: options.DType = None,
     quantize: options.Quantize = None,
     kv_cache_dtype: options.KVCacheDType = options.CacheDTypeName.auto,
@@ -94,14 +101,17 @@ def serve(
         int | None, _limit("Seconds in which to send a body, or to read more of an answer. By default, 60.")
     ] = None,
 ) -> None:
-    """Serve OpenAI's HTTP API. If JAX_MPK_API_KEY is set, clients must send it. The URL goes to stdout."""
+    """Serve OpenAI's and Anthropic's APIs. Clients must send any JAX_MPK_API_KEY. The URL goes to stdout."""
     with exiting_on_sigterm(), _logging_as_notes():
         import jax_mpk.serve
         from jax_mpk.serve.auth import checked_key
+        from jax_mpk.serve.constraints import checked_call_format
+        from jax_mpk.serve.cors import checked_origins
         from jax_mpk.serve.listener import Listener
         from jax_mpk.serve.service import Service
 
         key = checked_key(os.environ.get(KEY_VARIABLE), KEY_VARIABLE)
+        origins, call_format = checked_origins(allow_origins or ()), checked_call_format(tool_call_format)
         limits = jax_mpk.serve.Limits(
             **_given(
                 max_body_bytes=max_body_bytes,
@@ -137,7 +147,7 @@ def serve(
                 **sizes,
                 **speculation,
             )
-            service = Service(runner, name or model, limits, as_kwargs(template_args))
+            service = Service(runner, name or model, limits, as_kwargs(template_args), call_format)
 
             def report() -> None:
                 shown.hide()
@@ -150,7 +160,7 @@ def serve(
 
             log.info("Compiling what any request needs.")
             shown.show("warming up")
-            listener.serve(service, key, report)
+            listener.serve(service, key, report, origins)
 
 
 def _given(**values: Any) -> dict[str, Any]:

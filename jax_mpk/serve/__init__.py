@@ -1,4 +1,4 @@
-"""OpenAI's HTTP API in front of an engine. It needs the `serve` extra."""
+"""OpenAI's and Anthropic's HTTP APIs in front of an engine. It needs the `serve` extra."""
 
 from importlib.util import find_spec
 

@@ -8,7 +8,7 @@ import hmac
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .errors import ApiError, route_of
+from .errors import ApiError, path_of, route_of
 from .metrics import Metrics
 
 
@@ -40,13 +40,15 @@ class AuthMiddleware:
             await self._app(scope, receive, counting)
         else:
             _refusal().log_refusal(scope)
-            await _refusal().response()(scope, receive, counting)
+            await _refusal()(scope, receive, counting)
 
     def _admits(self, scope: Scope) -> bool:
-        if self._digest is None or scope["path"].removeprefix(scope.get("root_path", "")) == "/health":
+        if self._digest is None or path_of(scope) == "/health":
             return True
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        return hmac.compare_digest(_digest(key.strip()), self._digest) and scheme.lower() == "bearer"
+        headers = Headers(scope=scope)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        keys = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        return any(hmac.compare_digest(_digest(key.strip()), self._digest) for key in keys)
 
 
 def _digest(key: str) -> bytes:
@@ -54,5 +56,5 @@ def _digest(key: str) -> bytes:
 
 
 def _refusal() -> ApiError:
-    message = "The API key is missing or wrong: send it as `Authorization: Bearer KEY`."
+    message = "The API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
     return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})

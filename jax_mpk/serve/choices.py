@@ -1,55 +1,68 @@
-"""Turns what an engine's request has written into a choice of the API: whole, or as the chunks of a stream.
+"""Reads what an engine's request has written, as reasoning, answer and calls.
 
 Each reading joins all the tokens that have come since the last, so a busy server does less for each.
 """
 
 from __future__ import annotations
 
-import secrets
-from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+import re
+from typing import NamedTuple
 
 from jax_mpk.generation import Logprob, Request
-from jax_mpk.generation.output.channels import ChannelSplitter, Parts, opens_channels
-from jax_mpk.generation.output.reasoning import ReasoningSplitter
-from jax_mpk.generation.output.tool_calls import ToolCallSplitter
+from jax_mpk.generation.output.replies import CallDelta
+from jax_mpk.generation.request import Piece
 
 from .errors import ApiError, log
-from .logprobs import Spell, TextLogprobs, chat_logprobs
-
-Entry = dict[str, Any]  # an element of "choices"
 
 
-class Choice(ABC):
-    id_prefix: ClassVar[str]
-    whole_object: ClassVar[str]
-    chunk_object: ClassVar[str]
+class Delta(NamedTuple):
+    reasoning: str
+    text: str
+    calls: list[CallDelta]
+    pieces: list[Piece]
 
-    def __init__(self, index: int, request: Request) -> None:
-        self.index, self.request = index, request
+    @property
+    def tokens(self) -> list[int]:
+        return [piece.token for piece in self.pieces if piece.token is not None]
+
+    @property
+    def logprobs(self) -> list[Logprob]:
+        return [piece.logprob for piece in self.pieces if piece.logprob]
+
+
+class Choice:
+    """`hidden` matches what is left out of a chat's text, once its markers have been parsed."""
+
+    def __init__(self, index: int, request: Request, hidden: re.Pattern[str] | None = None) -> None:
+        self.index, self.request, self._hidden = index, request, hidden
         self.finish_reason: str | None = None  # until its end has been read
+        self.tokens_read, self._has_calls = 0, False
+        self._splitter = request.reply_format and request.reply_format.splitter()
 
-    def opening(self) -> list[Entry]:
-        return []
+    def read(self) -> Delta:
+        return self._delta(*self._take())
 
-    @abstractmethod
-    def news(self) -> list[Entry]:
-        """One entry for each chunk to send."""
+    def read_each(self) -> list[Delta]:
+        """The same, with a delta for each token."""
+        pieces, is_last = self._take()
+        deltas = [self._delta([piece], False) for piece in pieces]
+        return [*deltas, self._delta([], True)] if is_last else deltas
 
-    @abstractmethod
-    def whole(self) -> Entry:
-        """For a request that is done, and that nothing has been read from."""
-
-    def _read(self) -> tuple[str, list[Logprob]]:
+    def _take(self) -> tuple[list[Piece], bool]:
         is_done = self.request.is_done  # asked first, or a last piece could slip in between
         pieces = self.request.take()
-        if is_done:
-            self.finish_reason = _finish_reason(self.request)
-        rated = [] if self.request.logprobs is None else [each.logprob for each in pieces if each.logprob]
-        return "".join([piece.text for piece in pieces]), rated
+        self.tokens_read += len(pieces) - (bool(pieces) and pieces[-1].token is None)
+        return pieces, is_done
 
-    def _entry(self, logprobs: Any = None, finish_reason: str | None = None, **fields: Any) -> Entry:
-        return {"index": self.index, **fields, "logprobs": logprobs, "finish_reason": finish_reason}
+    def _delta(self, pieces: list[Piece], is_last: bool) -> Delta:
+        reason = _finish_reason(self.request) if is_last else None
+        text = "".join([piece.text for piece in pieces])
+        reasoning, text, calls = self._splitter.push(text, is_last) if self._splitter else ("", text, [])
+        if self._hidden:
+            reasoning, text = self._hidden.sub("", reasoning), self._hidden.sub("", text)
+        self._has_calls = self._has_calls or bool(calls)
+        self.finish_reason = "tool_calls" if reason == "stop" and self._has_calls else reason
+        return Delta(reasoning, text, calls, pieces)
 
 
 def _finish_reason(request: Request) -> str:
@@ -61,89 +74,3 @@ def _finish_reason(request: Request) -> str:
     if finish == "cancelled":  # by the engine, since a client that cancels reads no more
         raise ApiError(503, "The server was stopped before the answer was finished.")
     return "stop" if finish == "stop" else "length"
-
-
-class TextChoice(Choice):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
-
-    def __init__(self, index: int, request: Request, echoed: str, logprobs: TextLogprobs | None) -> None:
-        super().__init__(index, request)
-        self._echoed, self._logprobs = echoed, logprobs
-
-    def opening(self) -> list[Entry]:
-        return [self._entry(text=self._echoed)] if self._echoed else []
-
-    def news(self) -> list[Entry]:
-        text, rated = self._read()
-        if not (text or rated or self.finish_reason):
-            return []
-        return [self._entry(self._logprobs and self._logprobs.format(rated), self.finish_reason, text=text)]
-
-    def whole(self) -> Entry:
-        [entry] = self.news()
-        return entry | {"text": self._echoed + entry["text"]}
-
-
-class _TagSplitter:
-    """For the models that put reasoning and calls between tags."""
-
-    def __init__(self, prompt_end: str, takes_calls: bool) -> None:
-        self._reasoning = ReasoningSplitter(prompt_end)
-        self._tools = ToolCallSplitter() if takes_calls else None
-
-    def push(self, piece: str, is_last: bool) -> Parts:
-        reasoning, answer = self._reasoning.push(piece, is_last)
-        return Parts(reasoning, *self._tools.push(answer, is_last) if self._tools else (answer, []))
-
-
-class ChatChoice(Choice):
-    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(
-        self, index: int, request: Request, spell: Spell, prompt_end: str, most_calls: float
-    ) -> None:
-        super().__init__(index, request)
-        self._spell, self._most_calls, self._calls = spell, most_calls, 0
-        takes_calls = most_calls > 0
-        self._splitter = (
-            ChannelSplitter(takes_calls)
-            if opens_channels(prompt_end)
-            else _TagSplitter(prompt_end, takes_calls)
-        )
-
-    def opening(self) -> list[Entry]:
-        return [self._entry(delta={"role": "assistant", "content": ""})]
-
-    def news(self) -> list[Entry]:
-        first_call = self._calls
-        fields, rated = self._read_fields()
-        for index, call in enumerate(fields.get("tool_calls", ()), first_call):
-            call["index"] = index
-        # Some clients read only one field of a delta, and none of the delta that finishes.
-        deltas = [{name: value} for name, value in fields.items()] or ([{}] if rated else [])
-        entries = [self._entry(delta=delta) for delta in deltas]
-        if rated:
-            entries[0]["logprobs"] = chat_logprobs(self._spell, rated)
-        if self.finish_reason:
-            entries.append(self._entry(None, self.finish_reason, delta={}))
-        return entries
-
-    def whole(self) -> Entry:
-        fields, rated = self._read_fields()
-        message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | fields
-        logprobs = None if self.request.logprobs is None else chat_logprobs(self._spell, rated)
-        return self._entry(logprobs, self.finish_reason, message=message)
-
-    def _read_fields(self) -> tuple[dict[str, Any], list[Logprob]]:
-        text, rated = self._read()
-        reasoning, content, found = self._splitter.push(text, self.finish_reason is not None)
-        calls = [
-            {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": call._asdict()}
-            for count, call in enumerate(found, self._calls)
-            if count < self._most_calls
-        ]
-        self._calls += len(calls)
-        if self._calls and self.finish_reason == "stop":
-            self.finish_reason = "tool_calls"
-        fields = {"reasoning_content": reasoning, "content": content, "tool_calls": calls}
-        return {name: value for name, value in fields.items() if value}, rated

@@ -12,7 +12,8 @@ from jax_mpk.models.tokenizer.adaptations import parsed_arguments
 from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 
 from .errors import ApiError, invalid, log, loggable, unsupported
-from .protocol import Call, ChatBody, Message, Part
+from .protocols import Call, ChatBody, Message
+from .protocols.completions import text_of
 
 
 def conversation_of(
@@ -23,10 +24,13 @@ def conversation_of(
         raise ApiError(400, "The model has no chat template: use /v1/completions.", "messages")
     if "messages" in body.chat_template_kwargs:
         raise invalid("chat_template_kwargs", "messages are the conversation, so they cannot be set there")
-    fields = {"tools": _tools(body), "reasoning_effort": body.reasoning_effort}
+    fields = {"tools": body.offered_tools, "reasoning_effort": body.reasoning_effort}
     template = tokenizer.template.chosen_for(fields)
     given = _as_text(tokenizer, "chat_template_kwargs", read_by(template, body.chat_template_kwargs))
     variables = read_by(template, preset) | given
+    if body.reasoning_effort == "none" and template.reads("enable_thinking"):
+        variables["enable_thinking"] = given.get("enable_thinking", False)
+        fields["reasoning_effort"] = "none" if template.reads("reasoning_effort") else None
     for name, value in fields.items():
         if value and not template.reads(name):
             raise unsupported(name, "the model's chat template never reads it")
@@ -55,23 +59,6 @@ def _as_text(tokenizer: Tokenizer, param: str, value: Any) -> Any:
         raise invalid(param, str(error)) from None
 
 
-def _tools(body: ChatBody) -> list[dict[str, Any]]:
-    """They go on as they came, since templates print them with their keys in order."""
-    if body.tool_choice not in ("auto", "none"):
-        raise unsupported("tool_choice", 'decoding cannot be held to a call, so it must be "auto" or "none"')
-    if body.tool_choice == "none":
-        return []
-    for at, tool in enumerate(body.tools):
-        function = tool.get("function")
-        if tool.get("type") != "function":
-            raise unsupported(f"tools[{at}].type", 'it must be "function"')
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise invalid(f"tools[{at}].function", "it must be an object with a name")
-        if function.get("strict"):
-            raise unsupported(f"tools[{at}].function.strict", "decoding cannot be held to a schema")
-    return body.tools
-
-
 def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, Any]:
     if message.audio is not None:
         raise unsupported(f"{param}.audio", "the model reads only text")
@@ -81,7 +68,8 @@ def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, 
         raise invalid(f"{param}.content", "only the assistant's may be left out")
     if message.tool_calls and message.role != "assistant":
         raise invalid(f"{param}.tool_calls", "only the assistant makes calls")
-    texts = [_text(part, f"{param}.content[{at}]") for at, part in enumerate(message.content or ())]
+    parts = enumerate(message.content or ())
+    texts = [text_of(part, f"{param}.content[{at}]", ("text", "refusal")) for at, part in parts]
     content = "\n".join(filter(None, ["\n".join(texts), message.refusal]))
     reasoning = message.reasoning_content or message.reasoning
     # gpt-oss's template has its own name for reasoning.
@@ -99,15 +87,6 @@ def _message(message: Message, param: str, template: ChatTemplate) -> dict[str, 
         "content": content,
         **{key: value for key, value in optional.items() if value},
     }
-
-
-def _text(part: Part, param: str) -> str:
-    if part.type not in ("text", "refusal"):
-        raise unsupported(f"{param}.type", f"the model reads only text, not {part.type[:40]!r}")
-    text = part.text if part.type == "text" else part.refusal
-    if text is None:
-        raise invalid(param, f"it has no {part.type}")
-    return text
 
 
 def _call(call: Call) -> dict[str, Any]:

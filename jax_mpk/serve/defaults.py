@@ -8,7 +8,7 @@ from jax_mpk.generation import Engine, Sampling
 from jax_mpk.models.loading.sampling_defaults import SamplingDefaults
 
 from .errors import log
-from .protocol import Body
+from .protocols import GenerationBody
 
 
 def defaults_for(engine: Engine) -> SamplingDefaults:
@@ -19,7 +19,7 @@ def defaults_for(engine: Engine) -> SamplingDefaults:
     return defaults
 
 
-def sampling_of(body: Body, defaults: SamplingDefaults) -> Sampling:
+def sampling_of(body: GenerationBody, defaults: SamplingDefaults) -> Sampling:
     def option(name: str, otherwise: float) -> float:
         given = (getattr(body, name), getattr(defaults, name), otherwise)
         return next(value for value in given if value is not None)

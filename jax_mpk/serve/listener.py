@@ -8,7 +8,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Sequence, Sized
 from types import TracebackType
 from typing import Any
 
@@ -34,7 +34,7 @@ class Listener:
         address, port = self._socket.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self.is_local = ipaddress.ip_address(address).is_loopback
-        self._app: ASGIApp = not_ready().response()
+        self._app: ASGIApp = not_ready()
         config = uvicorn.Config(
             self._dispatch,
             interface="asgi3",
@@ -55,12 +55,14 @@ class Listener:
         self._server.should_exit = self._server.is_cut_short = True
         self._ended.wait()
 
-    def serve(self, service: Service, api_key: str | None, on_ready: Callable[[], None]) -> None:
+    def serve(
+        self, service: Service, api_key: str | None, on_ready: Callable[[], None], origins: Sequence[str] = ()
+    ) -> None:
         """Warms up, and answers until a signal's handler raises. What is running is finished first.
 
         A second exception, as from Ctrl-C, cuts that short.
         """
-        app = app_of(service, api_key)
+        app = app_of(service, api_key, origins)
         with service.running():
             try:
                 self._server.queue, self._app = service.queue, app

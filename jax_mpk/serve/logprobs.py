@@ -1,4 +1,4 @@
-"""Log-probabilities in the two endpoints' formats."""
+"""Log-probabilities in each route's format."""
 
 from __future__ import annotations
 
@@ -33,35 +33,65 @@ def speller(tokenizer: Tokenizer) -> Spell:
     return spell
 
 
-def chat_logprobs(spell: Spell, logprobs: Sequence[Logprob]) -> dict[str, Any]:
+def numbered(spell: Spell) -> Spell:
+    return lambda token: Spelling(spell(token).data, f"token_id:{token}")
+
+
+def chat_logprobs(spell: Spell, logprobs: Sequence[Logprob]) -> list[dict[str, Any]]:
     def entry(token: int, logprob: float) -> dict[str, Any]:
         data, text = spell(token)
         return {"token": text, "logprob": max(_LEAST, logprob), "bytes": list(data)}
 
-    content = [
+    return [
         entry(token, logprob) | {"top_logprobs": [entry(*other) for other in top]}
         for token, logprob, top in logprobs
     ]
-    return {"content": content, "refusal": None}
+
+
+def prompt_logprobs(spell: Spell, logprobs: Sequence[Logprob | None], count: int) -> list[Any]:
+    """As vLLM has them: by token id, the prompt's own first. Its rank is known only among the likeliest."""
+
+    def entries(rated: Logprob) -> dict[int, Any]:
+        ranked = {token: (value, rank) for rank, (token, value) in enumerate(rated.top[:count], 1)}
+        return {
+            token: {"logprob": max(_LEAST, value), "rank": rank, "decoded_token": spell(token).text}
+            for token, (value, rank) in ({rated.token: (rated.logprob, None)} | ranked).items()
+        }
+
+    return [rated and entries(rated) for rated in logprobs]
 
 
 class TextLogprobs:
-    """For one choice. Its offsets count characters from the start of the prompt."""
+    """For one choice, with `count` alternatives a token. Offsets count characters from the prompt's start."""
 
-    def __init__(self, spell: Spell, prompt_length: int) -> None:
-        self._spell, self._offset = spell, prompt_length
+    def __init__(self, spell: Spell, prompt: str, count: int) -> None:
+        self._spell, self._prompt, self._count, self._offset = spell, prompt, count, len(prompt)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._rows: list[tuple[str, float | None, dict[str, float] | None, int]] = []
+
+    def echo(self, tokens: Sequence[int], logprobs: Sequence[Logprob | None]) -> None:
+        """Puts the prompt's tokens first. The text lacks a start token or space that the tokenizer added."""
+        offset, is_in_text = 0, False
+        for token, rated in zip(tokens, logprobs, strict=True):
+            text = self._add(token, rated, min(offset, len(self._prompt)))
+            if not is_in_text:
+                text = next(each for each in (text, text[1:], "") if self._prompt.startswith(each))
+                is_in_text = bool(text)
+            offset += len(text)
 
     def format(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
-        tokens, values, tops, offsets = [], [], [], []
-        for token, logprob, top in logprobs:
-            data, text = self._spell(token)
-            likeliest: dict[str, float] = {}
-            for other, value in (*top, (token, logprob)):  # the API always lists the chosen token
-                likeliest.setdefault(self._spell(other).text, max(_LEAST, value))
-            tokens.append(text)
-            values.append(max(_LEAST, logprob))
-            tops.append(likeliest)
-            offsets.append(self._offset)
-            self._offset += len(self._decoder.decode(data))
-        return {"tokens": tokens, "token_logprobs": values, "top_logprobs": tops, "text_offset": offsets}
+        for rated in logprobs:
+            self._offset += len(self._add(rated.token, rated, self._offset))
+        rows, self._rows = self._rows, []
+        names = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+        return {name: [row[at] for row in rows] for at, name in enumerate(names)}
+
+    def _add(self, token: int, rated: Logprob | None, offset: int) -> str:
+        """Gives the text that the token completes."""
+        data, text = self._spell(token)
+        likeliest: dict[str, float] = {}
+        # The API always lists the chosen token.
+        for other, value in (*rated.top[: self._count], (token, rated.logprob)) if rated else ():
+            likeliest.setdefault(self._spell(other).text, max(_LEAST, value))
+        self._rows.append((text, rated and max(_LEAST, rated.logprob), likeliest or None, offset))
+        return self._decoder.decode(data)

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from jax_mpk.generation import Engine
 from jax_mpk.generation.runner.compiling import is_compiler_thread
 
-from .api_requests import ApiRequest
+from .writers import Writer
 
 _COMPILED = "/jax/core/compile/backend_compile_duration"
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 2, 5)]
@@ -42,18 +42,18 @@ class Metrics:
         return prometheus_client.generate_latest(self._registry)
 
     def record(
-        self, request: ApiRequest, unfinished_as: str, arrived: float, first: float | None, last: float
+        self, writer: Writer, unfinished_as: str, arrived: float, first: float | None, last: float
     ) -> None:
         """For a request that has ended, with the times of its first and last tokens."""
-        lengths = [len(choice.request.tokens) for choice in request.choices]
+        lengths = [len(choice.request.tokens) for choice in writer.choices]
         self._written.inc(sum(lengths))
-        for choice in request.choices:
+        for choice in writer.choices:
             self._choices.labels(choice.finish_reason or unfinished_as).inc()
-        if first is None or not all(choice.finish_reason for choice in request.choices):
+        if first is None or not writer.is_finished:
             return
-        usage = request.usage()
-        self._prompt.inc(usage["prompt_tokens"])
-        self._cached.inc(usage["prompt_tokens_details"]["cached_tokens"])
+        usage = writer.usage()
+        self._prompt.inc(usage.prompt)
+        self._cached.inc(usage.cached)
         self._first_token.observe(first - arrived)
         self._request.observe(last - arrived)
         if max(lengths) > 1:

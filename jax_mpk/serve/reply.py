@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import secrets
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from .admission import Queue
-from .api_requests import ApiRequest
 from .buffers import BufferPool, Evicted
-from .choices import Entry
-from .errors import ApiError, log, to_json
+from .errors import ApiError, log
 from .metrics import Metrics
 from .transfer import Outbox, while_connected
+from .writers import Writer
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+
+_Result = TypeVar("_Result")
 
 
 class _Waker:
@@ -55,9 +55,12 @@ class Notifier:
 
     def __init__(self) -> None:
         self._waker, self._has_news = _waker_of(asyncio.get_running_loop()), asyncio.Event()
-        self.arrived = time.perf_counter()
         self.first: float | None = None
-        self.last = self.arrived
+        self.begin()
+
+    def begin(self) -> None:
+        """Times count from here."""
+        self.arrived = self.last = time.perf_counter()
 
     def notify(self) -> None:
         self.last = time.perf_counter()
@@ -70,31 +73,12 @@ class Notifier:
         self._has_news.clear()
 
 
-class Reply(Response):
-    """The engine never waits for it: what a slow client has not read waits in an outbox, as bytes."""
+class _Delivery(Response):
+    """What a slow client has not read waits in an outbox, as bytes."""
 
-    def __init__(
-        self,
-        request: ApiRequest,
-        progress: Notifier,
-        model: str,
-        queue: Queue,
-        metrics: Metrics,
-        unread: BufferPool,
-        seconds: float,
-    ) -> None:
+    def __init__(self, unread: BufferPool, seconds: float) -> None:
         super().__init__()
-        self._request, self._progress, self._queue, self._metrics = request, progress, queue, metrics
         self._unread, self._seconds = unread, seconds
-        kind = request.choices[0]
-        self._head = {
-            "id": f"{kind.id_prefix}-{secrets.token_hex(12)}",
-            "object": kind.chunk_object if request.stream else kind.whole_object,
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._opening = f'{to_json(self._head)[:-1]},"choices":['
-        self._event_end = '],"usage":null}\n\n' if request.include_usage else "]}\n\n"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -109,48 +93,66 @@ class Reply(Response):
             )
 
     async def _write(self, outbox: Outbox) -> None:
+        raise NotImplementedError
+
+
+class Document(_Delivery):
+    """An answer that is complete already."""
+
+    def __init__(self, text: str, unread: BufferPool, seconds: float) -> None:
+        super().__init__(unread, seconds)
+        self._text = text
+
+    async def _write(self, outbox: Outbox) -> None:
+        _write_json(outbox, self._text)
+        del self._text
+
+
+class Reply(_Delivery):
+    """The engine never waits for it."""
+
+    def __init__(
+        self,
+        writer: Writer,
+        progress: Notifier,
+        queue: Queue,
+        metrics: Metrics,
+        unread: BufferPool,
+        seconds: float,
+    ) -> None:
+        super().__init__(unread, seconds)
+        self._writer, self._progress, self._queue, self._metrics = writer, progress, queue, metrics
+
+    async def _write(self, outbox: Outbox) -> None:
         try:
-            with self._queue.running([choice.request for choice in self._request.choices]):
-                await (self._stream(outbox) if self._request.stream else self._write_whole(outbox))
+            with self._queue.running([choice.request for choice in self._writer.choices]):
+                await (self._stream(outbox) if self._writer.is_stream else self._write_whole(outbox))
         finally:
-            self._request.choices.clear()  # their requests hold far more than the bytes that were written
+            del self._writer  # its requests hold far more than the bytes that were written
 
     async def _write_whole(self, outbox: Outbox) -> None:
-        choices = self._request.choices
-        entries: dict[int, str] = {}
         with self._measured():
-            while len(entries) < len(choices):
-                await self._progress.wait()
-                for choice in choices:
-                    if choice.request.is_done and choice.index not in entries:
-                        has_logprobs = choice.request.logprobs is not None  # which take long to write out
-                        entry = await asyncio.to_thread(choice.whole) if has_logprobs else choice.whole()
-                        entries[choice.index] = to_json(entry)
-        listed = ",".join([entries.pop(choice.index) for choice in choices])
-        text = f'{self._opening}{listed}],"usage":{to_json(self._request.usage())}}}'
-        outbox.start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(text))])
-        outbox.write(text, has_more=False)
+            while not self._writer.is_finished:
+                await self._next(self._writer.gather)
+        _write_json(outbox, self._writer.whole())
 
     async def _stream(self, outbox: Outbox) -> None:
-        unfinished = self._request.choices
+        writer = self._writer
         try:
             with self._measured():
                 outbox.start(_STREAM_HEADERS)
-                outbox.write(self._events([entry for choice in unfinished for entry in choice.opening()]))
-                while unfinished:
-                    await self._progress.wait()
-                    if entries := [entry for choice in unfinished for entry in choice.news()]:
-                        outbox.write(self._events(entries))
-                    unfinished = [choice for choice in unfinished if choice.finish_reason is None]
+                outbox.write(writer.opening())
+                while not writer.is_finished:
+                    if events := await self._next(writer.news):
+                        outbox.write(events)
         except ApiError as error:  # the status has been sent, so the error goes as the last event
-            outbox.write(_event(error.body), has_more=False)
+            outbox.write(writer.failure(error), has_more=False)
             return
-        has_usage = self._request.include_usage
-        usage = _event(self._head | {"choices": [], "usage": self._request.usage()}) if has_usage else ""
-        outbox.write(f"{usage}data: [DONE]\n\n", has_more=False)
+        outbox.write(writer.closing(), has_more=False)
 
-    def _events(self, entries: list[Entry]) -> str:
-        return "".join([f"data: {self._opening}{to_json(entry)}{self._event_end}" for entry in entries])
+    async def _next(self, read: Callable[[], _Result]) -> _Result:
+        await self._progress.wait()
+        return await asyncio.to_thread(read) if self._writer.has_much_to_write else read()
 
     @contextmanager
     def _measured(self) -> Iterator[None]:
@@ -162,10 +164,9 @@ class Reply(Response):
             raise
         finally:
             progress = self._progress
-            self._metrics.record(
-                self._request, unfinished_as, progress.arrived, progress.first, progress.last
-            )
+            self._metrics.record(self._writer, unfinished_as, progress.arrived, progress.first, progress.last)
 
 
-def _event(data: dict[str, Any]) -> str:
-    return f"data: {to_json(data)}\n\n"
+def _write_json(outbox: Outbox, text: str) -> None:
+    outbox.start([(b"content-type", b"application/json"), (b"content-length", b"%d" % len(text))])
+    outbox.write(text, has_more=False)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import gc
 import sys
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import fastapi
 import prometheus_client
@@ -19,17 +18,23 @@ from jax_mpk.generation import Engine
 from jax_mpk.generation.served import require_tokenizer
 
 from .admission import Limits, Queue
-from .api_requests import ApiRequest, Notify, RequestParser
+from .api_requests import Notify, RequestParser
 from .buffers import BufferPool
 from .errors import ApiError, json_response
 from .metrics import Metrics
-from .reply import Notifier, Reply
+from .prompts import Prompts
+from .reply import Document, Notifier, Reply
+from .token_routes import TokenRoutes
 from .transfer import uploaded, while_connected
-from .workers import Workers
+from .workers import Work, Workers
+from .writers import Writer
 
 # The engine's thread gives up the GIL at each call to JAX, and by default may wait 5 ms to get it back.
 _SWITCH_SECONDS = 0.0005
 _MOST_FAILURES = 3  # some faults of CUDA last until the process ends
+
+_Result = TypeVar("_Result")
+Endpoint = Callable[[fastapi.Request], Awaitable[Response]]
 
 
 def not_ready() -> ApiError:
@@ -38,10 +43,16 @@ def not_ready() -> ApiError:
 
 class Service:
     def __init__(
-        self, engine: Engine, name: str, limits: Limits, chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        engine: Engine,
+        name: str,
+        limits: Limits,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tool_call_format: str | None = None,
     ) -> None:
-        self._engine, self._name, self._limits = engine, name, limits
-        self._parser = RequestParser(engine, name, limits, chat_template_kwargs)
+        self._engine, self._limits = engine, limits
+        self._prompts = Prompts(engine.model, name, chat_template_kwargs)
+        self._parser = RequestParser(engine, self._prompts, limits, tool_call_format)
         self.queue, self.metrics = Queue(engine, limits.most_choices(engine)), Metrics(engine)
         self._uploads, self._unread = (
             BufferPool(limits.max_buffered_bytes),
@@ -69,17 +80,24 @@ class Service:
             finally:
                 self._is_running = False
 
-    async def chat_completions(self, request: fastapi.Request) -> Response:
-        return await self._answer(request, self._parser.chat)
-
-    async def completions(self, request: fastapi.Request) -> Response:
-        return await self._answer(request, self._parser.text)
+    def posts(self) -> dict[str, Endpoint]:
+        """The routes that take a body."""
+        parser, tokens = self._parser, TokenRoutes(self._prompts, self._engine.context)
+        return {
+            "/v1/chat/completions": self._generating(parser.chat),
+            "/v1/completions": self._generating(parser.text),
+            "/v1/responses": self._generating(parser.responses),
+            "/v1/messages": self._generating(parser.messages),
+            "/v1/messages/count_tokens": self._answering(tokens.count_tokens),
+            "/tokenize": self._answering(tokens.tokenize),
+            "/detokenize": self._answering(tokens.detokenize),
+        }
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._card]})
 
     async def model(self, name: str) -> Response:
-        self._parser.require_model(name)
+        self._prompts.require_model(name)
         return json_response(self._card)
 
     async def health(self) -> Response:
@@ -91,19 +109,36 @@ class Service:
     async def report(self) -> Response:
         return Response(self.metrics.render(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def _answer(
-        self, request: fastapi.Request, prepare: Callable[[Notify, bytes, threading.Event], ApiRequest]
-    ) -> Response:
+    def _generating(self, parse: Callable[[Notify, Work], Writer]) -> Endpoint:
+        async def endpoint(request: fastapi.Request) -> Response:
+            progress = Notifier()
+            writer = await self._prepared(request, partial(parse, progress.notify), progress.begin)
+            return Reply(
+                writer, progress, self.queue, self.metrics, self._unread, self._limits.client_timeout
+            )
+
+        return endpoint
+
+    def _answering(self, answer: Callable[[Work], str]) -> Endpoint:
+        async def endpoint(request: fastapi.Request) -> Response:
+            return Document(await self._prepared(request, answer), self._unread, self._limits.client_timeout)
+
+        return endpoint
+
+    async def _prepared(
+        self,
+        request: fastapi.Request,
+        prepare: Callable[[Work], _Result],
+        on_upload: Callable[[], None] = lambda: None,
+    ) -> _Result:
         self._require_running()
         async with uploaded(request, self._uploads, self._limits) as body:
-            progress = Notifier()
+            on_upload()
             with self.queue.preparing():
-                work = self._workers.run(partial(prepare, progress.notify), body)
-                prepared = await while_connected(request.receive, work)
+                prepared = await while_connected(request.receive, self._workers.run(prepare, body))
         if prepared is None:
             raise ApiError.hung_up()
-        seconds = self._limits.client_timeout
-        return Reply(prepared[0], progress, self._name, self.queue, self.metrics, self._unread, seconds)
+        return prepared[0]
 
     def _require_running(self) -> None:
         if not self._is_running:

@@ -7,50 +7,73 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
-from .api_requests import ApiRequest
 from .errors import ApiError
 
 _SMALL_BYTES = 1 << 18
 
-Prepare = Callable[[bytes, threading.Event], ApiRequest]
+_Result = TypeVar("_Result")
+
+
+class _NeedsCompiler(Exception):
+    pass
+
+
+class Work(NamedTuple):
+    data: bytes
+    cancelled: threading.Event
+    may_compile: bool
+
+    def require_compiler(self) -> None:
+        """Starts the work again where it may compile a grammar. Meanwhile it holds only the body's bytes."""
+        if not self.may_compile:
+            raise _NeedsCompiler
 
 
 class Workers:
-    """Small bodies have threads of their own, so that none waits behind a large one."""
+    """Large bodies and grammars have threads of their own, so that no plain request waits behind them."""
 
     def __init__(self) -> None:
-        self._small, self._large = _Lane(8), _Lane(2)
+        self._small = _Lane(8, may_compile=False), _Lane(4, may_compile=True)
+        self._large = _Lane(2, may_compile=False), _Lane(1, may_compile=True)
 
-    async def run(self, prepare: Prepare, body: bytearray) -> ApiRequest:
-        """Cancelling it sets the event that `prepare` gets."""
-        return await (self._small if len(body) <= _SMALL_BYTES else self._large).run(prepare, body)
+    async def run(self, prepare: Callable[[Work], _Result], body: bytearray) -> _Result:
+        """Cancelling it sets the work's event."""
+        plain, compiling = self._small if len(body) <= _SMALL_BYTES else self._large
+        try:
+            return await plain.run(prepare, body)
+        except _NeedsCompiler:
+            return await compiling.run(prepare, body)
 
 
 class _Lane:
-    def __init__(self, count: int) -> None:
-        self._threads = ThreadPoolExecutor(count, "jax_mpk tokenizer")
+    def __init__(self, count: int, may_compile: bool) -> None:
+        self._threads = ThreadPoolExecutor(count, "jax_mpk grammar" if may_compile else "jax_mpk tokenizer")
         self._free = asyncio.Semaphore(count)  # the executor's own queue would keep cancelled bodies
+        self._may_compile = may_compile
 
-    async def run(self, prepare: Prepare, body: bytearray) -> ApiRequest:
+    async def run(self, prepare: Callable[[Work], _Result], body: bytearray) -> _Result:
         await self._free.acquire()
         cancelled, loop = threading.Event(), asyncio.get_running_loop()
-        work = loop.run_in_executor(self._threads, _without_frames, prepare, bytes(body), cancelled)
-        work.add_done_callback(lambda _: self._free.release())
+        running = loop.run_in_executor(
+            self._threads, _without_frames, prepare, Work(bytes(body), cancelled, self._may_compile)
+        )
+        running.add_done_callback(lambda _: self._free.release())
         try:
-            outcome = await asyncio.shield(work)
+            outcome = await asyncio.shield(running)
         finally:
             cancelled.set()
-        if isinstance(outcome, ApiError):
+        if isinstance(outcome, Exception):
             raise outcome
         return outcome
 
 
-def _without_frames(prepare: Prepare, data: bytes, cancelled: threading.Event) -> ApiRequest | ApiError:
+def _without_frames(prepare: Callable[[Work], _Result], work: Work) -> _Result | Exception:
     """A refusal's traceback would keep the parsed body until the next full garbage collection."""
     try:
-        return prepare(data, cancelled)
-    except ApiError as error:
+        return prepare(work)
+    except (ApiError, _NeedsCompiler) as error:
         cause: BaseException | None = error
         while cause is not None:
             traceback.clear_frames(cause.__traceback__)

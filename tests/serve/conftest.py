@@ -1,5 +1,5 @@
 import pytest
-from servers import launched, write_conversing
+from servers import ORIGIN, launched, write_conversing
 
 
 @pytest.fixture(scope="session")
@@ -12,6 +12,7 @@ def server(conversing):
     """Runs one choice at a time, and lets three wait."""
     sizes = "--engine xla --max-batch 1 --prefill-chunk 32 --page-size 16"
     limits = "--max-queue 3 --max-body-bytes 40000 --max-prompt-tokens 1000"
-    with launched(conversing, f"{sizes} {limits} --template-arg note=<|pad|>") as server:
+    more = f"--template-arg note=<|pad|> --allow-origin {ORIGIN}"
+    with launched(conversing, f"{sizes} {limits} {more}") as server:
         server.wait_until_healthy()
         yield server

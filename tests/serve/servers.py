@@ -14,9 +14,10 @@ from pathlib import Path
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
-from tiny_checkpoints import write_scripted
+from tiny_checkpoints import byte_tokenizer, write_scripted
 
 KEY = "sesame"
+ORIGIN = "http://localhost:3000"
 CONTEXT = 2**14
 END = "<|end|>"
 FINAL = "<|start|>assistant<|channel|>final<|message|>"
@@ -24,6 +25,12 @@ LONG = random.Random(0).randbytes(30_000).hex()  # a token that repeats itself t
 FLOOD = {"prompt": "@", "max_tokens": 200}  # more than a socket's buffers hold
 ENDLESS = {"prompt": "&", "max_tokens": CONTEXT}
 HELLO = [{"role": "user", "content": "hello"}]
+SKY = {
+    "type": "object",
+    "properties": {"sky": {"enum": ["wet", "dry"]}},
+    "required": ["sky"],
+    "additionalProperties": False,
+}
 
 # A reply is chosen by the prompt's last token, which the template takes from the variable `cue`.
 SCRIPTS = [
@@ -44,6 +51,7 @@ SCRIPTS = [
     ["t", "<|channel|>analysis<|mess", "age|>Hm.<|e", f"nd|>{FINAL}Sev", "en!", END],  # after "assistant"
     ["@", LONG, LONG],
     ["&", "&"],
+    ["+", "Left", "<|pad|>", "Right", END],
     ["~", "Fine", "Broken"],
 ]
 TEMPLATE = (
@@ -63,6 +71,26 @@ def write_conversing(folder):
 
 def cue(text, **more):
     return {"extra_body": {"chat_template_kwargs": {"cue": text, **more}}}
+
+
+def ids(text):
+    return byte_tokenizer().encode(text).ids
+
+
+def quoted(message):
+    """What the template saw, from the refusal that the variable `quote` asks of it."""
+    return json.loads(message.partition("(")[2].removesuffix(")."))
+
+
+def events_of(response):
+    """Those of a stream whose events are named."""
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    events = []
+    for text in response.text.removesuffix("\n\n").split("\n\n"):
+        name, data = text.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
 
 
 def eventually(holds):
@@ -106,10 +134,10 @@ class Server:
     def wait_for(self, **metrics):
         eventually(lambda: all(self.metric(name) == value for name, value in metrics.items()))
 
-    def post_unread(self, **fields):
-        """Sends a request for a completion. Nothing is read of it, and closing the socket hangs up."""
+    def post_unread(self, path="/v1/completions", **fields):
+        """Sends a request. Nothing is read of its answer, and closing the socket hangs up."""
         body = json.dumps(fields).encode()
-        head = f"POST /v1/completions HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {KEY}\r\n"
         connection = socket.create_connection((self.url.host, self.url.port))
         connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         return connection

@@ -11,7 +11,7 @@ from servers import FLOOD, HELLO, LONG
 import jax_mpk
 from jax_mpk.models import Tokenizer
 from jax_mpk.models.tokenizer.chat_template import ChatTemplate
-from jax_mpk.serve import Limits, listener
+from jax_mpk.serve import Limits, api_requests, listener
 from jax_mpk.serve.app import app_of
 from jax_mpk.serve.service import Service
 
@@ -35,8 +35,9 @@ def serve(engine):
 class Client:
     """It sends a body, or only begins to, and reads its answer only while `reads` is set."""
 
-    def __init__(self, app, body, *, finishes=True, reads=True):
-        path = "/v1/chat/completions" if isinstance(body, dict) and "messages" in body else "/v1/completions"
+    def __init__(self, app, body, *, path=None, finishes=True, reads=True):
+        is_chat = isinstance(body, dict) and "messages" in body
+        path = path or ("/v1/chat/completions" if is_chat else "/v1/completions")
         self.status, self.text, self.is_complete = None, "", False
         self.reads, self._inbox = asyncio.Event(), asyncio.Queue()
         if reads:
@@ -93,10 +94,18 @@ def test_stalled_uploads_give_way_to_newer_ones(serve):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_an_unread_answer_has_a_deadline(serve, stream, caplog):
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": ":"}),
+        ("/v1/completions", {"prompt": ":", "stream": True}),
+        ("/v1/responses", {"input": "a", "stream": True}),
+        ("/tokenize", {"prompt": ":"}),
+    ],
+)
+def test_an_unread_answer_has_a_deadline(serve, path, body, caplog):
     async def main():
-        client = Client(serve(client_timeout=0.05), {"prompt": ":", "stream": stream}, reads=False)
+        client = Client(serve(client_timeout=0.05), body, path=path, reads=False)
         assert await client.answer() == (200, False)
 
     asyncio.run(main())
@@ -131,11 +140,11 @@ def test_an_answer_beyond_the_bound_reaches_a_client_that_reads(serve):
 def test_large_bodies_hold_up_no_small_one_and_end_with_their_clients(serve, monkeypatch):
     usual, began, cancelled = Tokenizer.encode_chat, threading.Semaphore(0), []
 
-    def stalling(self, messages, variables, limit):
+    def stalling(self, messages, variables, limit, **options):
         if messages != HELLO:
             began.release()
             cancelled.append(limit.cancelled.wait(300))
-        return usual(self, messages, variables, limit=limit)
+        return usual(self, messages, variables, limit=limit, **options)
 
     async def main():
         app = serve()
@@ -151,6 +160,52 @@ def test_large_bodies_hold_up_no_small_one_and_end_with_their_clients(serve, mon
     monkeypatch.setattr(Tokenizer, "encode_chat", stalling)
     asyncio.run(main())
     assert cancelled == [True, True] and not began.acquire(blocking=False)
+
+
+def test_slow_grammars_hold_up_no_plain_request(serve, monkeypatch):
+    usual, began, may_end = api_requests.Request, threading.Semaphore(0), threading.Event()
+
+    def compiling_slowly(*given, **options):
+        if "structured_outputs" in options:
+            began.release()
+            may_end.wait(300)
+        return usual(*given, **options)
+
+    async def main():
+        app = serve()
+        bound = [Client(app, {"prompt": ":", "guided_choice": ["Yes"]}) for _ in range(12)]
+        await asyncio.to_thread(lambda: [began.acquire() for _ in range(4)])
+        assert await Client(app, {"messages": HELLO}).answer() == (200, True)
+        assert not began.acquire(blocking=False)
+        may_end.set()
+        for client in bound:
+            await client.answer()
+            assert json.loads(client.text)["choices"][0]["text"] == "Yes"
+
+    monkeypatch.setattr(api_requests, "Request", compiling_slowly)
+    try:
+        asyncio.run(main())
+    finally:
+        may_end.set()
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/tokenize", {"prompt": "a" * 10**6}),
+        ("/detokenize", {"tokens": [1] * (2**18 + 1)}),
+        ("/v1/responses", {"input": [{"type": "function_call_output", "call_id": "a"}] * 256}),
+    ],
+    ids=range(3),
+)
+def test_far_too_many_tokens_are_refused_on_any_route(serve, path, body):
+    async def main():
+        client = Client(serve(), body, path=path)
+        assert await client.answer() == (400, True)
+        error = json.loads(client.text)["error"]
+        assert (error["code"], [error["param"]]) == ("context_length_exceeded", list(body))
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ import json
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from servers import HELLO, cue
+from servers import HELLO, cue, quoted
 from tiny_checkpoints import byte_tokenizer
 
 from jax_mpk.models import Tokenizer
 from jax_mpk.models.tokenizer.chat_template import ChatTemplate
 from jax_mpk.serve.conversation import conversation_of
-from jax_mpk.serve.protocol import ChatBody
+from jax_mpk.serve.protocols import ChatBody
 
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 
@@ -39,7 +39,7 @@ def chat(request, server):
 def seen_by_template(server, messages, **options):
     with pytest.raises(openai.BadRequestError) as raised:
         server.chat(messages, **options, **cue(":", quote=True))
-    return json.loads(raised.value.body["message"].partition("(")[2].removesuffix(")."))
+    return quoted(raised.value.body["message"])
 
 
 def test_an_answer_with_its_usage(chat):
@@ -226,6 +226,7 @@ def test_a_variable_that_the_template_lacks_is_logged(server):
 
 
 def test_a_failure_is_reported_and_the_server_goes_on(server):
+    before = server.metric("choices_total", finish_reason="error")
     with pytest.raises(openai.InternalServerError, match="NaN") as raised:
         server.chat(**cue("~"))
     assert raised.value.type == "server_error"
@@ -234,4 +235,4 @@ def test_a_failure_is_reported_and_the_server_goes_on(server):
         with pytest.raises(openai.APIError, match="NaN"):
             list(stream)
     assert server.chat().choices[0].message.content == "Hello, world é"
-    assert server.metric("choices_total", finish_reason="error") == 2
+    assert server.metric("choices_total", finish_reason="error") == before + 2

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from servers import ENDLESS, FLOOD, LONG, launched
+from servers import ENDLESS, FLOOD, HELLO, LONG, launched
 from tiny_checkpoints import write_checkpoint, write_json
 
 import jax_mpk
@@ -71,6 +71,16 @@ def test_a_full_queue_refuses_and_hanging_up_frees_it(server, stream):
         running.close()
     server.wait_for(running=0, waiting=0, pages_held=0)
     assert cancelled(server) == before + 3
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("path", "field"), [("/v1/responses", "input"), ("/v1/messages", "messages")])
+def test_hanging_up_ends_a_translated_request(server, path, field, stream):
+    before = cancelled(server)
+    with server.post_unread(path, **{field: HELLO}, stream=stream, chat_template_kwargs={"cue": "&"}):
+        server.wait_for(running=1)
+    server.wait_for(running=0, pages_held=0)
+    assert cancelled(server) == before + 1
 
 
 def test_a_client_that_does_not_read_stalls_nobody_and_loses_nothing(server):

@@ -7,7 +7,7 @@ from tiny_checkpoints import write_checkpoint, write_json
 import jax_mpk
 from jax_mpk.models.loading.sampling_defaults import SamplingDefaults
 from jax_mpk.serve.defaults import defaults_for, sampling_of
-from jax_mpk.serve.protocol import TextBody
+from jax_mpk.serve.protocols import TextBody
 
 GREEDY = SamplingDefaults(False, 0.6, None, 0.9, None, 1.1)
 SAMPLED = SamplingDefaults(True, 0.6, 20, 0.9, 0.05, 1.1)

@@ -9,7 +9,7 @@ import httpx
 import jax
 import pytest
 import uvicorn
-from servers import ENDLESS, FLOOD, HELLO, eventually, launched
+from servers import ENDLESS, FLOOD, HELLO, ORIGIN, eventually, launched
 from typer.testing import CliRunner
 
 import jax_mpk
@@ -36,7 +36,12 @@ def test_it_is_healthy_only_once_warm_and_sigterm_finishes_what_is_running(conve
     with launched(conversing, SMALL) as server, ThreadPoolExecutor(1) as thread:
         early = server.http.get("/health")
         assert (early.status_code, early.json()["error"]["code"]) == (503, "not_ready")
+        assert server.http.post("/v1/messages").json()["error"]["type"] == "overloaded_error"
         server.wait_until_healthy()
+        assert (
+            "access-control-allow-origin"
+            not in server.http.get("/health", headers={"Origin": ORIGIN}).headers
+        )
         blocking = server.post_unread(**ENDLESS)
         server.wait_for(running=1)
         with blocking, server.post_unread(**FLOOD, stream=True):  # which must not keep the process alive
@@ -71,6 +76,11 @@ def test_a_port_in_use_is_named_before_the_model_is_sought():
         port = taken.getsockname()[1]
         assert f"port {port} of 127.0.0.1 (Address already in use)" in failure("--port", port)
     assert "./absent does not exist" in failure("--port", 0)
+
+
+def test_a_bad_origin_or_format_of_calls_is_named_before_the_model_is_sought():
+    assert "with no path" in failure("--port", 0, "--allow-origin", "http://localhost:3000/")
+    assert "one of hermes" in failure("--port", 0, "--tool-call-format", "morse")
 
 
 def test_an_empty_key_does_not_open_the_server():

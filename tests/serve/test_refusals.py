@@ -2,9 +2,10 @@
 
 import json
 
+import httpx
 import openai
 import pytest
-from servers import HELLO, KEY
+from servers import HELLO, KEY, ORIGIN
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
@@ -27,24 +28,35 @@ def tool(**function):
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
-        ({"store": True}, "store"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": 1}}}, "response_format"),
+        ({"structured_outputs": {"regex": "("}}, "structured_outputs"),
+        ({"guided_regex": "("}, "guided_regex"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"logit_bias": {"999999": 1}}, "logit_bias"),
+        ({"stop_token_ids": [10**6]}, "stop_token_ids"),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ({"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"cache_salt": "a"}, "cache_salt"),
         ({"modalities": ["text", "audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options"),
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"reasoning_effort": "high"}, "reasoning_effort"),
         ({"temprature": 1}, "temprature"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        (tool(name="g") | {"tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"tools": [{"type": "custom"}]}, "tools[0].type"),
         (tool(), "tools[0].function"),
-        (tool(name="f", strict=True), "tools[0].function.strict"),
+        (tool(name="f", strict=True, parameters={"type": "nothing"}), "tools"),
         (tool(name="\ud800"), "tools"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": float("nan")}, "temperature"),
         ({"top_p": "0.5"}, "top_p"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_completion_tokens": 1.5}, "max_completion_tokens"),
         ({"presence_penalty": 3}, "presence_penalty"),
@@ -54,7 +66,7 @@ def tool(**function):
         ({"stop": ["a"] * 17}, "stop"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
-        ({"stream_options": {"continuous_usage_stats": True}}, "stream_options.continuous_usage_stats"),
+        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
         ({"messages": None}, "messages"),
         ({"messages": []}, "messages"),
@@ -73,7 +85,6 @@ def tool(**function):
         ({"prompt": ["a"] * 5}, "prompt"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),
         ({"prompt": "a", "best_of": 2}, "best_of"),
-        ({"prompt": "a", "echo": True, "logprobs": 1}, "echo"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_named(server, fields, param):
@@ -85,10 +96,12 @@ def test_a_field_that_cannot_be_honoured_is_named(server, fields, param):
 
 def test_harmless_values_are_accepted(server):
     nulls = dict.fromkeys(["tools", "tool_choice", "stop", "seed", "n", "stream", "audio", "anything"])
-    idle = {"response_format": {"type": "text"}, "logit_bias": {}, "store": False, "modalities": ["text"]}
+    idle = {"response_format": {"type": "text"}, "logit_bias": {}, "store": True, "modalities": ["text"]}
     labels = {"user": "ada", "metadata": {"a": "b"}, "service_tier": "auto", "parallel_tool_calls": True}
     neutral = {"max_tokens": 9.0, "top_logprobs": 0, "stream_options": {"include_usage": True}, "top_k": -1}
-    for fields in (nulls, idle, labels, neutral, {"tools": [], "stop": [], "temperature": 9, "top_p": 0}):
+    of_vllm = {"priority": 1, "request_id": "a", "use_beam_search": False, "bad_words": [], "echo": False}
+    empty = {"tools": [], "stop": [], "temperature": 9, "top_p": 0}
+    for fields in (nulls, idle, labels, neutral, of_vllm, empty):
         assert server.chat(extra_body=fields).choices[0].message.content == "Hello, world é"
     older = {"suffix": "", "best_of": 1, "echo": False, "logprobs": False}
     assert server.complete(":", extra_body=older).choices[0].text == "Hello, world é"
@@ -130,3 +143,29 @@ def test_every_route_but_health_needs_the_key(server):
         assert server.http.get("/metrics", headers=headers).status_code == 401
         assert server.http.get("/health", headers=headers).status_code == 200
     assert KEY not in server.log
+
+
+@pytest.mark.parametrize(
+    "path", ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize", "/detokenize"]
+)
+def test_each_route_has_the_guards(server, path):
+    assert server.http.post(path, headers={"Authorization": "", "x-api-key": "wrong"}).status_code == 401
+    assert server.http.post(path, headers={"Authorization": "", "x-api-key": KEY}).status_code == 400
+    assert server.http.post(path, content=b" " * 40001).status_code == 413
+    assert server.metric("responses_total", route=path, status="413") == 1
+
+
+def test_only_a_listed_origin_may_call_from_a_browser(server):
+    def preflight(origin):
+        asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+        return httpx.options(server.url.join(CHAT), headers=asked | {"Origin": origin}, trust_env=False)
+
+    allowed = preflight(ORIGIN)
+    assert (allowed.status_code, allowed.headers["access-control-allow-headers"]) == (200, "authorization")
+    assert preflight("http://localhost:3001").status_code == 400
+    for key, status in (("wrong", 401), (KEY, 200)):
+        headers = {"Origin": ORIGIN, "Authorization": f"Bearer {key}"}
+        response = server.http.post(CHAT, json={"messages": HELLO, "stream": True}, headers=headers)
+        assert (response.status_code, response.headers["access-control-allow-origin"]) == (status, ORIGIN)
+    other = server.http.get("/v1/models", headers={"Origin": "http://localhost:3001"})
+    assert "access-control-allow-origin" not in other.headers
