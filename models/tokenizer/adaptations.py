@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from .call_formats import as_json, written_calls
+
 Json = dict[str, Any]
 
 _INSTRUCTIONS = ("system", "developer")
@@ -21,6 +23,7 @@ class Conversation(NamedTuple):
     messages: list[Json]
     tools: Any
     as_text: Callable[[Any], Any]  # for what an adaptation decodes, which might spell a control token
+    call_format: str | None = None
 
 
 class Adaptation(NamedTuple):
@@ -69,11 +72,7 @@ def _text(message: Json) -> str:
         return content or ""
     if isinstance(content, list) and all(map(is_text_part, content)):
         return "\n".join(part["text"] for part in content)
-    return _json(content)
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return as_json(content)
 
 
 def _joined(messages: Iterable[Json]) -> str:
@@ -151,7 +150,7 @@ def _schemas_spelled_out(function: Json) -> Json:
         kind = schema.get("type") or ("object" if "properties" in schema else "any")
         more = {"type": kind, "description": schema.get("description") or ""}
         if "default" in schema and not isinstance(schema["default"], str) and {"enum", "oneOf"} & {*schema}:
-            more["default"] = _json(schema["default"])
+            more["default"] = as_json(schema["default"])
         if kind == "object" and isinstance(properties := schema.get("properties") or {}, dict):
             more["properties"] = {name: spelled_out(each) for name, each in properties.items()}
         if kind == "array":
@@ -320,15 +319,31 @@ def _results_from_the_user(messages: list[Json]) -> Iterable[Json]:
     return (_from_the_user(each) if each["role"] == "tool" else each for each in messages)
 
 
-@_on_messages
-def _calls_in_content(messages: list[Json]) -> Iterator[Json]:
-    """In the form that the server reads calls in, so the model sees what it wrote."""
-    for each in messages:
-        if functions := [function_of(call) or {} for call in calls_of(each)]:
-            calls = ({"name": one["name"], "arguments": one.get("arguments", {})} for one in functions)
-            lines = [_text(each), *(f"<tool_call>\n{_json(call)}\n</tool_call>" for call in calls)]
-            each = _without(each, "tool_calls") | {"content": "\n".join(filter(None, lines))}
-        yield each
+def _calls_in_content(conversation: Conversation) -> Conversation:
+    """In the model's own format, so that it sees what it wrote."""
+
+    def in_content(message: Json) -> Json:
+        if not (functions := [function_of(call) or {} for call in calls_of(message)]):
+            return message
+        calls = [{"name": one["name"], "arguments": one.get("arguments", {})} for one in functions]
+        lines = [_text(message), written_calls(conversation.call_format, calls)]
+        return _without(message, "tool_calls") | {"content": "\n".join(filter(None, lines))}
+
+    return conversation._replace(messages=list(map(in_content, conversation.messages)))
+
+
+def _tools_in_the_system_message(conversation: Conversation) -> Conversation:
+    """Phi-4-mini's template takes them there, as the JSON of a list of functions."""
+    if conversation.call_format != "phi4-mini" or not isinstance(conversation.tools, list):
+        return conversation
+    first, *others = (messages := conversation.messages) or [{}]
+    if first.get("role") != "system":
+        first, others = (
+            {"role": "system", "content": "You are a helpful assistant with some tools."},
+            messages,
+        )
+    tools = as_json([function_of(tool) or tool for tool in conversation.tools])
+    return conversation._replace(messages=[first | {"tools": tools}, *others])
 
 
 @_on_messages
@@ -344,6 +359,7 @@ ADAPTATIONS = (
     Adaptation(_developer_as_system, ["developer"]),
     Adaptation(_content_as_text, (*_INSTRUCTIONS, *_TURNS)),
     Adaptation(_names_in_content, ["name"]),
+    Adaptation(_tools_in_the_system_message, ["function"], stage=3),
     Adaptation(_tools_described, ["function"]),
     Adaptation(_arguments_as_objects, ["call"]),
     Adaptation(_instructions_merged, (*_INSTRUCTIONS, *_TURNS)),

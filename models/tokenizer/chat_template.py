@@ -21,6 +21,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..errors import CheckpointError, first_line
 from ..loading.files import Files
 from ..settings import Settings
+from .call_formats import call_format_in
 from .prompt_limit import PromptTooLong
 
 Message = Mapping[str, Any]  # "role" and "content", and any more that a template reads, such as "tool_calls"
@@ -83,7 +84,9 @@ class ChatTemplate:
     def _names(self) -> set[str]:
         with _naming_failures():
             tree = self._compiled.environment.parse(self.source)
-        return {node.name for node in tree.find_all(jinja2.nodes.Name)}
+        names = {node.name for node in tree.find_all(jinja2.nodes.Name)}
+        # Phi-4-mini's reads the tools from the system message, where an adaptation puts them.
+        return names | {"tools"} if call_format_in(self.source) == "phi4-mini" else names
 
     @cached_property
     def _compiled(self) -> jinja2.Template:

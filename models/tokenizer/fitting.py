@@ -25,6 +25,7 @@ from .adaptations import (
     roles_with_several_names,
     with_function,
 )
+from .call_formats import call_format_in
 
 Render = Callable[[Conversation], str]
 
@@ -32,6 +33,7 @@ Render = Callable[[Conversation], str]
 _MARK = str(10**15 + secrets.randbelow(9 * 10**15))
 _MARKS = re.compile(rf"{_MARK}(\d{{7}})")
 _GREETING = [{"role": "user", "content": "Hello."}]
+_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
 _MEDIA = ("image", "audio", "video", "file", "input_")
 
 
@@ -66,6 +68,8 @@ class _Fitting:
     def prompt(self) -> str:
         chosen: list[Adaptation] = []
         trials = [self._trial(chosen)]
+        if not trials[0].is_whole:
+            self._given = self._given._replace(call_format=self._call_format())
         while not trials[-1].is_whole:
             if (further := self._next(chosen, trials[-1])) is None:
                 raise self._refusal(chosen, trials)
@@ -85,8 +89,9 @@ class _Fitting:
         except CheckpointError as error:
             return _Trial(error=CheckpointError(str(error)))  # without the frames, which hold much text
         twin = self._twin = self._twin or _Twin(self._given)
+        marked = twin.conversation._replace(call_format=self._given.call_format)
         try:
-            return _Trial(text, twin.missing_from(self._render_twin(_adapted(twin.conversation, chosen))))
+            return _Trial(text, twin.missing_from(self._render_twin(_adapted(marked, chosen))))
         except CheckpointError:  # it checks the very texts, such as a function's name, so it reads them
             return _Trial(text)
 
@@ -98,6 +103,14 @@ class _Fitting:
                 # A template that takes text would print a list as Python spells it.
                 return None if each is CONTENT_AS_PARTS and self._takes_text() else each
         return None
+
+    def _call_format(self) -> str | None:
+        """From how the template announces a tool, whether it takes that as a variable or in a message."""
+        messages = [{"role": "system", "content": "Hello.", "tools": "[]"}, *_GREETING]
+        try:
+            return call_format_in(self._render_twin(self._given._replace(messages=messages, tools=[_TOOL])))
+        except CheckpointError:
+            return None
 
     def _takes_text(self) -> bool:
         texts = [[{"role": "user", "content": text}] for text in "12"]
@@ -123,7 +136,7 @@ class _Fitting:
             at = bisect_left(range(1, len(items)), True, key=lambda count: bool(test(items[:count])))
             return ConversationError(f"{name}[{at}]", str(test(items[: at + 1])))
 
-        messages, tools, _ = self._given
+        messages, tools = self._given.messages, self._given.tools
         if not messages or error_of(_GREETING, None):  # no part is at fault
             return trials[0].error or CheckpointError()
         if isinstance(tools, list) and error_of(_GREETING, tools):

@@ -1,24 +1,17 @@
 """However a text is cut into pieces, it is parted in the same way."""
 
-import json
-
 import pytest
+from support.replies import Reply, tool
 
-from jax_mpk.generation.output.channels import ChannelSplitter
-from jax_mpk.generation.output.reasoning import ReasoningSplitter
 from jax_mpk.generation.output.stop_strings import StopStrings
-from jax_mpk.generation.output.tool_calls import ToolCallSplitter
 
+TOOLS = [tool("f")]
 CALL = '<tool_call>\n{"name": "f", "arguments": {"x": "é"}}\n</tool_call>'
 PARSED = ("f", {"x": "é"})
 
 
 def cuts_of(text):
     return [[text], [*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]
-
-
-def pushed(splitter, pieces):
-    return zip(*(splitter.push(piece, at == len(pieces)) for at, piece in enumerate(pieces, 1)), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -42,54 +35,14 @@ def pushed(splitter, pieces):
     ],
 )
 def test_reasoning_is_parted_from_the_answer(prompt_end, text, expected):
-    for pieces in cuts_of(text):
-        assert tuple(map("".join, pushed(ReasoningSplitter(prompt_end), pieces))) == expected, pieces
-
-
-@pytest.mark.parametrize(
-    ("text", "content", "calls"),
-    [
-        (CALL, "", [PARSED]),
-        (f"Wait.\n\n{CALL}\n{CALL}\n", "Wait.", [PARSED, PARSED]),
-        (f"{CALL}\nDone. ", "Done. ", [PARSED]),
-        (CALL.removesuffix("</tool_call>"), "", [PARSED]),
-        (CALL.replace("é", "</tool_call>"), "", [("f", {"x": "</tool_call>"})]),
-        ('<tool_call>{"name": "f"}</tool_call>', "", [("f", {})]),
-        ('<tool_call>{"name": "f", "arguments": "{\\"x\\": 1}"}</tool_call>', "", [("f", {"x": 1})]),
-        (f'<tool_call>{{"name": "</tool_call>{CALL}', '<tool_call>{"name": "</tool_call>', [PARSED]),
-        (f"Use <tool_call> so: {CALL}", "Use <tool_call> so:", [PARSED]),
-    ],
-)
-def test_calls_are_taken_out_of_the_answer(text, content, calls):
-    for pieces in cuts_of(text):
-        contents, found = pushed(ToolCallSplitter(), pieces)
-        assert "".join(contents) == content, pieces
-        assert [(call.name, json.loads(call.arguments)) for some in found for call in some] == calls, pieces
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        " a < b <tool \n",
-        "a\n<tool_call>{oops}</tool_call> b",
-        '<tool_call>{"name": "f", "arguments": {"x": ',
-        '<tool_call>["f"]</tool_call>',
-        '<tool_call>{"name": 1, "arguments": {}}</tool_call>',
-        '<tool_call>{"name": "f", "parameters": {"x": 1}}</tool_call>',
-        '<tool_call>{"name": "f", "arguments": [1]}</tool_call>',
-        '<tool_call>{"name": "f", "arguments": {"x": NaN}}</tool_call>',
-    ],
-)
-def test_what_is_not_a_call_stays_content(text):
-    for pieces in cuts_of(text):
-        contents, found = pushed(ToolCallSplitter(), pieces)
-        assert "".join(contents) == text and not any(found), pieces
+    for tools in (None, TOOLS):
+        assert Reply("hermes", tools, prompt_end=prompt_end).read(text) == (*expected, [])
 
 
 def test_only_what_could_be_a_marker_is_held_back():
-    reasoning, tools = ReasoningSplitter(), ToolCallSplitter()
-    assert [reasoning.push(piece) for piece in ("<think>a</", "b>")] == [("a", ""), ("</b>", "")]
-    assert [tools.push(piece)[0] for piece in ("a <to", "p>", f"{CALL}b")] == ["a", " <top>", "b"]
+    reasoning, tools = Reply("hermes").format.splitter(), Reply("hermes", TOOLS).format.splitter()
+    assert [reasoning.push(piece).reasoning for piece in ("<think>a</", "b>")] == ["a", "</b>"]
+    assert [tools.push(piece).answer for piece in ("a <to", "p>", f"{CALL}b")] == ["a", " <top>", "b"]
 
 
 ANALYSIS, FINAL, NEXT = (
@@ -118,14 +71,11 @@ TO_F = "<|channel|>commentary to=functions.f <|constrain|>json<|message|>"
     ],
 )
 def test_channels_are_parted(text, reasoning, answer, calls):
-    for pieces in cuts_of(text):
-        thoughts, answers, found = pushed(ChannelSplitter(takes_calls=True), pieces)
-        assert ("".join(thoughts), "".join(answers)) == (reasoning, answer), pieces
-        assert [(call.name, json.loads(call.arguments)) for some in found for call in some] == calls, pieces
+    assert Reply("harmony", TOOLS).read(text) == (reasoning, answer, calls)
 
 
 def test_a_call_that_nobody_takes_is_the_answer():
-    assert ChannelSplitter().push(f"{TO_F}{{}}", is_last=True) == ("", "{}", [])
+    assert Reply("harmony").read(f"{TO_F}{{}}") == ("", "{}", [])
 
 
 ANALYSIS = "<|channel|>analysis<|message|>a.b<|end|><|start|>assistant"
@@ -141,15 +91,23 @@ ANALYSIS = "<|channel|>analysis<|message|>a.b<|end|><|start|>assistant"
         ("", "\n", "", "\n"),
         ("", "th", "<", "this"),
         ("<think></think>", ".", "a", ".b"),
+        ("", "\n", f"a\n{CALL}\nb", "\nc"),
         ("<|start|>assistant", ".", f"{ANALYSIS}<|channel|>final<|message|>c", ".d"),
         ("<|start|>assistant", "a", f"{ANALYSIS}<|channel|>final<|message|>c<|end|><|start|>as", ""),
         ("<|start|>assistant", ".", f'{ANALYSIS} to=functions.f<|message|>{{"x": 1.5}}', ""),
     ],
 )
 def test_stop_strings_are_sought_in_the_answer_alone(prompt_end, stop, kept, cut):
+    reply = Reply("harmony" if prompt_end.endswith("assistant") else "hermes", TOOLS, prompt_end=prompt_end)
     for pieces in cuts_of(kept + cut):
         strings, shown = StopStrings(stop), ""
-        strings.skip_reasoning(prompt_end)
+        strings.search_only_answer(reply.format.splitter())
         for at, piece in enumerate(pieces, 1):
             shown += strings.push(piece, at == len(pieces))
         assert (shown, strings.is_found) == (kept, bool(cut)), pieces
+
+
+def test_a_stop_string_does_not_hold_a_call_back():
+    strings, start = StopStrings("x"), CALL[: CALL.index("é")]
+    strings.search_only_answer(Reply("hermes", TOOLS).format.splitter())
+    assert strings.push(start) == start

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
@@ -12,9 +13,14 @@ class ToolCall(NamedTuple):
 
 
 class CallDelta(NamedTuple):
+    """A call's fragments join to the JSON of an object, unless it breaks off after it began to stream.
+
+    Then the JSON stays open, so that no client runs half a call, and the call's text comes as the answer.
+    """
+
     index: int  # type: ignore[assignment]  # OpenAI's word, though it hides tuple.index
     name: str | None  # only in a call's first delta
-    arguments: str  # a call's fragments join to the JSON of an object
+    arguments: str
 
 
 class Parts(NamedTuple):
@@ -34,10 +40,20 @@ class Splitter(Protocol):
 
 
 def whole_calls(deltas: Iterable[CallDelta]) -> list[ToolCall]:
+    """The calls of a reply, without any that broke off."""
     names: dict[int, str] = {}
     fragments: dict[int, list[str]] = {}
     for index, name, arguments in deltas:
         if name is not None:
             names[index] = name
         fragments.setdefault(index, []).append(arguments)
-    return [ToolCall(name, "".join(fragments[index])) for index, name in names.items()]
+    calls = (ToolCall(name, "".join(fragments[index])) for index, name in names.items())
+    return [call for call in calls if _is_json(call.arguments)]
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, parse_int=str)  # int refuses a very long number
+    except ValueError:
+        return False
+    return True

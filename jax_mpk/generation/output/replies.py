@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-from jax_mpk.models import Tokenizer
+from functools import partial
 
-from .channels import ChannelSplitter, opens_channels
+from jax_mpk.models import Tokenizer
+from jax_mpk.models.tokenizer.call_formats import call_format_in
+
+from .added_tokens import added_tokens_of
+from .calls import FORMATS
+from .harmony import CALL_END, harmony_grammar, opens_channels, parse_harmony
+from .lark import Lark
 from .parts import CallDelta, Parts, Splitter, ToolCall, whole_calls
-from .reasoning import ReasoningSplitter
-from .tool_calls import ToolCallSplitter
-from .tools import CALL_FORMATS, Tools
+from .tagged import TaggedParser
+from .tagged_grammar import tagged_grammar
+from .tools import CALL_FORMATS, HARMONY, Tools
+from .transcript import ParsingSplitter
 
 __all__ = [
     "CALL_FORMATS",
@@ -24,40 +31,54 @@ __all__ = [
 
 
 def call_format_of(tokenizer: Tokenizer) -> str:
-    return "harmony" if len(tokenizer.encode("<|channel|>")) == 1 else "hermes"
+    """The template decides before the tokens, since a fine-tune keeps the tokens of its base."""
+    template = _template_of(tokenizer, has_tools=True)
+    return call_format_in(template) or call_format_in(" ".join(added_tokens_of(tokenizer).ids)) or "hermes"
 
 
 class ReplyFormat:
+    """prompt_end is the decoded end of the prompt, in which the template has opened the reply."""
+
     def __init__(self, tokenizer: Tokenizer, prompt_end: str, tools: Tools | None = None) -> None:
-        self._prompt_end, self._tools = prompt_end, tools
-        self.stop_tokens: frozenset[int] = frozenset()
+        self._tokenizer, self._prompt_end, self._tools = tokenizer, prompt_end, tools
+        name = tools.format if tools else None
+        if name is None and opens_channels(prompt_end):
+            name = HARMONY
+        elif name is None and tools:
+            name = call_format_of(tokenizer)
+        self.is_in_channels = name == HARMONY
+        self._calls = FORMATS.get(name or "")
+        stop = CALL_END if self.is_in_channels else self._calls.stop if self._calls else ""
+        token = added_tokens_of(tokenizer).ids.get(stop) if stop else None
+        self.stop_tokens: frozenset[int] = frozenset(() if token is None else [token])
 
     def splitter(self) -> Splitter:
-        return _Splitter(self._prompt_end, self._tools)
+        tools = self._tools
+        functions, is_bound = (tools.functions, tools.binds_calls) if tools else ({}, False)
+        parse = (
+            partial(parse_harmony, functions)
+            if self.is_in_channels
+            else TaggedParser(self._prompt_end, self._calls, functions, is_bound).parse
+        )
+        return ParsingSplitter(parse, takes_many_calls=bool(tools and tools.parallel))
 
     def grammar(self, has_answer: bool) -> str | None:
-        """llguidance's Lark for the reply without its stop token, or None if nothing binds it."""
-        if self._tools and self._tools.binds_calls:
-            raise ValueError("Tool calls cannot be constrained.")
-        return "start: @answer" if has_answer else None
+        """llguidance's Lark for the reply without its stop token, or None if nothing binds it.
+
+        With has_answer it refers to the subgrammar @answer, unless a call is required.
+        """
+        tools = self._tools
+        if not has_answer and not (tools and tools.binds_calls):
+            return None
+        lark = Lark(added_tokens_of(self._tokenizer), self.stop_tokens)
+        try:
+            if self.is_in_channels:
+                return harmony_grammar(lark, self._prompt_end, tools, has_answer)
+            template = _template_of(self._tokenizer, tools is not None)
+            return tagged_grammar(lark, self._prompt_end, template, tools, self._calls, has_answer)
+        except RecursionError:
+            raise ValueError("A tool's schema is nested too deeply for a grammar.") from None
 
 
-class _Splitter:
-    def __init__(self, prompt_end: str, tools: Tools | None) -> None:
-        self._channels = ChannelSplitter(bool(tools)) if opens_channels(prompt_end) else None
-        self._reasoning, self._calls = ReasoningSplitter(prompt_end), ToolCallSplitter()
-        self._tools, self._count = tools, 0
-
-    def push(self, piece: str, is_last: bool = False) -> Parts:
-        if self._channels:
-            reasoning, answer, calls = self._channels.push(piece, is_last)
-        else:
-            reasoning, answer = self._reasoning.push(piece, is_last)
-            answer, calls = self._calls.push(answer, is_last) if self._tools else (answer, [])
-        deltas = [CallDelta(index, *call) for index, call in enumerate(calls, self._count)]
-        self._count += len(calls)
-        is_parallel = self._tools and self._tools.parallel
-        return Parts(reasoning, answer, [each for each in deltas if is_parallel or not each.index])
-
-    def spans(self, piece: str, is_last: bool = False) -> list[tuple[str, bool]]:
-        return (self._channels or self._reasoning).spans(piece, is_last)
+def _template_of(tokenizer: Tokenizer, has_tools: bool) -> str:
+    return tokenizer.template.chosen_for({"tools": has_tools}).source if tokenizer.template else ""

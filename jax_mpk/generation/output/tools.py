@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-CALL_FORMATS = ("hermes", "harmony")
+from .calls import FORMATS
+from .calls.schemas import Function
 
-
-class Function(NamedTuple):
-    name: str
-    parameters: Mapping[str, Any]  # a JSON schema
-    is_strict: bool
+HARMONY = "harmony"  # lays out the whole reply, where the other formats only spell calls
+CALL_FORMATS: tuple[str, ...] = (*FORMATS, HARMONY)
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,14 @@ class Tools:
         is_narrowed = len(self.allowed) < len(self.functions)
         return self.is_required or is_narrowed or any(each.is_strict for each in self.allowed)
 
+    @property
+    def bound(self) -> list[Function]:
+        """The allowed ones as a grammar takes them. Unless a call is required, only strict schemas bind."""
+        return [
+            each if each.is_strict or self.is_required else each._replace(parameters={})
+            for each in self.allowed
+        ]
+
     @cached_property
     def _choice(self) -> _Choice:
         match self.choice:
@@ -107,4 +113,4 @@ def _function(definition: Any, where: str) -> Function:
         raise ValueError(f"The parameters of {where} must be a JSON schema of an object.")
     if not isinstance(strict, bool | None):
         raise ValueError(f"strict of {where} must be true or false.")
-    return Function(name, parameters or {"properties": {}, "additionalProperties": False}, bool(strict))
+    return Function(name, parameters or {"additionalProperties": False}, bool(strict))
