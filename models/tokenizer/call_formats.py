@@ -30,8 +30,8 @@ _SIGNS = (
 
 
 @lru_cache(maxsize=64)
-def call_format_in(text: str) -> str | None:
-    """The text is a template, a prompt that it has rendered, or the names of a tokenizer's added tokens."""
+def call_format_in(text: str | frozenset[str]) -> str | None:
+    """The text is a template, a prompt that it has rendered, or a tokenizer's added tokens."""
     return next((name for name, *signs in _SIGNS if all(sign in text for sign in signs)), None)
 
 

@@ -25,7 +25,9 @@ def added_tokens_of(tokenizer: Tokenizer) -> AddedTokens:
         tags = {
             text: token
             for text, token in ids.items()
-            if text[:1] + text[-1:] == "<>" and token != tokenizer.end_token and tokenizer.decode([token])
+            if text[:1] + text[-1:] == "<>"
+            and token != tokenizer.end_token
+            and token not in tokenizer.special_tokens
         }
         _known[tokenizer] = AddedTokens(ids, tags)
     return _known[tokenizer]

@@ -9,7 +9,7 @@ from jax_mpk.models.tokenizer.call_formats import call_format_in
 
 from .added_tokens import added_tokens_of
 from .calls import FORMATS
-from .harmony import CALL_END, harmony_grammar, opens_channels, parse_harmony
+from .channels import CALL_END, harmony_grammar, opens_channels, parse_harmony
 from .lark import Lark
 from .parts import CallDelta, Parts, Splitter, ToolCall, whole_calls
 from .tagged import TaggedParser
@@ -33,7 +33,7 @@ __all__ = [
 def call_format_of(tokenizer: Tokenizer) -> str:
     """The template decides before the tokens, since a fine-tune keeps the tokens of its base."""
     template = _template_of(tokenizer, has_tools=True)
-    return call_format_in(template) or call_format_in(" ".join(added_tokens_of(tokenizer).ids)) or "hermes"
+    return call_format_in(template) or call_format_in(frozenset(added_tokens_of(tokenizer).ids)) or "hermes"
 
 
 class ReplyFormat:
@@ -46,9 +46,9 @@ class ReplyFormat:
             name = HARMONY
         elif name is None and tools:
             name = call_format_of(tokenizer)
-        self.is_in_channels = name == HARMONY
+        self._is_in_channels = name == HARMONY
         self._calls = FORMATS.get(name or "")
-        stop = CALL_END if self.is_in_channels else self._calls.stop if self._calls else ""
+        stop = CALL_END if self._is_in_channels else self._calls.stop if self._calls else ""
         token = added_tokens_of(tokenizer).ids.get(stop) if stop else None
         self.stop_tokens: frozenset[int] = frozenset(() if token is None else [token])
 
@@ -57,7 +57,7 @@ class ReplyFormat:
         functions, is_bound = (tools.functions, tools.binds_calls) if tools else ({}, False)
         parse = (
             partial(parse_harmony, functions)
-            if self.is_in_channels
+            if self._is_in_channels
             else TaggedParser(self._prompt_end, self._calls, functions, is_bound).parse
         )
         return ParsingSplitter(parse, takes_many_calls=bool(tools and tools.parallel))
@@ -72,7 +72,7 @@ class ReplyFormat:
             return None
         lark = Lark(added_tokens_of(self._tokenizer), self.stop_tokens)
         try:
-            if self.is_in_channels:
+            if self._is_in_channels:
                 return harmony_grammar(lark, self._prompt_end, tools, has_answer)
             template = _template_of(self._tokenizer, tools is not None)
             return tagged_grammar(lark, self._prompt_end, template, tools, self._calls, has_answer)

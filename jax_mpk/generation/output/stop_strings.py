@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .channels import ChannelSplitter, opens_channels
 from .parts import Splitter
-from .reasoning import ReasoningSplitter
 
 
 class StopStrings:
@@ -17,7 +15,7 @@ class StopStrings:
         if not all(isinstance(string, str) and string for string in self._strings):
             raise ValueError(f"A stop string must be text, and not empty: {strings!r}.")
         self._longest = max(map(len, self._strings), default=0)
-        self._splitter: Splitter | ChannelSplitter | ReasoningSplitter | None = None
+        self._splitter: Splitter | None = None
         self._held = ""
         self.is_found = False
 
@@ -27,12 +25,6 @@ class StopStrings:
     def search_only_answer(self, splitter: Splitter) -> None:
         """The text is a reply in a chat, whose reasoning and calls are not searched."""
         self._splitter = splitter
-
-    def skip_reasoning(self, prompt_end: str) -> None:
-        """The text is a reply in a chat, of which only the answer is searched."""
-        self._splitter = (
-            ChannelSplitter(takes_calls=True) if opens_channels(prompt_end) else ReasoningSplitter(prompt_end)
-        )
 
     def push(self, piece: str, is_last: bool = False) -> str:
         """The text that is now known to come before any stop string."""
