@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from jax_mpk.comparison import compare
     from jax_mpk.compiler.target import Target
     from jax_mpk.errors import UnsupportedError
-    from jax_mpk.generation import Engine, generate
+    from jax_mpk.generation import Engine, StepModel, generate
     from jax_mpk.models import load
     from jax_mpk.packing import pack, unpack
     from jax_mpk.profiler import profile
@@ -20,6 +20,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Engine",
+    "StepModel",
     "Target",
     "UnsupportedError",
     "__version__",
@@ -40,6 +41,7 @@ __all__ = [
 # Names are imported on first use, so that `jax-mpk --help` does not wait for JAX and Flax.
 _HOMES = {
     "Engine": "generation",
+    "StepModel": "generation",
     "Target": "compiler.target",
     "UnsupportedError": "errors",
     "check": "runtime",

@@ -18,9 +18,16 @@ def size_in_bytes(tree: Any) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
+def default_device() -> Any:
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return (
+        jax.local_devices(backend=chosen)[0] if isinstance(chosen, str) else chosen or jax.local_devices()[0]
+    )
+
+
 def free_bytes() -> int:
-    """The most that could still be allocated on the first device."""
-    device = jax.local_devices()[0]
+    """The most that could still be allocated on the default device."""
+    device = default_device()
     if (share := _free_in_jax_share(device)) is not None:
         return share
     if device.platform == "gpu":
@@ -59,7 +66,7 @@ def _free_on_card(ordinal: int) -> int:
 
 def shortage(needed: int, devices: int = 1) -> str | None:
     """None if so many bytes fit on each device, and otherwise the words that say they do not."""
-    free, device = free_bytes(), jax.local_devices()[0]
+    free, device = free_bytes(), default_device()
     needed *= devices if device.platform == "cpu" else 1  # which share one memory
     if needed <= free:
         return None

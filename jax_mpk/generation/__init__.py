@@ -3,7 +3,9 @@
 from .chat import Chat
 from .config import MAX_BATCH
 from .engine import Engine
+from .own import StepModel
 from .request import Completion, Piece, Request
+from .rollouts import Rollouts
 from .sampling import Logprob, Sampling
 from .served import Served
 from .statistics import Statistics
@@ -18,8 +20,10 @@ __all__ = [
     "Logprob",
     "Piece",
     "Request",
+    "Rollouts",
     "Sampling",
     "Served",
     "Statistics",
+    "StepModel",
     "generate",
 ]

@@ -8,6 +8,7 @@ from typing import Any
 
 from jax_mpk.models import CheckpointError
 
+from .batches import Phase, complete
 from .checks import positive
 from .config import RunOptions, split_options, takes
 from .output.channels import opens_channels
@@ -16,7 +17,7 @@ from .request import Completion, Request
 from .request_options import TextOptions
 from .sampling import Sampling
 from .served import Served, require_served, require_tokenizer
-from .text import Phase, bucket, complete, fitted_engine
+from .text import bucket, fitted_engine
 
 
 class Chat:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
+import jax
+
 from jax_mpk.models import Decoder
 from jax_mpk.models.drafts import Draft
 from jax_mpk.models.quantisation.cache_dtypes import checked_cache_dtype
@@ -41,6 +43,7 @@ class RunOptions:
         draft tokens gain less than that, so 1 or less always speculates.
     logprobs_mode: "raw_logprobs" are the model's own. "processed_logprobs" are those of the distribution that
         was sampled, after bans, grammars, biases, penalties, the temperature, top-k, top-p and min-p.
+    device: the one to run on. By default the first that holds the weights, or a part of each.
     fallback: leaves to XLA what a kernel cannot run, and the collectives of a model on several devices.
     """
 
@@ -51,10 +54,13 @@ class RunOptions:
     tree_size: int | None = None
     guess_cost: float | None = None
     logprobs_mode: str = "raw_logprobs"
+    device: Any = None
     fallback: bool = False
 
     def __post_init__(self) -> None:
         require_engine(self.engine)
+        if self.device is not None and self.device not in jax.local_devices():
+            raise ValueError(f"device must be one of jax.local_devices(), not {self.device!r}.")
         if self.logprobs_mode not in LOGPROBS_MODES:
             raise ValueError(
                 f"logprobs_mode must be {' or '.join(LOGPROBS_MODES)}, not {self.logprobs_mode!r}."

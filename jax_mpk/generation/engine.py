@@ -5,8 +5,8 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import repeat
@@ -16,17 +16,27 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_mpk.models.parallel import devices_of
+
+from .batches import complete, requests_for
 from .config import EngineConfig, split_options, takes
 from .kv_cache.manager import KVCacheManager
+from .kv_cache.snapshots import SnapshotManager
+from .own import StepModel
+from .own.options import require_options
+from .own.rewinding import rewinding
 from .prompts import Prompt
 from .request import Finish, Request
+from .request_options import RequestOptions
+from .rollouts import Rollouts, listed_prompts, progress_bar
 from .runner.adapter import ModelAdapter
-from .runner.catalog import Catalog
+from .runner.catalog import Catalog, Program
+from .runner.placement import home_of, placed, running_on
 from .runner.programs import Variant, programs_for
 from .runner.runner import Output, Pending, Result, Runner, Unsampled
 from .runner.setup import default_batch, set_up
 from .runner.versions import Version, Versions, deleted_weights
-from .sampling import NO_TOKEN, Logprob
+from .sampling import NO_TOKEN, Logprob, Sampling
 from .sampling.grammars import vocabulary_of
 from .scheduler import MOST_IN_FLIGHT, Batch, Entry, RequestState, Scheduler
 from .served import Served, require_served
@@ -35,6 +45,7 @@ from .speculation.cost import cost_of, cost_on_device
 from .speculation.serving import draft_of
 from .speculation.speculator import Gain, Speculator
 from .statistics import Statistics, Totals
+from .updates import Updater
 
 _POLL_SECONDS = 0.005
 
@@ -73,17 +84,21 @@ class Engine:
         """The model is from jax_mpk.load, or your own with the members of `jax_mpk.generation.Served`."""
         require_served(model)
         config: EngineConfig = split_options(options, EngineConfig)[0]
+        if isinstance(model, StepModel):
+            require_options(config)
+        self._device = _device_for(model, config)
         require_tree(model, config.tree_nodes)
         if (draft := draft_of(model, config)) is not None:
             require_draft(model, draft)
         self.model, self._config, self._totals = model, config, Totals()
-        self._versions = Versions(
-            [each for each in (model, draft) if each is not None], config.kv_cache_dtype
-        )
+        self._updater: Updater | None = None
+        served = [each for each in (self._as_served(model), draft) if each is not None]
+        self._versions = Versions(served, config.kv_cache_dtype)
         self._version: Version | None = None  # the one that the runner has, and that all states run
-        adapters = self._versions.current().adapters
-        self.max_batch = config.max_batch or default_batch(adapters, config)
-        self._fit(adapters, config)
+        with running_on(self._device):
+            adapters = self._versions.current().adapters
+            self.max_batch = config.max_batch or default_batch(adapters, config)
+            self._fit(adapters, config)
         self._states: dict[Request, RequestState] = {}  # unfinished, oldest first
         self._flights: deque[_Flight] = deque()
         self._failures = 0
@@ -93,6 +108,17 @@ class Engine:
         self._turn = threading.Lock()  # held by whoever runs the engine
         self._woken = threading.Event()
         self._thread: threading.Thread | None = None
+
+    def _as_served(self, model: Served) -> Served:
+        if not (isinstance(model, StepModel) and self._config.speculate):
+            return model
+        with running_on(self._device):
+            return rewinding(model, partial(placed, device=self._device))
+
+    @contextmanager
+    def _my_turn(self) -> Iterator[None]:
+        with self._turn, running_on(self._device):
+            yield
 
     def _fit(self, adapters: tuple[ModelAdapter, ...], config: EngineConfig) -> None:
         """Makes a scheduler and a runner for such models. If that fails, nothing has changed."""
@@ -105,9 +131,12 @@ class Engine:
             setup.nodes,
             bool(config.fallback),
             config.logprobs_mode != "raw_logprobs",
+            self._device,
         )
         self._runner = Runner(programs, Catalog(programs, setup, self._totals))
-        cache = KVCacheManager(setup.geometry, setup.least_snapshot_gain)
+        cache = (SnapshotManager if adapters[0].has_own_cache else KVCacheManager)(
+            setup.geometry, setup.least_snapshot_gain
+        )
         self._speculator = setup.nodes and Speculator(
             partial(cost_of, self._runner, config.guess_cost),
             setup.budget.most_tokens,
@@ -126,11 +155,61 @@ class Engine:
     def add(self, request: Request) -> Request:
         """Queues a request that was made for this engine's model."""
         self.check(request)
-        arrival = _Arrival(request, self._versions.current())
+        with running_on(self._device):
+            arrival = _Arrival(request, self._versions.current())
         request.attach(self._wait)
         self._arrivals.append(arrival)
         self._woken.set()
         return request
+
+    @takes(RequestOptions, Sampling)
+    def rollout(
+        self,
+        prompts: Any,
+        *,
+        n: int = 1,
+        prompt_mask: Any = None,
+        pad: int = 0,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Rollouts:
+        """Samples each prompt n times, by default at temperature 1. Gives tokens and logprobs as arrays.
+
+        The first call compiles all that later ones of its size need, whatever their prompts.
+
+        Args:
+            prompts: a list of texts, conversations or lists of token ids; or an array [prompts, tokens].
+            prompt_mask: for such an array, which of its tokens are no padding.
+            pad: the token that fills each row after its text.
+            progress: shows a bar. By default, where stderr is a terminal.
+        """
+        defaults = {"temperature": 1.0, "logprobs": 0}
+        options |= {name: value for name, value in defaults.items() if options.get(name) is None}
+        asked, sampling = split_options(options, RequestOptions, Sampling)
+        requests = requests_for(self.model, listed_prompts(prompts, prompt_mask), n, asked, sampling)
+        for request in requests:
+            self.check(request)
+        with self._my_turn():
+            self._catch_up()
+            needed = Variant.serving(requests, min(len(requests), self.max_batch))
+            if programs := self._runner.catalog.warm_up_for(needed):
+                self._rehearse(programs)
+        with progress_bar(len(requests), progress) as on_done:
+            return Rollouts.of(complete(self, requests, None, None, on_done), asked.max_tokens, pad)
+
+    def update_weights(self, weights: Any) -> None:
+        """Later requests run these, and reuse no prefix of earlier ones. `model` is then a new object.
+
+        They are a StepModel's pytree of weights, a model like this one, or an `nnx.State` with some of its
+        variables. Floats are cast to the model's dtypes. Nothing that lies on the device already is copied.
+        """
+        held, structure = jax.tree.flatten(self.model)
+        if not (self._updater and self._updater.serves(structure)):
+            self._updater = Updater(self.model)
+        with jax.set_mesh(None):
+            model = self._updater.updated(held, weights)
+        self._versions.replace_model(self._as_served(model))
+        self.model = model
 
     def check(self, request: Request) -> None:
         """Raises ValueError if this engine cannot serve the request."""
@@ -143,7 +222,7 @@ class Engine:
 
     def prepare(self, requests: Sequence[Request]) -> None:
         """Compiles the kernel that the first of these would run together, and allocates the KV cache."""
-        with self._turn:
+        with self._my_turn():
             self._catch_up()
             self._runner.allocate()
             if writing := [request for request in requests if request.max_tokens][: self.max_batch]:
@@ -157,26 +236,29 @@ class Engine:
         With `background`, it returns once one general kernel and one prefill program can serve any request.
         Threads compile the quicker ones, until the engine's `with` ends, and no request waits for them.
         """
-        with self._turn:
+        with self._my_turn():
             self._catch_up()
-            self._drain()
             runner = self._runner
-            runner.rehearse(programs := runner.catalog.warm_up(only_general=background))
-            for program in programs if self._config.guess_cost is None else ():
-                if (
-                    isinstance(program, Variant)
-                    and runner.programs.tree_shape(program)
-                    and not program.is_masked
-                ):
-                    cost_on_device(runner, program)
+            self._rehearse(runner.catalog.warm_up(only_general=background))
             with suppress(ValueError):  # a request with a grammar is told why
                 vocabulary_of(self.model)
             if background:
                 runner.catalog.compile_the_rest(self._woken.set)
 
+    def _rehearse(self, programs: Sequence[Program]) -> None:
+        self._drain()
+        self._runner.rehearse(programs)
+        for program in programs if self._config.guess_cost is None else ():
+            if (
+                isinstance(program, Variant)
+                and self._runner.programs.tree_shape(program)
+                and not program.is_masked
+            ):
+                cost_on_device(self._runner, program)
+
     def release(self) -> None:
         """Gives the KV cache's memory back until the next request. Unfinished requests are recomputed."""
-        with self._turn:
+        with self._my_turn():
             self._drain()
             self._restart()
             if not (self._states or self._arrivals):  # the model may have moved on from these weights
@@ -185,7 +267,7 @@ class Engine:
 
     def step(self) -> bool:
         """Sends one batch or finishes one, and says whether there was any."""
-        with self._turn:
+        with self._my_turn():
             return self._step()
 
     @property
@@ -248,7 +330,8 @@ class Engine:
             updated.wait(1)  # the thread may be told to stop meanwhile
         elif self._turn.acquire(timeout=_POLL_SECONDS):  # another waiter may bring the news first
             try:
-                self._step()
+                with running_on(self._device):
+                    self._step()
             finally:
                 self._turn.release()
 
@@ -348,7 +431,7 @@ class Engine:
             self._scheduler.preemptions = preemptions
             catalog.stop()
         self._restart()
-        self._runner.weights, self._version = version.placed(), version
+        self._runner.weights, self._version = version.placed(self._device), version
 
     def _land(self) -> None:
         """Waits for the oldest batch in flight, and hands out its tokens."""
@@ -464,6 +547,17 @@ class Engine:
             cure = f"generation_config.json may forbid every token there, or {cure}"
         position = len(state.tokens) - 1
         return FloatingPointError(f"The model's logits are NaN or infinite at position {position}: {cure}.")
+
+
+def _device_for(model: Served, config: EngineConfig) -> Any:
+    """None for a model that `load` has split among several."""
+    if (count := devices_of(model)) == 1:
+        return config.device or home_of(
+            [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array)]
+        )
+    if config.device is not None:
+        raise ValueError(f"The model is split among {count} devices, so it cannot be given one.")
+    return None
 
 
 def _states_in(batches: Iterable[Batch]) -> list[RequestState]:

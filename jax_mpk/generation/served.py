@@ -11,6 +11,8 @@ from jax_mpk.models import Decoder, Span, Tokenizer
 from jax_mpk.models.drafts import Draft
 from jax_mpk.models.overrides import call_or_forward, call_with_span
 
+from .own import StepModel
+
 
 class Served(Protocol):
     """A pytree whose leaves are its weights, as an NNX module is. Every model from `jax_mpk.load` is one.
@@ -47,7 +49,7 @@ def require_served(model: Any) -> None:
     ]:
         raise TypeError(
             f"Expected a model from jax_mpk.load, not {type(model).__name__}. A model of your own needs "
-            f"{', '.join(missing)} to generate text; without them, use jax_mpk.megakernel or jax_mpk.convert."
+            f"{', '.join(missing)} to generate text; without them, wrap its step in jax_mpk.StepModel."
         )
 
 
@@ -67,6 +69,8 @@ def dtype_of(model: Served) -> np.dtype:
     """What the model computes in. For one of your own, that is what its `empty_cache` gives."""
     if isinstance(model, Decoder):
         return model.dtype
+    if isinstance(model, StepModel):
+        return model.static.step.dtype
     return jax.tree.leaves(jax.eval_shape(lambda model: model.empty_cache(1, 1), model))[0].dtype
 
 
@@ -93,6 +97,8 @@ def tokenizer_of(model: Served) -> Tokenizer | None:
 
 def require_tokenizer(model: Served) -> Tokenizer:
     tokenizer = tokenizer_of(model)
+    if tokenizer is None and isinstance(model, StepModel):
+        raise ValueError("The model cannot take or give text: pass StepModel a tokenizer.")
     if tokenizer is None:
         raise ValueError(
             "The checkpoint has no tokenizer.json, so it cannot take or give text: "

@@ -41,6 +41,23 @@ class Tokenizer:
         self._counter = TokenCounter(inner, self._controls)
 
     @staticmethod
+    def of(given: Any) -> Tokenizer:
+        """From `tokenizers`, or from transformers with its chat template. The caller's own is not changed."""
+        if isinstance(given, Tokenizer):
+            return given
+        inner = getattr(given, "backend_tokenizer", given)
+        if not isinstance(inner, tokenizers.Tokenizer):
+            raise TypeError(
+                "Expected a tokenizer from `tokenizers`, or a fast one from transformers, "
+                f"not {type(given).__name__}."
+            )
+        special, source = getattr(given, "special_tokens_map", {}), getattr(given, "chat_template", None)
+        named = source if isinstance(source, Mapping) else {"default": source}
+        source = named.get("default") or named.get("tool_use")
+        template = ChatTemplate(source, dict(special), named.get("tool_use")) if source else None
+        return Tokenizer(tokenizers.Tokenizer.from_str(inner.to_str()), template, special.get("eos_token"))
+
+    @staticmethod
     def read(files: Files) -> Tokenizer | None:
         """The checkpoint's tokenizer, or None if it has no tokenizer.json."""
         definition = files.text("tokenizer.json")

@@ -63,6 +63,14 @@ class KVCacheManager:
     def pages_for(self, length: int) -> int:
         return -(-length // self._size)
 
+    def will_hit(self, tokens: Sequence[int], other: Sequence[int], computed: int) -> bool:
+        """Whether a text would probably compute again what another, which has so many, is about to."""
+        end = (computed // self._size + 1) * self._size
+        return (
+            end < min(len(tokens), len(other))
+            and tokens[end - self._size : end] == other[end - self._size : end]
+        )
+
     def admit(
         self, salt: Hashable, tokens: Sequence[int], length: int, kept_free: int, most_hit: int | None = None
     ) -> Allocation | None:

@@ -10,7 +10,7 @@ import bisect
 
 import jax
 
-from jax_mpk.models.memory import free_bytes, shortage
+from jax_mpk.models.memory import default_device, free_bytes, shortage
 
 from ..config import EngineConfig
 from .block_pool import RESERVED
@@ -20,13 +20,14 @@ MOST_TEMPORARY_BYTES = 1e9  # of prefill
 _CPU_POOL_BYTES = 256 << 20  # the host's memory is not the engine's to fill
 _GPU_POOL_SHARE = 0.85  # of what prefill leaves
 _SNAPSHOT_SHARE = 0.25  # of the pool, at most
+_MOST_SNAPSHOTS = 16  # of a model's own cache
 _TYPICAL_TOKENS = 1024  # in a request
 _LEAST_DEFAULT_BATCH = 16
 
 
 def room_beside(weight_bytes: int) -> int:
     """The memory that the weights leave on a device."""
-    free, limit = free_bytes(), (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    free, limit = free_bytes(), (default_device().memory_stats() or {}).get("bytes_limit")
     room = max(limit - weight_bytes, 0) if limit else free
     while room - min(MOST_TEMPORARY_BYTES, room / 8) > max(free, 0):  # the pool leaves more than that spare
         room = room * 3 // 4
@@ -39,6 +40,8 @@ def default_batch(footprint: Footprint, room: int, config: EngineConfig, most: i
     each = tokens * footprint.token_bytes + 3 * footprint.state_bytes
     each += max(0, footprint.window - tokens) * footprint.windowed_bytes
     fitting = _affordable_bytes(room, 0) // max(each, 1)
+    if not footprint.token_bytes:  # no request can share its room with another
+        return min(1 << max(fitting, 1).bit_length() - 1, most)
     if config.cache_tokens is not None:
         fitting = min(fitting, config.cache_tokens // tokens)
     return min(1 << max(fitting, _LEAST_DEFAULT_BATCH).bit_length() - 1, most)
@@ -86,6 +89,15 @@ def fit_pool(
             f"A cache of {usable * page_size:,} tokens{rows} {problem}: ask for fewer tokens or rows."
         )
     return geometry, longest
+
+
+def fit_caches(footprint: Footprint, room: int, slots: int, capacity: int) -> Geometry:
+    """For a model with a cache of its own: one for each request slot, some snapshots, and an empty one."""
+    states = min(_states(footprint.state_bytes, slots, room), slots + _MOST_SNAPSHOTS) + 1
+    geometry = Geometry(slots + RESERVED, capacity, 1, slots, states=states)
+    if problem := shortage(geometry.bytes_of(footprint)):
+        raise MemoryError(f"Keeping the step's cache for {slots} rows {problem}: ask for fewer rows.")
+    return geometry
 
 
 def checked_context(context: int | None, model_context: int) -> int:

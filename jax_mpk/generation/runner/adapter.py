@@ -8,6 +8,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_mpk.models import Decoder, LayerKind
 from jax_mpk.models.caches import State, with_rows
@@ -19,6 +20,7 @@ from jax_mpk.models.parallel import cache_spec, devices_of, shard_shapes, weight
 from jax_mpk.models.quantisation.cache_dtypes import abstract
 
 from ..kv_cache.geometry import Footprint
+from ..own import StepModel
 from ..sampling.bans import bans_of
 from ..served import dtype_of, overrides_call
 from ..step import Weights, shapes_of
@@ -34,6 +36,7 @@ class ModelAdapter:
     packs_prompts = True
     piece_alignment = 1
     separable_layers = 0  # the first so many are all that prefill needs, and can run apart from the model
+    has_own_cache = False  # that the engine can only copy whole
     shares_caches = False  # some layer reads another's
 
     def __init__(self, structure: Any, weights: list[Any], kv_cache_dtype: str | None) -> None:
@@ -85,6 +88,10 @@ class ModelAdapter:
                 "as a pair of arrays [pages, heads, page_size, size]."
             )
         return list(map(self._held, pool))
+
+    def emptied(self, pool: list[Any]) -> list[Any]:
+        """Arrays of these shapes, before any token."""
+        return jax.tree.map(lambda shape: jnp.zeros(shape.shape, shape.dtype), pool)
 
     def stretches(self, prompt: int, limit: int) -> list[Stretch]:
         """For a text that grows from one length to the other. It is recomputed for a second stretch."""
@@ -172,6 +179,24 @@ class DecoderAdapter(ModelAdapter):
         return self.weight_bytes(len(positions) * tokens) + caches
 
 
+class StepAdapter(ModelAdapter):
+    """For a StepModel."""
+
+    has_own_cache = True
+
+    def pool(self, pages: int, page_size: int, window_pages: int = 0, states: int = 1) -> list[Any]:
+        return shapes_of(jax.eval_shape(lambda: self.model.empty_cache(states)))
+
+    def emptied(self, pool: list[Any]) -> list[Any]:
+        return self.model.empty_cache(max((len(leaf) for leaf in jax.tree.leaves(pool)), default=0))
+
+    def bytes_per_step(self, positions: Sequence[int], tokens: int = 1) -> float:
+        return self.held_bytes + self.footprint.state_bytes * sum(positions) / self.model.context
+
+    def _measure(self, pool: list[Any]) -> Footprint:
+        return Footprint(0, state_bytes=max(size_in_bytes(pool), 1))
+
+
 def _prefill_bytes(model: Decoder) -> int:
     config = model.config
     values = 3 * config.mlp_width + 2 * config.heads * config.head_size + 3 * config.width
@@ -190,5 +215,12 @@ def adapter_of(weights: Weights, structure: Any, kv_cache_dtype: str | None = No
 @functools.lru_cache(maxsize=16)
 def _adapter(structure: Any, types: tuple[tuple[Any, Any], ...], kv_cache_dtype: str | None) -> ModelAdapter:
     weights = [jax.ShapeDtypeStruct(*kind) for kind in types]
-    kind = DecoderAdapter if isinstance(structure.unflatten(weights), Decoder) else ModelAdapter
+    model = structure.unflatten(weights)
+    kind = (
+        DecoderAdapter
+        if isinstance(model, Decoder)
+        else StepAdapter
+        if isinstance(model, StepModel)
+        else ModelAdapter
+    )
     return kind(structure, weights, kv_cache_dtype)

@@ -59,7 +59,9 @@ class Catalog:
             )
             self._offer = (
                 count,
-                Shapes(sizes, every.pieces if packs else 1, mixed, masked, every.scoring_size),
+                every._replace(
+                    prefill_sizes=sizes, pieces=every.pieces if packs else 1, mixed=mixed, masked=masked
+                ),
             )
         return self._offer[1]
 
@@ -78,18 +80,20 @@ class Catalog:
 
     def step_for(self, needed: Variant) -> Variant:
         """A variant that serves this one. Its kind that speculates is compiled with it."""
-        serving = [
-            one
-            for one in self._ready
-            if isinstance(one, Variant) and one.rows == needed.rows and one.batch >= needed.batch
-            if one.features.covers(needed.features) and one.is_masked == needed.is_masked
-        ]
-        if serving:
+        if serving := self._serving(needed):
             return min(serving, key=lambda one: (one.batch, sum(one.features)))
         mixed = [shape.batch for shape in self._setup.shapes.mixed if shape.rows == needed.rows]
         batch = min(size for size in mixed or self._setup.batch_sizes if size >= needed.batch)
         self._compile_now(variant := needed._replace(batch=batch))
         return variant
+
+    def _serving(self, needed: Variant) -> list[Variant]:
+        return [
+            one
+            for one in self._ready
+            if isinstance(one, Variant) and one.rows == needed.rows and one.batch >= needed.batch
+            if one.features.covers(needed.features) and one.is_masked == needed.is_masked
+        ]
 
     def pass_for(self, size: int, pieces: Sequence[Entry], scores: bool = False) -> Pass:
         start = max(entry.start for entry in pieces)
@@ -97,7 +101,9 @@ class Catalog:
         serving = [
             one
             for one in (self._scoring_passes() if scores else self._passes(size))
-            if one.pieces >= len(pieces) and _HISTORIES.index(one.history) >= _HISTORIES.index(history)
+            if one.size == size
+            and one.pieces >= len(pieces)
+            and _HISTORIES.index(one.history) >= _HISTORIES.index(history)
         ]
         serving.sort(key=lambda one: (one not in self._ready, one.pieces, _HISTORIES.index(one.history)))
         self._compile_now(serving[0])
@@ -112,7 +118,20 @@ class Catalog:
     def warm_up(self, only_general: bool) -> Sequence[Program]:
         """Compiles side by side all that any batch can need, or just enough to serve any. Gives those."""
         self.stop()
-        wanted = self._menu()[: 2 if only_general else None]
+        return self._make_ready(self._general() if only_general else self._menu())
+
+    def warm_up_for(self, needed: Variant) -> Sequence[Program]:
+        """One step for this batch and any smaller, and every pass. Gives those that were not ready."""
+        batch = min(size for size in self._setup.batch_sizes if size >= needed.batch)
+        steps = [needed._replace(batch=batch, is_masked=kind) for kind in {False, needed.is_masked}]
+        passes = [one for size in self._setup.shapes.prefill_sizes for one in self._passes(size)]
+        wanted: list[Program] = [
+            *(one for one in steps if not self._serving(one)),
+            *(one for one in passes if one not in self._ready),
+        ]
+        return self._make_ready(wanted) if wanted and not self._background else []
+
+    def _make_ready(self, wanted: Sequence[Program]) -> Sequence[Program]:
         with self.compiling(), compiler_threads() as threads:
             try:
                 list(threads.map(self._compile_and_log, wanted))
@@ -158,7 +177,9 @@ class Catalog:
 
     def _passes(self, size: int) -> list[Pass]:
         """The first can take any one prompt. Only cuDNN's attention gains by knowing more."""
-        pieces = self._setup.shapes.pieces
+        pieces = self._setup.shapes.pieces_of(size)
+        if self._setup.shapes.is_exact:
+            return [Pass(size, count, _HISTORIES[-1]) for count in sorted({1, pieces})]
         if not self._has_cudnn:
             return [Pass(size, pieces, _HISTORIES[-1])]
         histories = _HISTORIES[: _HISTORIES.index(history_before(self._setup.context)) + 1]
@@ -166,8 +187,18 @@ class Catalog:
         return [*(Pass(size, 1, history) for history in reversed(histories)), *packed]
 
     def _scoring_passes(self) -> list[Pass]:
+        if (shapes := self._setup.shapes).is_exact:
+            return [self._passes(size)[0]._replace(scores=True) for size in shapes.prefill_sizes]
         first, *others = self._passes(self._setup.shapes.scoring_size)
         return [one._replace(scores=True) for one in (first, *others[-1:]) if one is first or one.pieces > 1]
+
+    def _general(self) -> list[Program]:
+        """Those that serve any request, unless it is masked or scored."""
+        sizes = self._setup.shapes.prefill_sizes
+        passes = [
+            self._passes(size)[0] for size in (sizes[::2] if self._setup.shapes.is_exact else sizes[-1:])
+        ]
+        return [Variant(self._setup.batch_sizes[-1], self._samplers[0]), *passes]
 
     def _special(self) -> list[Program]:
         """The general masked step, and the passes that score."""
@@ -177,18 +208,22 @@ class Catalog:
         ]
 
     def _menu(self) -> list[Program]:
-        """The general step, the general pass, and then the others as they are likely to be missed."""
+        """The general programs, the special ones, and then the others as they are likely to be missed."""
         *smaller, largest = ((batch, 0) for batch in self._setup.batch_sizes)
         shapes = [largest, *smaller, *((each.batch, each.rows) for each in self._setup.shapes.mixed)]
         full, greedy, *others = self._samplers  # a greedy step's kernel is also part of the others
         steps = [Variant(batch, kind, rows) for kind in (greedy, full, *others) for batch, rows in shapes]
-        steps.insert(0, steps.pop(len(shapes)))
         by_size = map(self._passes, reversed(self._setup.shapes.prefill_sizes))
-        passes = itertools.chain.from_iterable(zip(*by_size, strict=True))
-        usual = [program for pair in itertools.zip_longest(steps, passes) for program in pair if program]
+        passes = itertools.chain.from_iterable(itertools.zip_longest(*by_size))
+        usual = [
+            program
+            for pair in itertools.zip_longest(steps, filter(None, passes))
+            for program in pair
+            if program
+        ]
         kinds = [full] if jax.default_backend() == "cpu" else [full, greedy]
         masked = [Variant(batch, kind, rows, is_masked=True) for kind in kinds for batch, rows in shapes]
-        return [*usual[:2], *self._special(), *usual[2:], *masked[1:]]
+        return list(dict.fromkeys([*self._general(), *self._special(), *usual, *masked]))
 
     def _compile_now(self, program: Program) -> None:
         for kind in self.kinds_of(program):

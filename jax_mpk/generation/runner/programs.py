@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -28,7 +29,9 @@ from .decode_loop import DecodeLoop, Progress
 from .draft_prefill import DraftPrefill
 from .inputs import Packing
 from .lanes import Moves, joined, states_of, with_states
+from .placement import running_on
 from .prefill import Pass, Prefill
+from .step_prefill import StepPrefill
 
 
 class Variant(NamedTuple):
@@ -39,6 +42,11 @@ class Variant(NamedTuple):
     rows: int = 0  # of a mixed step
     speculates: bool = False
     is_masked: bool = False  # by the host, so it runs single steps
+
+    @staticmethod
+    def serving(requests: Sequence[Any], batch: int, rows: int = 0) -> Variant:
+        features = Features.union([Features(), *(request.features for request in requests)])
+        return Variant(batch, features, rows, is_masked=any(request.is_masked for request in requests))
 
     def __str__(self) -> str:
         sampler = ", ".join(name for name, is_held in self.features._asdict().items() if is_held) or "greedy"
@@ -69,6 +77,7 @@ class Programs:
         nodes: NodeBudget | None = None,
         fallback: bool = False,
         rates_processed: bool = False,
+        device: Any = None,
     ) -> None:
         self.adapters, self.geometry, self.lengths = adapters, geometry, lengths
         self.engine, self.nodes, (main, *drafts) = engine, nodes, adapters
@@ -80,13 +89,14 @@ class Programs:
         self.proposer = proposer_for(adapters, as_kernel) if nodes else None
         taps = self.proposer.taps if self.proposer else ()
         self._step = ModelStep(main.structure, as_kernel, taps, rates_processed)
+        self.device, prefill = device, StepPrefill if main.has_own_cache else Prefill
         self.prefills = [
-            Prefill(adapter, pool, geometry, main.devices, number == 0, taps)
+            prefill(adapter, pool, geometry, main.devices, number == 0, taps)
             for number, (adapter, pool) in enumerate(
                 zip(adapters[: 1 if taps else 2], self._pools, strict=False)
             )
         ]
-        self.scoring = Prefill(main, self._pools[0], geometry, main.devices, True, taps, scores=True)
+        self.scoring = prefill(main, self._pools[0], geometry, main.devices, True, taps, scores=True)
         self.draft_prefill = DraftPrefill(adapters, self._pools[1], geometry) if taps else None
         self.chunks: dict[Variant, dict[int, Any]] = {}  # by their number of steps
         self._forwards: dict[
@@ -96,7 +106,7 @@ class Programs:
         self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
         self.guess_costs: dict[Variant, float] = {}
         self.empty_pools = jax.jit(
-            lambda: jax.tree.map(lambda s: jnp.zeros(s.shape, s.dtype), self._pools),
+            lambda: [adapter.emptied(pool) for adapter, pool in zip(adapters, self._pools, strict=True)],
             out_shardings=self.devices.shardings(self._pool_specs),
         )
 
@@ -110,8 +120,11 @@ class Programs:
         return [self.scoring, *self.prefills[1:]] if shape.scores else self.prefills
 
     def compile(self, program: Variant | Pass) -> None:
-        if self.is_compiled(program):
-            return
+        if not self.is_compiled(program):
+            with running_on(self.device):  # on any thread
+                self._compile(program)
+
+    def _compile(self, program: Variant | Pass) -> None:
         if isinstance(program, Pass):
             if self.draft_prefill:
                 self.draft_prefill.compile(program)
@@ -173,7 +186,7 @@ class Programs:
         main, used, packing = self.adapters[0], self.models_in(variant), self.packing(variant)
         shape, is_recurrent = (
             self.tree_shape(variant) if variant.speculates else None,
-            self.geometry.states > 0,
+            self.geometry.states > 0 and not main.has_own_cache,
         )
         loop = DecodeLoop(main.model, self._step, steps, variant.features, self.proposer, shape, is_recurrent)
         weights = [adapter.weights for adapter in self.adapters[used]]

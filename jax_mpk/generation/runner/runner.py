@@ -17,7 +17,7 @@ from jax_mpk.models.parallel import WHOLE, Devices
 
 from ..kv_cache.block_pool import SINK
 from ..kv_cache.manager import Copy
-from ..sampling import Features, Logprob
+from ..sampling import Logprob
 from ..sampling.penalties import counts_of
 from ..scheduler import Batch, Entry
 from ..speculation.draft_cache import DraftGaps
@@ -62,7 +62,7 @@ _sending = threading.RLock()
 
 
 @cache
-def _drain_at_exit(devices: Devices) -> None:
+def _drain_at_exit(devices: Devices, device: Any) -> None:
     """A batch that ends while Python shuts down would abort the process, as it lets go of its inputs."""
     marker = devices.jit(lambda: 0, (), WHOLE).lower().compile()  # a device runs its work in order
 
@@ -82,7 +82,7 @@ class Runner:
         )
         self._pools: list[Any] | None = None
         self.forget()
-        _drain_at_exit(programs.devices)
+        _drain_at_exit(programs.devices, programs.device)
 
     def forget(self) -> None:
         """Drops all that is on the device. The pools come back empty when they are next needed."""
@@ -108,9 +108,7 @@ class Runner:
 
     def variant_for(self, requests: Sequence[Any], rows: int = 0, lanes: int = 0) -> Variant:
         """Compiles it, unless that has been done."""
-        features = Features.union([Features(), *(request.features for request in requests)])
-        is_masked = any(request.is_masked for request in requests)
-        return self.catalog.step_for(Variant(lanes or len(requests), features, rows, is_masked=is_masked))
+        return self.catalog.step_for(Variant.serving(requests, lanes or len(requests), rows))
 
     def run(self, batch: Batch) -> Pending | Unsampled:
         if not batch.steps:

@@ -27,6 +27,7 @@ _FREE_ROWS = 64  # that cost a GPU about what one does
 _TREE_ROWS, _CPU_TREE_ROWS = 2 * _FREE_ROWS, 32  # for all requests, with wgmma; and on a CPU
 _WIDEST_TILED_HEAD = 256
 _GPU_PREFILL_SIZES, _CPU_PREFILL_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192), (32, 128, 512)
+_EXACT_SIZES = (1, 4, 16, 64, 256)
 _MOST_SCORED = 512  # tokens in a pass that holds all their logits
 
 # Round figures for an H100, in seconds. Only their ratios count, and they only choose between right answers.
@@ -54,7 +55,7 @@ class Setup(NamedTuple):
 
 
 def default_batch(adapters: Sequence[ModelAdapter], config: EngineConfig) -> int:
-    if jax.default_backend() == "cpu" or config.engine == "xla":
+    if jax.default_backend() == "cpu" or (config.engine == "xla" and not adapters[0].has_own_cache):
         return _NARROW_BATCH
     most = MAX_BATCH if _takes_many_rows(adapters[0], config) else _FREE_ROWS
     return sizing.default_batch(_footprint(adapters), _room(adapters), config, most)
@@ -77,14 +78,28 @@ def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: in
     ahead = MOST_IN_FLIGHT * max(lengths.plain[-1], steps * most_tokens) + tree + spare
     prefilled = max([most_prefilled, *(shape.rows for shape in mixed)])
     window_pages = window_pages_needed(config.page_size, footprint.window, max_batch, ahead, prefilled)
-    geometry, context = sizing.fit_pool(
-        footprint, room, config, max_batch, main.model.context, window_pages, spare
-    )
+    if main.has_own_cache:
+        geometry = sizing.fit_caches(footprint, room, max_batch, main.model.context)
+        context = min(longest, main.model.context - spare)
+        sizes = tuple(
+            size for size in _EXACT_SIZES if size < max(min(context, config.prefill_chunk or context), 2)
+        )
+        affordable = int(sizing.MOST_TEMPORARY_BYTES // footprint.state_bytes)  # a pass copies their caches
+        pieces, between = (
+            max(1, min(pieces, geometry.states - max_batch - 1, affordable)),
+            config.prefill_chunk,
+        )
+    else:
+        geometry, context = sizing.fit_pool(
+            footprint, room, config, max_batch, main.model.context, window_pages, spare
+        )
+        sizes = _prefill_sizes(main, config, pieces * context, room - geometry.bytes_of(footprint))
+        between = config.prefill_chunk and sizes[-1]
 
-    sizes = _prefill_sizes(main, config, pieces * context, room - geometry.bytes_of(footprint))
+    scoring_size = max([sizes[0], *(size for size in sizes if size <= _MOST_SCORED)])
     budget = Budget(
         lengths,
-        math.inf if config.prefill_chunk is None else sizes[-1],
+        between or math.inf,
         most_tokens,
         spare,
         proposer.lag,
@@ -96,9 +111,7 @@ def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: in
         geometry,
         lengths,
         batch_sizes,
-        Shapes(
-            sizes, pieces, mixed, mixed, max([sizes[0], *(size for size in sizes if size <= _MOST_SCORED)])
-        ),
+        Shapes(sizes, pieces, mixed, mixed, scoring_size, main.has_own_cache),
         config.step_tokens is not None,
         (True,) if config.always_speculates else (True, False) if tree else (False,),
         _node_budget(main, config) if tree else None,

@@ -21,6 +21,7 @@ from ..served import Served, weights_of
 from ..speculation.serving import for_serving
 from ..step import Weights
 from .adapter import ModelAdapter, adapter_of
+from .placement import placed
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +35,10 @@ class Version:
     def is_deleted(self) -> bool:
         return any(weight.is_deleted() for own in self.weights for weight in own)
 
-    def placed(self) -> list[Weights]:
+    def placed(self, device: Any) -> list[Weights]:
         """Where the programs want them. A draft on one device is copied to each, which all propose alike."""
         if (devices := Devices(self.adapters[0].devices)).count == 1:
-            return self.weights
+            return [placed(own, device) for own in self.weights]
         return jax.device_put(self.weights, [devices.shardings(each.weight_specs) for each in self.adapters])
 
 
@@ -63,6 +64,10 @@ class Versions:
             self._leaves: list[Any] = []
             self._writable: list[tuple[np.ndarray, jax.Array]] = []  # each with its copy on the device
             self._contents: _Contents | None = None
+
+    def replace_model(self, model: Served) -> None:
+        with self._lock:
+            self._models[0], self._contents = model, None
 
     def current(self) -> Version:
         """The same object for as long as the models are the same."""

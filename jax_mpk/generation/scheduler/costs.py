@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+_EXACT_ROWS = 512  # in a pass of exact pieces, which costs little more than one piece would
 _FEWEST_STEPS = 3  # that prompts may always take
 
 
@@ -30,6 +31,10 @@ class Shapes(NamedTuple):
     mixed: Sequence[Mixed] = ()
     masked: Sequence[Mixed] = ()  # those of them that the host can mask
     scoring_size: int = 0  # of a pass that scores
+    is_exact: bool = False  # a size is that of each piece in a pass, and nothing is padded
+
+    def pieces_of(self, size: int) -> int:
+        return min(self.pieces, max(1, _EXACT_ROWS // size)) if self.is_exact else self.pieces
 
 
 class Costs(NamedTuple):

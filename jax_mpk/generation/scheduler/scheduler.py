@@ -56,14 +56,19 @@ class Scheduler:
 
     def next_batch(self, shapes: Shapes) -> Batch | None:
         """None if nothing can start until a batch in flight has been reported."""
-        self._admit_some(shapes.prefill_sizes[-1])
+        if shapes.is_exact:
+            self._admit_a_group(shapes.pieces)
+        else:
+            self._admit_some(shapes.prefill_sizes[-1])
         while True:
             prefilling = _of_one_kind([state for state in self.running if state.to_prefill])
             ready, mixed = self._ready(), None
             policy = self._policy_for(ready) if self._policy_for and ready else None
             wants_drafts = bool(policy and policy.wants_drafts)
-            if prefilling and _scores(prefilling[0]):
+            if prefilling and (shapes.is_exact or _scores(prefilling[0])):
                 if not ready or self._prefilled < self._budget.prefill_tokens:
+                    if shapes.is_exact:
+                        return self._exact_pass(prefilling, shapes)
                     return self._prefill_pass(self._packable(prefilling, shapes.pieces), shapes.scoring_size)
             elif prefilling:
                 packed = self._packable(prefilling, shapes.pieces)
@@ -144,19 +149,25 @@ class Scheduler:
         prefilling = [state for state in self.running if state.to_prefill]
         while self.waiting and sum(state.to_prefill for state in prefilling) < tokens:
             state = self.waiting[0]
-            if any(self._needs_next_page(state, other) for other in prefilling) or not self._admit(state):
+            if self._should_wait(state, prefilling) or not self._admit(state):
                 break
             prefilling += [state] if state.to_prefill else []
 
-    def _needs_next_page(self, state: RequestState, other: RequestState) -> bool:
-        """Whether it would probably compute again the page that the other is about to."""
-        size = self.cache.geometry.page_size
-        end = (other.computed // size + 1) * size
-        is_in_both = end < min(len(state.tokens), len(other.tokens)) and state.salt == other.salt
-        return (
-            is_in_both
-            and not _scores(state)
-            and state.tokens[end - size : end] == other.tokens[end - size : end]
+    def _admit_a_group(self, prompts: int) -> None:
+        """Prompts that go in exact pieces share their passes if they start together."""
+        if any(state.to_prefill for state in self.running):
+            return
+        prefilling: list[RequestState] = []
+        for state in list(
+            itertools.islice(self.waiting, self.cache.geometry.request_slots - len(self.running))
+        ):
+            if len(prefilling) < prompts and not self._should_wait(state, prefilling) and self._admit(state):
+                prefilling += [state] if state.to_prefill else []
+
+    def _should_wait(self, state: RequestState, prefilling: Sequence[RequestState]) -> bool:
+        return not _scores(state) and any(
+            state.salt == other.salt and self.cache.will_hit(state.tokens, other.tokens, other.computed)
+            for other in prefilling
         )
 
     def _admit(self, state: RequestState) -> bool:
@@ -168,7 +179,8 @@ class Scheduler:
         state.held, state.computed, state.planned = held, held.hit, len(state.tokens)
         state.is_fresh, state.is_speculating = True, False
         state.reused = held.hit if state.reused is None else state.reused
-        bisect.insort(self.running, self.waiting.popleft(), key=_ARRIVAL)
+        self.waiting.remove(state)
+        bisect.insort(self.running, state, key=_ARRIVAL)
         return True
 
     def _vacate(self, state: RequestState) -> None:
@@ -209,6 +221,17 @@ class Scheduler:
                 offset += self._aligned(prefills[-1].length)
         self._prefilled += size
         return self._committed(Batch(self.cache.take_copies(), (), tuple(prefills), 0, size, scores=scores))
+
+    def _exact_pass(self, prefilling: Sequence[RequestState], shapes: Shapes) -> Batch:
+        """The largest pieces go first, so that the prompts' short ends are left to share their passes."""
+        scores, longest = _scores(prefilling[0]), max(state.to_prefill for state in prefilling)
+        size = max(size for size in shapes.prefill_sizes if size <= longest)
+        states = [state for state in prefilling if state.to_prefill >= size][
+            : 1 if scores else shapes.pieces_of(size)
+        ]
+        prefills = tuple(self._prefill(state, at * size, (at + 1) * size) for at, state in enumerate(states))
+        self._prefilled += max(size * len(states), shapes.prefill_sizes[-1] // 4)
+        return self._committed(Batch(self.cache.take_copies(), (), prefills, 0, size, scores=scores))
 
     def _mixed_step(
         self, ready: Sequence[RequestState], prefilling: Sequence[RequestState], shape: Mixed

@@ -12,6 +12,7 @@ from jax_mpk.models import Decoder, LayerKind, Span
 from jax_mpk.models.drafts import Draft
 from jax_mpk.models.parallel import devices_of
 
+from ..own import StepModel
 from ..served import run_model, tokenizer_of
 
 
@@ -27,7 +28,9 @@ def _kinds(model: Any) -> Sequence[LayerKind]:
     """A model of the user's own shows them only as it runs."""
     if isinstance(model, Decoder):
         return model.config.layers
-    kinds = []
+    kinds: list[LayerKind] = []
+    if isinstance(model, StepModel):
+        return kinds
 
     class Watched(Span):
         def seen_by(self, kind: LayerKind) -> Span:

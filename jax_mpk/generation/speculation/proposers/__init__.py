@@ -19,7 +19,7 @@ __all__ = ["Proposer", "proposer_for"]
 def proposer_for(adapters: Sequence[ModelAdapter], as_kernel: Wrapper = lambda step: step) -> Proposer:
     """For a model, and its draft if it has one."""
     if len(adapters) == 1:
-        return LookupProposer()
+        return LookupProposer(branches=not adapters[0].has_own_cache)
     if isinstance(adapters[1].model, BlockDraft):
         return BlockProposer(adapters, as_kernel)
     if isinstance(adapters[1].model, AutoregressiveDraft):

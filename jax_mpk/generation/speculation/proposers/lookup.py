@@ -18,11 +18,11 @@ from .base import Drafting, Proposer
 LONGEST_MATCH = 8  # tokens; among matches as long as this, the latest wins
 
 
-def first_branch(size: int) -> int:
-    return size - 1 - size // 4
+def first_branch(size: int, branches: bool = True) -> int:
+    return size - 1 - size // 4 * branches
 
 
-def look_up(text: jax.Array, length: jax.Array, size: int) -> Tree:
+def look_up(text: jax.Array, length: jax.Array, size: int, branches: bool = True) -> Tree:
     """What followed the best earlier match of the end of text[:length], and the best rival to that."""
     slots = jnp.arange(len(text), dtype=jnp.int32)
     # matched[s] counts the tokens before slot s that equal those at the text's end.
@@ -35,7 +35,7 @@ def look_up(text: jax.Array, length: jax.Array, size: int) -> Tree:
         start = jnp.where((merit == merit.max()) & (slots < length), slots, 0).max()
         return text[start + jnp.arange(count) % (length - start)]  # one that reaches the end repeats
 
-    first = continuation(matched, first_branch(size))
+    first = continuation(matched, first_branch(size, branches))
     second = continuation(jnp.where(text == first[0], -1, matched), size - 1 - len(first))
     parents = [0 if node == len(first) else node for node in range(size - 1)]
     chance = (matched.max() + 0.1) / (matched.max() + 2)  # that a match of this length goes on
@@ -44,10 +44,15 @@ def look_up(text: jax.Array, length: jax.Array, size: int) -> Tree:
 
 
 class LookupProposer(Proposer):
+    def __init__(self, branches: bool = True) -> None:
+        self._branches = branches  # a model's own step takes no tree's mask, so it gets a chain
+
     def depth(self, size: int) -> int:
-        return first_branch(size)
+        return first_branch(size, self._branches)
 
     def propose(
         self, weights: list[Weights], held: Drafting, texts: Texts, controls: Controls, pages: Any, size: int
     ) -> tuple[Tree, Drafting]:
-        return jax.vmap(partial(look_up, size=size))(texts.tokens, texts.position + 1), held
+        return jax.vmap(partial(look_up, size=size, branches=self._branches))(
+            texts.tokens, texts.position + 1
+        ), held
