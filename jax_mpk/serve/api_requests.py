@@ -25,6 +25,8 @@ from .workers import Work
 from .writers import ChatWriter, MessagesWriter, ResponsesWriter, TextWriter, Writer
 
 _TEXT_MAX_TOKENS = 16  # the API's default for /v1/completions
+# Each choice keeps its own logprobs and biases, so a small body could otherwise ask for gigabytes of them.
+_MOST_SCORES, _MOST_BIASES = 1 << 22, 1 << 18
 
 Notify = Callable[[], None]
 
@@ -114,6 +116,7 @@ class RequestParser:
             options["stop_tokens"] = {*stop_tokens_of(model), *own}
         if not options["max_tokens"] and options["prompt_logprobs"] is None:
             options["prompt_logprobs"] = 0  # the engine takes no request that asks for nothing at all
+        _require_bounded(body, prompts, options["prompt_logprobs"])
         samplings = sampling_of(body, self._defaults).for_rows(len(prompts) * body.n)
         try:
             return [
@@ -133,3 +136,12 @@ class RequestParser:
     def _special_texts(self) -> re.Pattern[str]:
         longest_first = sorted(self._tokenizer.special_texts, key=len, reverse=True)
         return re.compile("|".join(map(re.escape, longest_first)))
+
+
+def _require_bounded(body: CompletionBody, prompts: list[Encoded], alternatives: int | None) -> None:
+    if len(body.logit_bias) * len(prompts) * body.n > _MOST_BIASES:
+        raise invalid("logit_bias", f"all the choices together may have {_MOST_BIASES:,} biases")
+    tokens = body.n * sum(len(prompt.tokens) for prompt in prompts)
+    if alternatives is not None and tokens * (1 + alternatives) > _MOST_SCORES:
+        param = "echo" if body.prompt_logprobs is None else "prompt_logprobs"
+        raise invalid(param, f"all the choices' prompts together may have {_MOST_SCORES:,} logprobs")

@@ -73,6 +73,11 @@ def cue(text, **more):
     return {"extra_body": {"chat_template_kwargs": {"cue": text, **more}}}
 
 
+THINKING = cue(
+    "$"
+)  # with a grammar and no script to follow, the model might open reasoning and never close it
+
+
 def ids(text):
     return byte_tokenizer().encode(text).ids
 

@@ -209,6 +209,19 @@ def test_far_too_many_tokens_are_refused_on_any_route(serve, path, body):
 
 
 @pytest.mark.parametrize(
+    "fields", [{"logit_bias": dict.fromkeys(range(300), 1)}, {"prompt_logprobs": 20}], ids=range(2)
+)
+def test_many_choices_cannot_multiply_a_small_body(serve, fields):
+    async def main():
+        client = Client(serve(max_queue=1000), {"prompt": "a" * 250, "n": 1000} | fields)
+        assert await client.answer() == (400, True)
+        error = json.loads(client.text)["error"]
+        assert [error["param"]] == list(fields) and "together may have" in error["message"]
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
     ("body", "method"), [({"messages": HELLO}, "encode_chat"), ({"prompt": ":"}, "encode")]
 )
 def test_a_prompt_is_tokenised_once_for_all_its_choices(serve, body, method, monkeypatch):

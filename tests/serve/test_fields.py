@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from servers import HELLO, SKY, cue, ids
+from servers import HELLO, SKY, THINKING, cue, ids
 
 import jax_mpk
 from jax_mpk.models.tokenizer.chat_template import ChatTemplate
@@ -102,10 +102,24 @@ def test_a_final_message_is_continued(server):
         ({"guided_grammar": 'start: "[" "7" "]"'}, [[7]]),
     ],
 )
-def test_an_answer_is_bound(server, fields, answers):
-    for choice in server.chat(n=2, max_tokens=200, extra_body=fields).choices:
+def test_an_answer_is_bound_after_its_reasoning(server, fields, answers):
+    for choice in server.chat(n=2, max_tokens=200, extra_body=fields | THINKING["extra_body"]).choices:
         assert json.loads(choice.message.content) in answers and choice.finish_reason == "stop"
+        assert choice.message.reasoning_content == "So"
     assert json.loads(text(server, max_tokens=200, **fields)) in answers
+
+
+@pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "look"}}])
+def test_a_call_is_forced_and_its_arguments_stream(server, choice):
+    tools = [{"type": "function", "function": {"name": "look", "parameters": SKY, "strict": True}}]
+    stream = server.chat(
+        tools=tools, tool_choice=choice, parallel_tool_calls=False, max_tokens=200, stream=True, **THINKING
+    )
+    choices = [chunk.choices[0] for chunk in stream]
+    first, *rest = [call for each in choices for call in each.delta.tool_calls or ()]
+    assert first.function.name == "look" and all(not each.id and not each.function.name for each in rest)
+    assert json.loads("".join(each.function.arguments for each in (first, *rest))) in SKIES
+    assert choices[-1].finish_reason == "tool_calls"
 
 
 SWITCH, EFFORT = "{{ enable_thinking }}", "{{ reasoning_effort }}"

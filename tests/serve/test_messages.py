@@ -100,6 +100,16 @@ def test_calls_are_blocks(ask):
     assert ask("%", tools=TOOLS, tool_choice={"type": "none"})["stop_reason"] == "end_turn"
 
 
+@pytest.mark.parametrize(
+    "choice", [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "look"}]
+)
+def test_a_call_is_forced(ask, choice):
+    _, call = ask("$", tools=[{"name": "look", "input_schema": SKY, "strict": True}], tool_choice=choice)[
+        "content"
+    ]
+    assert call["name"] == "look" and call["input"]["sky"] in ("wet", "dry")
+
+
 def test_a_call_that_is_cut_short_still_has_an_object(server):
     message = post(server, "%", tools=TOOLS, max_tokens=2).json()
     assert message["stop_reason"] == "max_tokens"
@@ -107,7 +117,7 @@ def test_a_call_that_is_cut_short_still_has_an_object(server):
 
 
 def test_a_format_binds_the_answer(ask):
-    [block] = ask(output_config={"format": {"type": "json_schema", "schema": SKY}})["content"]
+    _, block = ask("$", output_config={"format": {"type": "json_schema", "schema": SKY}})["content"]
     assert json.loads(block["text"])["sky"] in ("wet", "dry")
 
 

@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from servers import HELLO, SKY, cue, events_of, quoted
+from servers import HELLO, SKY, THINKING, cue, events_of, quoted
 
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object"}, "strict": False}
 TIME = WEATHER | {"name": "time"}
@@ -85,9 +85,21 @@ def test_calls_are_items(respond):
     assert len(respond(tools=[WEATHER, TIME], parallel_tool_calls=False, **cue("%")).output) == 2
 
 
+def test_a_function_in_a_namespace_is_called_by_both_names(respond):
+    look = {"type": "function", "name": "look", "parameters": SKY, "strict": True}
+    tools = [WEATHER, {"type": "namespace", "name": "out", "description": "", "tools": [look]}]
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [look | {"namespace": "out"}]}
+    _, call = respond(
+        tools=tools, tool_choice=choice, parallel_tool_calls=False, max_output_tokens=200, **THINKING
+    ).output
+    assert (call.namespace, call.name, list(json.loads(call.arguments))) == ("out", "look", ["sky"])
+
+
 def test_a_format_binds_the_answer(respond):
     response = respond(
-        text={"format": {"type": "json_schema", "name": "a", "schema": SKY}}, max_output_tokens=200
+        text={"format": {"type": "json_schema", "name": "a", "schema": SKY}},
+        max_output_tokens=200,
+        **THINKING,
     )
     assert json.loads(response.output_text)["sky"] in ("wet", "dry")
 
@@ -181,6 +193,13 @@ def test_a_refusal_names_the_field_that_was_sent(server, fields, param):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param) and error["message"].startswith(
         f"{param} is "
+    )
+
+
+def test_a_tool_that_could_not_be_echoed_is_refused(server):
+    body = {"input": "a", "tools": [WEATHER | {"parameters": {"default": float("nan")}}]}
+    assert (
+        server.http.post("/v1/responses", content=json.dumps(body)).json()["error"]["code"] == "invalid_json"
     )
 
 

@@ -112,7 +112,7 @@ class MessagesBody(TranslatedBody):
         for at, turn in enumerate(self.messages):
             _transcribe(turn, f"messages[{at}]", transcript)
         thinks = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
-        form = self.output_config.format or self.output_format
+        form, last = self.output_config.format or self.output_format, self.messages[-1]
         return {
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences or self.stop,
@@ -122,7 +122,8 @@ class MessagesBody(TranslatedBody):
             "response_format": form and schema_format(form.definition),
             "reasoning_effort": self.output_config.effort,
             "chat_template_kwargs": thinks | self.chat_template_kwargs,
-            "continue_final_message": self.messages[-1].role == "assistant",
+            "continue_final_message": last.role == "assistant"
+            and all(each.type == "text" for each in last.content[-1:]),
         }
 
     def _tool_choice(self) -> Any:

@@ -31,7 +31,10 @@ class ResponsesWriter(BlockWriter):
         head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model}
         echoed = {name: getattr(body, name) for name in _ECHOED} | {"text": vars(body.text), "store": False}
         tools = {"tools": list(map(_echoed, body.tools)), "tool_choice": body.tool_choice}
-        self._head = to_json(head | echoed | tools)[:-1]
+        try:
+            self._head = to_json(head | echoed | tools)[:-1]
+        except (ValueError, RecursionError) as error:  # Python reads NaN, which no client could read back
+            raise ApiError(400, f"The body is not valid JSON ({error}).", code="invalid_json") from None
         self._is_answering, self._reasoning_tokens = False, 0
         self._unplaced: list[dict[str, Any]] = []  # logprobs that wait for a block of text
         self._logprobs: dict[int, list[dict[str, Any]]] = {}  # by block
