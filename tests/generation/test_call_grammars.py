@@ -170,6 +170,7 @@ def test_reasoning_is_free_and_the_answer_after_it_is_bound(markers, opener, kin
     )
     assert must.allows(rest + answer) and not must.allows(answer) and not must.allows(f"{rest}\n{answer}")
     assert must.allows(rest + answer, is_spelled_out=True)
+    assert may.allows(opener + rest + answer, is_spelled_out=True) == (kind == "text")
     assert cannot.allows(answer) and not cannot.allows(opener + rest + answer)
     assert not Reply("hermes", None, ANSWER).allows(opener + rest + answer)  # a model that knows no reasoning
 

@@ -31,6 +31,13 @@ def without(markers: Iterable[str]) -> str:
     return f"({ANY_TEXT} & ~({ANY_TEXT} {either(map(literal, markers))} {ANY_TEXT}))"
 
 
+def _ranges(ids: list[int]) -> str:
+    """Gemma has thousands of such tokens, in a few runs."""
+    among = set(ids)
+    firsts, lasts = (sorted(each for each in ids if each + step not in among) for step in (-1, 1))
+    return ",".join(f"{first}-{last}" for first, last in zip(firsts, lasts, strict=True))
+
+
 class Lark:
     def __init__(self, tokens: AddedTokens, stop_tokens: Collection[int]) -> None:
         self.tokens, self._stop_tokens = tokens, stop_tokens
@@ -72,12 +79,12 @@ class Lark:
         """The tokens that free text may hold beside what a terminal matches: one expression, or none."""
         if but_for not in self._tags:
             ids = [
-                str(token)
+                token
                 for text, token in self.tokens.tags.items()
                 if token not in self._stop_tokens
                 and not any(text in each or each in text for each in but_for)
             ]
-            self._tags[but_for] = [self.rule(f"<[{','.join(ids)}]>")] if ids else []
+            self._tags[but_for] = [self.rule(f"<[{_ranges(ids)}]>")] if ids else []
         return self._tags[but_for]
 
     def lead_in(self, text: str, *but_for: str) -> str:

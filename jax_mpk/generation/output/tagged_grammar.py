@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from .calls import CallFormat
-from .lark import ANY_TEXT, Lark, either
+from .lark import ANY_TEXT, NOTHING, Lark, either, literal
 from .tagged import REASONING_CLOSERS, open_reasoning
 from .tools import Tools
 
+_WHITESPACE = r"/[\s\x1c-\x1f]*/"  # as Python's \s
 _GAP = r"/\n{1,2}/?"  # after reasoning
 
 
@@ -45,7 +46,10 @@ def tagged_grammar(
     # Free text could spell any opener of reasoning, and the parser would believe it.
     for each in REASONING_CLOSERS if is_free else _possible_openers(prompt_end, template, lark.tokens.ids):
         marker, then = _marker_of(each)
-        opening = lark.through(r"/[\s\x1c-\x1f]*/" if is_free else '""', marker, then)
+        # Beside a bound answer there is only the token, or a first "<" would have to go on as "<think>".
+        opening = (
+            lark.through(_WHITESPACE, marker, then) if is_free else f"{lark.marker(marker)} {literal(then)}"
+        )
         starts.append(f"{opening} {reasoning(REASONING_CLOSERS[each])}")
     return lark.source(either(starts))
 
@@ -57,7 +61,7 @@ def _reasoning(lark: Lark, closer: str, answer: str, opener: str, after_opener: 
     at_once = []
     if opener:
         ends.append(lark.through(r"/(?s:.*)\n/", opener) + f" {after_opener}")
-        at_once.append(lark.through('""', opener) + f" {after_opener}")
+        at_once.append(lark.through(NOTHING, opener) + f" {after_opener}")
         if token := lark.token(opener):
             runs.append(lark.terminal(r"/(?s:.*)[^\n]/") + f" {token}")
     return either([*at_once, (f"{either(runs)}* " if runs else "") + either(ends)])
