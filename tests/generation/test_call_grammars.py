@@ -251,6 +251,23 @@ def test_a_strict_schema_that_cannot_be_followed_is_refused(name, schema, reason
         Reply(name, [tool("f", schema, strict=True)]).format.grammar(False)
 
 
+@pytest.mark.parametrize("name", OWN_SPELLING[::2])
+def test_schemas_that_multiply_are_refused(name):
+    large = {"$defs": {"large": {"type": "array", "description": "a" * 100_000}}}
+    schema = an_object(**{f"a{at}": {"$ref": "#/$defs/large"} for at in range(1000)}) | large
+    with pytest.raises(ValueError, match="too large"):
+        Reply(name, [tool("f", schema, strict=True)]).format.grammar(False)
+
+
+def test_a_string_that_could_be_another_value_in_xml_must_be_quoted():
+    call, schema = FAMILIES["qwen-xml"].call, an_object(n=COUNT, x={"anyOf": [TEXT, COUNT]})
+    reply = Reply("qwen-xml", [tool("f", schema, strict=True)])
+    for written, value in [("[1] says", "[1] says"), ("true", "true"), ("12", 12), ('"99"', "99")]:
+        text = call.replace("é", written)
+        assert reply.allows(text) and reply.read(text)[2] == [("f", {"n": 3, "x": value})]
+    assert not any(reply.allows(call.replace("é", written)) for written in ("99", '"open', "'open"))
+
+
 @pytest.mark.parametrize("name", ["hermes", *OWN_SPELLING])
 def test_a_tool_that_is_not_strict_is_held_to_what_can_be_followed(name):
     loose = an_object(n={"type": "integer", "not": {"const": 4}}, x=TEXT | {"not": {"const": ""}})

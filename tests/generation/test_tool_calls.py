@@ -157,6 +157,13 @@ def test_what_is_no_call_stays_content(name, text):
     assert reply.read(text) == ("", text, []) and not reply.streamed
 
 
+def test_a_key_that_a_pattern_may_describe_keeps_its_type():
+    schema = {"patternProperties": {"^x": {"type": "string"}}, "additionalProperties": {"type": "integer"}}
+    assert Reply("hermes", [tool("f", schema)]).read(HERMES.replace("é", "4"))[2] == [
+        ("f", {"n": 3, "x": "4"})
+    ]
+
+
 def test_a_call_is_found_after_an_opener_that_began_none():
     reply = Reply("hermes", TOOLS)
     for start in ('<tool_call>{"name": "</tool_call>', "Use <tool_call> so:"):

@@ -14,6 +14,7 @@ from .added_tokens import AddedTokens
 
 ANY_TEXT = "/(?s:.*)/"
 NOTHING = '""'
+_MOST_STEPS, _CHARACTERS_A_STEP = 300_000, 8
 # One optional space after each separator is all the whitespace, so that a model cannot pad for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -43,7 +44,14 @@ class Lark:
         self.tokens, self._stop_tokens = tokens, stop_tokens
         self._names: dict[Hashable, str] = {}
         self._lines: list[str] = []
+        self._steps = 0
         self._tags: dict[tuple[str, ...], list[str]] = {}
+
+    def spend(self, steps: int) -> None:
+        """Schemas that refer to others can make work, and text, out of all proportion to their size."""
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            raise ValueError("The tools' schemas are too large for a grammar.")
 
     def source(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -105,6 +113,7 @@ class Lark:
         return self.terminal(f"{text} {literal(closer)}")
 
     def _define(self, kind: str, options: str, body: str) -> str:
+        self.spend(len(body) // _CHARACTERS_A_STEP)
         if (kind, body) not in self._names:
             name = self._names[kind, body] = f"{kind}_{len(self._names)}"
             self._lines.append(f"{name}{options}: {body}")

@@ -39,7 +39,7 @@ class _Rules:
     """Keys are sorted, as the template shows them to the model."""
 
     def __init__(self, lark: Lark, function: Function) -> None:
-        self._lark, self._schemas, self._function = lark, Schemas(function), function
+        self._lark, self._schemas, self._function = lark, Schemas(function, lark.spend), function
 
     def call(self) -> str:
         name = spellable(self._function.name, _NAME, self._function)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..lark import NOTHING, Lark, either
-from .schemas import Schema, Schemas, Unfollowable, arguments_schema, property_of
+from .schemas import Schema, Schemas, Unfollowable, arguments_schema, property_of, unlisted_property
 
 # The rule for one member, from its key and its schema. The key is None where the model may choose it.
 Member = Callable[[str | None, Any], str]
@@ -36,7 +36,7 @@ def members_rule(
     keys = [key for key in listed if property_of(branch, key) is not False]
     if required - {*keys}:
         raise Unfollowable(schemas.function, f"{min(required - {*keys})!r} is both required and forbidden")
-    others = False if listed else branch.get("additionalProperties", True)
+    others = False if listed else unlisted_property(branch)
     most = len(keys) if others is False else float("inf")
     if branch.get("minProperties", 0) > len(required) or branch.get("maxProperties", most) < most:
         schemas.refuse("minProperties and maxProperties are not supported")

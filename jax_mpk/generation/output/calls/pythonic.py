@@ -19,7 +19,7 @@ from .base import CallFormat, Functions, read_name, repeated
 from .members import arguments_rule
 from .raw_strings import is_free_string
 from .schemas import Function, Schemas, Unfollowable, spellable
-from .values import Syntax, read_arguments
+from .values import Syntax, read_arguments, words_for
 
 _NAME = re.compile(r"""[^=,()\[\]<"'\n]*""")
 _PYTHON = Syntax(('"', "'", '"""', "'''"), bare_key=_NAME, has_stray_quotes=True)
@@ -40,7 +40,7 @@ def _read(reply: Transcript, functions: Functions) -> Reading[None]:
 
 def _call(lark: Lark, functions: Sequence[Function]) -> str:
     def one(function: Function) -> str:
-        schemas = Schemas(function)
+        schemas = Schemas(function, lark.spend)
         arguments = arguments_rule(lark, schemas, partial(_member, lark, schemas), "/, ?/")
         return f'{literal(spellable(function.name, _NAME, function) + "(")} {arguments} ")"'
 
@@ -63,12 +63,10 @@ def _as_python(schemas: Schemas, schema: Any) -> list[str]:
         branches = schemas.branches(schema)
     except Unfollowable:
         return []
-    options = []
+    options: list[str] = []
     for branch in branches:
-        if branch["type"] == "null":
-            options.append('"None"')
-        elif branch["type"] == "boolean":
-            options += [f'"{value}"' for value in (True, False) if branch.get("const", value) == value]
+        if words := words_for(branch):
+            options += map(literal, words)
         elif branch["type"] == "string" and is_free_string(branch):
             options.append(_SINGLE_QUOTED)
         elif branch["type"] == "string" and branch.keys() == {"type", "const"}:

@@ -23,8 +23,8 @@ from .json_calls import read_json_calls
 from .json_formats import HERMES
 from .members import any_of, arguments_rule
 from .raw_strings import is_free_string, raw_string
-from .schemas import LONGEST_NAME, Function, Schemas, parameter_types, spellable
-from .values import WORDS, ValueReader, escaped, has_type
+from .schemas import LONGEST_NAME, Function, Schema, Schemas, parameter_types, spellable
+from .values import WORDS, ValueReader, escaped, has_type, words_for
 
 _FUNCTION, _FUNCTION_END, _PARAMETER, _PARAMETER_END = (
     "<function=",
@@ -127,8 +127,8 @@ def _grammar(lark: Lark, functions: Sequence[Function], is_single: bool) -> str:
 
 class _Rules:
     def __init__(self, lark: Lark, function: Function) -> None:
-        self._lark, self._schemas, self._function = lark, Schemas(function), function
-        self._types_of = parameter_types(function)
+        self._lark, self._schemas, self._function = lark, Schemas(function, lark.spend), function
+        self._types_of = parameter_types(function, lark.spend)
 
     def call(self) -> str:
         arguments = arguments_rule(self._lark, self._schemas, self._member, NOTHING)
@@ -144,36 +144,35 @@ class _Rules:
     def _value(self, schema: Any, types: Collection[str]) -> str:
         """With its closer. types are those that the parser will try."""
         lark, schemas = self._lark, self._schemas
-        options, unlike_others = [], ""
-        if "null" in types or "boolean" in types:
-            words = either(literal(word) for word, value in WORDS.items() if has_type(value, types))
-            unlike_others = rf" & ~(/\s*/ {words} /\s*/)"
-        if not _TEXT_TYPES.issuperset(types):
-            # Here a string that begins as another value does has to be quoted.
-            unlike_others += r""" & ~/[\s"'(\[{0-9-](?s:.*)/"""
+        branches = [] if {"string", "null", "boolean"}.isdisjoint(types) else schemas.branches(schema)
+        is_text, options = _TEXT_TYPES.issuperset(types), []
+        if not is_text:
             as_json = lark.json(schemas.standalone(schema), self._function.is_strict)
             options.append(rf'{as_json} "\n" {lark.marker(_PARAMETER_END)}')
-        needs_branches = "string" in types or not {"null", "boolean"}.isdisjoint(types)
-        branches = schemas.branches(schema) if needs_branches else []
-        if len({each["type"] for each in branches}) > 1 and all(len(each) == 1 for each in branches):
-            unlike_others = ""  # whatever the parser makes of the text is valid
+        unlike_others = _unlike_other_values(types, branches)
         for branch in branches:
             if branch["type"] == "string":
-                text = f"({raw_string(schemas, branch, _VALUE_ENDS)}{unlike_others})"
-                is_free = is_free_string(branch) and _TEXT_TYPES.issuperset(types)
+                text = " & ".join([raw_string(schemas, branch, _VALUE_ENDS), *unlike_others])
+                is_free = is_text and is_free_string(branch)
                 lead_in = lark.lead_in(without(_VALUE_ENDS), *_VALUE_ENDS) if is_free else ""
-                options.append(lead_in + lark.closed(rf'{text} "\n"', _PARAMETER_END))
-            elif branch["type"] in ("null", "boolean"):
-                values = (
-                    [None]
-                    if branch["type"] == "null"
-                    else [branch["const"]]
-                    if "const" in branch
-                    else [True, False]
-                )
-                words = either(literal(word) for value in values for word in (str(value), WORDS[str(value)]))
-                options.append(lark.closed(rf'{words} "\n"', _PARAMETER_END))
+                options.append(lead_in + lark.closed(rf'({text}) "\n"', _PARAMETER_END))
+            elif words := words_for(branch):
+                options.append(lark.closed(rf'{either(map(literal, words))} "\n"', _PARAMETER_END))
         return lark.rule(any_of(schemas, options))
+
+
+def _unlike_other_values(types: Collection[str], branches: list[Schema]) -> list[str]:
+    """What keeps a string from being read as another value. One that begins as such has to be quoted."""
+    conditions = []
+    if words := [literal(word) for word, value in WORDS.items() if has_type(value, types)]:
+        conditions.append(rf"~(/\s*/ {either(words)} /\s*/)")
+    if not _TEXT_TYPES.issuperset(types):
+        firsts = r"""\s"'""" + r"(\[" * ("array" in types) + "{" * ("object" in types)
+        # If every number is valid, digits may begin a string: it does no harm to read one as a number.
+        if any(kind in types and {"type": kind} not in branches for kind in ("integer", "number")):
+            firsts += "0-9-"
+        conditions.append(f"~/[{firsts}](?s:.*)/")
+    return conditions
 
 
 QWEN_XML = CallFormat(

@@ -5,7 +5,6 @@ A schema is taken apart into branches: plain schemas of one type each, with no $
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from itertools import combinations
@@ -13,22 +12,23 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
+Spend = Callable[[int], None]  # hears of each step of the work, and may end it
 
 LONGEST_NAME = 256  # of a function or a parameter, where no quotes end it
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
 
 _MOST_STEPS = 20_000  # in taking one schema apart: unions within intersections multiply
-_NUMBER = (int, float)
+_NUMERIC = ("const", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 # The keywords that branches keep, with what their values must be.
 _KEPT: dict[str, Any] = {
-    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"], _NUMBER),
+    **dict.fromkeys(_NUMERIC[1:], (int, float)),
     **dict.fromkeys(
         ["minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties"], int
     ),
     **dict.fromkeys(["items", "additionalProperties"], (Mapping, bool)),
     **dict.fromkeys(["prefixItems", "required"], list),
     **dict.fromkeys(["pattern", "format"], str),
-    "properties": Mapping,
+    **dict.fromkeys(["properties", "patternProperties"], Mapping),
 }
 _SHAPES: dict[str, Any] = (
     _KEPT | dict.fromkeys(["anyOf", "oneOf", "allOf", "enum"], list) | {"$ref": str, "type": (str, list)}
@@ -39,6 +39,7 @@ _UNFOLLOWED = (
     *("$dynamicRef", "$recursiveRef"),
 )
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+_SIZED = ("properties", "required", "prefixItems")
 _DATA = ("const", "enum", "default", "examples")
 _TYPE_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 
@@ -71,11 +72,11 @@ def can_spell(name: str, characters: re.Pattern[str]) -> bool:
     return 0 < len(name) <= LONGEST_NAME and name == name.strip() and bool(characters.fullmatch(name))
 
 
-def parameter_types(function: Function | None) -> Callable[[str], frozenset[str]]:
+def parameter_types(function: Function | None, spend: Spend | None = None) -> Callable[[str], frozenset[str]]:
     """The types that a parameter may have, by its name. They are all where the schema does not tell."""
     if function is None:
         return lambda key: frozenset(TYPES)
-    schemas = Schemas(function._replace(is_strict=False))
+    schemas = Schemas(function._replace(is_strict=False), spend)
     known: dict[str | None, frozenset[str]] = {}
     try:
         roots = schemas.branches(arguments_schema(function))
@@ -96,14 +97,19 @@ def parameter_types(function: Function | None) -> Callable[[str], frozenset[str]
 
 
 def property_of(branch: Schema, key: str) -> Any:
-    return branch.get("properties", {}).get(key, branch.get("additionalProperties", True))
+    return branch.get("properties", {}).get(key, unlisted_property(branch))
+
+
+def unlisted_property(branch: Schema) -> Any:
+    """Patterns are not followed, so beside them a key might have any value."""
+    return "patternProperties" in branch or branch.get("additionalProperties", True)
 
 
 class Schemas:
     """The schemas within one function's. Unless it is strict, what cannot be followed is passed over."""
 
-    def __init__(self, function: Function) -> None:
-        self.function, self._steps = function, 0
+    def __init__(self, function: Function, spend: Spend | None = None) -> None:
+        self.function, self._spend, self._steps = function, spend, 0
 
     def refuse(self, reason: str) -> None:
         if self.function.is_strict:
@@ -138,6 +144,7 @@ class Schemas:
         return whole | {"$defs": definitions} if definitions else whole
 
     def _branches(self, schema: Any, within: tuple[str, ...]) -> list[Schema]:
+        self._count_steps()
         if schema is False:
             return []
         schema = self._checked(schema)
@@ -194,13 +201,18 @@ class Schemas:
 
     def _both(self, firsts: list[Schema], seconds: Iterable[Schema]) -> list[Schema]:
         merged = (self._merged(first, second) for second in seconds for first in firsts)
+        found = list(filter(None, merged))
         # An integer is a number too, so it comes up twice.
-        return list({json.dumps(each, default=dict): each for each in merged if each}.values())
+        integers = {
+            repr([each.get(key) for key in _NUMERIC]): each for each in found if each["type"] == "integer"
+        }
+        return [*(each for each in found if each["type"] != "integer"), *integers.values()]
 
     def _merged(self, first: Schema, second: Schema) -> Schema | None:
-        self._count_step()
+        self._count_steps()
         if _differ(first, second):
             return None
+        self._count_steps(sum(len(each.get(key, ())) for each in (first, second) for key in _SIZED))
         merged = {**first, **second}
         if first["type"] != second["type"]:
             merged["type"] = "integer"
@@ -212,11 +224,7 @@ class Schemas:
             elif first[key] != second[key]:
                 self.refuse(f"one value has two different {key}")
         if "properties" in merged:
-            keys = (
-                merged["properties"]
-                if first.get("properties") is None
-                else {**first["properties"], **merged["properties"]}
-            )
+            keys = {**first.get("properties", {}), **merged["properties"]}
             merged["properties"] = {
                 key: _all_of(property_of(first, key), property_of(second, key)) for key in keys
             }
@@ -235,7 +243,7 @@ class Schemas:
                 self.refuse("the options of a oneOf may overlap, so use anyOf")
 
     def _exclude(self, first: Schema, second: Schema) -> bool:
-        self._count_step()
+        self._count_steps()
         return _differ(first, second) or (
             first["type"] == "object"
             and any(
@@ -248,8 +256,10 @@ class Schemas:
             )
         )
 
-    def _count_step(self) -> None:
-        self._steps += 1
+    def _count_steps(self, count: int = 1) -> None:
+        self._steps += count
+        if self._spend:
+            self._spend(count)
         if self._steps > _MOST_STEPS:
             raise Unfollowable(self.function, "it has too many alternatives")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..cursor import Cursor, Malformed, Reading, Write
 from ..transcript import Transcript
-from .schemas import LONGEST_NAME, Function, parameter_types
+from .schemas import LONGEST_NAME, Function, Schema, parameter_types
 
 WORDS = {"true": "true", "false": "false", "null": "null", "True": "true", "False": "false", "None": "null"}
 
@@ -46,6 +46,14 @@ def has_type(value: str, types: Collection[str]) -> bool:
     return "number" in types or (
         "integer" in types and (value.lstrip("-").isdigit() or float(value).is_integer())
     )
+
+
+def words_for(branch: Schema) -> list[str]:
+    """How JSON and Python spell the values of a boolean or null branch."""
+    wanted = json.dumps(branch["const"]) if "const" in branch else None
+    return [
+        word for word, value in WORDS.items() if has_type(value, [branch["type"]]) and wanted in (None, value)
+    ]
 
 
 def parsed(text: str) -> str | None:
