@@ -245,7 +245,7 @@ def stored_finite(
             else:
                 stored = stored_tokens(array, span.pages_of(kind), *span.stored_at())
                 flags.append((jnp.isfinite(stored).all((1, 2)) | ~is_checked).all())
-    is_finite = jnp.stack(flags).all()
+    is_finite = jnp.array(flags, bool).all()
     return is_finite if adapter.devices == 1 else jax.lax.pmin(is_finite.astype(jnp.int32), AXIS) == 1
 
 
