@@ -202,6 +202,7 @@ class Engine:
 
         They are a StepModel's pytree of weights, a model like this one, or an `nnx.State` with some of its
         variables. Floats are cast to the model's dtypes. Nothing that lies on the device already is copied.
+        A `jax.ShapeDtypeStruct` in a weight's place lets go of it until the next update.
         """
         held, structure = jax.tree.flatten(self.model)
         if not (self._updater and self._updater.serves(structure)):

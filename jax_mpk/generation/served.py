@@ -60,7 +60,10 @@ def weights_of(model: Served, leaves: list[Any]) -> list[jax.Array]:
             f"{type(model).__name__} is not a pytree: make it an NNX module, or register it with jax."
         )
     if not all(isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves):
-        raise ValueError("This model has shapes but no weights: use jax_mpk.load or with_random_weights.")
+        raise ValueError(
+            "This model has shapes but no weights: use jax_mpk.load or with_random_weights, "
+            "or give its engine some with update_weights."
+        )
     # On a CPU, device_put alone may share the memory of an array that its owner goes on to change.
     return [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
 

@@ -34,11 +34,14 @@ class Updater:
             self._seen[structure] = self._places_of(weights)
         leaves, paths, to_cast = list(held), list(self._places), []
         for at, new in zip(self._seen[structure], given, strict=True):
-            old, new = held[at], new if isinstance(new, jax.Array) else jnp.array(new)
+            old, new = held[at], new if isinstance(new, jax.Array | jax.ShapeDtypeStruct) else jnp.array(new)
             if new.shape != old.shape:
                 raise ValueError(
                     f"The new weights{paths[at]} is {list(new.shape)}, and not {list(old.shape)}."
                 )
+            if isinstance(new, jax.ShapeDtypeStruct):
+                leaves[at] = jax.ShapeDtypeStruct(old.shape, old.dtype)
+                continue
             if new.is_deleted():
                 raise ValueError(f"The new weights{paths[at]} has been donated or deleted.")
             if new.dtype != old.dtype and not all(

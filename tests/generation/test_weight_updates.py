@@ -1,6 +1,7 @@
 """An engine runs where its weights lie, and takes new ones without compiling or copying."""
 
 import gc
+import weakref
 from functools import partial
 
 import jax
@@ -65,6 +66,23 @@ def test_weights_are_cast_and_release_frees_the_rest():
     assert_own_text(
         attention(jax.tree.map(lambda w: w.astype(jnp.bfloat16).astype(jnp.float32), new)), PROMPT, completion
     )
+
+
+def test_shapes_in_place_of_weights_let_go_of_them():
+    engine = engine_for(weights := transformer_weights())
+    first, shapes, held = (
+        answer(engine).result(),
+        jax.eval_shape(lambda w: w, weights),
+        weakref.ref(weights.pop("q")),
+    )
+    engine.update_weights(shapes)
+    engine.release()
+    gc.collect()
+    assert held() is None
+    with pytest.raises(ValueError, match="update_weights"):
+        answer(engine)
+    engine.update_weights(transformer_weights())
+    assert answer(engine).result() == first
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh
 
 from jax_mpk.api.jaxprs import evaluate
 from jax_mpk.api.unsharding import evaluate_unsharded, names_a_mesh
+from jax_mpk.compiler.importer.constants import outside_any_trace
 from jax_mpk.models.errors import first_line
 
 CONTRACT = "step(weights, cache, tokens, positions) -> (logits, cache)"
@@ -99,8 +100,12 @@ def _traced(flat: FlatStep, count: int) -> tuple[Any, bool]:
     fed = [jax.ShapeDtypeStruct((1, count), np.int32)] * 2
     # As for any float32 model here, since XLA would round to TensorFloat-32 in prefill.
     precision = "highest" if flat.dtype == np.float32 else None
-    with jax.sharding.use_abstract_mesh(flat.mesh), jax.default_matmul_precision(precision):
-        closed = jax.make_jaxpr(run)(list(flat.weights), cache, *fed)
+
+    def trace() -> Any:
+        with jax.sharding.use_abstract_mesh(flat.mesh), jax.default_matmul_precision(precision):
+            return jax.make_jaxpr(run)(list(flat.weights), cache, *fed)
+
+    closed = outside_any_trace(trace)  # or a step might see its caller's `with mesh:` on one thread alone
     return closed, names_a_mesh(closed)
 
 
