@@ -92,7 +92,7 @@ def _moments(module: nnx.Module, role: str, shape: tuple[int, ...]) -> tuple[flo
         return getattr(parameter, "typical", 0.0), 0.1
     if role in ("scale", "bias"):
         return float(role == "scale"), 0.1
-    return 0.0, shape[0 if role == "kernel" else -1] ** -0.5
+    return 0.0, shape[0 if role in ("kernel", "lora_a", "lora_b") else -1] ** -0.5
 
 
 def _draw_array(matrix: Linear, role: str, key: np.ndarray, rank: int) -> Any:

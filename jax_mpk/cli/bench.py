@@ -37,6 +37,7 @@ def bench(
         typer.Argument(metavar="[SHAPE]...", help=f"Named shapes. By default, {options.DEFAULT_SHAPE}."),
     ] = None,
     model: options.ModelForShape = None,
+    adapter: options.Adapter = None,
     batch: options.Batch = 1,
     position: options.Position = 128,
     capacity: options.Capacity = None,
@@ -81,12 +82,12 @@ def bench(
     names = [*(shapes or []), *([] if model is None else [model])] or [options.DEFAULT_SHAPE]
     workloads = []
     for name in names:
-        decoder = find_shape(name, dtype, quantize, name == model, devices)
+        decoder = find_shape(name, dtype, quantize, name == model, devices, adapter)
         common = (batch, position, capacity, sampling, steps)
         own_pages = page_size_for(decoder, contiguous, page_size)
         workload = Workload(name, decoder, *common, tokens, own_pages, cache_dtype, fallback, prefill_tokens)
         if compare:
-            plain = find_shape(name, dtype, None, name == model, devices)
+            plain = find_shape(name, dtype, None, name == model, devices, adapter)
             usual = Workload(
                 name, plain, *common, page_size=page_size_for(plain, contiguous), fallback=fallback
             )

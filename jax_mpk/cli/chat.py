@@ -20,6 +20,7 @@ EXAMPLES = ("chat", 'chat --system "Answer in French." --temperature 0.7')
 
 def chat(
     model: options.Model = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     template_args: TemplateArgs = None,
     max_tokens: options.MaxTokens = 512,
@@ -51,7 +52,7 @@ def chat(
     penalties = repetition_penalty, presence_penalty, frequency_penalty
     choices = checked_choices(Sampling(temperature, top_k, top_p, seed, min_p, *penalties), stop)
     decoder, speculation = load_models(
-        model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices
+        model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices, adapter
     )
     conversation = Chat(
         decoder,

@@ -21,6 +21,7 @@ EXAMPLES = (
     'generate --model openai-community/gpt2 --raw --max-tokens 40 "Once upon a time"',
     'generate --model Qwen/Qwen3-0.6B --template-arg enable_thinking=false "What is 2 + 2?"',
     'generate --quantize int8 --speculate lookup "Repeat after me: one, two, three, four."',
+    'generate --adapter ./my-lora "Why is the sky blue?"',
     'generate --devices 3 "Why is the sky blue?"',
 )
 
@@ -28,6 +29,7 @@ EXAMPLES = (
 def generate(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The prompt, or - to read it from stdin.")],
     model: options.Model = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     template_args: TemplateArgs = None,
     max_tokens: options.MaxTokens = 256,
@@ -62,7 +64,7 @@ def generate(
     if not text:
         raise ValueError("The prompt is empty.")
     decoder, speculation = load_models(
-        model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices
+        model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices, adapter
     )
     if not raw and decoder.tokenizer is not None and decoder.tokenizer.template is None:
         note("This checkpoint has no chat template, so the prompt is continued as raw text.")

@@ -49,6 +49,7 @@ Shape = Annotated[
 def explain(
     shape: Shape = None,
     model: options.ModelForShape = None,
+    adapter: options.Adapter = None,
     batch: options.Batch = 1,
     position: options.Position = 128,
     capacity: options.Capacity = None,
@@ -84,6 +85,7 @@ def explain(
     workload = _workload(
         shape,
         model,
+        adapter,
         dtype,
         quantize,
         (temperature, top_k, top_p),
@@ -113,6 +115,7 @@ def explain(
 def profile(
     shape: Shape = None,
     model: options.ModelForShape = None,
+    adapter: options.Adapter = None,
     batch: options.Batch = 1,
     position: options.Position = 128,
     capacity: options.Capacity = None,
@@ -140,6 +143,7 @@ def profile(
     workload = _workload(
         shape,
         model,
+        adapter,
         dtype,
         quantize,
         (temperature, top_k, top_p),
@@ -170,6 +174,7 @@ def profile(
 def _workload(
     shape: str | None,
     model: str | None,
+    adapter: str | None,
     dtype: options.DTypeName | None,
     quantize: options.FormatName | None,
     sampler: tuple[float | None, int | None, float | None],
@@ -189,7 +194,7 @@ def _workload(
         raise ValueError("Give a named shape or --model, not both.")
     sampling, cache_dtype = Sampling(*sampler, seed=0), checked_cache_dtype(kv_cache_dtype, int8_cache)
     name = next(name for name in (shape, model, options.DEFAULT_SHAPE) if name is not None)
-    decoder = find_shape(name, dtype, quantize, model is not None, devices)
+    decoder = find_shape(name, dtype, quantize, model is not None, devices, adapter)
     page_size = page_size_for(decoder, contiguous, page_size)
     return Workload(name, decoder, sampling=sampling, page_size=page_size, kv_cache_dtype=cache_dtype, **step)
 

@@ -35,6 +35,7 @@ def load_models(
     tree_size: int | None,
     guess_cost: float | None,
     devices: int = 1,
+    adapter: str | None = None,
 ) -> tuple[Decoder, dict[str, Any]]:
     """The model, and generate's options for speculation. A draft is whole, in the same dtype and format."""
     import jax
@@ -48,13 +49,17 @@ def load_models(
     provide_devices(devices)
     if jax.default_backend() != "cpu":  # whose programs may not run on another machine that shares the folder
         keep_xla_programs()
-    require_no_draft(model := _load(name_or_folder, dtype, quantize, devices))
+    require_no_draft(model := _load(name_or_folder, dtype, quantize, devices, adapter))
     drafter = None if draft is None else _load(draft, dtype, quantize)
     return model, {"speculate": method, "draft": drafter, "tree_size": tree_size, "guess_cost": guess_cost}
 
 
 def _load(
-    name_or_folder: str, dtype: DTypeName | None, quantize: FormatName | None, devices: int = 1
+    name_or_folder: str,
+    dtype: DTypeName | None,
+    quantize: FormatName | None,
+    devices: int = 1,
+    adapter: str | None = None,
 ) -> Decoder:
     from huggingface_hub.utils import disable_progress_bars
 
@@ -75,6 +80,7 @@ def _load(
         return load(
             name_or_folder,
             dtype and dtype.value,
+            adapter=adapter,
             quantize=quantize and quantize.value,
             on_progress=on_progress,
             devices=devices,
@@ -82,7 +88,12 @@ def _load(
 
 
 def find_shape(
-    name: str, dtype: DTypeName | None, quantize: str | None, may_be_checkpoint: bool, devices: int = 1
+    name: str,
+    dtype: DTypeName | None,
+    quantize: str | None,
+    may_be_checkpoint: bool,
+    devices: int = 1,
+    adapter: str | None = None,
 ) -> Decoder:
     """A model without weights, from the table of shapes or from a checkpoint's config.json."""
     from jax_mpk.generation.served import require_no_draft
@@ -90,9 +101,11 @@ def find_shape(
 
     options: dict[str, Any] = {"quantize": quantize and str(quantize), "devices": devices}
     if may_be_checkpoint and (name not in SHAPES or os.path.isdir(name)):
-        model: Decoder = load_abstract(name, dtype and dtype.value, **options)
+        model: Decoder = load_abstract(name, dtype and dtype.value, adapter=adapter, **options)
         require_no_draft(model)
         return model
+    if adapter is not None:
+        raise ValueError(f"--adapter needs a checkpoint as --model, and {name} is a named shape.")
     return abstract_model(name, (dtype or DTypeName.bfloat16).value, **options)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import StrEnum
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_SHAPE = "smollm2-135m"
@@ -42,9 +42,26 @@ class MethodName(StrEnum):
 
 _SAMPLING, _SPECULATION = "Sampling", "Speculation"
 
+
+def _as_default_model(context: Context, adapter: str | None) -> str | None:
+    """Without --model, the base is the one that the adapter names."""
+    if adapter is not None:
+        context.default_map = {**(context.default_map or {}), "model": adapter}
+    return adapter
+
+
 Model = Annotated[
     str,
     Option("--model", "-m", metavar="NAME_OR_FOLDER", help="A name on the Hugging Face hub, or a folder."),
+]
+Adapter = Annotated[
+    str | None,
+    Option(
+        metavar="NAME_OR_FOLDER",
+        help="Apply this PEFT LoRA adapter. Without --model, to the base model that it names.",
+        callback=_as_default_model,
+        is_eager=True,
+    ),
 ]
 ModelForShape = Annotated[
     str | None,

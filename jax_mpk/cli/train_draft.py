@@ -25,6 +25,7 @@ def train_draft(
         str, Option(metavar="FOLDER", help="A new folder for the draft, or that of an interrupted training.")
     ],
     model: options.Model = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     minutes: Annotated[float, Option(help="For writing texts, compiling and training together.")] = 10,
     prompts: Annotated[
         Path | None,
@@ -47,7 +48,7 @@ def train_draft(
 
     free_path(out)
     given = None if prompts is None else read_prompts(prompts)
-    target, _ = load_models(model, dtype, quantize, None, None, None, None, devices)
+    target, _ = load_models(model, dtype, quantize, None, None, None, None, devices, adapter)
     try:
         status = training.train_draft(
             target, out, minutes, given, layers=layers, seed=seed, engine=engine.value
@@ -56,7 +57,8 @@ def train_draft(
         note("\nThe same command resumes the training.")
         raise
     write(f"The draft keeps {status.tokens_per_round:.2f} tokens a round on held-out prompts. To use it:\n")
-    write(f"{shlex.join(['jax-mpk', 'chat', '--model', model, '--draft', out])}\n")
+    adapted = [] if adapter in (None, model) else ["--adapter", str(adapter)]
+    write(f"{shlex.join(['jax-mpk', 'chat', '--model', model, *adapted, '--draft', out])}\n")
 
 
 def read_prompts(path: Path) -> list[Any]:

@@ -54,7 +54,10 @@ def cheapen(draft: Draft, target: Any) -> None:
     jobs: dict[tuple[nnx.Module, str], tuple[Embedding, np.ndarray | None]] = {}
     nodes = dict(nnx.iter_graph(draft))
     for path, node in nodes.items():
-        if isinstance(node, Linear) and not isinstance(node.format, Quantised) and _cheap_format(node):
+        is_plain = (
+            isinstance(node, Linear) and not isinstance(node.format, Quantised) and node.adapter is None
+        )
+        if is_plain and _cheap_format(node):
             jobs[nodes[path[:-1]], str(path[-1])] = node, None
     for owner, name in draft.heads():
         if (own := getattr(owner, name)) is None or is_cut:
@@ -81,7 +84,7 @@ def _kept_rows(tokens: np.ndarray, target: Any) -> np.ndarray:
 
 def _cheap_format(matrix: Embedding) -> WeightFormat | None:
     *_, outputs, inputs = _shape(matrix)
-    if isinstance(matrix, Router) or outputs == 1 or getattr(matrix, "adapter", None) is not None:
+    if isinstance(matrix, Router) or outputs == 1:
         return None
     try:
         return FORMATS[SERVING_FORMAT].fitted(inputs, jnp.bfloat16)

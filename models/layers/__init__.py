@@ -4,6 +4,7 @@ from .activations import ACTIVATIONS, gate_halves, scaled
 from .embedding import Embedding, as_head, look_up
 from .factory import Bare, Factory
 from .linear import Linear
+from .lora import LoRA
 from .norms import LayerNorm, RMSNorm, normalise
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "Factory",
     "LayerNorm",
     "Linear",
+    "LoRA",
     "RMSNorm",
     "as_head",
     "gate_halves",

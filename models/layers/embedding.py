@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from ..cuts import ShardSpec, sharding_of
 from ..parallel import AXIS, gathered
 from .linear import Linear
+from .lora import LoRA
 
 Embedding = nnx.Embed | Linear
 
@@ -23,8 +24,14 @@ def look_up(table: Embedding, rows: jax.Array) -> jax.Array:
 
 def head_rows(head: Embedding, rows: jax.Array, dtype: DTypeLike) -> jax.Array:
     """As `look_up`, for a matrix in any format. It may decode all of it, so it is not for a step."""
-    matrix = head.matrix(dtype) if isinstance(head, Linear) else head.embedding[...]
-    return _from_shards(partial(jnp.take, matrix, axis=0, mode="clip"), _spec_of(head), rows).astype(dtype)
+    if not isinstance(head, Linear):
+        return look_up(head, rows).astype(dtype)
+
+    def take(own: jax.Array) -> jax.Array:
+        taken = jnp.take(head.matrix(dtype), own, axis=0, mode="clip")
+        return taken + head.adapter.columns(own) if isinstance(head.adapter, LoRA) else taken
+
+    return _from_shards(take, _spec_of(head), rows).astype(dtype)
 
 
 def _from_shards(
@@ -52,4 +59,8 @@ def _spec_of(table: Embedding) -> ShardSpec | None:
 def _rows_of(table: Embedding, rows: jax.Array) -> jax.Array:
     if isinstance(table, Linear):
         return table.rows(rows)
-    return jnp.take(table.embedding[...], rows, axis=0, mode="clip")
+    taken, adapter = (
+        jnp.take(table.embedding[...], rows, axis=0, mode="clip"),
+        getattr(table, "adapter", None),
+    )
+    return taken + adapter.rows(rows) if isinstance(adapter, LoRA) else taken

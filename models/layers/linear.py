@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from ..cuts import ArraySharding, ShardSpec, shards_inputs
 from ..parallel import all_gathered, gathered, summed
 from ..quantisation.formats import IN_OUT, PLAIN, Block, WeightArrays, WeightFormat
+from .lora import LoRA
 
 
 class Linear(nnx.Module):
@@ -26,7 +27,7 @@ class Linear(nnx.Module):
     weight: nnx.Param  # or `kernel`, in the format that is held as [in, out]
     kernel: nnx.Param
     scales: nnx.Param
-    # A module, such as nnx.LoRA, from a shard's inputs to what is added to its outputs.
+    # A module, such as LoRA or nnx.LoRA, from a shard's inputs to what is added to its outputs.
     adapter: Callable[[jax.Array], jax.Array] | None = None
 
     def __init__(
@@ -95,6 +96,8 @@ class Linear(nnx.Module):
         self._set(self.format.keep_outputs(self.arrays, kept))
         if self.bias is not None:
             self.bias.set_value(self.bias[...] * kept)
+        if isinstance(self.adapter, LoRA):
+            self.adapter.keep_outputs(kept)
 
     def _set(self, arrays: WeightArrays) -> None:
         for parameter, array in zip(self.parameters, arrays, strict=True):

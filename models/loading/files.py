@@ -9,14 +9,13 @@ import warnings
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import NoReturn
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from ..errors import CheckpointError, first_line
 from ..settings import Settings
-from .other_formats import ADAPTER, ADAPTER_CONFIG, ADAPTER_FILES, GGUF, MERGE, recognise
+from .other_formats import ADAPTER_CONFIG, ADAPTER_FILES, GGUF, recognise
 
 _LFS_POINTER = b"version https://git-lfs"
 _MOST_LISTED = 2000  # a mistaken folder may be a whole home directory
@@ -33,7 +32,9 @@ class Origin:
 class Files:
     """Finds a checkpoint's files by name, and downloads each when it is first asked for."""
 
-    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, name_or_folder: str | os.PathLike[str], revision: str | None = None, what: str = "model"
+    ) -> None:
         self.name = os.fspath(name_or_folder)
         self._folder = Path(os.path.expanduser(self.name))
         self._revision = revision
@@ -43,7 +44,7 @@ class Files:
         self._hub_failure: str | None = None
         if not self.name.strip():
             raise CheckpointError(
-                "The model's name is empty: give a folder or a name on the Hugging Face hub."
+                f"The {what}'s name is empty: give a folder or a name on the Hugging Face hub."
             )
         if os.path.isfile(self._folder):
             if _read(self._folder, 4) == b"GGUF":  # Ollama's files have no suffix
@@ -60,8 +61,8 @@ class Files:
             raise CheckpointError(f"The folder {self.name} does not exist.")
         config = self._download("config.json")
         if config is None:
-            if not (self._unreachable or self._hub_failure) and self._download(ADAPTER_CONFIG):
-                raise ADAPTER.refusal(self.name, f"see {ADAPTER_CONFIG}")
+            config = self._download(ADAPTER_CONFIG, is_local=self._unreachable or bool(self._hub_failure))
+        if config is None:
             self.refuse_other_formats()
             raise self.missing("config.json", " on the Hugging Face hub, and is not a folder: check the name")
         # The hub's cache names this folder for its commit. Pinning it keeps all files of one version.
@@ -77,7 +78,7 @@ class Files:
         if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
             raise CheckpointError(f"{self.name} refers to {file}, which lies outside the checkpoint.")
         path: Path | None = self._folder / file
-        if not os.path.isfile(self._folder / file):
+        if not self.has_locally(file):
             path = self._download(file) if self._on_hub and self._may_be_on_hub(file, required) else None
         if path is not None and _read(path, 64).removeprefix(b"\xef\xbb\xbf").startswith(_LFS_POINTER):
             raise CheckpointError(
@@ -113,21 +114,14 @@ class Files:
                     f"{self.name} is no checkpoint, but holds {weights[0]}: give that file's folder instead."
                 )
             self.require("config.json")
-        # transformers finds an adapter by its config, so that is all that the hub is asked for.
-        adapters = [file for file in ADAPTER_FILES if os.path.isfile(self._folder / file)]
-        if adapters or self.find(ADAPTER_CONFIG):
-            self.refuse_adapter(adapters[0] if adapters else ADAPTER_CONFIG)
         return settings
 
-    def refuse_adapter(self, evidence: str) -> NoReturn:
-        raise CheckpointError(
-            f"{self.name} holds a PEFT adapter (see {evidence}), which is not supported: {MERGE}, "
-            "or load a copy without the adapter if its weights already have it."
-        )
+    def has_locally(self, file: str) -> bool:
+        return os.path.isfile(self._folder / file)
 
     def refuse_other_formats(self) -> None:
         """For a checkpoint that lacks a file: raises if that is because it has another format."""
-        if found := recognise(self.paths()):
+        if found := recognise({*self.paths()} - {*ADAPTER_FILES}):
             raise found[0].refusal(self.name, f"see {found[1]}")
 
     def paths(self) -> list[str]:
@@ -164,9 +158,9 @@ class Files:
         try:
             values = {} if text is None else json.loads(text)
         except (ValueError, RecursionError) as error:
-            raise CheckpointError(f"{self._folder / file} is not valid JSON ({first_line(error)}).") from None
+            raise CheckpointError(f"{self.find(file)} is not valid JSON ({first_line(error)}).") from None
         if not isinstance(values, dict):
-            raise CheckpointError(f"{self._folder / file} must hold a JSON object.")
+            raise CheckpointError(f"{self.find(file)} must hold a JSON object.")
         return Settings(values, file)
 
     def _may_be_on_hub(self, file: str, required: bool) -> bool:
@@ -193,9 +187,13 @@ class Files:
         elif response.status_code != 404:  # which is a mirror's way of saying that there is no such file
             self._hub_failure = f"could not be downloaded: the hub answered {response.status_code} for {file}"
 
-    def _download(self, file: str) -> Path | None:
+    def _download(self, file: str, is_local: bool = False) -> Path | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self._revision))
+            return Path(
+                huggingface_hub.hf_hub_download(
+                    self.name, file, revision=self._revision, local_files_only=is_local
+                )
+            )
         except hub_errors.LocalEntryNotFoundError as error:
             self._record_answer(file, error.__cause__)
             return None

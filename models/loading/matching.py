@@ -12,7 +12,7 @@ from .stacking import stack_experts
 from .tensors import StoredTensor, Tensor
 from .views import View
 
-_HEAD = "lm_head.weight"
+HEAD = "lm_head.weight"
 
 
 def strip_prefix(model: Loadable, stored: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -26,7 +26,7 @@ def strip_prefix(model: Loadable, stored: dict[str, Tensor]) -> dict[str, Tensor
     prefix = max(votes, key=votes.__getitem__, default="")
     named: dict[str, Tensor] = {}
     for key, tensor in tensors.items():
-        name = _HEAD if key.endswith(_HEAD) else key.removeprefix(prefix)
+        name = HEAD if key.endswith(HEAD) else key.removeprefix(prefix)
         if name in named:
             raise CheckpointError(f"The checkpoint holds {name} twice, as {named[name].key} and {key}.")
         named[name] = tensor
@@ -35,7 +35,7 @@ def strip_prefix(model: Loadable, stored: dict[str, Tensor]) -> dict[str, Tensor
 
 def has_own_head(model: Loadable, named: dict[str, Tensor]) -> bool:
     """Whether a head is stored that is not a copy of the embedding."""
-    embedding, head = named.get(embedding_name(model, wanted_parameters(model))), named.get(_HEAD)
+    embedding, head = named.get(embedding_name(model, wanted_parameters(model))), named.get(HEAD)
     if isinstance(embedding, StoredTensor) and isinstance(head, StoredTensor):
         return not head.equals(embedding)
     return embedding is not None and isinstance(head, QuantisedTensor)
@@ -44,8 +44,8 @@ def has_own_head(model: Loadable, named: dict[str, Tensor]) -> bool:
 def match(model: Loadable, named: dict[str, Tensor]) -> list[tuple[Wanted, Tensor]]:
     """Each parameter with its tensor. Raises CheckpointError unless all of both are paired."""
     wanted, named = wanted_parameters(model), dict(named)
-    if model.config.tied and _HEAD in named:
-        named.setdefault(embedding_name(model, wanted), named.pop(_HEAD))
+    if model.config.tied and HEAD in named:
+        named.setdefault(embedding_name(model, wanted), named.pop(HEAD))
     _require_match(wanted, named)
     return [(want, named[name]) for name, want in wanted.items()]
 
@@ -67,7 +67,7 @@ def _require_match(wanted: dict[str, Wanted], named: dict[str, Tensor]) -> None:
     }
     if any(faults.values()):
         listed = "; ".join(f"{fault}: {', '.join(keys)}" for fault, keys in faults.items() if keys)
-        is_headless = listed == f"missing: {_HEAD}"
+        is_headless = listed == f"missing: {HEAD}"
         cure = ": set tie_word_embeddings if the embedding serves as the head" if is_headless else ""
         raise CheckpointError(f"The weights do not match config.json ({listed}){cure}.")
 

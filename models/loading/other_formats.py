@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ..errors import CheckpointError
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors")
+ADAPTER_WEIGHTS, ADAPTER_PICKLE = "adapter_model.safetensors", "adapter_model.bin"
+ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE, "adapters.safetensors")
 MERGE = "merge it into its base model with PEFT's merge_and_unload(), and save that to a new folder"
 _ORIGINAL = "use the model that it was converted from, in safetensors"
 _CONVERT = "convert it to a Hugging Face checkpoint, with config.json and model.safetensors"
@@ -25,11 +26,10 @@ class OtherFormat(NamedTuple):
         return CheckpointError(f"{name} is {self.what} ({evidence}), which is not supported: {self.cure}.")
 
 
-ADAPTER = OtherFormat("a PEFT adapter without its base model", MERGE, ADAPTER_FILES)
 GGUF = OtherFormat("a GGUF model", f"{_ORIGINAL}, or a copy in AWQ or GPTQ", ("*.gguf", "*.llamafile"))
 # The first that fits is named, so those with a telling file come before those with a common suffix.
 _FORMATS = (
-    ADAPTER,
+    OtherFormat("a part or a parent of an adapter's folder", "give that folder instead", ADAPTER_FILES),
     GGUF,
     OtherFormat(
         "an Orbax checkpoint",

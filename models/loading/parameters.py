@@ -55,7 +55,7 @@ def wanted_parameters(model: Loadable) -> dict[str, Wanted]:
         parts = [
             model.stored_layers if top == "layers" else top,
             *inner,
-            leaf if leaf == "bias" or isinstance(node, Bare) else "weight",
+            leaf if leaf == "bias" or isinstance(node, Bare | nnx.LoRAParam) else "weight",
         ]
         stored_out_in = model.stores_out_in or top == "lm_head" or module is model.token_table
         if isinstance(module, Linear) and isinstance(module.format, Quantised):

@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..errors import CheckpointError, first_line
 from .files import Files
-from .other_formats import recognise
+from .other_formats import ADAPTER_FILES, MERGE, recognise
 
 FLOAT_FORMATS = ("F32", "F16", "BF16")
 _DTYPES = {"F32": jnp.float32, "F16": jnp.float16, "BF16": jnp.bfloat16}
@@ -104,8 +104,29 @@ class StoredTensor:
 
 def list_tensors(files: Files) -> dict[str, StoredTensor]:
     """Every stored tensor by its key. Reads only the files' headers, which shows any truncation."""
+    tensors = read_headers(_shards(files))
+    if adapted := next(filter(_ADAPTED.search, tensors), None):
+        raise CheckpointError(
+            f"{files.name} holds a PEFT adapter among its weights (see {adapted}), which is not supported: "
+            f"save the adapter alone with PEFT's save_pretrained(), or {MERGE}."
+        )
+    return tensors
+
+
+def has_weights(files: Files) -> bool:
+    """Whether a whole model lies there, as it may beside an adapter."""
+    config = files.settings("config.json")
+    if not config.values:
+        return False
+    if "transformers_weights" in config or any(map(files.find, (_INDEX, _SINGLE))):
+        return True
+    # Those that cannot be read must be refused, and not replaced by the base that the adapter names.
+    return any(re.fullmatch(r"(pytorch_)?model(-.*)?\.(safetensors|bin)", path) for path in files.paths())
+
+
+def read_headers(paths: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for path in _shards(files):
+    for path in paths:
         try:
             with safe_open(path, "numpy") as file:
                 # The format allows no gaps, so each tensor ends where the next begins, or the file ends.
@@ -120,8 +141,6 @@ def list_tensors(files: Files) -> dict[str, StoredTensor]:
                 tensors |= reversed(own.items())
         except (SafetensorError, OSError) as error:
             raise _damaged(path, error) from None
-    if adapted := next(filter(_ADAPTED.search, tensors), None):
-        files.refuse_adapter(adapted)
     return tensors
 
 
@@ -157,6 +176,7 @@ def _shards(files: Files) -> list[Path]:
 
 def _no_weights(files: Files) -> CheckpointError:
     others = [path for path in files.paths() if path.endswith(".safetensors") and "/" not in path]
+    others = [path for path in others if path not in ADAPTER_FILES]
     if not others or recognise(others):
         files.refuse_other_formats()
         return files.missing(_SINGLE, f" or {_INDEX}: download its weights too")

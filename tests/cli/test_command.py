@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from support.harnesses import build
 from support.tiers import slow, slow_but_for
+from tiny_adapters import write_adapter
 from tiny_checkpoints import CONFIG, write_checkpoint, write_json, write_scripted
 from tiny_drafts import write_draft, write_target
 from typer.testing import CliRunner
@@ -66,6 +67,28 @@ def test_generate_prints_only_the_new_text(folder, engine):
     assert result.stdout == generate(load(folder), "hi", max_tokens=12, engine="xla").text + "\n"
     for part in (f"engine {engine}", "back end", "compile", "tokens/s", "GB/s"):
         assert part in result.stderr
+
+
+@generate_and_chat
+def test_an_adapter_is_applied_to_the_model_or_else_to_its_own_base(folder, command, tmp_path):
+    def text(*flags):
+        return run(*command, *flags, "-n", 8, "--engine", "xla", stdin="hi").stdout
+
+    moved = write_adapter(tmp_path / "moved", base_model_name_or_path="./gone")
+    named = write_adapter(tmp_path / "named", base_model_name_or_path=str(folder))
+    expected = generate(load(named), "hi", max_tokens=8, engine="xla").text + "\n"
+    assert text("-m", folder, "--adapter", moved) == text("--adapter", named) == text("-m", named) == expected
+    assert text("-m", folder) != expected
+
+
+@pytest.mark.slow
+def test_explain_and_bench_take_an_adapter(folder, tmp_path):
+    adapter = write_adapter(tmp_path, base_model_name_or_path=str(folder))
+    plain, adapted = (
+        run("explain", *flags, "--json").stdout for flags in (["-m", folder], ["--adapter", adapter])
+    )
+    assert json.loads(adapted)["bytes_read"] > json.loads(plain)["bytes_read"]
+    assert "parity holds" in run("bench", "--adapter", adapter, "--steps", 2, "--repeats", 1).stderr
 
 
 def test_generate_passes_every_option_on(folder):

@@ -7,6 +7,7 @@ from hashlib import sha256
 
 import huggingface_hub
 import pytest
+from tiny_adapters import write_adapter
 from tiny_checkpoints import END, write_checkpoint, write_json
 
 COMMIT = "a" * 40
@@ -96,10 +97,12 @@ def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
     write_json(
         tmp_path / "served/quantised/hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4_AWQ"}}
     )
-    others = {"adapted": "adapter_config.json", "adapter": "adapter_config.json", "gguf": "tiny-Q4_K_M.gguf"}
-    for name, file in others.items():
-        (tmp_path / "served" / name).mkdir(exist_ok=True)
-        write_json(tmp_path / "served" / name / file, {})
+    others = ["adapted", "adapter", "gguf"]
+    for name in others[:2]:
+        folder = write_adapter(tmp_path / "served" / name, base_model_name_or_path="test/open")
+        write_json(folder / "generation_config.json", {"eos_token_id": 7})
+    (tmp_path / "served/gguf").mkdir()
+    write_json(tmp_path / "served/gguf/tiny-Q4_K_M.gguf", {})
     for name in downloaded:
         write_as_downloaded(home / "hub", name)
 
@@ -113,8 +116,7 @@ def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
     assert "is gated: accept its terms at https://huggingface.co/test/gated" in online["gated"]["result"]
     assert "neither a folder nor a model" in online["absent"]["result"]
     assert "quantised with NVFP4" in online["quantised"]["result"]
-    assert "holds a PEFT adapter" in online["adapted"]["result"]
-    assert "is a PEFT adapter without its base model" in online["adapter"]["result"]
+    assert online["adapted"] == online["adapter"] == {"result": [7, END], "warning": "", "waited": 0}
     assert "is a GGUF model (see tiny-Q4_K_M.gguf)" in online["gguf"]["result"]
     assert "the hub answered 503" in online["new-503"]["result"]  # it may have the file, so none is guessed
     for name in downloaded:
@@ -124,11 +126,11 @@ def test_the_hub_online_failing_and_offline(hub, tmp_path, run_python):
     if int(huggingface_hub.__version__.split(".")[0]) >= 2:  # older clients try again whatever they are asked
         assert online["old-503"]["waited"] == 0
 
-    offline = outcomes("open", "absent", "quantised", "adapted", "old-503", offline=1)
+    offline = outcomes("open", "absent", "quantised", "adapted", "adapter", "old-503", offline=1)
     assert offline["open"] == offline["old-503"] == online["open"]
     assert "cannot be reached" in offline["absent"]["result"]
     assert "quantised with NVFP4" in offline["quantised"]["result"]
-    assert "holds a PEFT adapter" in offline["adapted"]["result"]
+    assert offline["adapted"] == offline["adapter"] == online["adapter"]
 
 
 def test_a_template_for_tools_is_downloaded_from_its_folder(hub, tmp_path, run_python):

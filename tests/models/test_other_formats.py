@@ -1,4 +1,4 @@
-"""Adapters, and models in other formats, are named as what they are."""
+"""Models in other formats, are named as what they are."""
 
 import numpy as np
 import pytest
@@ -15,11 +15,11 @@ def holding(folder, *paths):
     return folder
 
 
-@pytest.mark.parametrize("file", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
-def test_an_adapter_beside_its_base_model(file, tmp_path):
+@pytest.mark.parametrize("file", ["adapters.safetensors", "adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapters_weights_without_its_config(file, tmp_path):
     holding(write_checkpoint(tmp_path), file)
     for read in (load, load_abstract):
-        with pytest.raises(CheckpointError, match=f"holds a PEFT adapter .see {file}.*merge_and_unload"):
+        with pytest.raises(CheckpointError, match=f"has no adapter_config.json for its {file}"):
             read(tmp_path)
 
 
@@ -39,8 +39,7 @@ def test_what_else_lies_beside_a_whole_checkpoint_is_passed_over(tmp_path):
 @pytest.mark.parametrize(
     ("paths", "cause"),
     [
-        (["adapter_config.json", "adapter_model.safetensors"], "PEFT adapter"),
-        (["step-5/adapter_config.json", "step-5/optimizer.pt"], "PEFT adapter without its base model"),
+        (["step-5/adapter_config.json", "step-5/optimizer.pt"], "parent of an adapter's folder"),
         (["Tiny-Q4_K_M.GGUF"], "a GGUF model"),
         (["Q8_0/tiny-00001-of-00002.gguf"], "a GGUF model"),
         (["_METADATA", "manifest.ocdbt"], "an Orbax checkpoint"),
