@@ -6,7 +6,7 @@ from .checks import OptionError, checked_tokens, naming
 from .output.replies import ReplyFormat
 from .request_options import RequestOptions
 from .sampling import grammars
-from .sampling.masks import Constraint, words_for
+from .sampling.masks import Constraint
 from .served import Served, stop_tokens_of
 
 _ANSWER = "start: @answer"
@@ -23,15 +23,16 @@ def constraint_for(
         lark = reply.grammar(bool(answer)) if reply else _ANSWER if answer else None
     if lark is None:
         stops -= own if asked.ignore_eos else set()
-        return frozenset(stops), Constraint(None, 0, (), stops, asked.min_tokens if stops else 0)
+        return frozenset(stops), Constraint(stops, asked.min_tokens if stops else 0)
     if answer and asked.tools:
         with naming(option):  # alone too, so that a fault names the right option
             grammars.matcher_for(model, _ANSWER, answer)
     with naming("tools" if asked.tools else option):
         matcher = grammars.matcher_for(model, lark, answer)
-    words = words_for(grammars.vocabulary_of(model).vocab_size)
     # Nothing can follow a grammar's end, so that is never ignored.
-    return frozenset(stops | own), Constraint(matcher, words, own, stops | own, asked.min_tokens)
+    return frozenset(stops | own), Constraint(
+        stops | own, asked.min_tokens, matcher, grammars.vocabulary_of(model), own
+    )
 
 
 def _answer(asked: RequestOptions) -> tuple[str, grammars.Answer | None]:

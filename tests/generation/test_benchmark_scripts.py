@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny_checkpoints import CONFIG, random_tensors, write_checkpoint
 
-from benchmarks import logits, many_rows, perplexity, speculation, whole_request
+from benchmarks import constrained, logits, many_rows, perplexity, speculation, whole_request
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +33,13 @@ def test_a_model_accepts_all_that_it_drafts_itself(tmp_path, capsys):
     found = [(row["prompt"], row["always_tokens_per_step"], row["same_text"]) for row in rows]
     assert found == [("prose", 3, True), ("copy", 3, True)]
     assert all(row["repeatable"] and row["guess_cost"] > 1 for row in rows)
+
+
+def test_bound_tokens_are_timed_beside_plain_ones(tmp_path, capsys):
+    options = "--dtype float32 --engine xla --batches 2:1 --max-tokens 12 --repeats 1"
+    constrained.main(["--model", str(write_checkpoint(tmp_path)), *options.split()])
+    row = json.loads(capsys.readouterr().out)
+    assert row["ratio"] == pytest.approx(row["bound_ms"] / row["plain_ms"], rel=0.05)
 
 
 def test_a_requests_parts_add_up(capsys):

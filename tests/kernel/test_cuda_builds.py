@@ -14,6 +14,7 @@ from jax_mpk import explain, runtime
 from jax_mpk.bench import Workload
 from jax_mpk.compiler.pipeline import program_of
 from jax_mpk.generation import Sampling
+from jax_mpk.generation.step import Extras, ModelStep, Scored
 from jax_mpk.models import abstract_model
 from jax_mpk.runtime.linker import find_linker
 
@@ -205,3 +206,20 @@ def test_called_routines_are_compiled_apart_and_linked(card, units):
     binary = runtime.compile_cuda(program.source, ARCHES[card])
     assert b"call_task" in binary.cubin and binary.registers * program.threads <= REGISTERS_PER_SM
     assert bool(re.search(r"info    : used \d+ registers, used 2 barriers", binary.log)) == (units > 1)
+
+
+@pytest.mark.parametrize(("rows", "is_greedy"), [(8, True), slow(1, False), slow(128, False)])
+def test_a_masked_sampler_builds(rows, is_greedy):
+    vocabulary, shaped = 151_936, jax.ShapeDtypeStruct
+    sampling = Sampling() if is_greedy else Sampling(1.0, top_k=20, top_p=0.9)
+    controls = sampling.controls(rows)._replace(
+        allowed=shaped((rows, vocabulary // 32), "uint32"),
+        biases=shaped((rows + 1, vocabulary), "float32"),
+        bias_rows=shaped((rows,), "int32"),
+    )
+    scored = Scored(shaped((rows, vocabulary), "bfloat16"), shaped((rows,), "int32"))
+    step, features = ModelStep(None, rates_processed=True), sampling.features._replace(logprobs=True)
+    report = explain(
+        lambda *given: step.sample(*given, features), scored, Extras(None, None, []), controls, target="h100"
+    )
+    assert_builds_and_fits(program_of(report.plans[0]), "h100")

@@ -66,7 +66,7 @@ def from_structured_outputs(given: Any) -> Answer | None:
         raise ValueError(f"{kind} must be text")
     _require_small(value)
     if kind == "regex":
-        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(value)}/"}
+        return {"lark_grammar": f"start: /{llguidance.regex_to_lark(value, use_ascii='d')}/"}
     return {"lark_grammar": llguidance.grammar_from("gbnf", value) if _GBNF_RULE.search(value) else value}
 
 
