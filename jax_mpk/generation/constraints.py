@@ -17,7 +17,7 @@ def constraint_for(
 ) -> tuple[frozenset[int], Constraint]:
     own = {*stop_tokens_of(model), *(reply.stop_tokens if reply else ())}
     stops = {*checked_tokens(own if asked.stop_tokens is None else asked.stop_tokens, model.vocabulary)}
-    stops |= reply.stop_tokens if reply else set()
+    stops |= reply.stop_tokens if reply and stops else set()
     option, answer = _answer(asked)
     with naming("tools"):
         lark = reply.grammar(bool(answer)) if reply else _ANSWER if answer else None
