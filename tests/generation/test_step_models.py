@@ -163,6 +163,31 @@ def test_a_step_that_breaks_the_contract_is_refused(spoil, message):
         StepModel(*attention(step=lambda *given: spoil(*attention_step(*given))), context=CONTEXT)
 
 
+def test_a_context_beyond_the_cache_is_refused_unless_that_is_a_ring():
+    def writing(slot_of, next_cursor=lambda cursor: cursor + 1):
+        def step(weights, cache, tokens, positions):
+            slots = cache[0].at[slot_of(cache[1], positions[0])].set(1.0)
+            return jnp.zeros((1, 1, 5)), (slots, next_cursor(cache[1]))
+
+        return step, (), (np.zeros(8, np.float32), 0)
+
+    for parts, room in [
+        (flax_attention(), 64),
+        (attention(), 64),  # by its table of positions
+        (writing(lambda cursor, positions: positions), 8),
+        (writing(lambda cursor, positions: cursor), 8),
+    ]:
+        with pytest.raises(ValueError, match=f"context is 100, but the step indexes an array of {room} "):
+            StepModel(*parts, context=100, chunks=False)
+    for parts in [
+        writing(lambda cursor, positions: positions % 8),
+        writing(lambda cursor, positions: jnp.minimum(cursor, 7)),
+        writing(lambda cursor, positions: cursor, lambda cursor: jnp.where(cursor == 7, 0, cursor + 1)),
+        writing(lambda cursor, positions: cursor, lambda cursor: cursor),
+    ]:
+        assert StepModel(*parts, context=100, chunks=False).context == 100
+
+
 def test_other_refusals():
     model = StepModel(*attention(), context=CONTEXT)
     with pytest.raises(TypeError, match="chunks=False"):

@@ -15,6 +15,7 @@ from support.tiers import slow
 from texts import assert_greedy, compilations, small_model
 
 from jax_mpk import Engine, StepModel, convert, generate
+from jax_mpk.generation.runner.placement import placed
 
 PROMPT = [3, 1, 4, 1, 5, 9]
 several_devices = pytest.mark.skipif(jax.local_device_count() < 2, reason="needs two devices")
@@ -172,3 +173,19 @@ def test_a_model_that_was_built_under_a_mesh(axis_type, spec, kind):
         assert engine._runner.weights[0][0].unsafe_buffer_pointer() == own.unsafe_buffer_pointer()
     assert_own_text(attention(transformer_weights(0)), PROMPT, first)
     assert_own_text(attention(transformer_weights(1)), PROMPT, second)
+
+
+@pytest.mark.skipif(jax.local_device_count() < 5, reason="needs five devices")
+@pytest.mark.parametrize(
+    "spec", [PartitionSpec("a", "b"), PartitionSpec(None, ("b", "a")), PartitionSpec("b"), PartitionSpec()]
+)
+def test_shards_are_gathered_without_the_host(spec):
+    mesh, whole = (
+        jax.make_mesh((2, 2), ("a", "b"), devices=jax.local_devices()[:4]),
+        np.arange(32).reshape(4, 8),
+    )
+    weight = jax.device_put(whole, NamedSharding(mesh, spec))
+    for device in jax.local_devices()[3:5]:
+        with jax.transfer_guard_host_to_device("disallow_explicit"):
+            (own,) = placed([weight], device)
+        assert own.devices() == {device} and (np.asarray(own) == whole).all()

@@ -17,6 +17,8 @@ from jax_mpk.api.unsharding import evaluate_unsharded, names_a_mesh
 from jax_mpk.compiler.importer.constants import outside_any_trace
 from jax_mpk.models.errors import first_line
 
+from .capacity import room_of
+
 CONTRACT = "step(weights, cache, tokens, positions) -> (logits, cache)"
 
 
@@ -71,6 +73,11 @@ class FlatStep:
 
     def vocabulary(self, count: int = 1) -> int:
         return int(_traced(self, count)[0].out_avals[0].shape[-1])
+
+    @property
+    def room(self) -> float:
+        """The most tokens that it can take, as far as its trace shows."""
+        return room_of(_traced(self, 1)[0], len(self.weights))
 
     def __call__(
         self, weights: Sequence[Any], cache: Sequence[Any], tokens: jax.Array, positions: jax.Array

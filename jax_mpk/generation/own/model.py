@@ -69,6 +69,11 @@ class StepModel:
             next((mesh.abstract_mesh for mesh in meshes), jax.sharding.get_abstract_mesh()),
         )
         context, vocabulary = positive("context", context), flat.vocabulary()
+        if context > (room := flat.room) + 1:  # a text's last token is never fed
+            raise ValueError(
+                f"context is {context:,}, but the step indexes an array of {room:,} by the token's position: "
+                "give it a larger cache, or a smaller context."
+            )
         if chunks and context > 1:
             flat.vocabulary(min(4, context))
         tokenizer = None if tokenizer is None else Tokenizer.of(tokenizer)

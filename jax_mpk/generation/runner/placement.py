@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import SingleDeviceSharding
 
 
@@ -31,14 +33,24 @@ def running_on(device: Any) -> Iterator[None]:
 def placed(weights: Sequence[jax.Array], device: Any) -> list[jax.Array]:
     """Only those of which the device has no whole copy are copied."""
     there = SingleDeviceSharding(device)
+    return [weight if weight.sharding == there else _gathered(weight, device) for weight in weights]
 
-    def nearest(weight: jax.Array) -> jax.Array:
-        if weight.sharding != there and weight.is_fully_replicated and device in weight.sharding.device_set:
-            return next(shard.data for shard in weight.addressable_shards if shard.device == device)
-        return weight
 
-    own = list(map(nearest, weights))
-    away = [at for at, weight in enumerate(own) if weight.sharding != there]
-    for at, weight in zip(away, jax.device_put([own[at] for at in away], there), strict=True):
-        own[at] = weight
-    return own
+def _gathered(weight: jax.Array, device: Any) -> jax.Array:
+    """Shard by shard: `device_put` of the whole would go through the host, and a collective could deadlock."""
+    shards = sorted(weight.addressable_shards, key=lambda shard: shard.device == device)
+    parts = {tuple(part.start or 0 for part in shard.index): shard.data for shard in shards}
+    if sum(part.size for part in parts.values()) < weight.size:
+        raise ValueError("Parts of a weight lie in other processes: replicate it, and give the engine that.")
+    own = [part if part.devices() == {device} else jax.device_put(part, device) for part in parts.values()]
+    return own[0] if len(own) == 1 else _joined(own, tuple(parts), weight.shape)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _joined(
+    parts: list[jax.Array], corners: tuple[tuple[int, ...], ...], shape: tuple[int, ...]
+) -> jax.Array:
+    whole = jnp.zeros(shape, parts[0].dtype)
+    for part, corner in zip(parts, corners, strict=True):
+        whole = jax.lax.dynamic_update_slice(whole, part, corner)
+    return whole

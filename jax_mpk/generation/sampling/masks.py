@@ -90,7 +90,7 @@ class MaskedTree(NamedTuple):
 def masks_for(trees: Sequence[MaskedTree], rows: int, vocabulary: int) -> np.ndarray:
     """[rows, words], with a bit for each token that is allowed. Other rows allow all."""
     # A tokenizer may have more tokens than its model.
-    sizes = [own.vocab_size for tree in trees if (own := tree.constraint.vocabulary)]
+    sizes = [tree.constraint.vocabulary.vocab_size for tree in trees if tree.constraint.vocabulary]
     masks = np.full((rows, words_for(max([vocabulary, *sizes]))), 0xFFFFFFFF, np.uint32)
     level = [(tree, 0, tree.constraint) for tree in trees]
     while level:
