@@ -37,7 +37,7 @@ def placed(weights: Sequence[jax.Array], device: Any) -> list[jax.Array]:
 
 
 def _gathered(weight: jax.Array, device: Any) -> jax.Array:
-    """Shard by shard: `device_put` of the whole would go through the host, and a collective could deadlock."""
+    """By shards: `device_put` of the whole would go through the host, and a collective could deadlock."""
     shards = sorted(weight.addressable_shards, key=lambda shard: shard.device == device)
     parts = {tuple(part.start or 0 for part in shard.index): shard.data for shard in shards}
     if sum(part.size for part in parts.values()) < weight.size:
