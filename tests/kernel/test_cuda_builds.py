@@ -22,6 +22,8 @@ pytestmark = pytest.mark.host
 
 REGISTERS_PER_SM = 65_536
 ARCHES = {"a100": 80, "rtx3090": 86, "rtx4090": 89, "h100": 90, "b200": 100, "rtx5090": 120}
+# A call saves its caller's registers, and the report cannot tell that from a spill.
+INLINED = {"inlined_lines": 10**6, "inlined_heavy_routines": 100}
 
 
 def assert_builds_and_fits(program, card):
@@ -141,7 +143,7 @@ def test_many_rows_and_formats_build_for_every_card(card, batch, quantize):
 @pytest.mark.parametrize("card", slow_but_for(ARCHES, ["a100"]))
 @pytest.mark.parametrize(("batch", "quantize"), [(8, None), slow(16, "int4"), slow(16, "lossless")])
 def test_shared_experts_build_for_every_card(card, batch, quantize):
-    program = program_for(card, "qwen3-30b-a3b", batch, quantize=quantize)
+    program = program_for(card, "qwen3-30b-a3b", batch, quantize=quantize, tuning=INLINED)
     assert "Grouped<" in program.source
     assert_builds_and_fits(program, card)
 
@@ -190,8 +192,7 @@ def test_a_profiled_step_builds():
 )
 def test_states_and_wide_heads_build_for_every_card(card, name, layers, batch):
     model = ARCHITECTURES[name].replace(layers=layers, batch=batch, position=4000)
-    # A call saves its caller's registers, and the report cannot tell that from a spill.
-    target = retuned(runtime.resolve_target(card), inlined_lines=10**6, inlined_heavy_routines=100)
+    target = retuned(runtime.resolve_target(card), **INLINED)
     plan = plan_of(model.step, *model.abstract_arguments(), target=target)
     assert_builds_and_fits(program_of(plan), card)
 
