@@ -9,7 +9,7 @@ import re
 from typing import NamedTuple
 
 from jax_mpk.generation import Logprob, Request
-from jax_mpk.generation.output.replies import CallDelta
+from jax_mpk.generation.output.replies import CallDelta, whole_calls
 from jax_mpk.generation.request import Piece
 
 from .errors import ApiError, log
@@ -36,7 +36,8 @@ class Choice:
     def __init__(self, index: int, request: Request, hidden: re.Pattern[str] | None = None) -> None:
         self.index, self.request, self._hidden = index, request, hidden
         self.finish_reason: str | None = None  # until its end has been read
-        self.tokens_read, self._has_calls = 0, False
+        self.tokens_read = 0
+        self._calls: list[CallDelta] = []
         self._splitter = request.reply_format and request.reply_format.splitter()
 
     def read(self) -> Delta:
@@ -60,8 +61,8 @@ class Choice:
         reasoning, text, calls = self._splitter.push(text, is_last) if self._splitter else ("", text, [])
         if self._hidden:
             reasoning, text = self._hidden.sub("", reasoning), self._hidden.sub("", text)
-        self._has_calls = self._has_calls or bool(calls)
-        self.finish_reason = "tool_calls" if reason == "stop" and self._has_calls else reason
+        self._calls += calls
+        self.finish_reason = "tool_calls" if reason == "stop" and whole_calls(self._calls) else reason
         return Delta(reasoning, text, calls, pieces)
 
 

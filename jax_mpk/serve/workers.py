@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import NamedTuple, TypeVar
 
 from .errors import ApiError
@@ -23,42 +24,39 @@ class _NeedsCompiler(Exception):
 class Work(NamedTuple):
     data: bytes
     cancelled: threading.Event
-    may_compile: bool
-
-    def require_compiler(self) -> None:
-        """Starts the work again where it may compile a grammar. Meanwhile it holds only the body's bytes."""
-        if not self.may_compile:
-            raise _NeedsCompiler
+    # To be called before a grammar is compiled. It may raise, to have the work started again later.
+    require_compiler: Callable[[], None]
 
 
 class Workers:
-    """Large bodies and grammars have threads of their own, so that no plain request waits behind them."""
+    """Large bodies have threads of their own, and grammars may take few, so no plain request waits long.
+
+    A grammar that finds those few taken waits for a second lane, holding only its body's bytes.
+    """
 
     def __init__(self) -> None:
-        self._small = _Lane(8, may_compile=False), _Lane(4, may_compile=True)
-        self._large = _Lane(2, may_compile=False), _Lane(1, may_compile=True)
+        self._small = _Lane(8, compilers=2), _Lane(2, compilers=2)
+        self._large = _Lane(2, compilers=0), _Lane(1, compilers=1)
 
     async def run(self, prepare: Callable[[Work], _Result], body: bytearray) -> _Result:
         """Cancelling it sets the work's event."""
-        plain, compiling = self._small if len(body) <= _SMALL_BYTES else self._large
+        first, second = self._small if len(body) <= _SMALL_BYTES else self._large
         try:
-            return await plain.run(prepare, body)
+            return await first.run(prepare, body)
         except _NeedsCompiler:
-            return await compiling.run(prepare, body)
+            return await second.run(prepare, body)
 
 
 class _Lane:
-    def __init__(self, count: int, may_compile: bool) -> None:
-        self._threads = ThreadPoolExecutor(count, "jax_mpk grammar" if may_compile else "jax_mpk tokenizer")
+    def __init__(self, count: int, compilers: int) -> None:
+        self._threads = ThreadPoolExecutor(count, "jax_mpk tokenizer")
         self._free = asyncio.Semaphore(count)  # the executor's own queue would keep cancelled bodies
-        self._may_compile = may_compile
+        self._compilers = threading.Semaphore(compilers)
 
     async def run(self, prepare: Callable[[Work], _Result], body: bytearray) -> _Result:
         await self._free.acquire()
         cancelled, loop = threading.Event(), asyncio.get_running_loop()
-        running = loop.run_in_executor(
-            self._threads, _without_frames, prepare, Work(bytes(body), cancelled, self._may_compile)
-        )
+        running = loop.run_in_executor(self._threads, self._work, prepare, bytes(body), cancelled)
         running.add_done_callback(lambda _: self._free.release())
         try:
             outcome = await asyncio.shield(running)
@@ -67,6 +65,17 @@ class _Lane:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def _work(
+        self, prepare: Callable[[Work], _Result], data: bytes, cancelled: threading.Event
+    ) -> _Result | Exception:
+        def require_compiler() -> None:
+            if not self._compilers.acquire(blocking=False):
+                raise _NeedsCompiler
+            held.callback(self._compilers.release)
+
+        with ExitStack() as held:
+            return _without_frames(prepare, Work(data, cancelled, require_compiler))
 
 
 def _without_frames(prepare: Callable[[Work], _Result], work: Work) -> _Result | Exception:

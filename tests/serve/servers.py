@@ -51,6 +51,7 @@ SCRIPTS = [
     ["t", "<|channel|>analysis<|mess", "age|>Hm.<|e", f"nd|>{FINAL}Sev", "en!", END],  # after "assistant"
     ["@", LONG, LONG],
     ["&", "&"],
+    ["=", '<tool_call>{"name": "time", "arguments": {"zone": "UT', END],
     ["+", "Left", "<|pad|>", "Right", END],
     ["~", "Fine", "Broken"],
 ]

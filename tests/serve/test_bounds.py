@@ -6,7 +6,7 @@ import socket
 import threading
 
 import pytest
-from servers import FLOOD, HELLO, LONG
+from servers import FLOOD, HELLO, LONG, cue
 
 import jax_mpk
 from jax_mpk.models import Tokenizer
@@ -24,8 +24,8 @@ def engine(conversing):
 
 @pytest.fixture
 def serve(engine):
-    def application(**limits):
-        service = Service(engine, "tiny", Limits(**limits))
+    def application(tool_call_format=None, **limits):
+        service = Service(engine, "tiny", Limits(**limits), tool_call_format=tool_call_format)
         service._is_running = True  # the engine runs already, and compiles only what these tests need
         return app_of(service, None)
 
@@ -235,6 +235,17 @@ def test_a_prompt_is_tokenised_once_for_all_its_choices(serve, body, method, mon
 
     asyncio.run(main())
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize(("call_format", "reason"), [("hermes", "tool_calls"), ("harmony", "stop")])
+def test_the_server_may_be_told_the_format_of_calls(serve, call_format, reason):
+    async def main():
+        tools = [{"type": "function", "function": {"name": "date"}}]
+        client = Client(serve(call_format), {"messages": HELLO, "tools": tools} | cue("*")["extra_body"])
+        await client.answer()
+        assert json.loads(client.text)["choices"][0]["finish_reason"] == reason
+
+    asyncio.run(main())
 
 
 SECRET = "My secret"

@@ -161,6 +161,12 @@ def test_a_call_that_is_malformed_or_unasked_stays_content(chat, options):
     assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
 
 
+def test_a_call_that_breaks_off_is_content(server):
+    [choice] = server.chat(tools=[WEATHER], **cue("=")).choices
+    assert choice.message.content.endswith('"UT')
+    assert (choice.message.tool_calls, choice.finish_reason) == (None, "stop")
+
+
 def test_a_call_and_its_result_go_back_to_the_template(server):
     reply = server.chat(tools=[WEATHER], **cue("*")).choices[0].message
     [call] = reply.tool_calls

@@ -6,7 +6,7 @@ import pytest
 from servers import KEY
 from tiny_checkpoints import write_checkpoint
 
-from benchmarks import serving, serving_load, serving_soak
+from benchmarks import serving, serving_load, serving_routes, serving_soak
 from benchmarks.serving_client import ServerError, Stream
 from benchmarks.serving_host import synthetic_tokenizer
 
@@ -22,6 +22,16 @@ def test_more_clients_than_rows_are_refused_before_a_server_starts(capsys):
     with pytest.raises(SystemExit):
         serving.main(["--clients", "256", "257"])
     assert "--clients must be from 1 to 256" in capsys.readouterr().err
+
+
+def test_the_host_is_timed_on_each_route(tmp_path, capsys):
+    folder = write_checkpoint(tmp_path, max_position_embeddings=2048)
+    serving_routes.main(f"--model {folder} --turns 2 --tools 1 --strict --tokens 8 --rounds 1".split())
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    routes = ["chat/completions", "completions", "responses", "messages"]
+    assert [(row.pop("route"), list(row)) for row in rows] == [
+        (f"/v1/{route}", ["request_us", "token_us"]) for route in routes
+    ]
 
 
 @pytest.mark.slow

@@ -110,10 +110,17 @@ def test_a_call_is_forced(ask, choice):
     assert call["name"] == "look" and call["input"]["sky"] in ("wet", "dry")
 
 
-def test_a_call_that_is_cut_short_still_has_an_object(server):
-    message = post(server, "%", tools=TOOLS, max_tokens=2).json()
-    assert message["stop_reason"] == "max_tokens"
-    assert all(block["input"] == {} for block in message["content"] if block["type"] == "tool_use")
+def test_a_call_that_breaks_off_is_text(server):
+    message = post(server, "=", tools=TOOLS).json()
+    [block] = message["content"]
+    assert block["text"].endswith('"UT') and message["stop_reason"] == "end_turn"
+
+
+def test_arguments_keep_their_characters(server):
+    schema = {"properties": {"town": {"const": "Tromsø 🌧"}}, "required": ["town"]}
+    tools = [{"name": "look", "input_schema": SKY | schema, "strict": True}]
+    call = post(server, "$", tools=tools, tool_choice={"type": "tool", "name": "look"}).json()["content"][-1]
+    assert call["input"] == {"town": "Tromsø 🌧"}
 
 
 def test_a_format_binds_the_answer(ask):

@@ -85,6 +85,17 @@ def test_calls_are_items(respond):
     assert len(respond(tools=[WEATHER, TIME], parallel_tool_calls=False, **cue("%")).output) == 2
 
 
+def test_a_call_that_breaks_off_is_text(server):
+    body = {"input": "a", "tools": [TIME], "stream": True} | cue("=")["extra_body"]
+    events = events_of(server.http.post("/v1/responses", json=body))
+    done = {
+        each["item"]["type"]: each["item"] for each in events if each["type"] == "response.output_item.done"
+    }
+    assert done["function_call"]["status"] == "incomplete" and events[-1]["response"]["output"] == [
+        done["message"]
+    ]
+
+
 def test_a_function_in_a_namespace_is_called_by_both_names(respond):
     look = {"type": "function", "name": "look", "parameters": SKY, "strict": True}
     tools = [WEATHER, {"type": "namespace", "name": "out", "description": "", "tools": [look]}]

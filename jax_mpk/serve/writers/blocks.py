@@ -6,6 +6,8 @@ from abc import abstractmethod
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
+from jax_mpk.generation.output.replies import CallDelta, whole_calls
+
 from ..choices import Choice, Delta
 from ..protocols import GenerationBody
 from .base import Writer, new_id
@@ -25,6 +27,11 @@ class Block:
     @property
     def text(self) -> str:
         return "".join(self.fragments)
+
+    @property
+    def is_broken(self) -> bool:
+        """A call that broke off. Its text follows in another block, and a whole reply leaves it out."""
+        return self.kind == "call" and not whole_calls([CallDelta(0, self.name, self.text)])
 
 
 class BlockWriter(Writer):

@@ -6,7 +6,6 @@ import time
 from abc import abstractmethod
 from typing import Any, ClassVar
 
-from jax_mpk.generation import Logprob
 from jax_mpk.generation.output.replies import CallDelta, whole_calls
 
 from ..choices import Choice, Delta
@@ -15,7 +14,7 @@ from ..logprobs import Spell, TextLogprobs, chat_logprobs, prompt_logprobs
 from ..protocols import ChatBody, CompletionBody, TextBody
 from .base import Usage, Writer, new_id
 
-Entry = dict[str, Any]  # an element of "choices"
+Fields = dict[str, Any]
 
 
 class _ChoicesWriter(Writer):
@@ -44,8 +43,11 @@ class _ChoicesWriter(Writer):
         )
 
     def news(self) -> str:
-        unfinished = [choice for choice in self.choices if not choice.finish_reason]
-        return "".join([self._chunk(each, entry) for each in unfinished for entry in self._news(each)])
+        events = ""
+        for choice in self.choices:
+            for entry in () if choice.finish_reason else self._news(choice):
+                events += self._chunk(choice, entry)
+        return events
 
     def closing(self) -> str:
         if not self._options.include_usage:
@@ -58,49 +60,51 @@ class _ChoicesWriter(Writer):
     def gather(self) -> None:
         for choice in self.choices:
             if choice.request.is_done and not choice.finish_reason:
-                self._entries[choice.index] = to_json(self._whole(choice))
+                self._entries[choice.index] = self._whole(choice)
 
     def whole(self) -> str:
         listed = ",".join([self._entries.pop(choice.index) for choice in self.choices])
         return f'{self._head},"choices":[{listed}],"usage":{_usage(self.usage())}}}'
 
     @abstractmethod
-    def _news(self, choice: Choice) -> list[Entry]:
+    def _news(self, choice: Choice) -> list[str]:
         """One entry for each chunk to send."""
 
     @abstractmethod
-    def _whole(self, choice: Choice) -> Entry: ...
+    def _whole(self, choice: Choice) -> str: ...
 
     def _has_logprobs(self, choice: Choice) -> bool:
         return self._prompt_alternatives is not None or choice.request.logprobs is not None
 
-    def _chunk(self, choice: Choice, entry: Entry, more: str = "") -> str:
+    def _chunk(self, choice: Choice, entry: str, more: str = "") -> str:
         if self._options.continuous_usage_stats:
             read, written = len(choice.request.prompt), choice.tokens_read
             more += f',"usage":{{{_counts(read, written)}}}'
         elif self._options.include_usage:
             more += ',"usage":null'
-        chunk = f'data: {self._head},"choices":[{to_json(entry)}]{more}'
+        chunk = f'data: {self._head},"choices":[{entry}]{more}'
         return f"{chunk}{self._obfuscation(chunk)}}}\n\n"
 
-    def _prompt_fields(self, choice: Choice) -> Entry:
-        request, fields = choice.request, dict[str, Any]()
+    def _prompt_fields(self, choice: Choice) -> str:
+        request, fields = choice.request, Fields()
         if self._shows_tokens:
             fields["prompt_token_ids"] = request.prompt
         if (count := self._prompt_alternatives) is not None:
             fields["prompt_logprobs"] = prompt_logprobs(self._spell, request.prompt_logprobs or [], count)
-        return fields
+        return json_fields(**fields)
 
-    def _token_fields(self, choice: Choice, delta: Delta) -> Entry:
+    def _token_fields(self, choice: Choice, delta: Delta) -> str:
         """The stop token is among them, as in vLLM, since a trainer needs all that the model wrote."""
         if not self._shows_tokens:
-            return {}
+            return ""
         stop = choice.request.result().stop_token if choice.finish_reason else None
-        return {"token_ids": delta.tokens if stop is None else [*delta.tokens, stop]}
+        return json_fields(token_ids=delta.tokens if stop is None else [*delta.tokens, stop])
 
 
-def _entry(choice: Choice, logprobs: Any = None, finish_reason: str | None = None, **fields: Any) -> Entry:
-    return {"index": choice.index, **fields, "logprobs": logprobs, "finish_reason": finish_reason}
+def _entry(choice: Choice, fields: str, logprobs: Fields | None = None, finish: str | None = None) -> str:
+    """An element of "choices". It is written by hand, since the encoder is slow to start on an object."""
+    rated, ending = to_json(logprobs) if logprobs else "null", f'"{finish}"' if finish else "null"
+    return f'{{"index":{choice.index}{fields},"logprobs":{rated},"finish_reason":{ending}}}'
 
 
 def _counts(read: int, written: int) -> str:
@@ -133,18 +137,15 @@ class TextWriter(_ChoicesWriter):
     def opening(self) -> str:
         return ""
 
-    def _news(self, choice: Choice) -> list[Entry]:
+    def _news(self, choice: Choice) -> list[str]:
         delta = choice.read()
         if not (delta.pieces or choice.finish_reason):
             return []
-        request, is_first = choice.request, choice.index in self._unbegun
-        entry = _entry(
-            choice, None, choice.finish_reason, text=delta.text, **self._token_fields(choice, delta)
-        )
-        if is_first:
+        request, text, fields, logprobs = choice.request, delta.text, self._token_fields(choice, delta), None
+        if choice.index in self._unbegun:
             self._unbegun.remove(choice.index)
             prompt = self._prompts[choice.index // self._n]
-            entry |= self._prompt_fields(choice) | {"text": prompt * self._echoes + delta.text}
+            text, fields = prompt * self._echoes + text, fields + self._prompt_fields(choice)
             if request.logprobs is not None:
                 self._logprobs[choice.index] = TextLogprobs(self._spell, prompt, request.logprobs)
                 if self._echoes:
@@ -152,13 +153,14 @@ class TextWriter(_ChoicesWriter):
         if request.logprobs is not None:
             # Harnesses score an echo by dropping its last entry, so the stop token needs one too.
             stop = request.result().stop_logprob if self._echoes and choice.finish_reason else None
-            rated = [*delta.logprobs, stop] if stop else delta.logprobs
-            entry["logprobs"] = self._logprobs[choice.index].format(rated)
-        elif not (entry["text"] or choice.finish_reason or self._shows_tokens):
+            logprobs = self._logprobs[choice.index].format(
+                [*delta.logprobs, stop] if stop else delta.logprobs
+            )
+        if not (text or fields or logprobs or choice.finish_reason):
             return []
-        return [entry]
+        return [_entry(choice, f',"text":{to_json(text)}{fields}', logprobs, choice.finish_reason)]
 
-    def _whole(self, choice: Choice) -> Entry:
+    def _whole(self, choice: Choice) -> str:
         [entry] = self._news(choice)
         return entry
 
@@ -171,62 +173,60 @@ class ChatWriter(_ChoicesWriter):
         self._shows_reasoning = body.include_reasoning
 
     def opening(self) -> str:
+        """A chat has one prompt, so its fields stand beside the choices."""
+        role = ',"delta":{"role":"assistant","content":""}'
         return "".join(
-            self._chunk(
-                choice,
-                _entry(choice, delta={"role": "assistant", "content": ""}),
-                "" if choice.index else self._about_prompt(),
-            )
+            self._chunk(choice, _entry(choice, role), "" if choice.index else self._prompt_fields(choice))
             for choice in self.choices
         )
 
-    def _news(self, choice: Choice) -> list[Entry]:
+    def _news(self, choice: Choice) -> list[str]:
         delta = choice.read()
         # Some clients read only one field of a delta, and none of the delta that finishes.
-        fields = self._texts(delta)
-        entries = [_entry(choice, delta={name: text}) for name, text in fields.items()]
+        parts = []
+        if delta.reasoning and self._shows_reasoning:
+            parts.append(f'"reasoning_content":{to_json(delta.reasoning)}')
+        if delta.text:
+            parts.append(f'"content":{to_json(delta.text)}')
         if delta.calls:
-            entries.append(_entry(choice, delta={"tool_calls": _call_deltas(delta.calls)}))
-        more = {name: value for name, value in self._token_fields(choice, delta).items() if value}
-        if choice.request.logprobs is not None and (rated := delta.logprobs):
-            more["logprobs"] = self._logprobs(rated)
-        if more:
-            entries[:1] = [(entries[0] if entries else _entry(choice, delta={})) | more]
+            parts.append(f'"tool_calls":{to_json(_call_deltas(delta.calls))}')
+        tokens = self._token_fields(choice, delta) if delta.pieces or choice.finish_reason else ""
+        logprobs = self._logprobs(choice, delta) if delta.pieces else None
+        entries = []
+        for part in parts or ([""] if tokens or logprobs else []):
+            entries.append(_entry(choice, f',"delta":{{{part}}}{tokens}', logprobs))
+            tokens, logprobs = "", None
         if choice.finish_reason:
-            entries.append(_entry(choice, None, choice.finish_reason, delta={}))
+            entries.append(_entry(choice, ',"delta":{}', None, choice.finish_reason))
         return entries
 
-    def _whole(self, choice: Choice) -> Entry:
+    def _whole(self, choice: Choice) -> str:
         delta = choice.read()
-        message: Entry = {"role": "assistant", "content": None if delta.calls else "", "refusal": None}
-        message |= self._texts(delta)
-        if delta.calls:
-            message["tool_calls"] = [_call(*call) for call in whole_calls(delta.calls)]
+        calls = [_call(*call) for call in whole_calls(delta.calls)]
+        content = None if calls and not delta.text else delta.text
+        message: Fields = {"role": "assistant", "content": content, "refusal": None}
+        if delta.reasoning and self._shows_reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if calls:
+            message["tool_calls"] = calls
         if not choice.index:
-            self._head += self._about_prompt()
-        logprobs = None if choice.request.logprobs is None else self._logprobs(delta.logprobs)
-        tokens = self._token_fields(choice, delta)
-        return _entry(choice, logprobs, choice.finish_reason, message=message, **tokens)
+            self._head += self._prompt_fields(choice)
+        fields = json_fields(message=message) + self._token_fields(choice, delta)
+        return _entry(choice, fields, self._logprobs(choice, delta), choice.finish_reason)
 
-    def _texts(self, delta: Delta) -> dict[str, str]:
-        texts = {"reasoning_content": delta.reasoning} if delta.reasoning and self._shows_reasoning else {}
-        return texts | {"content": delta.text} if delta.text else texts
-
-    def _logprobs(self, rated: list[Logprob]) -> Entry:
-        return {"content": chat_logprobs(self._spell, rated), "refusal": None}
-
-    def _about_prompt(self) -> str:
-        """A chat has one prompt, so these fields stand beside its choices."""
-        return json_fields(**self._prompt_fields(self.choices[0]))
+    def _logprobs(self, choice: Choice, delta: Delta) -> Fields | None:
+        if choice.request.logprobs is None:
+            return None
+        return {"content": chat_logprobs(self._spell, delta.logprobs), "refusal": None}
 
 
-def _call(name: str, arguments: str) -> Entry:
+def _call(name: str, arguments: str) -> Fields:
     return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def _call_deltas(calls: list[CallDelta]) -> list[Entry]:
+def _call_deltas(calls: list[CallDelta]) -> list[Fields]:
     """One for each call, since clients that merge by index mishandle two in a chunk."""
-    deltas: dict[int, Entry] = {}
+    deltas: dict[int, Fields] = {}
     for index, name, arguments in calls:
         if index in deltas:
             deltas[index]["function"]["arguments"] += arguments

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
+import re
 from typing import Any
-
-import pydantic_core
 
 from jax_mpk.generation import Completion
 from jax_mpk.models import Tokenizer
@@ -16,6 +14,7 @@ from ..protocols import MessagesBody
 from .base import Usage, new_id
 from .blocks import Block, BlockWriter, event
 
+_BEYOND_ASCII = re.compile(r"[^\x00-\x7f]+")
 _DELTAS = {
     "reasoning": '"type":"thinking_delta","thinking"',
     "text": '"type":"text_delta","text"',
@@ -56,12 +55,14 @@ class MessagesWriter(BlockWriter):
         return event("error", json_fields(error=error.anthropic_body["error"]))
 
     def whole(self) -> str:
-        content = [_content(block, block.text) for block in self._blocks]
-        return to_json(self._head | {"content": content, **self._ending(), "usage": _usage(self.usage())})
+        content = ",".join([_content(block) for block in self._blocks if not block.is_broken])
+        rest = json_fields(**self._ending(), usage=_usage(self.usage()))
+        return f'{to_json(self._head)[:-1]},"content":[{content}]{rest}}}'
 
     def _opened(self, block: Block) -> str:
-        empty = _content(block, "") | ({"signature": ""} if block.kind == "reasoning" else {})
-        return event("content_block_start", json_fields(index=block.index, content_block=empty))
+        return event(
+            "content_block_start", f',"index":{block.index},"content_block":{_content(block, is_empty=True)}'
+        )
 
     def _grown(self, block: Block, text: str) -> str:
         fields = f',"index":{block.index},"delta":{{{_DELTAS[block.kind]}:{to_json(text)}}}'
@@ -93,23 +94,14 @@ class MessagesWriter(BlockWriter):
         return min(found, key=lambda stop: (rest.index(stop) + len(stop), -len(stop)), default=None)
 
 
-def _content(block: Block, text: str) -> dict[str, Any]:
-    if block.kind == "call":
-        return {"type": "tool_use", "id": block.id, "name": block.name, "input": _input(text)}
+def _content(block: Block, is_empty: bool = False) -> str:
+    text = "" if is_empty else block.text
+    if block.kind == "call":  # the arguments are JSON already, and parsing them could change a number
+        arguments = _BEYOND_ASCII.sub(lambda found: to_json(found[0])[1:-1], text or "{}")
+        return f'{{"type":"tool_use"{json_fields(id=block.id, name=block.name)},"input":{arguments}}}'
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": text, "signature": block.id}
-    return {"type": "text", "text": text}
-
-
-def _input(arguments: str) -> dict[str, Any]:
-    """It must be an object, so a call that was cut short gives the arguments that are whole."""
-    for parse in (json.loads, lambda text: pydantic_core.from_json(text, allow_partial=True)):
-        try:
-            if isinstance(value := parse(arguments), dict) and to_json(value):  # 1e999 has no JSON
-                return value
-        except (ValueError, RecursionError):
-            continue
-    return {}
+        return to_json({"type": "thinking", "thinking": text, "signature": "" if is_empty else block.id})
+    return to_json({"type": "text", "text": text})
 
 
 def _usage(usage: Usage) -> dict[str, int]:

@@ -57,7 +57,7 @@ class ResponsesWriter(BlockWriter):
         usage = self.usage()
         return self._response(
             self._status,
-            output=[self._item(block) for block in self._blocks],
+            output=[self._item(block) for block in self._blocks if not block.is_broken],
             incomplete_details={"reason": "max_output_tokens"} if self._status == "incomplete" else None,
             usage={
                 "input_tokens": usage.prompt,
@@ -125,7 +125,7 @@ class ResponsesWriter(BlockWriter):
         )
 
     def _item(self, block: Block, is_empty: bool = False) -> dict[str, Any]:
-        status = "in_progress" if is_empty else self._status if block is self._blocks[-1] else "completed"
+        status = "in_progress" if is_empty else self._final_status(block)
         item: dict[str, Any] = {"id": block.id, "status": status}
         if block.kind == "call":
             function = self._namespaced.get(block.name, {"name": block.name})
@@ -135,6 +135,11 @@ class ResponsesWriter(BlockWriter):
         if block.kind == "reasoning":
             return item | {"type": "reasoning", "summary": []}
         return item | {"type": "message", "role": "assistant"}
+
+    def _final_status(self, block: Block) -> str:
+        if block.kind == "call":
+            return "incomplete" if block.is_broken else "completed"
+        return self._status if block is self._blocks[-1] else "completed"
 
     def _part(self, block: Block, is_empty: bool = False) -> dict[str, Any]:
         text = "" if is_empty else block.text
