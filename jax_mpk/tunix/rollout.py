@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
 from typing import Any
 
@@ -82,9 +81,7 @@ class Rollout(BaseRollout):
         policy = Policy(self._graph, self._state, temperature, pad, context, self._chunks)
         unpadded = [row[row != pad].tolist() for row in padded]  # Tunix hides a pad token wherever it is
         options = {"max_tokens": config.max_tokens_to_generate, "stop_tokens": stops}
-        # Under Tunix's mesh, its models shard their activations. Another thread is under none.
-        with ThreadPoolExecutor(1) as thread:
-            samples = thread.submit(self._replicas.sample, policy, unpadded, sampling, **options).result()
+        samples = self._replicas.sample(policy, unpadded, sampling, **options)
         ends = [len(tokens) - (tokens[-1] in stops) for tokens, _ in samples]
         tokens = [own[:end] for (own, _), end in zip(samples, ends, strict=True)]
         logprobs = [own[:end].tolist() for (_, own), end in zip(samples, ends, strict=True)]

@@ -41,7 +41,7 @@ def step_model(
         state,
         _empty_cache(model, context),
         context=context,
-        chunks=_prefills_anywhere(model) if chunks is None else chunks,
+        chunks=_prefills_anywhere(model, context) if chunks is None else chunks,
         tokenizer=tokenizer,
         stop_tokens=stop_tokens,
     )
@@ -77,7 +77,7 @@ class Policy:
             return logits.astype(jnp.float32) / temperature, (layers, is_real)
 
         cache = _empty_cache(model, context), jnp.zeros((1, context), bool)
-        chunks = _prefills_anywhere(model) if self.chunks is None else self.chunks
+        chunks = _prefills_anywhere(model, context) if self.chunks is None else self.chunks
         return StepModel(step, self.weights, cache, context=context, chunks=chunks)
 
 
@@ -85,10 +85,13 @@ def _causal(positions: Array, context: int) -> Array:
     return jnp.arange(context) <= positions[..., None]
 
 
-def _prefills_anywhere(model: nnx.Module) -> bool:
-    # Qwix gives an adapted model a subclass. Tunix's flash attention takes only whole prompts.
-    is_known = any(kind.__module__ in _PREFILL_ANYWHERE for kind in type(model).__mro__)
-    return is_known and not getattr(_config_of(model), "use_flash_attention", False)
+def _prefills_anywhere(model: nnx.Module, context: int) -> bool:
+    config = _config_of(model)
+    modules = {kind.__module__ for kind in type(model).__mro__}  # Qwix gives an adapted model a subclass
+    if "tunix.models.gemma3.model" in modules:  # only its window is misplaced
+        return context <= config.sliding_window_size
+    # Tunix's flash attention takes only whole prompts.
+    return bool(modules & _PREFILL_ANYWHERE) and not getattr(config, "use_flash_attention", False)
 
 
 def _empty_cache(model: nnx.Module, context: int) -> Any:

@@ -357,7 +357,7 @@ def test_tunixs_learner_samples_from_the_weights_that_it_trains(is_lora, trainer
             return output
 
     actor = with_lora(base) if is_lora else tiny_model()
-    cluster = cluster_of(actor, base, partial(Watched, batch_sizes=[]), trainer, sampler, offloads)
+    cluster = cluster_of(actor, base, Watched, trainer, sampler, offloads)
     learner = tunix.GRPOLearner(
         rl_cluster=cluster,
         algo_config=tunix.GRPOConfig(num_generations=4),
@@ -384,7 +384,7 @@ def test_tunixs_agentic_learner_gets_different_samples_of_a_prompt():
             outputs.append(output := super().generate(prompts, rollout_config))
             return output
 
-    cluster = cluster_of(tiny_model(), tiny_model(), partial(Watched, fresh_seeds=True, batch_sizes=[]))
+    cluster = cluster_of(tiny_model(), tiny_model(), partial(Watched, fresh_seeds=True))
     config = tunix.AgenticGRPOConfig(num_generations=4, max_response_length=SAMPLED.max_tokens_to_generate)
     learner = tunix.AgenticGRPOLearner(
         rl_cluster=cluster, algo_config=config, reward_fns=variety, chat_parser=PlainChat()

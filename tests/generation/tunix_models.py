@@ -36,6 +36,10 @@ FAMILIES = {
     "gemma2": (gemma.Gemma, dataclasses.replace(gemma.ModelConfig.gemma2_2b(), **WINDOWED)),
     # Its sixth layer is the first without a window.
     "gemma3": (gemma3.Gemma3, gemma3.ModelConfig(**WINDOWED | {"num_layers": 6}, param_dtype=jnp.float32)),
+    "gemma3-wide-window": (
+        gemma3.Gemma3,
+        gemma3.ModelConfig(**WINDOWED | {"sliding_window_size": 48}, param_dtype=jnp.float32),
+    ),
     "gemma4": (gemma4.Gemma4, gemma4.ModelConfig(**GEMMA_4)),
 }
 
@@ -81,7 +85,7 @@ def tiny_model(family="qwen3", seed=0, **changes):
     )
     model = nnx.merge(graph, randomised(state, seed))
     for path, variable in nnx.to_flat_state(nnx.state(model)):
-        if variable.ndim == 1 and family not in ("gemma2", "gemma3") and "bias" not in path[-1]:
+        if variable.ndim == 1 and not family.startswith(("gemma2", "gemma3")) and "bias" not in path[-1]:
             variable[...] += 1  # a norm's scale, to which those two add the 1 themselves
     if family.startswith("gemma"):  # whose tied head would otherwise repeat the last token
         model.embedder.input_embedding[...] *= 0.2
