@@ -43,7 +43,7 @@ test-backend: $(VENV)/.package $(TEST_EXTRAS)
 	$(SHARED) seq $(JOBS) | xargs -P0 -I{} $(BIN)/pytest -q -m 'backend and not slow' --shard {}/$(JOBS)
 
 test-slow: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu $(VENV)/.extra-reference $(VENV)/transformers-4 \
-  $(VENV)/draft-makers
+  $(VENV)/draft-makers $(VENV)/.clients
 	$(SHARED) $(PYTEST) -m slow
 	$(SHARED) $(WITH_TRANSFORMERS_4) -m slow
 	$(SHARED) $(WITH_DRAFT_MAKERS) -m slow
@@ -103,3 +103,13 @@ $(VENV)/draft-makers: | $(VENV)/.package
 	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@.partial \
 	  dflash==0.1.0 speculators==0.9.0 hs-connectors==0.9.0 'transformers==5.19.*'
 	mv $@.partial $@
+
+# The clients that the server is tried with. They have an environment of their own, which sees this one's PyTorch.
+$(VENV)/.clients: | $(VENV)/.extra-reference
+	$(BIN)/python -m venv --clear $(VENV)/clients
+	packages='import site; print(site.getsitepackages()[0])'; \
+	  $(BIN)/python -c "$$packages" > "$$($(VENV)/clients/bin/python -c "$$packages")/outer.pth"
+	$(VENV)/clients/bin/python -m pip install --quiet --no-compile 'openai==3.77.*' 'openai-agents==0.30.*' \
+	  'anthropic==2.25.*' 'pydantic-ai-slim[openai,anthropic]==2.85.*' 'langchain-openai==1.8.*' \
+	  'guidellm==0.8.*' 'lm-eval[api,hf]==0.4.*'
+	@touch $@
