@@ -49,7 +49,8 @@ def test_the_benchmark_times_and_soaks_a_server(tmp_path, capsys, monkeypatch):
 
 
 def run_loads(server, words):
-    serving_load.main([str(server.url), "--key-variable", "KEY", "--token-ids", *words.split()])
+    on_script = ["--extra-body", '{"top_k": 1}']  # a sampled text could stray to the token that gives NaN
+    serving_load.main([str(server.url), "--key-variable", "KEY", *on_script, "--token-ids", *words.split()])
 
 
 def test_any_server_is_timed_by_its_url(server, capsys, monkeypatch):
