@@ -6,7 +6,7 @@ except ModuleNotFoundError as error:
     if error.name != "tunix":
         raise
     raise ModuleNotFoundError(
-        'jax_mpk.tunix needs Tunix: pip install "jax-mpk[tunix]"', name="tunix"
+        'jax_mpk.tunix needs Tunix: run `pip install ".[tunix]"` in your clone of jax_mpk.', name="tunix"
     ) from None
 
 from .rollout import Rollout

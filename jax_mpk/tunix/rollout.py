@@ -31,7 +31,6 @@ class Rollout(BaseRollout):
     """A rollout engine for Tunix: `ClusterConfig(rollout_engine=Rollout)`.
 
     `functools.partial(Rollout, ...)` passes on `chunks`, as for `step_model`, and any options of `Engine`.
-    With `fresh_seeds`, each call moves the seed on. Otherwise equal calls give equal samples, as in Tunix.
     """
 
     def __init__(
@@ -42,7 +41,6 @@ class Rollout(BaseRollout):
         rollout_config: RolloutConfig | None = None,
         *,
         chunks: bool | None = None,
-        fresh_seeds: bool = False,
         **options: Any,
     ) -> None:
         config = rollout_config or RolloutConfig()
@@ -60,7 +58,7 @@ class Rollout(BaseRollout):
             self._state = _moved(self._state, mesh, config.data_type)
         self._replicas = Replicas(_devices(self._state, mesh, config.data_parallel_size), options)
         self._chunks, self._context = chunks, config.kv_cache_size
-        self._seed_offsets = itertools.count(step=int(fresh_seeds))
+        self._calls = itertools.count()
 
     def generate(self, prompts: list[str], rollout_config: RolloutConfig, **kwargs: Any) -> RolloutOutput:
         """A completion of each prompt, without its stop token."""
@@ -75,7 +73,7 @@ class Rollout(BaseRollout):
                 f"Prompts of {padded.shape[1]:,} tokens and {config.max_tokens_to_generate:,} new ones "
                 f"do not fit a kv_cache_size of {context:,}."
             )
-        sampling = _sampling(config, next(self._seed_offsets))
+        sampling = _sampling(config, next(self._calls))
         stops = list(config.eos_tokens or [self.eos_id()])
         temperature = 1 if sampling.greedy else config.temperature
         policy = Policy(self._graph, self._state, temperature, pad, context, self._chunks)
@@ -155,19 +153,17 @@ def _require_supported(config: RolloutConfig) -> None:
         raise ValueError("jax_mpk's rollout does not follow rollout_vllm_sampling_kwargs.")
 
 
-def _sampling(config: RolloutConfig, seed_offset: int) -> Sampling:
-    """Without a top_p Tunix is greedy, and without a seed it takes 0. The step applies the temperature."""
+def _sampling(config: RolloutConfig, call: int) -> Sampling:
+    """Without a top_p Tunix is greedy. The step applies the temperature."""
     if config.top_p is None or config.temperature == 0:
         return Sampling(temperature=0)
     Sampling(temperature=config.temperature)  # only to check it
-    seed = 0 if config.seed is None else config.seed
+    seed = call if config.seed is None else config.seed  # some learners make a call for each sample
     if not isinstance(seed, Integral):
         words = np.asarray(jax.random.key_data(seed))
         seed = int.from_bytes(words.astype(">u4").tobytes()[-8:])  # so that key(5) is the seed 5
     top_k = config.top_k if config.top_k and config.top_k > 0 else None
-    return Sampling(
-        temperature=1, top_k=top_k, top_p=min(config.top_p, 1), seed=(int(seed) + seed_offset) % 2**64
-    )
+    return Sampling(temperature=1, top_k=top_k, top_p=min(config.top_p, 1), seed=int(seed) % 2**64)
 
 
 def _moved(state: nnx.State, mesh: Mesh, dtype: Any) -> nnx.State:

@@ -7,7 +7,6 @@ import threading
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -202,7 +201,8 @@ def test_samples_follow_the_seed_and_have_the_trainers_logprobs(rollout, model):
         return rollout.generate(["the quick fox"] * 2 + ["a"] * 2, dataclasses.replace(SAMPLED, **changes))
 
     assert len(set(sample().text)) == 4
-    assert sample().text == sample(seed=0).text != sample(seed=5).text
+    assert sample().text != sample().text
+    assert sample(seed=0).text == sample(seed=0).text != sample(seed=5).text
     assert (
         sample(seed=5).text == sample(seed=jax.random.key(5)).text == sample(seed=jax.random.PRNGKey(5)).text
     )
@@ -384,7 +384,7 @@ def test_tunixs_agentic_learner_gets_different_samples_of_a_prompt():
             outputs.append(output := super().generate(prompts, rollout_config))
             return output
 
-    cluster = cluster_of(tiny_model(), tiny_model(), partial(Watched, fresh_seeds=True))
+    cluster = cluster_of(tiny_model(), tiny_model(), Watched)
     config = tunix.AgenticGRPOConfig(num_generations=4, max_response_length=SAMPLED.max_tokens_to_generate)
     learner = tunix.AgenticGRPOLearner(
         rl_cluster=cluster, algo_config=config, reward_fns=variety, chat_parser=PlainChat()
