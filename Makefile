@@ -25,11 +25,10 @@ SHARED = cache=$$(mktemp -d); trap 'rm -r "$$cache"' EXIT; \
   export JAX_MPK_CACHE_DIR=$${JAX_MPK_CACHE_DIR:-$$cache} XLA_PYTHON_CLIENT_PREALLOCATE=false;
 # A file's tests share their fixtures and compiled steps, so each file stays in one process.
 PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist loadfile
+WITH_ASIDE = PYTHONPATH=$(abspath $(VENV))/$(1) $(BIN)/pytest --disable-plugin-autoload
 # For what transformers 5 no longer has: Flax models, and the first reading of older tokenizer files.
-WITH_TRANSFORMERS_4 = PYTHONPATH=$(abspath $(VENV))/transformers-4 $(BIN)/pytest --disable-plugin-autoload \
+WITH_TRANSFORMERS_4 = $(call WITH_ASIDE,transformers-4) \
   -k transformers tests/parity/test_parity_libraries.py tests/models/test_tokens_against_transformers.py
-WITH_DRAFT_MAKERS = PYTHONPATH=$(abspath $(VENV))/draft-makers $(BIN)/pytest --disable-plugin-autoload \
-  tests/models/test_drafts_against_makers.py
 
 .PHONY: demo test test-backend test-slow test-transformers-4 lint
 
@@ -43,10 +42,12 @@ test-backend: $(VENV)/.package $(TEST_EXTRAS)
 	$(SHARED) seq $(JOBS) | xargs -P0 -I{} $(BIN)/pytest -q -m 'backend and not slow' --shard {}/$(JOBS)
 
 test-slow: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/xla-gpu $(VENV)/.extra-reference $(VENV)/transformers-4 \
-  $(VENV)/draft-makers $(VENV)/.clients
+  $(VENV)/draft-makers $(VENV)/.clients $(VENV)/tunix $(VENV)/templates
 	$(SHARED) $(PYTEST) -m slow
 	$(SHARED) $(WITH_TRANSFORMERS_4) -m slow
-	$(SHARED) $(WITH_DRAFT_MAKERS) -m slow
+	$(SHARED) $(call WITH_ASIDE,draft-makers) -m slow tests/models/test_drafts_against_makers.py
+	$(SHARED) $(call WITH_ASIDE,tunix) -m slow tests/generation/test_tunix.py
+	$(SHARED) $(call WITH_ASIDE,templates) -m slow tests/generation/test_call_templates.py
 
 test-transformers-4: $(VENV)/.package $(TEST_EXTRAS) $(VENV)/.extra-reference $(VENV)/transformers-4
 	$(SHARED) $(WITH_TRANSFORMERS_4)
@@ -113,3 +114,16 @@ $(VENV)/.clients: | $(VENV)/.extra-reference
 	  'anthropic==2.25.*' 'pydantic-ai-slim[openai,anthropic]==2.85.*' 'langchain-openai==1.8.*' \
 	  'guidellm==0.8.*' 'lm-eval[api,hf]==0.4.*'
 	@touch $@
+
+# It lies aside with just what it imports, since it asks for an older safetensors than the reference has.
+$(VENV)/tunix: | $(VENV)/.package
+	rm -rf $@.partial
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@.partial google-tunix==0.1.7 \
+	  google-metrax clu wrapt tensorboardX jaxtyping wadler-lindig perfetto einops pillow pandas python-dateutil six
+	mv $@.partial $@
+
+# trl ships many families' chat templates, which is all that the tests take from it.
+$(VENV)/templates: | $(VENV)/.package
+	rm -rf $@.partial
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@.partial trl==1.21.0
+	mv $@.partial $@

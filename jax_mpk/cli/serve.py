@@ -37,6 +37,7 @@ def _limit(meaning: str, least: int = 1) -> Any:
 
 def serve(
     model: options.Model = options.DEFAULT_MODEL,
+    adapter: options.Adapter = None,
     name: Annotated[str | None, Option(help="What clients call the model. By default, as --model.")] = None,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
@@ -137,7 +138,7 @@ def serve(
                     f"warning: whoever can reach {listener.url} may use it, since {KEY_VARIABLE} is not set."
                 )
             decoder, speculation = load_models(
-                model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices
+                model, dtype, quantize, speculate, draft, tree_size, guess_cost, devices, adapter
             )
             runner = jax_mpk.Engine(
                 decoder,

@@ -45,6 +45,7 @@ class Completion:
     prompt_logprobs: list[Logprob | None] | None = field(default=None, compare=False, repr=False)
     stop_token: int | None = field(default=None, compare=False, repr=False)  # if one ended the text
     stop_logprob: Logprob | None = field(default=None, compare=False, repr=False)  # its own, with logprobs
+    stop_string: str | None = field(default=None, compare=False, repr=False)  # if one ended the text
 
     def __str__(self) -> str:
         return self.text
@@ -172,17 +173,17 @@ class Request:
         self.constraint.accept(token)
         if error := self.constraint.error():
             return error
-        if self._stop_strings.is_found or self.constraint.is_complete:
+        if self._stop_strings.found or self.constraint.is_complete:
             return "stop"
         if len(self.tokens) == self.max_tokens:
             return "length"
         return "context" if len(self.prompt) + len(self.tokens) == context else None
 
     def finish(self, reason: Finish, statistics: Statistics) -> None:
-        if self._stream and not self._stop_strings.is_found:
+        if self._stream and not self._stop_strings.found:
             if rest := self._searched(self._stream.finish(cut_short=reason != "stop"), is_last=True):
                 self._show(Piece(rest))
-            reason = "stop" if self._stop_strings.is_found else reason
+            reason = "stop" if self._stop_strings.found else reason
         parts = Parts("", "".join(self._texts), [])
         if self.reply_format and self._is_parsed:
             parts = self.reply_format.splitter().push(parts.answer, is_last=True)
@@ -197,6 +198,7 @@ class Request:
             self.prompt_logprobs,
             self.stop_token,
             self._stop_logprob,
+            self._stop_strings.found,
         )
 
     def fail(self, error: BaseException) -> None:
@@ -213,7 +215,7 @@ class Request:
                 self.fail(error)
 
     def _searched(self, text: str, is_last: bool = False) -> str:
-        return text if len(self.tokens) <= self._min_tokens else self._stop_strings.push(text, is_last)
+        return self._stop_strings.push(text, is_last, is_early=len(self.tokens) <= self._min_tokens)
 
     def _show(self, piece: Piece) -> None:
         self._texts.append(piece.text)

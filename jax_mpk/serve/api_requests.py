@@ -55,7 +55,7 @@ class RequestParser:
         body = MessagesBody.parse(work.data, limit := self._limit(work))
         with body.as_chat(limit, **self._prompts.without_idle_effort(body)) as chat:
             [choice] = self._chat_choices(chat, notify, work)
-        return MessagesWriter(body, self._name, choice, self._tokenizer)
+        return MessagesWriter(body, self._name, choice)
 
     def text(self, notify: Notify, work: Work) -> Writer:
         body = TextBody.parse(work.data, limit := self._limit(work))

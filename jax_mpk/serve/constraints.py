@@ -42,7 +42,7 @@ def constraints_of(body: CompletionBody) -> dict[str, Any]:
 def field_at_fault(error: OptionError, body: CompletionBody) -> str:
     if error.option == "structured_outputs":
         return _guided_field(body) or error.option
-    return "tool_choice" if error.problem.startswith("tool_choice") else error.option
+    return error.option
 
 
 def _guided_field(body: CompletionBody) -> str | None:

@@ -177,7 +177,8 @@ def test_stops_and_special_tokens(model):
     assert run(ignore_eos=True).text == "<|end|>" * 4
     assert run(ignore_eos=True, skip_special_tokens=True).text == ""
     assert run(ignore_eos=True, stop_tokens=[END, 64], logit_bias={64: 100}).stop_token == 64
-    assert run(logit_bias={64: 100}, stop="a", min_tokens=2).text == "aa"
+    late = run(logit_bias={64: 100}, stop=["b", "a"], min_tokens=2)
+    assert (late.text, late.stop_string) == ("aa", "a")
     assert run(structured_outputs={"choice": ["ab"]}, min_tokens=4, ignore_eos=True).text == "ab"
     assert run(structured_outputs={"regex": "a+"}, min_tokens=2, ignore_eos=True).text == "aa"
 

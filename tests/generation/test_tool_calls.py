@@ -254,7 +254,7 @@ def test_a_reply_ends_where_the_model_awaits_a_result(name, marker):
         ([tool("f", [])], {}, "must be a JSON schema"),
         ([tool("f", strict="yes")], {}, "true or false"),
         ([tool("f"), tool("f", PARAMETERS)], {}, "an earlier tool"),
-        (TOOLS, {"choice": "any"}, "tool_choice must be"),
+        (TOOLS, {"choice": "any"}, "tool_choice cannot be used: it must be"),
         (TOOLS, {"choice": tool("h")}, "'h', which is not among"),
         (TOOLS, {"format": "yaml"}, "not one of hermes"),
     ],

@@ -104,7 +104,7 @@ def test_stop_strings_are_sought_in_the_answer_alone(prompt_end, stop, kept, cut
         strings.search_only_answer(reply.format.splitter())
         for at, piece in enumerate(pieces, 1):
             shown += strings.push(piece, at == len(pieces))
-        assert (shown, strings.is_found) == (kept, bool(cut)), pieces
+        assert (shown, bool(strings.found)) == (kept, bool(cut)), pieces
 
 
 def test_a_stop_string_does_not_hold_a_call_back():

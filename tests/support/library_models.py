@@ -159,7 +159,7 @@ def plain_jax(batch, dtype):
     )
 
 
-def _transformers():
+def flax_transformers():
     module = pytest.importorskip("transformers")
     if not module.__version__.startswith("4."):
         pytest.skip("transformers has Flax models only before version 5")
@@ -191,7 +191,7 @@ def _causal_lm(model_class, config, batch, dtype):
 
 
 def transformers_gpt2(batch, dtype):
-    library = _transformers()
+    library = flax_transformers()
     config = library.GPT2Config(
         VOCABULARY, n_positions=64, n_embd=WIDTH, n_layer=LAYERS, n_head=HEADS, n_inner=MLP_WIDTH
     )
@@ -199,7 +199,7 @@ def transformers_gpt2(batch, dtype):
 
 
 def transformers_llama(batch, dtype):
-    library = _transformers()
+    library = flax_transformers()
     config = library.LlamaConfig(
         VOCABULARY, WIDTH, MLP_WIDTH, LAYERS, HEADS, KV_HEADS, max_position_embeddings=64
     )

@@ -1,6 +1,7 @@
 """Turns the arrays that a step closes over into values."""
 
 import math
+import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -41,7 +42,7 @@ def outside_any_trace(work: Callable[[], T]) -> T:
         with jax.enable_x64(x64), jax.default_device(device):
             return work()
 
-    with ThreadPoolExecutor(1) as thread:
+    with ThreadPoolExecutor(1, threading.current_thread().name) as thread:  # whose work this is
         return thread.submit(run).result()
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ..checks import naming
 from .calls import FORMATS
 from .calls.schemas import Function
 
@@ -31,8 +32,9 @@ class Tools:
             raise ValueError(f"The tool call format {self.format!r} is not one of {', '.join(CALL_FORMATS)}.")
         if not self.functions:
             raise ValueError("tools is empty, so nothing could be called.")
-        if not self.allowed:
-            raise ValueError("tool_choice allows no tool.")
+        with naming("tool_choice"):
+            if not self.allowed:
+                raise ValueError("it allows no tool.")
 
     @cached_property
     def functions(self) -> dict[str, Function]:
@@ -50,7 +52,7 @@ class Tools:
         """Those that the choice lets the model call."""
         names = self._choice.names
         if unknown := [name for name in names or () if name not in self.functions]:
-            raise ValueError(f"tool_choice names {unknown[0]!r}, which is not among the tools.")
+            raise ValueError(f"it names {unknown[0]!r}, which is not among the tools.")
         return [each for each in self.functions.values() if names is None or each.name in names]
 
     @property
@@ -90,7 +92,7 @@ class Tools:
                 names = [_function(each, "A tool that tool_choice allows").name for each in tools]
                 return _Choice(mode == "required", names)
         raise ValueError(
-            'tool_choice must be "auto", "required", {"type": "function", "function": {"name": ...}} or '
+            'it must be "auto", "required", {"type": "function", "function": {"name": ...}} or '
             '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}.'
         )
 

@@ -5,9 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from jax_mpk.generation import Completion
-from jax_mpk.models import Tokenizer
-
 from ..choices import Choice
 from ..errors import ApiError, json_fields, to_json
 from ..protocols import MessagesBody
@@ -27,9 +24,8 @@ class MessagesWriter(BlockWriter):
 
     id_prefixes = {"reasoning": "sig_", "text": "", "call": "toolu_"}  # noqa: RUF012
 
-    def __init__(self, body: MessagesBody, model: str, choice: Choice, tokenizer: Tokenizer) -> None:
+    def __init__(self, body: MessagesBody, model: str, choice: Choice) -> None:
         super().__init__(body, choice)
-        self._tokenizer, self._stops = tokenizer, list(filter(None, body.stop_sequences or body.stop))
         self._head: dict[str, Any] = {
             "id": new_id("msg_"),
             "type": "message",
@@ -79,19 +75,10 @@ class MessagesWriter(BlockWriter):
         [choice] = self.choices
         completion = choice.request.result()
         if choice.finish_reason == "stop":
-            sequence = self._stop_sequence(completion)
+            sequence = completion.stop_string
             return {"stop_reason": "stop_sequence" if sequence else "end_turn", "stop_sequence": sequence}
         reasons = {"stop": "tool_use", "length": "max_tokens", "context": "model_context_window_exceeded"}
         return {"stop_reason": reasons[completion.finish], "stop_sequence": None}
-
-    def _stop_sequence(self, completion: Completion) -> str | None:
-        """The one that ends first after the text, which may have one space more than its tokens alone."""
-        if completion.stop_token is not None or not self._stops:
-            return None
-        written = self._tokenizer.decode(completion.tokens, keep_special=True)
-        rest = written[max(0, len(completion.text) - 1) :]
-        found = [stop for stop in self._stops if stop in rest]
-        return min(found, key=lambda stop: (rest.index(stop) + len(stop), -len(stop)), default=None)
 
 
 def _content(block: Block, is_empty: bool = False) -> str:
