@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jax_mpk.models.parallel import devices_of
-
+from .accounting import Accountant
 from .batches import complete, requests_for
 from .config import EngineConfig, split_options, takes
 from .kv_cache.manager import KVCacheManager
@@ -31,9 +30,9 @@ from .request_options import RequestOptions
 from .rollouts import Rollouts, listed_prompts, progress_bar
 from .runner.adapter import ModelAdapter
 from .runner.catalog import Catalog, Program
-from .runner.placement import home_of, placed, running_on
+from .runner.placement import device_for, placed, running_on
 from .runner.programs import Variant, programs_for
-from .runner.runner import Output, Pending, Result, Runner, Unsampled
+from .runner.runner import Output, Pending, Runner, Unsampled
 from .runner.setup import default_batch, set_up
 from .runner.versions import Version, Versions, deleted_weights
 from .sampling import NO_TOKEN, Logprob, Sampling
@@ -86,7 +85,7 @@ class Engine:
         config: EngineConfig = split_options(options, EngineConfig)[0]
         if isinstance(model, StepModel):
             require_options(config)
-        self._device = _device_for(model, config)
+        self._device = device_for(model, config.device)
         require_tree(model, config.tree_nodes)
         if (draft := draft_of(model, config)) is not None:
             require_draft(model, draft)
@@ -102,7 +101,7 @@ class Engine:
         self._states: dict[Request, RequestState] = {}  # unfinished, oldest first
         self._flights: deque[_Flight] = deque()
         self._failures = 0
-        self._accounted = 0.0  # the time up to which the device's seconds have been counted
+        self._accountant = Accountant(self._totals, config.tree_nodes)
 
         self._arrivals: deque[_Arrival] = deque()
         self._turn = threading.Lock()  # held by whoever runs the engine
@@ -441,7 +440,8 @@ class Engine:
         batch, pending, sent = self._flights[0]
         assert not isinstance(pending, Unsampled)
         result = pending()
-        self._account(batch, result, sent)
+        self._accountant.add(self._runner.programs, batch, result, sent)
+        self._failures = 0 if batch.decodes else self._failures
         is_spoilt = not result.is_finite or any(NO_TOKEN in output.tokens for output in result.outputs)
         if is_spoilt:
             self._runner.require_no_timeout()
@@ -467,25 +467,6 @@ class Engine:
         self._flights.popleft()
         if is_spoilt:  # later batches may have read those NaNs, even in slots that they mask
             self._restart()
-
-    def _account(self, batch: Batch, result: Result, sent: float) -> None:
-        # A batch that was queued behind another began when that ended.
-        began, self._accounted, totals = max(sent, self._accounted), time.perf_counter(), self._totals
-        totals.prefill_tokens += sum(entry.length for entry in batch.prefills)
-        if not batch.decodes:
-            totals.prefill_seconds += self._accounted - began
-            return
-        (model, *drafts), positions = self._adapters, [entry.start for entry in batch.decodes]
-        size, self._failures = self._config.tree_nodes if batch.speculates else 1, 0
-        proposer = self._runner.programs.proposer
-        passes = proposer.passes(size) if proposer and batch.speculates else []
-        drafting = sum(drafts[0].bytes_per_step(positions, tokens) for tokens in passes)
-        totals.decode_seconds += self._accounted - began
-        totals.steps += batch.steps
-        totals.guessing_steps += batch.steps if batch.speculates else 0
-        totals.row_steps += sum(output.steps for output in result.outputs)
-        totals.tokens += sum(len(output.tokens) for output in result.outputs)
-        totals.bytes_read += round(batch.steps * (model.bytes_per_step(positions, size) + drafting))
 
     def _deliver(self, batch: Batch, state: RequestState, output: Output) -> None:
         request, logprobs = state.request, output.logprobs or repeat(None)
@@ -548,17 +529,6 @@ class Engine:
             cure = f"generation_config.json may forbid every token there, or {cure}"
         position = len(state.tokens) - 1
         return FloatingPointError(f"The model's logits are NaN or infinite at position {position}: {cure}.")
-
-
-def _device_for(model: Served, config: EngineConfig) -> Any:
-    """None for a model that `load` has split among several."""
-    if (count := devices_of(model)) == 1:
-        return config.device or home_of(
-            [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array)]
-        )
-    if config.device is not None:
-        raise ValueError(f"The model is split among {count} devices, so it cannot be given one.")
-    return None
 
 
 def _states_in(batches: Iterable[Batch]) -> list[RequestState]:

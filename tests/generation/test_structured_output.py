@@ -5,12 +5,14 @@ import random
 import re
 
 import jsonschema
+import numpy as np
 import pydantic
 import pytest
 from support.tiers import slow
 from tiny_checkpoints import END, write_checkpoint, write_scripted
+from tokenizers import Tokenizer, decoders, models, normalizers
 
-from jax_mpk import Engine, generate
+from jax_mpk import Engine, StepModel, generate
 from jax_mpk.generation import Chat
 from jax_mpk.generation.checks import OptionError
 from jax_mpk.models import load
@@ -151,3 +153,34 @@ def test_what_cannot_be_followed_is_refused_by_name(engine, options, message):
     with pytest.raises(OptionError, match=message) as caught:
         engine.submit("Hi", **options)
     assert caught.value.option == next(iter(options))
+
+
+def sentencepiece_like():
+    """With a space before each word, and a token for each byte that it lacks, as Gemma's and Llama 2's."""
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab"]
+    model = models.BPE(
+        {piece: at for at, piece in enumerate(pieces)}, [("▁", "a"), ("a", "b")], byte_fallback=True
+    )
+    inner = Tokenizer(model)
+    inner.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
+    inner.decoder = decoders.Sequence([*steps])
+    inner.add_special_tokens(pieces[:2])
+    return inner
+
+
+def test_other_tokenizers_are_followed_or_refused_by_name():
+    def answer(tokenizer):
+        def step(weights, cache, tokens, positions):
+            return weights[tokens], cache
+
+        # Its vocabulary is the smaller, as Gemma 3's is.
+        model = StepModel(
+            step, np.zeros((262, 262), "f"), (), context=32, tokenizer=tokenizer, stop_tokens=[1]
+        )
+        options = {"structured_outputs": {"regex": "a aé( b){2,3}"}, "temperature": 1.0, "seed": 0}
+        return [each.text for each in generate(model, [0, 259], n=4, engine="xla", **options)]
+
+    assert {*answer(sentencepiece_like())} == {"a aé b b", "a aé b b b"}
+    with pytest.raises(OptionError, match="cannot read the model's tokenizer"):
+        answer(Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a")))

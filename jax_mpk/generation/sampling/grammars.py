@@ -94,7 +94,9 @@ def _vocabulary(tokenizer: Tokenizer, size: int, stop_tokens: tuple[int, ...]) -
     definition = _LONG_TOKEN.sub(lambda found: f'"content":"<|{found.start()}|>"', tokenizer.definition())
     try:
         return LLTokenizer(definition, max(size, tokenizer.size), list(stop_tokens) or None)
-    except ValueError as error:
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic in Rust is no Exception
         raise ValueError(f"llguidance cannot read the model's tokenizer ({first_line(error)})") from None
 
 
