@@ -7,6 +7,7 @@ from support.tiers import slow
 from texts import BORROWERS, HYBRIDS, assert_greedy, logits_before, small_model
 
 from jax_mpk import Engine, generate
+from jax_mpk.generation.sampling.logprobs import prompt_logprobs
 
 TEXT = np.random.default_rng(0).integers(0, 256, 120).tolist()
 SIZES = {"max_batch": 4, "batch_sizes": [], "context": 120, "page_size": 8, "prefill_chunk": 32}
@@ -65,3 +66,11 @@ def test_generate_scores_without_decoding():
     ):
         assert_scored(model, prompt, completion, 1)
         assert not completion.statistics.steps
+
+
+@pytest.mark.parametrize("vocabulary", [7, 100, 5003])
+def test_the_likeliest_tokens_are_found_without_sorting_all(vocabulary):
+    logits = np.random.default_rng(0).normal(size=(6, vocabulary)).round(1).astype(np.float32)  # with ties
+    rated, order = prompt_logprobs(logits, np.arange(6)), np.argsort(-logits, stable=True)[:, :20]
+    assert (np.asarray(rated.top_tokens) == order).all()
+    np.testing.assert_allclose(rated.top, np.take_along_axis(log_softmax(logits, -1), order, 1), atol=1e-5)

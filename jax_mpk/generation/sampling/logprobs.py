@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 MAX_LOGPROBS = 20
-_ROWS = 64
+_ROWS, _GROUP = 64, 64
 
 
 class Logprob(NamedTuple):
@@ -49,8 +49,26 @@ def logprobs_of(logits: jax.Array, chosen: jax.Array, with_top: bool) -> Logprob
 
 
 def prompt_logprobs(logits: jax.Array, following: jax.Array) -> LogprobArrays:
-    """A few rows at a time, since finding the likeliest tokens takes several copies of their logits."""
+    """Under XLA, a few rows at a time, since each takes some float32 copies of its logits."""
+
+    def rate(block: tuple[jax.Array, jax.Array]) -> LogprobArrays:
+        wide, chosen = block[0].astype(jnp.float32), block[1]
+        own, (best, tokens) = logprobs_of(wide, chosen, with_top=False).chosen, _likeliest(wide)
+        return LogprobArrays(own, tokens, best - jax.nn.logsumexp(wide, -1, keepdims=True))
+
     rows = math.gcd(len(logits), _ROWS)
-    blocks = logits.reshape(-1, rows, logits.shape[1]), following.reshape(-1, rows)
-    rated = jax.lax.map(lambda block: logprobs_of(block[0], block[1], with_top=True), blocks)
+    rated = jax.lax.map(rate, (logits.reshape(-1, rows, logits.shape[1]), following.reshape(-1, rows)))
     return LogprobArrays(*(array.reshape(-1, *array.shape[2:]) for array in rated))
+
+
+def _likeliest(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA may sort a whole row for `top_k`. The likeliest lie in the groups with the highest peaks."""
+    rows, size = logits.shape
+    groups = jnp.pad(logits, ((0, 0), (0, -size % _GROUP)), constant_values=-jnp.inf).reshape(
+        rows, -1, _GROUP
+    )
+    kept = jnp.sort(jax.lax.top_k(groups.max(-1), min(MAX_LOGPROBS, groups.shape[1]))[1])  # for ties
+    best, places = jax.lax.top_k(
+        jnp.take_along_axis(groups, kept[..., None], 1).reshape(rows, -1), min(MAX_LOGPROBS, size)
+    )
+    return best, jnp.take_along_axis(kept, places // _GROUP, 1) * _GROUP + places % _GROUP
