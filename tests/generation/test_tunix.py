@@ -267,9 +267,10 @@ def test_nothing_is_held_between_rollouts():
 
 def test_samples_do_not_depend_on_how_many_devices_share_them(rollout, model):
     prompts = [prompt for prompt in PROMPTS[:3] for _ in range(2)]
+    config = dataclasses.replace(SAMPLED, seed=0)
     with (mesh := mesh_of(2, 3)):
-        found = ours(model, mesh).generate(prompts, SAMPLED)
-    assert_same(found, rollout.generate(prompts, SAMPLED))
+        found = ours(model, mesh).generate(prompts, config)
+    assert_same(found, rollout.generate(prompts, config))
 
 
 def test_the_model_is_traced_under_no_mesh():
