@@ -9,6 +9,7 @@ from typing import Any
 from jax_mpk.generation.checks import checked_tokens
 from jax_mpk.generation.prompts import Encoded, encoded
 from jax_mpk.generation.served import Served, require_tokenizer
+from jax_mpk.generation.step import shapes_of
 from jax_mpk.models import CheckpointError
 from jax_mpk.models.errors import ConversationError
 from jax_mpk.models.tokenizer.chat_template import checked_variables
@@ -23,7 +24,8 @@ class Prompts:
     """`preset` has the server's own variables for the chat template."""
 
     def __init__(self, model: Served, name: str, preset: Mapping[str, Any] | None) -> None:
-        self._model, self.name, self.tokenizer = model, name, require_tokenizer(model)
+        self._model = shapes_of(model)  # or the server would keep the weights that an update replaces
+        self.name, self.tokenizer = name, require_tokenizer(model)
         self._preset = checked_variables(preset)
         if self._preset:
             if self.tokenizer.template is None:
