@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import jax
@@ -16,14 +17,14 @@ from .programs import Programs, Variant, with_row
 
 class Masker:
     def __init__(self, programs: Programs) -> None:
-        self._programs = programs
+        self._devices, self._shapes = programs.devices, cache(programs.masks)
         self._biases: jax.Array | None = None  # by request slot. The last row stays zero
 
     def send_biases(self, variant: Variant, decodes: Iterable[Entry]) -> None:
         """Of the requests that have just been admitted."""
-        shape = self._programs.masks(variant).biases
+        shape = self._shapes(variant).biases
         if self._biases is None:
-            zeros = self._programs.devices.put(np.zeros(shape.shape, shape.dtype))
+            zeros = self._devices.put(np.zeros(shape.shape, shape.dtype))
             self._biases = with_row(
                 zeros, np.int32(0), np.zeros(shape.shape[1], shape.dtype)
             )  # to compile it
@@ -35,7 +36,7 @@ class Masker:
 
     def masks(self, variant: Variant, lanes: Sequence[int], decodes: Sequence[Entry], trees: Any) -> Masks:
         """The requests must have all their earlier tokens. Any trees are as `Proposal.for_host` gives."""
-        shapes = self._programs.masks(variant)
+        shapes = self._shapes(variant)
         slots, vocabulary = shapes.biases.shape
         bias_rows, masked = np.full(shapes.bias_rows.shape, slots - 1, np.int32), []
         table = None if trees is None else np.asarray(trees)

@@ -53,8 +53,9 @@ def prompt_logprobs(logits: jax.Array, following: jax.Array) -> LogprobArrays:
 
     def rate(block: tuple[jax.Array, jax.Array]) -> LogprobArrays:
         wide, chosen = block[0].astype(jnp.float32), block[1]
-        own, (best, tokens) = logprobs_of(wide, chosen, with_top=False).chosen, _likeliest(wide)
-        return LogprobArrays(own, tokens, best - jax.nn.logsumexp(wide, -1, keepdims=True))
+        total, (best, tokens) = jax.nn.logsumexp(wide, -1, keepdims=True), _likeliest(wide)
+        own = jnp.take_along_axis(wide, chosen[:, None], 1, mode="clip")
+        return LogprobArrays((own - total)[:, 0], tokens, best - total)
 
     rows = math.gcd(len(logits), _ROWS)
     rated = jax.lax.map(rate, (logits.reshape(-1, rows, logits.shape[1]), following.reshape(-1, rows)))
