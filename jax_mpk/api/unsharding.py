@@ -10,12 +10,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr
 from jax.sharding import NamedSharding
 
 from jax_mpk.compiler.importer.compat import open_jaxpr
+from jax_mpk.compiler.importer.steps import CALLS
 
 from .jaxprs import Environment, has_nested
 
 _CONSTRAINTS = ("sharding_constraint", "reshard", "mesh_cast")
-_CALLEES = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
-_CALLEES |= {"custom_vjp_call": "call_jaxpr"}
 
 
 def names_a_mesh(closed: Any) -> bool:
@@ -42,8 +41,8 @@ def _apply(eqn: Any, inputs: Sequence[Any]) -> Sequence[Any]:
     primitive = eqn.primitive
     if primitive.name in _CONSTRAINTS:
         return inputs
-    if primitive.name in _CALLEES:
-        return evaluate_unsharded(eqn.params[_CALLEES[primitive.name]], *inputs)
+    if primitive.name in CALLS:
+        return evaluate_unsharded(eqn.params[CALLS[primitive.name]], *inputs)
     if primitive.name == "shard_map":
         raise ValueError("The step calls shard_map, but an engine runs it on one device: call it unwrapped.")
     has_bodies = primitive.name in ("scan", "while", "cond")

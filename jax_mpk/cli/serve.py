@@ -105,8 +105,8 @@ def serve(
     """Serve OpenAI's and Anthropic's APIs. Clients must send any JAX_MPK_API_KEY. The URL goes to stdout."""
     with exiting_on_sigterm(), _logging_as_notes():
         import jax_mpk.serve
+        from jax_mpk.generation.output.tools import checked_call_format
         from jax_mpk.serve.auth import checked_key
-        from jax_mpk.serve.constraints import checked_call_format
         from jax_mpk.serve.cors import checked_origins
         from jax_mpk.serve.listener import Listener
         from jax_mpk.serve.service import Service

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 from jax_mpk.generation import Engine, Request
 from jax_mpk.generation.checks import OptionError
+from jax_mpk.generation.output.tools import checked_call_format
 from jax_mpk.generation.prompts import Encoded
 from jax_mpk.generation.served import stop_tokens_of
 from jax_mpk.models.tokenizer.prompt_limit import PromptLimit
 
 from .admission import Limits
 from .choices import Choice
-from .constraints import checked_call_format, constraints_of, field_at_fault, needs_grammar
+from .constraints import constraints_of, field_at_fault, needs_grammar
 from .defaults import defaults_for, sampling_of
 from .errors import invalid, unsupported
 from .logprobs import Spell, numbered, speller
@@ -95,7 +94,7 @@ class RequestParser:
             tool_call_format=self._call_format,
             on_update=notify,
         )
-        hidden = self._special_texts if body.skip_special_tokens else None
+        hidden = self._tokenizer.special_spellings if body.skip_special_tokens else None
         return [Choice(*each, hidden) for each in enumerate(requests)]
 
     def _require_servable(self, body: CompletionBody, work: Work, param: str, prompts: int) -> None:
@@ -131,11 +130,6 @@ class RequestParser:
 
     def _speller(self, body: CompletionBody) -> Spell:
         return numbered(self._spell) if body.return_tokens_as_token_ids else self._spell
-
-    @cached_property
-    def _special_texts(self) -> re.Pattern[str]:
-        longest_first = sorted(self._tokenizer.special_texts, key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)))
 
 
 def _require_bounded(body: CompletionBody, prompts: list[Encoded], alternatives: int | None) -> None:

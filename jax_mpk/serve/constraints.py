@@ -5,18 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from jax_mpk.generation.checks import OptionError
-from jax_mpk.generation.output.replies import CALL_FORMATS
 
 from .errors import invalid
 from .protocols import ChatBody, CompletionBody
 
 _GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")  # vLLM's older spellings
-
-
-def checked_call_format(name: str | None) -> str | None:
-    if name not in (None, *CALL_FORMATS):
-        raise ValueError(f"The tool call format must be one of {', '.join(CALL_FORMATS)}, not {name!r}.")
-    return name
 
 
 def constraints_of(body: CompletionBody) -> dict[str, Any]:

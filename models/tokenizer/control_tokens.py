@@ -39,7 +39,7 @@ class ControlTokens:
         self._hidden_length = len(self._prefix) + width
 
     def spelled_in(self, text: str) -> set[str]:
-        return set(self._spellings.findall(text))
+        return set(self.spellings.findall(text))
 
     def hide(self, text: str, only: Collection[str] | None = None) -> str:
         """The text with a placeholder for each spelling of a control token, or of only some."""
@@ -47,7 +47,7 @@ class ControlTokens:
         def placeholder(found: re.Match[str]) -> str:
             return self._placeholders[found[0]] if only is None or found[0] in only else found[0]
 
-        return self._spellings.sub(placeholder, text)
+        return self.spellings.sub(placeholder, text)
 
     def reveal(self, text: str) -> str:
         """The text with the spellings that hide took out."""
@@ -97,7 +97,7 @@ class ControlTokens:
         return f"<{token}:{self._secret}>"
 
     @cached_property
-    def _spellings(self) -> re.Pattern[str]:
+    def spellings(self) -> re.Pattern[str]:
         return re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))) or "(?!)")
 
     @cached_property

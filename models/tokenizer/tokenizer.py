@@ -178,8 +178,8 @@ class Tokenizer:
         return {index: token.content for index, token in added.items() if token.special}
 
     @property
-    def special_texts(self) -> list[str]:
-        return list(self.special_tokens.values())
+    def special_spellings(self) -> re.Pattern[str]:
+        return self._controls.spellings
 
     @property
     def vocabulary(self) -> dict[str, int]:

@@ -15,6 +15,12 @@ HARMONY = "harmony"  # lays out the whole reply, where the other formats only sp
 CALL_FORMATS: tuple[str, ...] = (*FORMATS, HARMONY)
 
 
+def checked_call_format(name: str | None) -> str | None:
+    if name not in (None, *CALL_FORMATS):
+        raise ValueError(f"The tool call format {name!r} is not one of {', '.join(CALL_FORMATS)}.")
+    return name
+
+
 @dataclass(frozen=True)
 class Tools:
     """definitions and choice are spelled as `tools` and `tool_choice` of OpenAI's chat API.
@@ -28,8 +34,7 @@ class Tools:
     format: str | None = None
 
     def __post_init__(self) -> None:
-        if self.format is not None and self.format not in CALL_FORMATS:
-            raise ValueError(f"The tool call format {self.format!r} is not one of {', '.join(CALL_FORMATS)}.")
+        checked_call_format(self.format)
         if not self.functions:
             raise ValueError("tools is empty, so nothing could be called.")
         with naming("tool_choice"):

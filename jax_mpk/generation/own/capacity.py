@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from jax_mpk.compiler.importer.compat import open_jaxpr
+from jax_mpk.compiler.importer.steps import CALLS
 
 # "sign" is the test for a negative index, and "counted" a counter after something was added to it.
 Kind = Literal["fixed", "counter", "counted", "sign", "other"]
@@ -21,7 +22,7 @@ Kind = Literal["fixed", "counter", "counted", "sign", "other"]
 _COUNTERS = ("counter", "counted")
 _MOVES = {"broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze", "transpose"}
 _MOVES |= {"concatenate", "unstack"}
-_CALLEES = {"jit": "jaxpr", "remat2": "jaxpr", "scan": "jaxpr", "closed_call": "call_jaxpr"}
+_CALLEES = CALLS | {"scan": "jaxpr"}
 
 
 def room_of(closed: Any, weights: int) -> float:
