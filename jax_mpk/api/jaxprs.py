@@ -57,12 +57,16 @@ def nested_consts(closed: Any) -> Iterator[Any]:
                     yield from nested_consts(callee)
 
 
+def nested_equations(closed: Any) -> Iterator[Any]:
+    """Those at any depth."""
+    for eqn in open_jaxpr(closed)[0].eqns:
+        yield eqn
+        for callee in jaxprs_in_params(eqn.params):
+            yield from nested_equations(callee)
+
+
 def has_nested(closed: Any, wanted: Callable[[Any], bool]) -> bool:
-    """Whether `wanted` holds for an equation at any depth."""
-    return any(
-        wanted(eqn) or any(has_nested(callee, wanted) for callee in jaxprs_in_params(eqn.params))
-        for eqn in open_jaxpr(closed)[0].eqns
-    )
+    return any(map(wanted, nested_equations(closed)))
 
 
 def bind(eqn: Any, inputs: Values, **new_params: Any) -> Values:

@@ -6,6 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -13,12 +14,14 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from jax.interpreters import mlir
 
 from jax_mpk import runtime
+from jax_mpk.api.jaxprs import nested_equations
 from jax_mpk.api.meshes import SELF_TESTED, require_one_process, require_working_exchange
 from jax_mpk.compiler.importer.compat import require_devices_when_lowering
 from jax_mpk.compiler.importer.support import PLATFORMS
 from jax_mpk.compiler.program import Program
 from jax_mpk.compiler.target import Target
 from jax_mpk.errors import UnsupportedError
+from jax_mpk.runtime.custom_call import Step, binary_of
 from jax_mpk.runtime.devices import device_target, host_target, platform_of
 from jax_mpk.runtime.plans import cached_program
 
@@ -28,8 +31,7 @@ from jax_mpk.runtime.plans import cached_program
 PRIMITIVES = _on_a_mesh_p, _on_a_device_p = Primitive("megakernel"), Primitive("megakernel")
 require_devices_when_lowering(_on_a_device_p)
 
-_planning = threading.RLock()
-_plans: weakref.WeakKeyDictionary[ClosedJaxpr, dict[tuple[Target, str], Program]] = (
+_plans: weakref.WeakKeyDictionary[ClosedJaxpr, tuple[threading.RLock, dict[tuple[Target, str], Program]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -40,15 +42,26 @@ def bind_kernel(args: Sequence[Any], jaxpr: ClosedJaxpr, target: Target | None, 
     return list(primitive.bind(*args, jaxpr=jaxpr, target=target, fallback=fallback))
 
 
-def plan(jaxpr: ClosedJaxpr, target: Target, platform: str) -> Program:
+def plan(jaxpr: ClosedJaxpr, target: Target, platform: str, apart: bool = False) -> Program:
     """Compiles a jaxpr, or finds its plan on disk, once for each target."""
-    with _planning:
-        programs = _plans.setdefault(jaxpr, {})
+    planning, programs = _plans.setdefault(jaxpr, (threading.RLock(), {}))
+    with planning:
         if (target, platform) not in programs:
-            program = programs[target, platform] = cached_program(jaxpr, target, platform)
+            program = programs[target, platform] = cached_program(jaxpr, target, platform, apart)
             for message in program.warnings[:1]:
                 warnings.warn(message, stacklevel=1)
         return programs[target, platform]
+
+
+def compile_kernels(caller: Any) -> None:
+    """Those of a jaxpr, for the default device, and with little use of the GIL. Lowering then finds them."""
+    here = runtime.local_target()
+    with ThreadPoolExecutor() as compilers:
+        for eqn in nested_equations(caller):
+            if eqn.primitive in PRIMITIVES:
+                program = plan(eqn.params["jaxpr"], eqn.params["target"] or here, here.platform, apart=True)
+                # Lowering reports a failure.
+                compilers.submit(binary_of, Step.of(program), on_gpu=here.platform == "cuda")
 
 
 def _result_types(*_: Any, jaxpr: ClosedJaxpr, **__: Any) -> list[Any]:

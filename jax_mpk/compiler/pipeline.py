@@ -34,6 +34,8 @@ from jax_mpk.compiler.target import WARP, Target
 # The IR's interning tables are shared by all compilations.
 _interning = threading.RLock()
 
+Declared = tuple[Any, Any]  # an argument's shape and dtype, as jax has them
+
 
 @contextmanager
 def compiling() -> Iterator[None]:
@@ -82,15 +84,24 @@ def compile_jaxpr(jaxpr: Any, target: Target, platform: str | None = None) -> Pr
 
 def plan_jaxpr(jaxpr: Any, target: Target, platform: str | None = None, *, profile: bool = False) -> Plan:
     """With `profile`, the call has one more result, of times."""
+    with compiling():
+        return plan_graph(*import_for(jaxpr, target, platform), target, profile)
+
+
+def import_for(jaxpr: Any, target: Target, platform: str | None) -> tuple[Graph, list[Declared]]:
+    """The only pass that needs jax's back end."""
     target.require_usable()
     declared = [(getattr(aval, "shape", None), getattr(aval, "dtype", None)) for aval in jaxpr.in_avals]
+    with compiling():
+        return import_jaxpr(jaxpr, platform or target.platform, target.chained_rows), declared
 
+
+def plan_graph(imported: Graph, declared: list[Declared], target: Target, profile: bool = False) -> Plan:
     def may_alias(argument: Input, result: Result) -> bool:
         is_rank = argument.position == len(declared)
         return not is_rank and declared[argument.position] == (result.declared.shape, result.declared.dtype)
 
     with compiling():
-        imported = import_jaxpr(jaxpr, platform or target.platform, target.chained_rows)
         graph = trim(imported)
         require_buffers(sum(isinstance(node, Input) for node in graph.order) + len(graph.computed) + profile)
         matched = match(graph, target, may_alias)

@@ -238,12 +238,10 @@ class Engine:
         """
         with self._my_turn():
             self._catch_up()
-            runner = self._runner
-            self._rehearse(runner.catalog.warm_up(only_general=background))
+            catalog = self._runner.catalog
+            self._rehearse(catalog.begin_warm_up(self._woken.set) if background else catalog.warm_up())
             with suppress(ValueError):  # a request with a grammar is told why
                 vocabulary_of(self.model)
-            if background:
-                runner.catalog.compile_the_rest(self._woken.set)
 
     def _rehearse(self, programs: Sequence[Program]) -> None:
         self._drain()
@@ -278,6 +276,11 @@ class Engine:
             or any(state.to_prefill for state in list(self._scheduler.running))
             or any(flight.batch.prefills for flight in list(self._flights))
         )
+
+    @property
+    def is_compiling(self) -> bool:
+        """Whether a warm-up goes on in the background."""
+        return self._runner.catalog.pending > 0
 
     def status(self) -> Status:
         scheduler = self._scheduler

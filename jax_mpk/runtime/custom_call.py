@@ -134,6 +134,13 @@ def attributes(step: Step, binary: bytes, machine: str = "") -> dict[str, Any]:
     return {"key": key, "binary": binary, "aliases": aliases, **texts, **integers}
 
 
+def binary_of(step: Step, on_gpu: bool, portable: bool = False) -> bytes:
+    if not on_gpu:
+        return compile_cpu(step.source, portable)
+    # A plan for the CPU has no cubin, and the handler refuses it.
+    return log_and_cubin(step.source, step.arch)[1] if step.arch else b""
+
+
 def _key_data(array: Any) -> Any:
     is_key = jax.dtypes.issubdtype(jax.typeof(array).dtype, jax.dtypes.prng_key)
     return jax.random.key_data(array) if is_key else array
@@ -166,14 +173,10 @@ def _run(*operands: Any, step: Step) -> list[Any]:
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, step: Step, on_gpu: bool) -> Any:
     portable = ctx.module_context.lowering_parameters.for_export
     try:
-        if on_gpu:
-            if not portable and jax.default_backend() == "gpu":  # the handler would too, but after NVRTC
-                peers = step.ranks if step.mailbox_bytes else 0
-                _native.require_driver_for(len(operands) + len(step.results), peers)
-            # A plan for the CPU has no cubin, and the handler refuses it.
-            compiled = attributes(step, log_and_cubin(step.source, step.arch)[1] if step.arch else b"")
-        else:
-            compiled = attributes(step, compile_cpu(step.source, portable), platform.machine())
+        if on_gpu and not portable and jax.default_backend() == "gpu":  # the handler would, but after NVRTC
+            peers = step.ranks if step.mailbox_bytes else 0
+            _native.require_driver_for(len(operands) + len(step.results), peers)
+        compiled = attributes(step, binary_of(step, on_gpu, portable), "" if on_gpu else platform.machine())
     except RuntimeError as error:
         raise jax.errors.JaxRuntimeError(f"jax_mpk: {error}") from None
     name = RANKS_CALL_NAME if on_gpu and step.mailbox_bytes else CALL_NAME

@@ -17,6 +17,7 @@ from jax_mpk.compiler.importer.fingerprint import fingerprint
 from jax_mpk.compiler.program import Output, Program
 from jax_mpk.compiler.target import Target
 from jax_mpk.runtime.cache import cache_get, cache_put
+from jax_mpk.runtime.planner import compile_apart
 
 
 def _source_digest() -> str:
@@ -29,14 +30,14 @@ def _source_digest() -> str:
 _COMPILER = f"{__version__} {_source_digest()}"
 
 
-def cached_program(jaxpr: Any, target: Target, platform: str | None = None) -> Program:
-    """As `compile_jaxpr`."""
+def cached_program(jaxpr: Any, target: Target, platform: str | None = None, apart: bool = False) -> Program:
+    """As `compile_jaxpr`. With `apart`, another process plans it."""
     digest, arrays = fingerprint(jaxpr, platform or target.platform)
     key = f"plan {_COMPILER} {target!r} {digest}"
     if (entry := cache_get(key)) is not None:
         with contextlib.suppress(ValueError, TypeError, LookupError):
             return _decode(entry, target, arrays)
-    program = compiler.compile_jaxpr(jaxpr, target, platform)
+    program = (compile_apart if apart else compiler.compile_jaxpr)(jaxpr, target, platform)
     cache_put(key, _encode(program, arrays))
     return program
 

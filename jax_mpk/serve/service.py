@@ -30,7 +30,7 @@ from .workers import Work, Workers
 from .writers import Writer
 
 # The engine's thread gives up the GIL at each call to JAX, and by default may wait 5 ms to get it back.
-_SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.0002
 _MOST_FAILURES = 3  # some faults of CUDA last until the process ends
 
 _Result = TypeVar("_Result")
@@ -73,7 +73,7 @@ class Service:
         """Runs the engine on its own thread, as soon as it can serve any request. It goes on warming up."""
         require_tokenizer(self._engine.model).warm_up()
         self._engine.warm_up(background=True)
-        with self.metrics.counting_compilations(), _short_pauses(), self._engine:
+        with self.metrics.counting_compilations(), _short_pauses(self._engine), self._engine:
             self._is_running = True
             try:
                 yield
@@ -146,14 +146,23 @@ class Service:
 
 
 @contextmanager
-def _short_pauses() -> Iterator[None]:
+def _short_pauses(engine: Engine) -> Iterator[None]:
     """The device idles whenever the engine's thread is kept waiting for longer than a chunk of steps."""
-    usual = sys.getswitchinterval()
+    usual, is_compiling = sys.getswitchinterval(), True
+
+    def set_aside(phase: str, collection: dict[str, int]) -> None:
+        """Or each full collection would walk all that tracing left, with the GIL held."""
+        nonlocal is_compiling
+        if is_compiling and phase == "stop" and collection["generation"] == 2:
+            gc.freeze()
+            is_compiling = engine.is_compiling
+
     sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    gc.callbacks.append(set_aside)
     gc.collect()
-    gc.freeze()  # or each full collection would walk all that tracing left, with the GIL held
     try:
         yield
     finally:
+        gc.callbacks.remove(set_aside)
         gc.unfreeze()
         sys.setswitchinterval(usual)

@@ -12,7 +12,7 @@ from support.plans import arguments, bits, decode_step
 from jax_mpk import api, compiler, runtime
 from jax_mpk.compiler.importer.fingerprint import fingerprint
 from jax_mpk.compiler.target import named_target
-from jax_mpk.runtime import plans
+from jax_mpk.runtime import planner, plans
 
 H100 = named_target("h100")
 X = np.arange(2048, dtype=np.float32)
@@ -49,6 +49,24 @@ def with_constants_of_every_kind(x, key):
 def test_a_plan_comes_back_as_it_was(fn, args, planned):
     first, second = (program(fn, *args()) for _ in range(2))
     assert len(planned) == 1 and contents(first) == contents(second)
+
+
+@pytest.mark.parametrize(
+    ("fn", "args"),
+    [(decode_step, arguments), (with_constants_of_every_kind, lambda: (X, jax.random.key(0)))],
+)
+def test_another_process_makes_the_same_plan(fn, args, monkeypatch):
+    jaxpr = api.trace(fn, *args()).jaxpr
+    expected = compiler.compile_jaxpr(jaxpr, H100)
+    monkeypatch.setattr(planner, "plan_graph", None)
+    assert contents(planner.compile_apart(jaxpr, H100)) == contents(expected)
+
+
+@pytest.mark.parametrize("python", ["/bin/false", "/no/such/python"])
+def test_a_step_is_planned_here_if_the_other_process_fails(python, monkeypatch):
+    jaxpr = api.trace(decode_step, *arguments()).jaxpr
+    monkeypatch.setattr(planner.sys, "executable", python)
+    assert contents(planner.compile_apart(jaxpr, H100)) == contents(compiler.compile_jaxpr(jaxpr, H100))
 
 
 def test_no_primitive_has_a_fingerprint_that_changes_between_traces():

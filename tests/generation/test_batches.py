@@ -19,6 +19,8 @@ from texts import (
 )
 
 from jax_mpk import Engine, generate
+from jax_mpk.compiler import pipeline
+from jax_mpk.generation.runner import compiling
 from jax_mpk.generation.runner.programs import Programs, programs_for
 from jax_mpk.generation.runner.runner import Runner
 
@@ -155,6 +157,20 @@ def test_generate_takes_any_number_of_prompts(model):
     completions = generate(model, prompts, max_tokens=3, engine="xla")
     for prompt, completion in zip(prompts, completions, strict=True):
         assert_greedy(model, prompt, completion.tokens)
+
+
+def test_with_spare_cores_a_warm_up_plans_nothing_in_its_own_process(model, monkeypatch, tmp_path):
+    programs_for.cache_clear()
+    monkeypatch.setenv("JAX_MPK_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(compiling, "usable_cores", lambda: 8)
+    engine = Engine(model, **SIZES | {"max_batch": 1, "prefill_chunk": 32})
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "match", None)
+        engine.warm_up(background=True)
+        for job in engine._runner.catalog._jobs.values():
+            job.result()
+    assert {*engine._runner.catalog._ready} == {*engine._runner.catalog._menu()}
+    assert_each_is_as_alone(model, traffic(engine, 3))
 
 
 def test_requests_are_served_while_the_quicker_programs_compile(model, monkeypatch, caplog):

@@ -172,13 +172,22 @@ def test_bfloat16_logprobs_follow_float32_over_a_long_prompt(family):
     assert len(shared) >= 17 and max(abs(expected[token] - found[token]) for token in shared) < 0.06
 
 
+@pytest.mark.parametrize(
+    ("layers", "compiled", "calls"), [([0] * 35 + [1], 6, 8), ([0, 0, 0, 1] * 8, 8, 4), ([*range(20)], 20, 2)]
+)
+def test_a_deep_model_compiles_few_layers_and_makes_few_calls(layers, compiled, calls):
+    size = prefill.group_size(layers)
+    groups = [tuple(layers[at : at + size]) for at in range(0, len(layers), size)]
+    assert sum(map(len, {*groups})) + len(groups) <= compiled + calls
+
+
 def layer_memory(family, dtype, size, capacity):
     model = abstract_model(family, dtype, num_hidden_layers=2)
     adapter, pages = adapter_of(*jax.tree.flatten(model)), capacity // 64
     pool, shape = adapter.pool(pages, 64), prefill.Pass(size, 1, "one block")
     programs = prefill.Prefill(adapter, pool, Geometry(pages, 64, pages, 1))
     programs.compile(shape)
-    layer = programs.compiled[shape][0]
+    layer = programs.compiled[shape][1]
     return layer.memory_analysis(), size_in_bytes(pool[0])
 
 

@@ -28,6 +28,7 @@ class Term:
     divisions: int = 0  # the quotients and remainders in an index, as it would be printed
     values: tuple[Expr, ...] = ()  # the expressions that are clamped in it, if it is an index or part of one
     rank: int  # orders terms alike in every process, and in every layer of a model
+    _key: tuple[Any, ...]
 
     def __new__(cls, *fields: Any) -> Self:
         key = (cls, *fields)
@@ -35,8 +36,12 @@ class Term:
         if term is None:
             term = super().__new__(cls)
             term._build(*fields)
-            _interned[key] = term
+            _interned[key], term._key = term, key
         return term
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process interns it anew."""
+        return self._key[0], self._key[1:]
 
     def _build(self, *fields: Any) -> None:
         raise NotImplementedError

@@ -10,8 +10,9 @@ import itertools
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import get_args
 
 import jax
@@ -21,7 +22,7 @@ from jax_mpk.models.layers.prefill_attention import FUSED_BLOCK, History, histor
 from ..sampling import Features
 from ..scheduler import Entry, Shapes
 from ..statistics import Totals
-from .compiling import compiler_threads
+from .compiling import compile_in_order, has_spare_cores
 from .prefill import Pass, widest_fused_head
 from .programs import Programs, Variant
 from .setup import Setup
@@ -29,7 +30,7 @@ from .setup import Setup
 log = logging.getLogger("jax_mpk.engine")
 
 _HISTORIES: tuple[History, ...] = get_args(History)  # each serves those before it too
-_BACKGROUND_SHARE = 0.5  # of the cores
+_BACKGROUND_SHARE = 0.75  # of the cores
 
 Program = Variant | Pass
 
@@ -41,8 +42,7 @@ class Catalog:
             each.dtype.itemsize == 2 for each in programs.adapters
         )
         self._ready: list[Program] = []  # of the warm-up
-        self._background: ThreadPoolExecutor | None = None
-        self._jobs: dict[Program, Future[None]] = {}
+        self._jobs: dict[Program, Future[None]] = {}  # of the background
         self._cold = setup.shapes if setup.mixes_when_cold else setup.shapes._replace(mixed=(), masked=())
         self._offer = 0, self._cold  # after so many were ready
 
@@ -72,7 +72,7 @@ class Catalog:
 
     def is_on_its_way(self, is_masked: bool, scores: bool) -> bool:
         """Whether the background has yet to compile what such a request needs. Then it alone should wait."""
-        if not ((is_masked or scores) and self._background):
+        if not (is_masked or scores):
             return False
         masked, *scoring = self._special()
         needed = [masked] * is_masked + scoring * scores
@@ -115,10 +115,25 @@ class Catalog:
             return [program]
         return [program._replace(speculates=kind) for kind in self._setup.speculates]
 
-    def warm_up(self, only_general: bool) -> Sequence[Program]:
-        """Compiles side by side all that any batch can need, or just enough to serve any. Gives those."""
+    def warm_up(self) -> Sequence[Program]:
+        """Compiles side by side all that any batch can need, and gives those."""
         self.stop()
-        return self._make_ready(self._general() if only_general else self._menu())
+        return self._make_ready(self._menu())
+
+    def begin_warm_up(self, on_ready: Callable[[], None]) -> Sequence[Program]:
+        """Gives enough programs to serve any batch. Each of the others serves as soon as it is ready."""
+        self.stop()
+        general = self._general()
+        compile_the_rest = partial(self._compile_in_background, self._menu()[len(general) :], on_ready)
+        if not has_spare_cores():
+            self._make_ready(general)
+            compile_the_rest()
+            return general
+        try:
+            return self._make_ready(general, meanwhile=compile_the_rest)
+        except BaseException:
+            self.stop()
+            raise
 
     def warm_up_for(self, needed: Variant) -> Sequence[Program]:
         """One step for this batch and any smaller, and every pass. Gives those that were not ready."""
@@ -129,20 +144,24 @@ class Catalog:
             *(one for one in steps if not self._serving(one)),
             *(one for one in passes if one not in self._ready),
         ]
-        return self._make_ready(wanted) if wanted and not self._background else []
+        return self._make_ready(wanted) if wanted and not self.pending else []
 
-    def _make_ready(self, wanted: Sequence[Program]) -> Sequence[Program]:
-        with self.compiling(), compiler_threads() as threads:
+    def _make_ready(
+        self, wanted: Sequence[Program], meanwhile: Callable[[], None] = lambda: None
+    ) -> Sequence[Program]:
+        with self.compiling():
+            jobs = compile_in_order(self._compile_and_log, wanted)
             try:
-                list(threads.map(self._compile_and_log, wanted))
+                meanwhile()
+                for job in jobs:
+                    job.result()
             finally:
-                threads.shutdown(cancel_futures=True)
+                for job in jobs:
+                    job.cancel()
         self._ready += [program for program in wanted if program not in self._ready]
         return wanted
 
-    def compile_the_rest(self, on_ready: Callable[[], None]) -> None:
-        """On threads of its own. Each program serves as soon as it is ready."""
-
+    def _compile_in_background(self, programs: Sequence[Program], on_ready: Callable[[], None]) -> None:
         def compile_one(program: Program) -> None:
             try:
                 self._compile_and_log(program)
@@ -151,17 +170,17 @@ class Catalog:
             else:
                 self._ready.append(program)
 
-        self._background = threads = compiler_threads(_BACKGROUND_SHARE)
-        self._jobs = {one: threads.submit(compile_one, one) for one in self._menu() if one not in self._ready}
+        missing = [one for one in programs if one not in self._ready]
+        self._jobs = dict(
+            zip(missing, compile_in_order(compile_one, missing, _BACKGROUND_SHARE), strict=True)
+        )
         for job in self._jobs.values():
             job.add_done_callback(lambda _: on_ready())
-        threads.shutdown(wait=False)
 
     def stop(self) -> None:
         """Starts no more compilations in the background."""
-        if self._background:
-            self._background.shutdown(wait=False, cancel_futures=True)
-            self._background = None
+        for job in self._jobs.values():
+            job.cancel()
 
     @contextmanager
     def compiling(self) -> Iterator[None]:

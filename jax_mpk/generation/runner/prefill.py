@@ -7,6 +7,7 @@ a shallow one. Any other model runs whole, as does one that overrides `forward` 
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ from .adapter import ModelAdapter
 from .compiling import lowered
 from .inputs import Inputs, Packing
 
-_GPU_GROUP = 16  # layers. A call costs the host longer than a short prompt's layer takes a GPU
+_LARGEST_GROUP = 16
 
 QUICK_OPTIONS = {
     # XLA's autotuner takes seconds, and copies of the operands, to save microseconds on a prompt.
@@ -107,7 +108,7 @@ class Prefill:
     ) -> None:
         self._adapter, self._pool, self._geometry = adapter, pool, geometry
         self._devices, self._has_window_pool, self._taps = Devices(devices), has_window_pool, sorted({*taps})
-        self.compiled: dict[Pass, dict[int, jax.stages.Compiled]] = {}
+        self.compiled: dict[Pass, list[jax.stages.Compiled]] = {}  # for each call
         self._programs: list[Callable[..., Any]] = [self._run_whole]
         self._calls = [_Call(0, list(range(len(adapter.weights))), slice(None))]
         self._scores, depth = scores, adapter.separable_layers
@@ -120,30 +121,32 @@ class Prefill:
         adapter, every = self._adapter, range(len(self._adapter.weights))
         layers = list(adapter.structure.unflatten(every).layers)
         self._outside_layers = sorted({*every} - {*jax.tree.leaves(layers)})
-        groups, count = dict[_Group, int](), 1 if jax.default_backend() == "cpu" else _GPU_GROUP
-        self._calls = []
-        for first in range(0, depth, count):
-            own = slice(first, min(first + count, depth))
-            leaves, nesting = jax.tree.flatten(layers[own])
-            leaves += self._outside_layers if first == 0 or (self._scores and own.stop == depth) else []
+
+        def group_of(first: int, end: int) -> tuple[_Group, list[int]]:
+            leaves, nesting = jax.tree.flatten(layers[own := slice(first, end)])
+            leaves += self._outside_layers if end == 0 or (self._scores and end == depth) else []
             shapes = tuple(adapter.weights[at] for at in leaves), tuple(self._pool[own])
-            taps = tuple(tap - first for tap in self._taps if first <= tap < own.stop)
-            group = _Group(nesting, tuple(adapter.kinds[own]), *shapes, first == 0, own.stop == depth, taps)
-            self._calls.append(_Call(groups.setdefault(group, len(groups)), leaves, own))
+            taps = tuple(tap - first for tap in self._taps if first <= tap < end)
+            return _Group(nesting, tuple(adapter.kinds[own]), *shapes, end == 0, end == depth, taps), leaves
+
+        groups, size = dict[_Group, int](), 1
+        if jax.default_backend() != "cpu":
+            size = group_size([hash(group_of(at, at + 1)[0]) for at in range(depth)])
+        self._calls = []
+        for first, end in itertools.pairwise([0, *range(0, depth, size), depth]):  # the first only embeds
+            group, leaves = group_of(first, end)
+            self._calls.append(_Call(groups.setdefault(group, len(groups)), leaves, slice(first, end)))
         self._programs = [partial(self._run_group, group) for group in groups]
 
     def packing(self, shape: Pass) -> Packing:
         return Packing(self._geometry, 0, shape.pieces, shape.size)
 
     def compile(self, shape: Pass) -> None:
-        adapter, compiled, carried = (
-            self._adapter,
-            dict[int, jax.stages.Compiled](),
-            self.packing(shape).shape,
-        )
+        adapter, carried, calls = self._adapter, self.packing(shape).shape, []
+        compiled: dict[tuple[int, str], tuple[jax.stages.Compiled, Any]] = {}  # with what each gives
         with full_precision(adapter.dtype):
             for program, leaves, layers in self._calls:
-                if program not in compiled:
+                if (key := (program, repr(carried))) not in compiled:
                     run = self._devices.jit(
                         partial(self._programs[program], shape),
                         ([adapter.weight_specs[at] for at in leaves], adapter.pool_spec, WHOLE),
@@ -152,18 +155,19 @@ class Prefill:
                         compiler_options=QUICK_OPTIONS,
                     )
                     own = lowered(run, [adapter.weights[at] for at in leaves], self._pool[layers], carried)
-                    compiled[program], carried = own.compile(), shapes_of(own.out_info[1])
-        self.compiled[shape] = compiled
+                    compiled[key] = own.compile(), shapes_of(own.out_info[1])
+                call, carried = compiled[key]
+                calls.append(call)
+        self.compiled[shape] = calls
 
     def run(
         self, shape: Pass, weights: Weights, pool: Any, packed: np.ndarray
     ) -> tuple[Any, Prefilled, dict[int, jax.Array]]:
         """Consumes the pool. Gives the new one first, and the taps' outputs last."""
         carried: Any = packed
-        compiled, updated, tapped = self.compiled[shape], list(pool), []
-        for program, leaves, layers in self._calls:
-            own = [weights[at] for at in leaves]
-            updated[layers], carried, heard = compiled[program](own, pool[layers], carried)
+        updated, tapped = list(pool), []
+        for call, (_, leaves, layers) in zip(self.compiled[shape], self._calls, strict=True):
+            updated[layers], carried, heard = call([weights[at] for at in leaves], pool[layers], carried)
             tapped += heard
         jax.copy_to_host_async(carried)
         return updated, carried, dict(zip(self._taps, tapped, strict=True))
@@ -216,6 +220,19 @@ class Prefill:
         _, chunk = packed_span(shape, inputs, self._geometry)
         rated = prompt_logprobs(logits()[0], following_tokens(inputs, chunk))
         return Prefilled(is_finite & ~(jnp.isnan(rated.chosen) & chunk.is_real).any(), rated)
+
+
+def group_size(layers: Sequence[int]) -> int:
+    """For layers of which alike ones have one number. It weighs the layers to compile against the calls.
+
+    A call costs the host longer than a short prompt's layer takes a GPU.
+    """
+
+    def cost(size: int) -> int:
+        groups = [tuple(layers[at : at + size]) for at in range(0, len(layers), size)]
+        return sum(map(len, {*groups})) + len(groups)
+
+    return min(range(_LARGEST_GROUP, 0, -1), key=cost)
 
 
 def packed_span(shape: Pass, inputs: Inputs, geometry: Geometry) -> tuple[Span, Chunk]:
