@@ -1,8 +1,8 @@
 // Attention over tiles of query rows: how a step's work is dealt out, on any back end.
 //
 // A crew is the rows that read the same slots. Its heads are taken a few at a time, in passes over its
-// visible tiles. All crews' passes lie end to end, and each worker takes an equal stretch, wherever that cuts
-// them:
+// visible tiles. All crews' passes lie end to end, each as long as it should take, and each worker takes an
+// equal stretch, wherever that cuts them:
 //
 //   crew    |0      |1                              |2  |
 //   pass    |0      |0              |1              |0  |
@@ -34,6 +34,7 @@ struct Deal {
 
   struct Crew {
     int unit, rows, first_tile, tiles, start;
+    int cost;   // of one head's tile
     int warps;  // of a team, which share a tile and each have some of its rows
     int heads;  // of a pass, each with a team. Further teams take turns at their tiles
 
@@ -41,10 +42,11 @@ struct Deal {
     template <class Record>
     MPK_INLINE Crew(int unit, Record record)
         : unit(unit),
-          rows(clamp<0, kCrewRows>(record[0])),
+          rows(clamp<0, kCrewRows>(record[0] & (1 << P::kRowBits) - 1)),
           first_tile(clamp<0, kTiles>(record[1])),
           tiles(op_min(clamp<0, kTiles>(record[2]), kTiles - first_tile)),
           start(clamp<0, (1 << 30)>(record[3])),
+          cost(clamp<1, P::kMostTileCost>(record[0] >> P::kRowBits)),
           warps(1) {
       MPK_UNROLL for (int fewer = 1; fewer < P::kWarps && fewer * kBlockRows < kCrewRows; fewer *= 2) {
         if (rows > fewer * kBlockRows) warps = 2 * fewer;
@@ -56,9 +58,10 @@ struct Deal {
     MPK_INLINE int warp_rows() const { return rows <= P::kWarps * kBlockRows ? kBlockRows : kWarpRows; }
     MPK_INLINE int teams() const { return P::kWarps / warps; }
     MPK_INLINE int turns() const { return teams() / heads; }
-    MPK_INLINE int pass_cost() const { return heads * (kPassCost + tiles); }
-    // Where a pass's tiles begin. Each takes as much as it has heads.
-    MPK_INLINE int begin_of(int pass) const { return start + pass * pass_cost() + heads * kPassCost; }
+    MPK_INLINE int tile_cost() const { return heads * cost; }
+    MPK_INLINE int pass_cost() const { return tile_cost() * (kPassCost + tiles); }
+    // Where a pass's tiles begin.
+    MPK_INLINE int begin_of(int pass) const { return start + pass * pass_cost() + tile_cost() * kPassCost; }
 
     // Where a warp's partial sums for a row lie.
     MPK_INLINE int part_of(int pass, int worker, int warp, int row) const {
@@ -103,7 +106,7 @@ struct Deal {
         const int begin = crew.begin_of(pass);
         if (begin >= high) return;
         const auto tile_at = [&](int place) {
-          return op_min(ceil_div(op_max(place - begin, 0), crew.heads), crew.tiles);
+          return op_min(ceil_div(op_max(place - begin, 0), crew.tile_cost()), crew.tiles);
         };
         const Piece piece{crew, pass, crew.first_tile + tile_at(low), crew.first_tile + tile_at(high)};
         if (piece.first < piece.end) use(piece);
@@ -123,7 +126,7 @@ struct Deal {
       const Crew crew(unit, load<4>(w, crews, 4 * unit));
       if (crew.tiles == 0) return;
       const int pass = head / crew.heads, begin = crew.begin_of(pass);
-      const int worker = begin / quota, last = (begin + (crew.tiles - 1) * crew.heads) / quota;
+      const int worker = begin / quota, last = (begin + (crew.tiles - 1) * crew.tile_cost()) / quota;
       const int warp = head % crew.heads * crew.warps + op_min(row / crew.warp_rows(), crew.warps - 1);
       first = crew.part_of(pass, worker, warp, row & crew.warp_rows() - 1);
       count = op_min(last - worker + 1, kPieces - first / kPieceSize) * crew.turns();

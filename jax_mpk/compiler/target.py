@@ -112,6 +112,8 @@ class Tuning:
     tiled_from_rows: int = 512  # query rows of all heads, from which they go by tiles; never if 0
     attention_warp_rows: int = 16  # of such a tile, at most
     least_tiles: int = 2  # for a worker, since each leaves partial sums
+    # A tile takes 0.7 us to read, 0.9 if each warp has a block of eight rows for it, and 1.2 with two.
+    crew_tile_costs: tuple[int, int, int] = (4, 5, 7)
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
     # Recurrences.

@@ -23,12 +23,13 @@ from jax_mpk.compiler.ir.relabel import digits, merge, position
 from jax_mpk.compiler.ir.rewrite import Rewriter, substitute, walk
 from jax_mpk.compiler.ops.attention.cost import MMA_ROWS
 from jax_mpk.compiler.ops.attention.node import Attention
-from jax_mpk.compiler.target import Target
+from jax_mpk.compiler.target import Target, Tuning
 
 _PASS_COST = 1  # in tiles of each head: for its query, and for its partial sums
 _MAX_RAGGED_UNITS = 1024  # each is compared with every other
 _MAX_COST = 1 << 29
 _FEW_TERMS = 1 << 12
+_ROW_BITS = 16  # of a crew's record, above which it has the cost of a tile
 
 
 class Sizes(NamedTuple):
@@ -44,6 +45,10 @@ class Sizes(NamedTuple):
     workers: int
     value_size: int
     least_quota: int = 1
+    tile_costs: tuple[tuple[int, int], ...] = ((0, 1),)  # each for crews of more than so many rows
+
+    def tile_cost(self, rows: int) -> int:
+        return max(cost for fewer, cost in self.tile_costs if rows > fewer)
 
     def pass_heads(self, rows: int) -> int:
         """Of a crew with so many."""
@@ -67,6 +72,7 @@ class Sizes(NamedTuple):
     def parameters(self) -> dict[str, int]:
         own = {name.title().replace("_", ""): size for name, size in self._asdict().items()}
         own["CrewRows"] = own.pop("CrewUnits") * self.unit_rows
+        own |= {"MostTileCost": own.pop("TileCosts")[-1][1], "RowBits": _ROW_BITS}
         pieces = self.parts_shape[0] // self.warps
         return own | {"PassCost": _PASS_COST, "UnitPasses": self.unit_passes, "Pieces": pieces}
 
@@ -126,10 +132,21 @@ def sizes_of(attention: Attention, axes: Axes, target: Target) -> Sizes | None:
     warp_rows = min(warp_rows, round_up(ceil_div(crew_units * unit_rows, tuning.warps), MMA_ROWS))
     own = units, unit_rows, crew_units, heads, attention.tiles, warp_rows, tuning.warps, target.workers
     sizes = Sizes(*own, attention.v.size)
+    if crew_units > 1:
+        sizes = sizes._replace(tile_costs=_tile_costs(attention, tuning))
     # No less than a tile of the widest pass, so that every worker between a pass's ends has some of it.
-    quota = max(sizes.pass_heads((rows - 1) % unit_rows + 1), tuning.least_tiles)
-    is_countable = units * heads * (attention.tiles + _PASS_COST) < _MAX_COST
+    crews = (rows - 1) % unit_rows + 1, *range(unit_rows, crew_units * unit_rows + 1, unit_rows)
+    quota = max(max(sizes.pass_heads(each), tuning.least_tiles) * sizes.tile_cost(each) for each in crews)
+    is_countable = units * heads * (attention.tiles + _PASS_COST) * sizes.tile_cost(crews[-1]) < _MAX_COST
     return sizes._replace(least_quota=quota) if is_countable else None
+
+
+def _tile_costs(attention: Attention, tuning: Tuning) -> tuple[tuple[int, int], ...]:
+    """Memory sets the pace for few rows. Where more warps share a tile, fewer tiles are worked on at once."""
+    read, one_block, two_blocks = tuning.crew_tile_costs
+    denser, full = 2 / min(attention.value.raw.attr.dtype.itemsize, 2), tuning.warps * MMA_ROWS
+    costs = (full // 4, one_block * denser / 2), (full // 2, one_block * denser), (full, two_blocks * denser)
+    return (0, read), *((rows, round(cost)) for rows, cost in costs if cost > read)
 
 
 def form_crews(editor: Editor, attention: Attention, axes: Axes, sizes: Sizes) -> Crews:
@@ -203,7 +220,10 @@ class _Work:
     def tables(self, rows: Expr, first: Expr, end: Expr) -> tuple[Expr, Expr]:
         sizes, unit, zero = self._sizes, self.unit, _number(0)
         tiles = apply("max", apply("sub", end, first), zero)
-        cost = apply("mul", apply("add", tiles, _number(_PASS_COST)), _number(sizes.heads))
+        each = _number(sizes.tile_costs[0][1])
+        for fewer, own in sizes.tile_costs[1:]:
+            each = select(apply("lt", _number(fewer), rows), _number(own), each)
+        cost = apply("mul", apply("add", tiles, _number(_PASS_COST)), apply("mul", each, _number(sizes.heads)))
         cost = self._stored([unit], select(apply("lt", zero, tiles), cost, zero))
         start = self._over_others("add", select(self._is_before(), self._of_other(cost), zero))
         total = self._editor.reduce("add", [], [unit], cost, I32, self._source)
@@ -212,7 +232,8 @@ class _Work:
         has_begun = apply("le", start, apply("mul", quota, from_index(worker.index)))
         begun = select(all_of([has_begun, apply("lt", zero, cost)]), from_index(unit.index), zero)
         first_unit = self._editor.reduce("max", [worker], [unit], begun, I32, self._source)
-        return self._table(worker, [first_unit, quota]), self._table(unit, [rows, first, tiles, start])
+        record = apply("add", rows, apply("mul", each, _number(1 << _ROW_BITS))), first, tiles, start
+        return self._table(worker, [first_unit, quota]), self._table(unit, record)
 
     def _table(self, var: Var, values: Sequence[Expr]) -> Expr:
         field = Var("field", len(values))
