@@ -136,6 +136,19 @@ struct ColumnScale {
   }
 };
 
+// Two floats as kTerms pairs in X: rounded to one, or cut into three that add up to them.
+template <class X, int kTerms>
+MPK_INLINE u32 term_of(float2 two, int term) {
+  if constexpr (kTerms == 1) return ptx::narrow_pair<X>(two);
+  const auto rest = [](float left, float whole) {
+    // A trace of the whole keeps it from zero, which would make a NaN of an infinite x.
+    return fmaf(whole, 0x1p-60f, left - bitcast<float>(bitcast<u32>(left) & 0xFFFF0000));
+  };
+  float2 left = two;
+  MPK_UNROLL for (int done = 0; done < term; ++done) left = {rest(left.x, two.x), rest(left.y, two.y)};
+  return __byte_perm(bitcast<u32>(left.x), bitcast<u32>(left.y), 0x7632);
+}
+
 // The byte from bit kShift on of four entries of S's table.
 template <class S, int kFirst, int kShift, int kCount = 4>
 constexpr u32 kTableBytes =

@@ -24,6 +24,11 @@ struct ProductBlocks : ProductStream<S> {
   // Matrices are loaded in halves of words, and a half holds this many weights along k and along n.
   // But weights that are rounded to X are read and converted one by one, as for float arithmetic.
   static constexpr bool kIsConverted = kSame<Weight, float> || S::kScaling == Scaling::kRounded;
+  // Floats that the program does not round reach tensor cores as several terms.
+  static constexpr int kTerms =
+      kUsesMma && kSame<Weight, float> && Code::kCoding == Coding::kVerbatim && S::kScaling == Scaling::kAfter
+          ? 3
+          : 1;
   static constexpr bool kLoadsMatrices = kUsesMma && !kIsConverted;
   static constexpr bool kHasWords = kLoadsMatrices && sizeof(Weight) == 4;
   static constexpr int kPerHalf = kLoadsMatrices ? 16 / Code::kBits : 1;
@@ -35,7 +40,7 @@ struct ProductBlocks : ProductStream<S> {
   static constexpr int kBranchGroups = kWidth / 8, kGroups = S::kBranches * kBranchGroups;
   // Tensor cores take two groups and eight rows at a time; two chains hide their latency if that is all.
   static constexpr int kPairs = (kGroups + 1) / 2, kRowBlocks = (kRows + 7) / 8;
-  static constexpr int kChains = kPairs * kRowBlocks == 1 && S::kScaleSpan == 0 ? 2 : 1;
+  static constexpr int kChains = kPairs * kRowBlocks == 1 && S::kScaleSpan == 0 && kTerms == 1 ? 2 : 1;
   using Branch = typename ProductStream<S>::Branch;
   using Packed = LosslessTile<S>;
   struct Sums {
@@ -43,8 +48,9 @@ struct ProductBlocks : ProductStream<S> {
     float of_group[kGroups][kRows];                 // in float
   };
 
+  // Terms go by runs too, since tensor cores round towards zero, which their long sums would show.
   static constexpr bool kScalesRuns =
-      S::kScaleSpan != 0 && S::kScaling == Scaling::kAfter && !S::kScalesWeights;
+      (S::kScaleSpan != 0 && S::kScaling == Scaling::kAfter && !S::kScalesWeights) || kTerms > 1;
   static constexpr int kShortestRun = S::kScaleSpan % 32 == 0 ? 32 : 16;
   static constexpr int kTiles = (kBlocks + kTileBlocks - 1) / kTileBlocks;
   static constexpr bool kLoadsPairs = sizeof(Weight) == 2 && kGroups % 2 == 0;
@@ -312,23 +318,27 @@ struct ProductBlocks : ProductStream<S> {
   static MPK_INLINE void multiply_converted(Sums& sums, u32 lane, const X* x, char* tile, u32 slice, u32 k,
                                             Scale scale) {
     static_assert(kBlock == 32 && !(kScalesRuns && S::kHasZeros));
+    constexpr bool kIsRaw = kSame<Weight, float> && S::kScaling == Scaling::kAfter;
     u32 rows[kRowBlocks][kFragments];
     MPK_UNROLL for (int block = 0; block < kRowBlocks; ++block) load_rows(rows[block], lane, x, block * 8);
     MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
       float run[kRowBlocks][4] = {};
-      u32 a[2 * kFragments] = {};
+      float2 a[2 * kFragments] = {};
       MPK_UNROLL for (int group = 2 * pair; group < 2 * pair + 2 && group < kGroups; ++group) {
         MPK_UNROLL for (int at = 0; at < kFragments; ++at) {
           const auto factor = scale(group, at * 8 / kShortestRun * kShortestRun);
-          float2 two = decode_two < Routine,
-                 kSame<Weight, float> &&
-                     S::kScaling == Scaling::kAfter > (lane, tile, group, k, at * 8, slice);
+          float2 two = decode_two<Routine, kIsRaw>(lane, tile, group, k, at * 8, slice);
           if constexpr (S::kScaling == Scaling::kRounded) two = {factor(two.x), factor(two.y)};
-          a[2 * at + group % 2] = ptx::narrow_pair<X>(two);
+          a[2 * at + group % 2] = two;
         }
       }
-      MPK_UNROLL for (int at = 0; at < kFragments; at += 2)
-          multiply_pair(sums, run, pair, at, a + 2 * at, rows);
+      MPK_UNROLL for (int at = 0; at < kFragments; at += 2) {
+        MPK_UNROLL for (int term = 0; term < kTerms; ++term) {
+          u32 words[4];
+          MPK_UNROLL for (int word = 0; word < 4; ++word) words[word] = term_of<X, kTerms>(a[2 * at + word], term);
+          multiply_pair(sums, run, pair, at, words, rows);
+        }
+      }
       add_run(sums, run, pair, 0, scale);
     }
   }
@@ -343,7 +353,11 @@ struct ProductBlocks : ProductStream<S> {
     const u32 first_n = kIsWhole ? own : 0, n = lane / 4 + (kIsWhole ? 0 : own), at = lane % 4 * 2;
     const Branch part = branch_of(tile, group).from_row(S::kIsKMajor ? first_n : k / S::kPackedK);
     const auto decode = [](auto stored, int place) {
-      return kIsRaw ? float(stored) : Routine::decode(stored, place);
+      if constexpr (kIsRaw) {
+        return float(stored);
+      } else {
+        return Routine::decode(stored, place);
+      }
     };
     if constexpr (S::kPackedK > 2) {
       const u32 word = (step + at) / S::kPackedK, first = (step + at) % S::kPackedK;

@@ -154,7 +154,7 @@ struct WarpgroupProduct : ProductStream<S> {
   }
 
   struct Batch {
-    Fragment<X> weights[S::kBatchPairs][S::kBatchDepth / 16];
+    Fragment<X> weights[S::kBatchPairs][S::kBatchDepth / 16 * Blocks::kTerms];
     ColumnScale<S> columns[S::kBatchPairs][2];
   };
 
@@ -163,7 +163,12 @@ struct WarpgroupProduct : ProductStream<S> {
                                 Spilled spilled, Scale scale) {
     // Scales that follow the sums cover a whole batch.
     constexpr int kRun = S::kScaleSpan % S::kBatchDepth == 0 ? S::kBatchDepth : Blocks::kShortestRun;
-    weights.load(batch.weights, first_pair, step, spilled);
+    if constexpr (Blocks::kIsConverted) {
+      static_assert(S::kScaleSpan == 0);
+      weights.convert(batch.weights, first_pair, step);
+    } else {
+      weights.load(batch.weights, first_pair, step, spilled);
+    }
     MPK_UNROLL for (int pair = 0; S::kScaleSpan != 0 && pair < S::kBatchPairs; ++pair) {
       MPK_UNROLL for (int k = 0; k < S::kBatchDepth; k += 16) {
         u32(&words)[4] = batch.weights[pair][k / 16].words;
@@ -178,9 +183,10 @@ struct WarpgroupProduct : ProductStream<S> {
 
   static MPK_INLINE void start(Sums* sums, const Batch& batch, Descriptor rows, int step) {
     ptx::begin_group_of_products();
-    MPK_UNROLL for (int k = 0; k < S::kBatchDepth; k += 16) {
-      MPK_UNROLL for (int pair = 0; pair < S::kBatchPairs; ++pair) start_rows<0>(
-          sums[pair], batch.weights[pair][k / 16], rows.moved(0, step + k), !kScalesRuns || k > 0);
+    MPK_UNROLL for (int at = 0; at < S::kBatchDepth / 16 * Blocks::kTerms; ++at) {
+      const Descriptor own = rows.moved(0, step + at / Blocks::kTerms * 16);
+      MPK_UNROLL for (int pair = 0; pair < S::kBatchPairs; ++pair)
+          start_rows<0>(sums[pair], batch.weights[pair][at], own, !kScalesRuns || at > 0);
     }
     ptx::end_group_of_products();
   }
@@ -189,7 +195,7 @@ struct WarpgroupProduct : ProductStream<S> {
     MPK_UNROLL for (int pair = 0; pair < S::kBatchPairs; ++pair) {
       ptx::pin(runs[pair]);
       MPK_UNROLL for (int at = 0; at < S::kWarpRows / 2; ++at) sums[pair][at] =
-          fmaf(runs[pair][at], batch.columns[pair][at / 2 % 2].factor, sums[pair][at]);
+          fmaf(runs[pair][at], S::kScaleSpan ? batch.columns[pair][at / 2 % 2].factor : 1, sums[pair][at]);
     }
   }
 

@@ -13,7 +13,7 @@ struct WeightFragments {
   using Blocks = ProductBlocks<S, 8, kWidth>;
   using Code = typename S::WeightCode;
   using Packed = typename Blocks::Packed;
-  static_assert(Blocks::kLoadsMatrices && Blocks::kGroups % 2 == 0);
+  static_assert(S::kScaling == Scaling::kAfter && Blocks::kGroups % 2 == 0);
 
   u32 lane, slice, first_k;  // of the tile
   char* tile;
@@ -47,6 +47,20 @@ struct WeightFragments {
           MPK_UNROLL for (int at = 0; at < 8; ++at) two[at / 4].words[at % 4] = decoded[at];
         }
       });
+    }
+  }
+
+  // The same for floats, each of whose fragments becomes one for each term.
+  template <int kPairs, int kCount>
+  MPK_INLINE void convert(Fragment<typename S::X> (&to)[kPairs][kCount], int first_pair, u32 step) const {
+    constexpr int kTerms = Blocks::kTerms;
+    MPK_UNROLL for (int pair = 0; pair < kPairs; ++pair) {
+      MPK_UNROLL for (int at = 0; at < kCount / kTerms * 4; ++at) {
+        const float2 two = Blocks::template decode_two<void, true>(
+            lane, tile, 2 * (first_pair + pair) + at % 2, first_k, step + at / 2 * 8, slice);
+        MPK_UNROLL for (int term = 0; term < kTerms; ++term) to[pair][at / 4 * kTerms + term].words[at % 4] =
+            term_of<typename S::X, kTerms>(two, term);
+      }
     }
   }
 

@@ -36,6 +36,7 @@ class Format(NamedTuple):
     # In which a task holds its scales and zero points, where they are too many to allow each a float.
     scale_dtype: DType | None = None
     x_terms: int = 1  # how many of its rows make one of the program's
+    weight_terms: int = 1  # into which each weight is cut, if it is a float32
     # What may be done to weights in x's type, before tensor cores take them.
     may_shift: bool = True  # taking their zero point, if any, which is exact
     may_scale: bool = False  # that, and then their scale, since the program holds the result in that type
@@ -48,6 +49,11 @@ class Format(NamedTuple):
     @property
     def has_short_spans(self) -> bool:
         return 0 < self.scale_span <= K_BLOCK
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether tensor cores may sum it only a short way at a time, unless they get scaled weights."""
+        return self.scale_span > 0 or self.weight_terms > 1
 
     @property
     def must_scale(self) -> bool:

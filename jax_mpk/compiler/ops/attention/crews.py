@@ -223,7 +223,9 @@ class _Work:
         each = _number(sizes.tile_costs[0][1])
         for fewer, own in sizes.tile_costs[1:]:
             each = select(apply("lt", _number(fewer), rows), _number(own), each)
-        cost = apply("mul", apply("add", tiles, _number(_PASS_COST)), apply("mul", each, _number(sizes.heads)))
+        cost = apply(
+            "mul", apply("add", tiles, _number(_PASS_COST)), apply("mul", each, _number(sizes.heads))
+        )
         cost = self._stored([unit], select(apply("lt", zero, tiles), cost, zero))
         start = self._over_others("add", select(self._is_before(), self._of_other(cost), zero))
         total = self._editor.reduce("add", [], [unit], cost, I32, self._source)

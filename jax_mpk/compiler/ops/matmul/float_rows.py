@@ -16,6 +16,7 @@ from jax_mpk.compiler.target import Target
 
 TERMS = 3
 _LEAST_HOPS = 5  # that the weights take to stream, since adding up the terms' results may cost two
+_LEAST_TERMS = 1 << 20
 _HEAD, _ZERO = const(0xFFFF0000, U32), const(0, F32)
 
 
@@ -30,6 +31,13 @@ def is_bound_by_arithmetic(editor: Editor, found: Contraction, format: Format, t
     matrix = choice_of(editor, stream.exprs, g) if found.m.size == 1 else None
     # A crew's members are single rows, and it saves more.
     return not (matrix and crews_for(g.size, matrix.hi + 1, matrix_bytes, False, target))
+
+
+def has_float_weights(found: Contraction, format: Format, target: Target) -> bool:
+    """Whether they are float32, and meet so many rows that the task should cut them into terms too."""
+    is_plain = found.stream.dtype == F32 and found.stream.code.kind == "Verbatim" and not format.scale_span
+    terms = found.g.size * found.m.size * found.n.size * found.k.size
+    return is_plain and found.m.size > target.tuning.float_rows and terms >= _LEAST_TERMS
 
 
 def in_terms(editor: Editor, found: Contraction, source: str) -> Contraction:

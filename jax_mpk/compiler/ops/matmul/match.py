@@ -27,7 +27,7 @@ from jax_mpk.compiler.ir.relabel import digits
 from jax_mpk.compiler.ir.rewrite import substitute
 from jax_mpk.compiler.ops.matmul.adapters import find_adapters
 from jax_mpk.compiler.ops.matmul.cost import Shape, feasible_depths
-from jax_mpk.compiler.ops.matmul.float_rows import TERMS, in_terms, is_bound_by_arithmetic
+from jax_mpk.compiler.ops.matmul.float_rows import TERMS, has_float_weights, in_terms, is_bound_by_arithmetic
 from jax_mpk.compiler.ops.matmul.grouped import grouped
 from jax_mpk.compiler.ops.matmul.node import Product
 from jax_mpk.compiler.ops.matmul.norms import defer_norm
@@ -36,9 +36,11 @@ from jax_mpk.compiler.ops.matmul.realigning import Realigner
 from jax_mpk.compiler.ops.matmul.streaming import MISALIGNED, streamed_weight, with_x_in
 from jax_mpk.compiler.ops.matmul.wide import Operands, WideProduct
 from jax_mpk.compiler.ops.matmul.wide_cost import should_be_wide
+from jax_mpk.compiler.target import Target
 
 _NOTED_TERMS = 1 << 20
 _ROWS_FOR_A_COPY = 4
+_MOST_ROWS = 256  # of a decode step
 _COMPUTED = "a matrix that is computed, not just converted and scaled, uses plain loads"
 
 
@@ -94,7 +96,7 @@ def _match(
         return _unless_small(node, "dot products that share no operand use plain loads")
     if found.n.size * found.k.size < MIN_STREAMED_ELEMENTS:
         return _unless_small(node, f"matrices of under {MIN_STREAMED_ELEMENTS} elements use plain loads")
-    if found.n.size <= target.tuning.product_rows < found.m.size:
+    if found.n.size <= target.tuning.product_rows and found.m.size > _MOST_ROWS:
         return _unless_small(node, _COMPUTED)  # the operand that could stream is the activation
     if found.stream.changed is not FALSE:
         copied = _on_a_copy(editor, found, node.source)
@@ -119,7 +121,7 @@ def _match(
     if target.has_ring and (
         rows > target.tuning.float_rows or is_bound_by_arithmetic(editor, found, streamed[1], target)
     ):
-        found, streamed = _on_tensor_cores(editor, found, streamed, node.source)
+        found, streamed = _on_tensor_cores(editor, found, streamed, node.source, target)
     (stream, format), g, m, n, k = streamed, found.g, found.m, found.n, found.k
 
     def define(*pieces: Product) -> None:
@@ -170,14 +172,21 @@ def _on_a_copy(editor: Editor, found: Contraction, source: str) -> Contraction |
 
 
 def _on_tensor_cores(
-    editor: Editor, found: Contraction, streamed: tuple[Stream, Format], source: str
+    editor: Editor, found: Contraction, streamed: tuple[Stream, Format], source: str, target: Target
 ) -> tuple[Contraction, tuple[Stream, Format]]:
     """For a product whose float arithmetic would be slower than memory."""
     stream, format = streamed
     if format.scaling == "rounded" and list(map(declared_type, found.others)) == [BF16]:
         is_plain = not format.is_lossless and format.packed_k * format.packed_n == 1
         return found, (stream, format._replace(x_dtype=BF16)) if is_plain else streamed
-    if format.uses_mma or format.scaling != "after" or not stream.decodes_to(BF16):
+    if format.uses_mma or format.scaling != "after":
+        return found, streamed
+    if has_float_weights(found, format, target):
+        format = format._replace(x_dtype=BF16, weight_terms=TERMS, may_scale=False)
+        if list(map(declared_type, found.others)) == [BF16]:
+            return found, (stream, format)
+        return in_terms(editor, found, source), (stream, format._replace(x_terms=TERMS))
+    if not stream.decodes_to(BF16):
         return found, streamed
     format = with_x_in(BF16, editor, replace(found, stream=stream), format)
     if not format.uses_mma:

@@ -29,9 +29,9 @@ def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
     format, tuning = shape.format, target.tuning
     unit = max(MMA_COLUMNS, format.chunk_width)
     # Sums for each run of scales, or words that wait to be decoded, take a third of the registers.
-    sums = tuning.warp_sums * 2 // 3 if format.scale_span or format.weight_bytes < 2 else tuning.warp_sums
-    if format.zeros != "none" or (format.scale_span and format.weight_bytes == 1):
-        sums = tuning.warp_sums // 2  # the sums of x, or twice the rows' runs, take more again
+    sums = tuning.warp_sums * 2 // 3 if format.has_runs or format.weight_bytes < 2 else tuning.warp_sums
+    if format.zeros != "none" or (format.scale_span and format.weight_bytes == 1) or format.weight_terms > 1:
+        sums = tuning.warp_sums // 2  # the sums of x, twice the rows' runs, or terms take more again
     for along_rows, along_columns in product((1, 2, 4), (1, 2, 4, 8)):
         own_rows = round_up(ceil_div(rows, along_rows), MMA_ROWS)
         fits = own_rows <= _MAX_WARP_ROWS and own_rows * format.block // 2 // WARP <= _X_REGISTERS
@@ -73,6 +73,7 @@ def _busy_time(warps: Warps, shape: Shape, tile_depth: int, slabs: Slabs, target
     loads = count * (columns * shape.format.weight_bytes + warps.rows * X_BYTES) / 512 * a_load
     products = count * ceil_div(columns, 16) * warps.rows / MMA_ROWS / MMA_DEPTH * an_mma
     decoding = count * columns / 2 / WARP * a_pair * (shape.format.weight_bytes < 2)
+    products *= shape.format.weight_terms
     each_k = max(loads, products + decoding) + min(loads, products + decoding) / 2
     tiles = ceil_div(shape.depth, tile_depth)
     cycles = tiles * (a_tile + tile_depth * each_k) + ceil_div(shape.depth, slabs.depth) * a_slab

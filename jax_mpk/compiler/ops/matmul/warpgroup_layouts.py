@@ -28,11 +28,11 @@ _DECODING_REGISTERS = 20  # for the addresses and scales of smaller formats
 _SLAB_BYTES, _MOST_SLABS = 8192, 4  # at least, which makes its barrier rare
 _MOST_PADDING = 1.07  # of k, to whole tiles
 # Cycles to load and decode 64 columns by 16, and to shift or to scale them.
-_PLAIN, _LOSSLESS, _BYTES, _NIBBLES, _EACH_STEP = 6, 50, 32, 32, 6
+_PLAIN, _LOSSLESS, _BYTES, _NIBBLES, _EACH_TERM, _EACH_STEP = 6, 50, 32, 32, 32, 6
 
 
 def takes(format: Format, target: Target) -> bool:
-    is_decoded_in_pairs = format.scaling == "after" and format.weight_bytes <= 2
+    is_decoded_in_pairs = format.scaling == "after" and (format.weight_bytes <= 2 or not format.scale_span)
     return target.has_warpgroups and format.uses_mma and is_decoded_in_pairs and format.may_shift
 
 
@@ -66,9 +66,10 @@ def _batches(warps: Warps, shape: Shape, target: Target) -> Iterator[Batches]:
     format, all_pairs = shape.format, _pairs(warps, shape)
     scalings = {format.may_scale, format.must_scale or (format.may_scale and format.is_fp4)}
     for scales_weights, pairs, depth in product(sorted(scalings), sorted({1, all_pairs}), _BATCH_DEPTHS):
-        runs, fragments = pairs * (format.scale_span > 0 and not scales_weights), pairs * depth // MMA_DEPTH
+        runs = pairs * (format.has_runs and not scales_weights)
+        fragments = pairs * depth // MMA_DEPTH * format.weight_terms
         registers = (all_pairs + runs) * warps.rows // 2 + fragments * _FRAGMENT_REGISTERS
-        registers += _DECODING_REGISTERS * (format.weight_bytes < 2)
+        registers += _DECODING_REGISTERS * (format.weight_bytes != 2)
         fits = registers <= target.tuning.warpgroup_registers and fragments <= _MOST_FRAGMENTS
         if fits and not (runs and format.scale_span % depth):
             yield Batches(pairs, depth, scales_weights)
@@ -110,11 +111,12 @@ def _busy_time(
 ) -> float:
     """Of one round. One warpgroup's decoding overlaps the other's products in part."""
     format, (a_tile, a_slab, a_batch, a_row, a_product) = shape.format, target.tuning.warpgroup_cycles
-    decoding: float = {2: _PLAIN, 1: _BYTES, 0.5: _NIBBLES}.get(format.weight_bytes, _LOSSLESS)
+    by_size = {4: _EACH_TERM * format.weight_terms, 2: _PLAIN, 1: _BYTES, 0.5: _NIBBLES}
+    decoding: float = by_size.get(format.weight_bytes, _LOSSLESS)
     decoding += _EACH_STEP * (batches.scales_weights + (format.zeros != "none"))
-    if format.scale_span and not batches.scales_weights:
+    if format.has_runs and not batches.scales_weights:
         decoding += warps.rows / 2 * MMA_DEPTH / batches.depth
-    products = max(warps.rows * a_row, a_product * warps.rows.bit_count())
+    products = max(warps.rows * a_row, a_product * warps.rows.bit_count()) * format.weight_terms
     each = max(decoding, products) + min(decoding, products) / 2
     each += a_batch * MMA_DEPTH / (2 * batches.pairs * batches.depth)
     tiles = ceil_div(shape.depth, tile_depth)

@@ -131,7 +131,8 @@ def _tiling(layout: Layout, shape: Shape, row_tiles: int, workers: int, target: 
     )
     # Tasks with the same columns that run in step share each read from memory, through L2.
     sharers = row_tiles if layout.batches and groups * strips <= workers else 1
-    memory = max(total / workers, task_bytes / tuning.catch_up) / sharers / target.worker_bandwidth
+    # Each still waits for its own copy, with no more tiles in flight than any other.
+    memory = max(total / workers / sharers, task_bytes / tuning.catch_up) / target.worker_bandwidth
     # The tiles in flight are counted, not their bytes, so small ones leave memory idle.
     memory *= max(1, 0.7 * tuning.tile_bytes / (column_bytes * depth)) ** 0.5
     if format.k_major and not format.is_lossless and depth * format.weight_bytes < 128:
