@@ -42,7 +42,9 @@ struct Attention : S {
   static constexpr int kPartSize = S::kRows * S::kPitch, kAllRows = S::kMembers * S::kRows;
   // Wide rows leave few registers beside their sums: they read the query for each tile, and unroll less.
   static constexpr bool kIsWide = kRowBlocks * (2 * kKeyBlocks + 4 * kValueBlocks) > kRowRegisters;
-  static constexpr bool kHoldsQuery = !kIsWide && !kSame<Query, float>;
+  // So does float8, in a kernel where the assembler keeps much for the warpgroups.
+  static constexpr bool kHoldsQuery =
+      !kIsWide && !kSame<Query, float> && !(kLentRegisters > 0 && kIsE4M3<typename S::KeyCode>);
 
   // Whether registers hold the terms that take float32 weights to tensor cores.
   static constexpr bool kHoldsTerms = ptx::kIsHopperOrLater || S::kValueSize <= 128;

@@ -77,6 +77,7 @@ class Tuning:
     wide_from_rows: int = 8  # one tensor core's worth; Qwen3-8B gains from there on
     wide_margin: int = 0  # by which one must win
     warp_sums: int = 48  # in each thread's registers
+    shifted_sums: int = 24  # likewise, beside the sums of x that zero points need
     slabs: int = 3  # of x in shared memory, at most
     short_run_penalty: float = 1.12  # measured, for tiles that take under 128 bytes of each row
     l2_rate: int = 42  # of weights and x together, with every SM reading
@@ -102,6 +103,7 @@ class Tuning:
     solo_slots: int = 256  # nor one of up to this many slots
     attention_members: int = 4  # groups of one task, at most
     attention_splits: int = 16  # the leader holds every other split's sums in registers
+    float_splits: int = 12  # likewise, beside float32's terms
     wide_head_splits: int = 16  # likewise, for values of over 128 features
     attention_tile_slots: int = 128
     sliced_rows: int = 16  # of one task, for heads that the warps share by slices
@@ -201,13 +203,14 @@ class Target:
                 held_registers=0,
                 product_columns=96,
                 warp_sums=36,
+                shifted_sums=9,
                 sliced_rows=8,
                 attention_warp_rows=8,
                 attention_splits=12,
                 wide_head_splits=8,
             )
-        elif self.arch >= 100:  # and more for each poll
-            tuning = replace(tuning, fetch_registers=48)
+        elif self.arch >= 100:  # and for each poll and sum
+            tuning = replace(tuning, fetch_registers=31, warp_sums=36, shifted_sums=18)
         # With little shared memory, smaller tiles keep the ring deep.
         return tuning if self.shared_bytes >= 128 * KB else replace(tuning, tile_bytes=8 * KB)
 

@@ -74,6 +74,8 @@ def best_tiling(attention: Attention, workers: int, target: Target) -> Attention
     # What the ring holds before the query arrives costs one SM less to finish than a hop to share it.
     solo_tiles = max(tuning.solo_bytes // (slots * attention.slot_bytes), tuning.solo_slots // slots)
     most_splits = tuning.attention_splits if attention.v.size <= 128 else tuning.wide_head_splits
+    if attention.query_dtype == F32:
+        most_splits = min(most_splits, tuning.float_splits)
     splits = min(workers // (groups * row_tiles), attention.tiles // 2, most_splits)
     splits = max(splits, 1) if attention.tiles > solo_tiles and attention.parts == 1 else 1
     # Idle workers may as well read it again, for fewer rows.

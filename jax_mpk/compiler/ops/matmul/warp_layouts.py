@@ -30,8 +30,10 @@ def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
     unit = max(MMA_COLUMNS, format.chunk_width)
     # Sums for each run of scales, or words that wait to be decoded, take a third of the registers.
     sums = tuning.warp_sums * 2 // 3 if format.has_runs or format.weight_bytes < 2 else tuning.warp_sums
-    if format.zeros != "none" or (format.scale_span and format.weight_bytes == 1) or format.weight_terms > 1:
-        sums = tuning.warp_sums // 2  # the sums of x, twice the rows' runs, or terms take more again
+    if (format.scale_span and format.weight_bytes == 1) or format.weight_terms > 1:
+        sums = tuning.warp_sums // 2  # twice the rows' runs, or terms, take more again
+    if format.zeros != "none":
+        sums = tuning.shifted_sums
     for along_rows, along_columns in product((1, 2, 4), (1, 2, 4, 8)):
         own_rows = round_up(ceil_div(rows, along_rows), MMA_ROWS)
         fits = own_rows <= _MAX_WARP_ROWS and own_rows * format.block // 2 // WARP <= _X_REGISTERS
