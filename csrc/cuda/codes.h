@@ -144,9 +144,10 @@ MPK_INLINE u32 term_of(float2 two, int term) {
     // A trace of the whole keeps it from zero, which would make a NaN of an infinite x.
     return fmaf(whole, 0x1p-60f, left - bitcast<float>(bitcast<u32>(left) & 0xFFFF0000));
   };
-  float2 left = two;
-  MPK_UNROLL for (int done = 0; done < term; ++done) left = {rest(left.x, two.x), rest(left.y, two.y)};
-  return __byte_perm(bitcast<u32>(left.x), bitcast<u32>(left.y), 0x7632);
+  const float2 second{rest(two.x, two.x), rest(two.y, two.y)},
+      third{rest(second.x, two.x), rest(second.y, two.y)};
+  const float2 own = term == 0 ? two : term == 1 ? second : third;
+  return __byte_perm(bitcast<u32>(own.x), bitcast<u32>(own.y), 0x7632);
 }
 
 // The byte from bit kShift on of four entries of S's table.

@@ -335,7 +335,8 @@ struct ProductBlocks : ProductStream<S> {
       MPK_UNROLL for (int at = 0; at < kFragments; at += 2) {
         MPK_UNROLL for (int term = 0; term < kTerms; ++term) {
           u32 words[4];
-          MPK_UNROLL for (int word = 0; word < 4; ++word) words[word] = term_of<X, kTerms>(a[2 * at + word], term);
+          MPK_UNROLL for (int word = 0; word < 4; ++word) words[word] =
+              term_of<X, kTerms>(a[2 * at + word], term);
           multiply_pair(sums, run, pair, at, words, rows);
         }
       }

@@ -199,14 +199,15 @@ struct WarpgroupProduct : ProductStream<S> {
     }
   }
 
-  // The rows from kFirst on, a power of two at a time.
+  // The rows from kFirst on, in as few instructions as may be. kCount goes 256, 192, 128, 96, and so on.
   template <int kFirst, int kCount = 256>
   static MPK_INLINE void start_rows(Sums& sums, const Fragment<X>& weights, Descriptor rows, bool adds) {
+    constexpr int kFewer = (kCount % 3 == 0 ? kCount / 3 * 2 : kCount / 4 * 3) / 8 * 8;
     if constexpr (kCount >= 8 && kFirst + kCount <= S::kWarpRows) {
       ptx::wgmma<X, kCount>(sums + kFirst / 2, weights.words, rows.moved(kFirst, 0).bits(), adds);
-      start_rows<kFirst + kCount, kCount / 2>(sums, weights, rows, adds);
+      start_rows<kFirst + kCount, kFewer>(sums, weights, rows, adds);
     } else if constexpr (kCount > 8) {
-      start_rows<kFirst, kCount / 2>(sums, weights, rows, adds);
+      start_rows<kFirst, kFewer>(sums, weights, rows, adds);
     }
   }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/product_blocks.h"
+#include "cuda/wgmma.h"
 
 namespace mpk {
 
@@ -61,6 +62,7 @@ struct WeightFragments {
         MPK_UNROLL for (int term = 0; term < kTerms; ++term) to[pair][at / 4 * kTerms + term].words[at % 4] =
             term_of<typename S::X, kTerms>(two, term);
       }
+      MPK_UNROLL for (auto& fragment : to[pair]) ptx::pin(fragment.words);
     }
   }
 

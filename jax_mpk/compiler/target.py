@@ -90,7 +90,7 @@ class Tuning:
     warpgroup_margin: int = 0  # by which it must win over mma.sync
     warpgroup_registers: int = 144  # for each thread's sums and decoded weights
     borrowed_registers: int = 40  # that each then takes from the loaders, who lose twice as many
-    warpgroup_l2_rate: int = 75  # as `l2_rate`, which is higher where many SMs read the same x
+    warpgroup_l2_rate: int = 63  # as `l2_rate`, which is higher where many SMs read the same x
     large_tile_bytes: int = 24 * KB  # for three pairs of columns, which leave a usual tile a quarter empty
     large_tile_penalty: float = 1.06  # for what other stages lose, since the ring then holds fewer tiles
     slab_bytes: int = 64 * KB  # of all slabs together, unless the sums take more room anyway
@@ -114,8 +114,8 @@ class Tuning:
     tiled_from_rows: int = 512  # query rows of all heads, from which they go by tiles; never if 0
     attention_warp_rows: int = 16  # of such a tile, at most
     least_tiles: int = 2  # for a worker, since each leaves partial sums
-    # A tile takes 0.7 us to read, 0.9 if each warp has a block of eight rows for it, and 1.2 with two.
-    crew_tile_costs: tuple[int, int, int] = (4, 5, 7)
+    # A tile takes 0.7 us to read. If each warp has one block of eight rows for it, or two, it takes longer.
+    crew_tile_costs: tuple[int, int, int] = (4, 6, 9)
     mask_per_task: int = 4096  # slots of a mask that each task scans; more get a stage
 
     # Recurrences.

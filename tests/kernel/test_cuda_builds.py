@@ -85,6 +85,12 @@ def test_warpgroups_build(shape, batch, tokens, quantize):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("card", "batch"), [("h100", 16), ("h100", 64), ("a100", 32), ("rtx5090", 32)])
+def test_many_rows_of_float32_build(card, batch):
+    assert_builds_and_fits(program_for(card, "llama-3.2-1b", batch, "float32"), card)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("card", ARCHES)
 @pytest.mark.parametrize(("shape", "cache"), [("qwen3-8b", None), ("qwen3-8b", "fp8"), ("gemma-2-9b", None)])
 def test_tiled_attention_builds_for_every_card(card, shape, cache):

@@ -40,7 +40,7 @@ def test_random_shapes_are_exact(seed):
 def test_random_shapes_are_exact_on_warpgroups(seed):
     generator = np.random.default_rng(seed)
     sizes = {
-        "rows": [8, 16, 23, 41, 64, 100, 180, 256],
+        "rows": [8, 16, 23, 41, 64, 90, 100, 180, 190, 256],
         "depths": [40, 128, 328, 1024],
         "widths": [24, 200, 520],
     }

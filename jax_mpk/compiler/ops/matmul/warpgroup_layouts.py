@@ -1,6 +1,7 @@
 """The layouts of a wide product on wgmma, where four warps multiply 64 columns by all of their rows."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import product
 
@@ -49,12 +50,17 @@ def _pairs(warps: Warps, shape: Shape) -> int:
     return warps.columns * shape.branches // _WARP_COLUMNS
 
 
+def _instructions(rows: int) -> int:
+    """For one fragment of weights. Each takes a power of two of rows, or three times one."""
+    return len(re.findall("11?", f"{rows:b}"))
+
+
 def _grids(shape: Shape, rows: int, target: Target) -> Iterator[Warps]:
     """The two warpgroups share out the columns, the rows, or k."""
     unit = math.lcm(MMA_COLUMNS, shape.format.chunk_width, _WARP_COLUMNS // math.gcd(shape.branches, 2))
     for along_rows, along_columns, along_k in ((1, 2 * _WARPS, 1), (2, _WARPS, 1), (1, _WARPS, 2)):
         own_rows = round_up(ceil_div(rows, along_rows), MMA_ROWS)
-        while own_rows.bit_count() > 2:  # each power of two is an instruction
+        while _instructions(own_rows) > 2:
             own_rows += MMA_ROWS
         needed = round_up(ceil_div(shape.columns * shape.stride, along_columns), unit)
         for columns in range(unit, min(needed, 4 * _WARP_COLUMNS // shape.branches) + 1, unit):
@@ -116,7 +122,7 @@ def _busy_time(
     decoding += _EACH_STEP * (batches.scales_weights + (format.zeros != "none"))
     if format.has_runs and not batches.scales_weights:
         decoding += warps.rows / 2 * MMA_DEPTH / batches.depth
-    products = max(warps.rows * a_row, a_product * warps.rows.bit_count()) * format.weight_terms
+    products = max(warps.rows * a_row, a_product * _instructions(warps.rows)) * format.weight_terms
     each = max(decoding, products) + min(decoding, products) / 2
     each += a_batch * MMA_DEPTH / (2 * batches.pairs * batches.depth)
     tiles = ceil_div(shape.depth, tile_depth)

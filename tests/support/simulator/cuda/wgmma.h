@@ -16,8 +16,8 @@ void wait_for_products() {
   simulator::finish_groups(thread->products, kPending);
 }
 
-template <int kCount>
-void pin(float (&)[kCount]) {}
+template <class T, int kCount>
+void pin(T (&)[kCount]) {}
 
 // Of a matrix whose rows run along k, in the 128-byte swizzle.
 inline const u16* described(u64 descriptor, int row, int k) {
@@ -51,7 +51,7 @@ void finish_product(const Deferred& product) {
 
 template <class T, int kRows>
 void wgmma(float* sums, const u32 (&a)[4], u64 b, bool adds) {
-  static_assert(kRows >= 8 && kRows <= 256 && (kRows & (kRows - 1)) == 0);
+  static_assert(kRows >= 8 && kRows <= 256 && kRows % 8 == 0);
   Deferred product{finish_product<T, kRows>, sums, {0, 0, b, adds}};
   memcpy(product.words, a, sizeof a);
   thread->products.push(product);
