@@ -12,11 +12,14 @@ from jax_mpk.compiler.integers import ceil_div
 from jax_mpk.compiler.ir.dtypes import is_integer
 from jax_mpk.compiler.ir.graph import Gathered, Graph, Input, Reduce, Sorted
 from jax_mpk.compiler.ir.index import sizes_of
+from jax_mpk.compiler.ir.keyed import keyed
 from jax_mpk.compiler.ir.plan import Memory, Schedule
 from jax_mpk.compiler.ir.rewrite import distinct, loads
 from jax_mpk.compiler.ir.tasks import LATE_STEP, Access, Local, Mailbox, Stage, Work
 from jax_mpk.compiler.step_costs import operations, steps_time
 from jax_mpk.compiler.target import Target
+
+_HISTOGRAM_TERMS = 1024  # at least
 
 
 class StageCosts(NamedTuple):
@@ -158,4 +161,13 @@ def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
     products = (node for node in imported.order if isinstance(node, Reduce) and node.body.op == "mul")
     multiplying = sum(node.size * node.length for node in products) / (target.workers * tuning.xla_rate)
     busy = max(moving, multiplying) + tuning.xla_unhidden * min(moving, multiplying)
+    counted = sum(_histogram_terms(node) for node in imported.order if isinstance(node, Reduce))
+    busy += counted / tuning.xla_histogram_rate
     return busy + (kernels + len(imported.computed) + 1) * tuning.xla_kernel
+
+
+def _histogram_terms(node: Reduce) -> int:
+    """XLA adds each to its bin in memory, where those of one bin wait for each other."""
+    terms = keyed(node) if node.length >= _HISTOGRAM_TERMS else None
+    bins = math.prod(var.size for var in terms.keys) if terms else node.length
+    return node.size // bins * node.length if bins < node.length else 0

@@ -159,6 +159,7 @@ class Tuning:
     load_rate: int = 50  # of generated code, from L2
     xla_rate: int = 2400  # terms of its matmuls, on one SM
     xla_unhidden: float = 0.3  # of those or of their loads; fitted to Qwen3-8B at 64 to 256 rows
+    xla_histogram_rate: int = 12  # terms, on the whole card; measured on the engine's sampler
     xla_kernel: int = 3000  # what each reduction adds to a step under XLA; fitted to generated steps
     drain: int = 300  # from a stage's last byte to its last store
     bandwidth_use: float = 0.94  # Qwen3-8B streams at 2.99 TB/s, and a plain read at 3.17

@@ -1,74 +1,38 @@
-"""`Engine`: takes requests from any thread, keeps the device fed, and recovers from faults."""
+"""`Engine`: takes requests from any thread, and lets one thread at a time run them."""
 
 from __future__ import annotations
 
 import threading
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from types import TracebackType
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import numpy as np
 
-from .accounting import Accountant
 from .batches import complete, requests_for
 from .config import EngineConfig, split_options, takes
-from .kv_cache.manager import KVCacheManager
-from .kv_cache.snapshots import SnapshotManager
+from .core import EngineCore, Status
 from .own import StepModel
 from .own.options import require_options
 from .own.rewinding import rewinding
 from .prompts import Prompt
-from .request import Finish, Request
+from .request import Request
 from .request_options import RequestOptions
 from .rollouts import Rollouts, listed_prompts, progress_bar
-from .runner.adapter import ModelAdapter
-from .runner.catalog import Catalog, Program
 from .runner.placement import device_for, placed, running_on
-from .runner.programs import Variant, programs_for
-from .runner.runner import Output, Pending, Runner, Unsampled
-from .runner.setup import default_batch, set_up
-from .runner.versions import Version, Versions, deleted_weights
-from .sampling import NO_TOKEN, Logprob, Sampling
+from .runner.versions import Versions
+from .sampling import Sampling
 from .sampling.grammars import vocabulary_of
-from .scheduler import MOST_IN_FLIGHT, Batch, Entry, RequestState, Scheduler
 from .served import Served, require_served
 from .speculation.checks import require_draft, require_tree
-from .speculation.cost import cost_of, cost_on_device
 from .speculation.serving import draft_of
-from .speculation.speculator import Gain, Speculator
 from .statistics import Statistics, Totals
 from .updates import Updater
 
 _POLL_SECONDS = 0.005
-
-
-class Status(NamedTuple):
-    running: int
-    waiting: int
-    pages: int
-    pages_held: int  # by requests; the others are free, or in the prefix cache
-    preemptions: int
-    failures: int  # of the device, since it last gave tokens
-    totals: Totals
-    compiling: int  # programs that a warm-up in the background has yet to compile
-
-
-class _Arrival(NamedTuple):
-    request: Request
-    version: Version
-
-
-class _Flight(NamedTuple):
-    batch: Batch
-    pending: Pending | Unsampled
-    sent: float
+_IDLE_SECONDS = 0.2  # without a request, after which the next is not likely to come at once
 
 
 class Engine:
@@ -89,24 +53,20 @@ class Engine:
         require_tree(model, config.tree_nodes)
         if (draft := draft_of(model, config)) is not None:
             require_draft(model, draft)
-        self.model, self._config, self._totals = model, config, Totals()
+        self.model, self._config = model, config
         self._updater: Updater | None = None
         served = [each for each in (self._as_served(model), draft) if each is not None]
         self._versions = Versions(served, config.kv_cache_dtype)
-        self._version: Version | None = None  # the one that the runner has, and that all states run
         with running_on(self._device):
-            adapters = self._versions.current().adapters
-            self.max_batch = config.max_batch or default_batch(adapters, config)
-            self._fit(adapters, config)
-        self._states: dict[Request, RequestState] = {}  # unfinished, oldest first
-        self._flights: deque[_Flight] = deque()
-        self._failures = 0
-        self._accountant = Accountant(self._totals, config.tree_nodes)
-
-        self._arrivals: deque[_Arrival] = deque()
+            self._core = EngineCore(self._versions, config, self._device)
+        self.max_batch = self._core.max_batch
         self._turn = threading.Lock()  # held by whoever runs the engine
         self._woken = threading.Event()
         self._thread: threading.Thread | None = None
+
+    @property
+    def context(self) -> int:
+        return self._core.context
 
     def _as_served(self, model: Served) -> Served:
         if not (isinstance(model, StepModel) and self._config.speculate):
@@ -119,34 +79,6 @@ class Engine:
         with self._turn, running_on(self._device):
             yield
 
-    def _fit(self, adapters: tuple[ModelAdapter, ...], config: EngineConfig) -> None:
-        """Makes a scheduler and a runner for such models. If that fails, nothing has changed."""
-        setup = set_up(adapters, config, self.max_batch)
-        programs = programs_for(
-            adapters,
-            setup.geometry,
-            setup.lengths,
-            config.engine,
-            setup.nodes,
-            bool(config.fallback),
-            config.logprobs_mode != "raw_logprobs",
-            self._device,
-        )
-        self._runner = Runner(programs, Catalog(programs, setup, self._totals))
-        cache = (SnapshotManager if adapters[0].has_own_cache else KVCacheManager)(
-            setup.geometry, setup.least_snapshot_gain
-        )
-        self._speculator = setup.nodes and Speculator(
-            partial(cost_of, self._runner, config.guess_cost),
-            setup.budget.most_tokens,
-            setup.lengths,
-            looks_up=len(adapters) == 1,
-            is_host_slow=jax.default_backend() != "cpu",
-        )
-        policy_for = self._speculator.policy_for if self._speculator else None
-        self._scheduler = Scheduler(cache, setup.budget, setup.costs, policy_for)
-        self._adapters, self._setup, self.context = adapters, setup, setup.context
-
     def submit(self, prompt: Prompt, **options: Any) -> Request:
         """Queues text, token ids or a list of chat messages. The options are those of `Request`."""
         return self.add(Request(self.model, prompt, **options))
@@ -155,9 +87,7 @@ class Engine:
         """Queues a request that was made for this engine's model."""
         self.check(request)
         with running_on(self._device):
-            arrival = _Arrival(request, self._versions.current())
-        request.attach(self._wait)
-        self._arrivals.append(arrival)
+            self._core.add(request, self._wait)
         self._woken.set()
         return request
 
@@ -189,10 +119,7 @@ class Engine:
         for request in requests:
             self.check(request)
         with self._my_turn():
-            self._catch_up()
-            needed = Variant.serving(requests, min(len(requests), self.max_batch))
-            if programs := self._runner.catalog.warm_up_for(needed):
-                self._rehearse(programs)
+            self._core.warm_up_for(requests)
         with progress_bar(len(requests), progress) as on_done:
             return Rollouts.of(complete(self, requests, None, None, on_done), asked.max_tokens, pad)
 
@@ -223,12 +150,7 @@ class Engine:
     def prepare(self, requests: Sequence[Request]) -> None:
         """Compiles the kernel that the first of these would run together, and allocates the KV cache."""
         with self._my_turn():
-            self._catch_up()
-            self._runner.allocate()
-            if writing := [request for request in requests if request.max_tokens][: self.max_batch]:
-                self._runner.variant_for(writing)
-                if self._speculator:
-                    cost_of(self._runner, self._config.guess_cost, writing)
+            self._core.prepare(requests)
 
     def warm_up(self, *, background: bool = False) -> None:
         """Compiles and runs all that any request can need. Nothing is compiled after it.
@@ -237,67 +159,35 @@ class Engine:
         Threads compile the quicker ones, until the engine's `with` ends, and no request waits for them.
         """
         with self._my_turn():
-            self._catch_up()
-            catalog = self._runner.catalog
-            self._rehearse(catalog.begin_warm_up(self._woken.set) if background else catalog.warm_up())
+            self._core.warm_up(self._woken.set if background else None)
             with suppress(ValueError):  # a request with a grammar is told why
                 vocabulary_of(self.model)
-
-    def _rehearse(self, programs: Sequence[Program]) -> None:
-        self._drain()
-        self._runner.rehearse(programs)
-        for program in programs if self._config.guess_cost is None else ():
-            if (
-                isinstance(program, Variant)
-                and self._runner.programs.tree_shape(program)
-                and not program.is_masked
-            ):
-                cost_on_device(self._runner, program)
 
     def release(self) -> None:
         """Gives the KV cache's memory back until the next request. Unfinished requests are recomputed."""
         with self._my_turn():
-            self._drain()
-            self._restart()
-            if not (self._states or self._arrivals):  # the model may have moved on from these weights
-                self._version, self._runner.weights = None, []
-                self._versions.forget()
+            self._core.release()
 
     def step(self) -> bool:
         """Sends one batch or finishes one, and says whether there was any."""
         with self._my_turn():
-            return self._step()
+            return self._core.step()
 
     @property
     def is_prefilling(self) -> bool:
         """Whether some request's prompt has yet to be prefilled."""
-        return (
-            bool(self._arrivals or self._scheduler.waiting)
-            or any(state.to_prefill for state in list(self._scheduler.running))
-            or any(flight.batch.prefills for flight in list(self._flights))
-        )
+        return self._core.is_prefilling
 
     @property
     def is_compiling(self) -> bool:
         """Whether a warm-up goes on in the background."""
-        return self._runner.catalog.pending > 0
+        return self._core.is_compiling
 
     def status(self) -> Status:
-        scheduler = self._scheduler
-        pages, waiting = scheduler.cache.pages, len(scheduler.waiting) + len(self._arrivals)
-        counts = (
-            len(scheduler.running),
-            waiting,
-            pages.size,
-            pages.size - pages.available,
-            scheduler.preemptions,
-        )
-        return Status(*counts, self._failures, self._totals.copy(), self._runner.catalog.pending)
+        return self._core.status()
 
     def statistics(self, since: Totals, reused_tokens: int) -> Statistics:
-        totals, config = self._totals.since(since), self._config
-        cost = self._speculator.cost if self._speculator else None
-        return totals.statistics(config.engine, bool(config.tree_nodes), reused_tokens, cost)
+        return self._core.statistics(since, reused_tokens)
 
     def __enter__(self) -> Engine:
         if self._thread is not None:
@@ -311,12 +201,11 @@ class Engine:
         thread, self._thread = self._thread, None
         self._woken.set()
         assert thread is not None
-        self._runner.catalog.stop()
+        self._core.stop_compiling()
         thread.join()
         if error is not None:
             with self._turn:
-                for request in [*(arrival.request for arrival in list(self._arrivals)), *self._states]:
-                    request.cancel()
+                self._core.cancel_all()
         while self.step():
             pass
 
@@ -325,8 +214,13 @@ class Engine:
             self._woken.clear()
             if self._thread is None:
                 return
-            if not self.step():
-                self._woken.wait()
+            if self.step():
+                if self._core.spare_seconds:
+                    self._woken.wait(self._core.spare_seconds)
+            elif not self._woken.wait(_IDLE_SECONDS if self._core.can_rehearse else None):
+                while self._core.can_rehearse and self._thread is not None:
+                    with self._my_turn():
+                        self._core.rehearse_next()
 
     def _wait(self, updated: threading.Event) -> None:
         if self._thread is not None:
@@ -334,205 +228,6 @@ class Engine:
         elif self._turn.acquire(timeout=_POLL_SECONDS):  # another waiter may bring the news first
             try:
                 with running_on(self._device):
-                    self._step()
+                    self._core.step()
             finally:
                 self._turn.release()
-
-    def _step(self) -> bool:
-        affected: list[RequestState] = []
-        try:
-            self._sample_masked()
-            has_news = self._take_arrivals()
-            has_room = len(self._flights) < MOST_IN_FLIGHT
-            batch = self._scheduler.next_batch(self._runner.catalog.shapes) if has_room else None
-            if batch is None:
-                has_news |= bool(self._flights)
-                self._land()
-                return has_news
-            affected = _states_in([batch])
-            sent, compiled = time.perf_counter(), self._totals.compile_seconds
-            pending = self._runner.run(batch)
-            self._flights.append(_Flight(batch, pending, sent + self._totals.compile_seconds - compiled))
-        except BaseException as error:
-            self._recover(error, affected)
-        return True
-
-    def _sample_masked(self) -> None:
-        """The device runs the last batch's model meanwhile."""
-        if self._flights and isinstance(unsampled := self._flights[-1].pending, Unsampled):
-            while len(self._flights) > 1:
-                self._land()
-            if self._flights:  # or they were spoilt
-                self._flights[0] = self._flights[0]._replace(pending=unsampled.sample())
-
-    def _drain(self) -> None:
-        try:
-            self._sample_masked()
-            while self._flights:
-                self._land()
-        except BaseException as error:
-            self._recover(error, [])
-
-    def _take_arrivals(self) -> bool:
-        """Says whether any request ended."""
-        dropped = [request for request in self._states if request.is_cancelled or request.is_done]
-        for request in dropped:
-            self._end(self._states[request], "cancelled")
-            request.announce()
-        has_news, is_held_up = bool(dropped), False
-        for arrival in list(self._arrivals):
-            request, version = arrival
-            is_held_up |= version is not self._version and bool(self._states or self._flights)
-            if request.is_cancelled:
-                request.finish("cancelled", self.statistics(self._totals, 0))
-            elif is_held_up or self._runner.catalog.is_on_its_way(
-                request.is_masked, request.scored is not None
-            ):
-                continue
-            else:
-                self._start(request, version)
-            self._arrivals.remove(arrival)
-            if request.is_done:
-                request.announce()
-                has_news = True
-        return has_news
-
-    def _start(self, request: Request, version: Version) -> None:
-        try:
-            self._switch_to(version)
-        except Exception as error:
-            return request.fail(error)
-        prompt = len(request.prompt)
-        (limit, salt), *sequel = self._adapters[0].stretches(
-            prompt, min(prompt + request.max_tokens, self.context)
-        )
-        state = RequestState(request, list(request.prompt), limit, salt, sequel[0] if sequel else None)
-        self._states[request] = state
-        request.began = self._totals.copy()
-        state.is_masked, state.scored = request.is_masked, request.scored
-        self._scheduler.add(state)
-        if not request.max_tokens and state.scored is None:
-            self._end(state, "length")
-
-    def _catch_up(self) -> None:
-        """Switches to the model as it is now, once the requests on earlier weights have ended."""
-        while (version := self._versions.current()) is not self._version and self._step():
-            pass
-        self._switch_to(version)
-
-    def _switch_to(self, version: Version) -> None:
-        """It starts with an empty KV cache, so no prefix from other weights is reused."""
-        if version is self._version:
-            return
-        if version.is_deleted:
-            raise deleted_weights()
-        self._version, self._runner.weights = None, []
-        self._runner.forget()
-        if version.adapters != self._adapters:
-            catalog, preemptions = self._runner.catalog, self._scheduler.preemptions
-            self._fit(version.adapters, replace(self._config, context=self.context))
-            self._scheduler.preemptions = preemptions
-            catalog.stop()
-        self._restart()
-        self._runner.weights, self._version = version.placed(self._device), version
-
-    def _land(self) -> None:
-        """Waits for the oldest batch in flight, and hands out its tokens."""
-        if not self._flights:
-            return
-        batch, pending, sent = self._flights[0]
-        assert not isinstance(pending, Unsampled)
-        result = pending()
-        self._accountant.add(self._runner.programs, batch, result, sent)
-        self._failures = 0 if batch.decodes else self._failures
-        is_spoilt = not result.is_finite or any(NO_TOKEN in output.tokens for output in result.outputs)
-        if is_spoilt:
-            self._runner.require_no_timeout()
-        listening = [entry.state.request for entry in batch.decodes if not entry.state.has_ended]
-        try:
-            for entry, output in zip(batch.decodes, result.outputs, strict=True):
-                self._deliver(batch, entry.state, output)
-        finally:
-            for request in listening:  # together, so that their readers' threads do not interrupt the above
-                request.announce()
-        for entry, logprobs in zip(batch.prefills, result.scores, strict=False):
-            self._deliver_scores(entry, logprobs)
-        if self._speculator:
-            pairs = zip(batch.decodes, result.outputs, strict=True)
-            self._speculator.report(
-                batch, [Gain(one.state, own.steps, len(own.tokens)) for one, own in pairs]
-            )
-        for state in [entry.state for entry in batch.prefills if not result.is_finite]:
-            state.is_suspect = True
-            if len(batch.prefills) == 1 and not state.has_ended:
-                self._end(state, self._not_finite(state))
-                state.request.announce()
-        self._flights.popleft()
-        if is_spoilt:  # later batches may have read those NaNs, even in slots that they mask
-            self._restart()
-
-    def _deliver(self, batch: Batch, state: RequestState, output: Output) -> None:
-        request, logprobs = state.request, output.logprobs or repeat(None)
-        for token, logprob in zip(output.tokens, logprobs, strict=False):
-            if state.has_ended or len(state.tokens) >= state.limit:
-                break
-            if token == NO_TOKEN:
-                self._end(state, self._not_finite(state))
-                break
-            state.tokens.append(token)
-            if outcome := request.accept(token, logprob, self.context):
-                self._end(state, outcome)
-        state.is_masked = request.is_masked
-        self._scheduler.update(batch, state, output.computed)
-
-    def _deliver_scores(self, entry: Entry, logprobs: list[Logprob]) -> None:
-        state, request = entry.state, entry.state.request
-        if state.has_ended or state.scored is None:
-            return
-        request.prompt_logprobs += logprobs[state.scored - entry.start :]  # it may have been recomputed
-        state.scored = request.scored
-        if state.scored is None and not request.max_tokens:
-            self._end(state, "length")
-            request.announce()
-
-    def _end(self, state: RequestState, outcome: Finish | BaseException) -> None:
-        self._scheduler.end(state)
-        del self._states[request := state.request]
-        if request.is_done:
-            return
-        if isinstance(outcome, BaseException):
-            request.fail(outcome)
-        else:
-            request.finish(outcome, self.statistics(request.began, state.reused or 0))
-
-    def _recover(self, error: BaseException, affected: list[RequestState]) -> None:
-        """The KV cache is lost, and the requests that were on the device fail. If that was none, all do."""
-        affected, failure = [*affected, *_states_in(flight.batch for flight in self._flights)], error
-        if self._version and self._version.is_deleted:
-            affected, failure = [], deleted_weights()
-        else:
-            self._failures += 1
-        for request in [state.request for state in affected] or list(self._states):
-            if self._states.pop(request, None):
-                request.fail(failure)
-                request.announce()
-        self._restart()
-        if not isinstance(error, Exception):
-            raise error
-
-    def _restart(self) -> None:
-        self._flights.clear()
-        self._scheduler.restart(self._states.values())
-        self._runner.forget()
-
-    def _not_finite(self, state: RequestState) -> FloatingPointError:
-        overflow = any(weight.dtype == np.float16 for weight in self._adapters[0].weights)
-        cure = "float16 may have overflowed, so try bfloat16" if overflow else "its weights may be damaged"
-        if self._adapters[0].bans:
-            cure = f"generation_config.json may forbid every token there, or {cure}"
-        position = len(state.tokens) - 1
-        return FloatingPointError(f"The model's logits are NaN or infinite at position {position}: {cure}.")
-
-
-def _states_in(batches: Iterable[Batch]) -> list[RequestState]:
-    return [entry.state for batch in batches for entry in (*batch.decodes, *batch.prefills)]

@@ -24,6 +24,8 @@ Weights = list[jax.Array]
 Step = Callable[..., Any]
 Wrapper = Callable[[Step], Step]
 
+_MUCH_NOISE = 2_000_000  # numbers; for 16 rows of 151,936, the kernel takes 87 us and XLA 70
+
 
 class Layout(NamedTuple):
     """What sets a step apart from one token for each of B requests in a contiguous cache.
@@ -106,7 +108,7 @@ class ModelStep:
 
     The controls have a row for each token that is chosen.
 
-    One token, or a greedy batch, is one kernel. Any other batch runs that greedy kernel and then a sampler's,
+    One token, or a greedy batch, is one kernel. Any other batch runs that greedy kernel and then a sampler,
     so that a model is compiled once for each shape, however its requests sample.
     """
 
@@ -146,7 +148,7 @@ class ModelStep:
             extras = Extras(following, rated, [each.reshape(tokens.size, -1) for each in heard()])
             return cache, chosen.reshape(-1, *tokens.shape[1:]), extras, scored if gives_logits else None
 
-        self._decode, self._sample = as_kernel(decode_step), as_kernel(sample)
+        self._decode, self._sample, self._sample_in_xla = as_kernel(decode_step), as_kernel(sample), sample
 
     def __call__(
         self,
@@ -185,5 +187,10 @@ class ModelStep:
     def sample(
         self, scored: Scored, extras: Extras, controls: Controls, features: Features
     ) -> tuple[jax.Array, Extras]:
-        chosen, rated = self._sample(scored, controls, features.logprobs, features.top_logprobs)
+        # The kernel is many times quicker at selecting, but XLA has more threads to draw noise with.
+        selects = controls.top_k is not None or controls.top_p is not None or features.top_logprobs
+        draws_much = controls.key is not None and scored.logits.size >= _MUCH_NOISE
+        is_for_xla = draws_much and not selects and jax.default_backend() != "cpu"
+        sample = self._sample_in_xla if is_for_xla else self._sample
+        chosen, rated = sample(scored, controls, features.logprobs, features.top_logprobs)
         return chosen, extras._replace(logprobs=rated)

@@ -13,6 +13,7 @@ from benchmarks.architectures import ARCHITECTURES
 from benchmarks.architectures.architecture import abstract
 from benchmarks.generated.step import generate
 from benchmarks.logits import make_cases, top_p
+from jax_mpk.generation.sampling import Sampling, choose
 
 BF16 = jnp.bfloat16
 
@@ -161,6 +162,11 @@ def test_a_long_sort_warns_only_in_a_step_that_it_slows():
         return warnings_of(step, array(1, width, dtype=BF16), array(width, 128_256, dtype=BF16))
 
     assert "a long sort takes" in found(2048)[0] and not found(32768)
+
+
+def test_histograms_get_no_warning_since_xla_is_slower_at_them():
+    controls = Sampling(0.7, 50, 0.9, seed=0).controls(64)
+    assert not warnings_of(lambda logits: choose(logits, controls, 0), array(64, 151_936, dtype=BF16))
 
 
 def test_a_lone_scatter_warns_when_lowered_and_not_after_a_small_product():

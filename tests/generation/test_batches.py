@@ -76,7 +76,7 @@ def test_prompts_ride_in_the_steps_of_others(family, changes, kind, batches):
     model = small_model(family, **changes)
     engine = riding(model, engine=kind, cache_tokens=400)
     assert_each_is_as_alone(model, traffic(engine))
-    assert bool(engine._setup.geometry.window_pages) == family.startswith("gemma")
+    assert bool(engine._core._setup.geometry.window_pages) == family.startswith("gemma")
     assert all(batch.steps for batch in batches)
     assert any(len(batch.prefills) > 1 and len(batch.decodes) > 1 for batch in batches)
 
@@ -94,7 +94,9 @@ def test_prompts_ride_in_the_steps_of_others(family, changes, kind, batches):
 def test_a_prompt_rides_through_recurrent_layers(family, kind, rows, batches):
     model = small_model(family, **HYBRIDS[family])
     engine = riding(model, engine=kind, step_tokens=rows, batch_sizes=[1] * (rows == 6))
-    engine._scheduler.cache._least_gain = 16  # on a GPU these prompts are too short for a snapshot to pay
+    engine._core._scheduler.cache._least_gain = (
+        16  # on a GPU these prompts are too short for a snapshot to pay
+    )
     answers = traffic(engine)
     assert_each_is_as_alone(model, answers)
     assert all(batch.steps for batch in batches)
@@ -138,7 +140,7 @@ def test_a_prompt_of_nans_fails_alone_though_it_shares_a_batch(model, rides, bat
 
 def test_logprobs_and_penalties_keep_whole_chunks(model, batches):
     engine = with_a_quick_host(Engine(model, engine="xla", **SIZES))
-    whole = engine._setup.lengths.plain[-1]
+    whole = engine._core._setup.lengths.plain[-1]
     engine.submit([1], max_tokens=1 + 3 * whole, logprobs=2, presence_penalty=1).result()
     assert [batch.steps for batch in batches] == [1, whole, whole, whole] and whole >= 4
 
@@ -167,17 +169,46 @@ def test_with_spare_cores_a_warm_up_plans_nothing_in_its_own_process(model, monk
     with monkeypatch.context() as patch:
         patch.setattr(pipeline, "match", None)
         engine.warm_up(background=True)
-        for job in engine._runner.catalog._jobs.values():
+        for job in engine._core._runner.catalog._jobs.values():
             job.result()
-    assert {*engine._runner.catalog._ready} == {*engine._runner.catalog._menu()}
+    assert {*engine._core._runner.catalog._ready} == {*engine._core._runner.catalog._menu()}
     assert_each_is_as_alone(model, traffic(engine, 3))
+
+
+def test_an_idle_engine_rehearses_what_the_background_compiled(model, monkeypatch):
+    rehearsed, rehearse, are_all = [], Runner.rehearse, threading.Event()
+    engine = Engine(model, engine="xla", **SIZES | {"max_batch": 2, "batch_sizes": [1], "prefill_chunk": 32})
+    menu = engine._core._runner.catalog._menu()
+
+    def noted(runner, programs):
+        rehearse(runner, programs)
+        rehearsed.extend(programs)
+        if len(rehearsed) >= len(menu):
+            are_all.set()
+
+    monkeypatch.setattr(Runner, "rehearse", noted)
+    engine.warm_up(background=True)
+    with engine:
+        first = engine.submit([5, 6, 7, 8], max_tokens=9).result()
+        assert are_all.wait(120) and sorted(map(str, rehearsed)) == sorted(map(str, menu))
+        again = engine.submit([5, 6, 7, 8], max_tokens=9).result()
+    assert again.tokens == first.tokens and again.statistics.reused_tokens
+
+
+def test_the_next_batch_waits_only_after_an_answer_ends_beside_others(model):
+    engine = Engine(model, engine="xla", **SIZES)
+    short, long = (engine.submit([length, 2], max_tokens=length) for length in (9, 40))
+    waits = []
+    while engine.step():
+        waits += [(short.is_done, long.is_done)] * (engine._core.spare_seconds > 0)
+    assert waits == [(True, False)]
 
 
 def test_requests_are_served_while_the_quicker_programs_compile(model, monkeypatch, caplog):
     programs_for.cache_clear()
     may_compile, compile_now = threading.Event(), Programs.compile
     engine = Engine(model, engine="xla", **SIZES | {"max_batch": 2, "batch_sizes": [1], "prefill_chunk": 32})
-    menu = engine._runner.catalog._menu()
+    menu = engine._core._runner.catalog._menu()
     general = menu[:2]
 
     def held_up(programs, program):
@@ -195,10 +226,10 @@ def test_requests_are_served_while_the_quicker_programs_compile(model, monkeypat
         assert not compiled and engine.status().compiling == len(menu) - 2 >= 3
     finally:
         may_compile.set()
-    for job in engine._runner.catalog._jobs.values():
+    for job in engine._core._runner.catalog._jobs.values():
         job.result()
     with compilations() as compiled:
         assert traffic(engine, 3) == early
-        assert engine._runner.variant_for([engine.submit([1])])[:2] == (1, (False,) * 7)
+        assert engine._core._runner.variant_for([engine.submit([1])])[:2] == (1, (False,) * 7)
     assert not compiled and not engine.status().compiling and "no such kernel" in caplog.text
     assert_each_is_as_alone(model, early)

@@ -309,7 +309,7 @@ def test_a_model_of_your_own_is_followed_and_called():
 def test_a_model_of_your_own_gets_a_cache_of_bytes(name, held):
     engine = Engine(Own(jnp.eye(64)), kv_cache_dtype=name, **SIZES)
     assert submit(engine, 2).result().tokens == [59, 59]
-    assert jax.tree.leaves(engine._runner.allocate())[0].dtype == held
+    assert jax.tree.leaves(engine._core._runner.allocate())[0].dtype == held
 
 
 def test_a_model_whose_leaves_are_new_each_time_generates():

@@ -88,8 +88,8 @@ def test_each_row_samples_in_its_own_way_and_a_warm_engine_compiles_nothing(mode
 
 
 def test_a_lone_request_runs_a_batch_of_one(engine, monkeypatch):
-    batches, decode = [], engine._runner._decode
-    monkeypatch.setattr(engine._runner, "_decode", lambda *a: batches.append(a[-1].batch) or decode(*a))
+    batches, decode = [], engine._core._runner._decode
+    monkeypatch.setattr(engine._core._runner, "_decode", lambda *a: batches.append(a[-1].batch) or decode(*a))
     requests = [submit(engine, PROMPT, count) for count in (40, 5)]
     requests[0].result()
     assert 3 in batches and batches[-1] == 1
@@ -99,7 +99,7 @@ def test_a_lone_request_runs_a_batch_of_one(engine, monkeypatch):
     ("most", "sizes"), [(None, [1, 4, 8, 16]), (40, [1, 4, 8, 16, 32, 40]), (64, [1, 4, 8, 16, 32, 64])]
 )
 def test_the_largest_batch_chooses_the_smaller_ones(model, most, sizes):
-    assert Engine(model, max_batch=most, engine="xla")._setup.batch_sizes == sizes
+    assert Engine(model, max_batch=most, engine="xla")._core._setup.batch_sizes == sizes
 
 
 def test_64_requests_decode_together(model):
@@ -233,7 +233,7 @@ def test_a_timeout_that_another_thread_was_told_of_leaves_no_junk_in_the_prefix_
     engine = Engine(model, **SIZES)
     request = submit(engine, PROMPT, 60)
     run_until(engine, lambda: request.tokens)
-    pools = engine._runner.allocate()
+    pools = engine._core._runner.allocate()
     pools[:] = jax.tree.map(lambda pool: pool * np.nan, pools)
     monkeypatch.setattr(jax_mpk.runtime, "fault_count", lambda: -1)
     with pytest.raises(jax.errors.JaxRuntimeError, match="timed out"):

@@ -60,7 +60,7 @@ def test_chunks_and_prefix_caching_keep_the_text(family, changes, name, kind):
         assert_rounded(model, prompt, completion, name)
         prompt = [*prompt, *completion.tokens, 1, 2, 3]
     assert completion.statistics.reused_tokens >= 128
-    assert bool(engine._setup.geometry.window_pages) == family.startswith("gemma")
+    assert bool(engine._core._setup.geometry.window_pages) == family.startswith("gemma")
 
 
 @pytest.mark.slow

@@ -79,7 +79,7 @@ def assert_as_a_plain_loop(model, answers):
 
 def general(engine):
     """With one masked program and one plain, which serve every style."""
-    catalog = engine._runner.catalog
+    catalog = engine._core._runner.catalog
     wanted = [*catalog._menu()[:3]]
     catalog._menu = lambda: wanted
     engine.warm_up()

@@ -95,7 +95,7 @@ def test_every_kind_of_draft_keeps_the_text_and_the_logprobs(model, tmp_path, ki
     options = options_for(kind, model, tmp_path) | {"tree_size": size, "guess_cost": 0, "engine": engine}
     engine = Engine(model, **options, **SIZES)
     engine.warm_up(background=True)  # whose one general program serves them all
-    engine._runner.catalog.stop()
+    engine._core._runner.catalog.stop()
     assert_as_plain(model, engine)
     totals = engine.status().totals
     assert totals.tokens > totals.row_steps or "speculators" in kind or "eagle" in kind

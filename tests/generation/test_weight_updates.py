@@ -33,7 +33,9 @@ def answer(engine):
 
 
 def devices_in_use(engine):
-    return {device for array in jax.tree.leaves(engine._runner.allocate()) for device in array.devices()}
+    return {
+        device for array in jax.tree.leaves(engine._core._runner.allocate()) for device in array.devices()
+    }
 
 
 def test_running_requests_end_on_the_weights_that_they_began_with():
@@ -47,7 +49,8 @@ def test_running_requests_end_on_the_weights_that_they_began_with():
         later = answer(engine).result()
     assert not compiled and not later.statistics.reused_tokens
     assert all(
-        held is given for held, given in zip(engine._runner.weights[0], jax.tree.leaves(new), strict=True)
+        held is given
+        for held, given in zip(engine._core._runner.weights[0], jax.tree.leaves(new), strict=True)
     )
     assert_own_text(attention(old), PROMPT, running.result())
     assert_own_text(attention(new), PROMPT, later)
@@ -170,7 +173,7 @@ def test_a_model_that_was_built_under_a_mesh(axis_type, spec, kind):
     assert not compiled and devices_in_use(engine) == {device}
     if not spec:
         own = jax.tree.leaves(new)[0].addressable_shards[1].data
-        assert engine._runner.weights[0][0].unsafe_buffer_pointer() == own.unsafe_buffer_pointer()
+        assert engine._core._runner.weights[0][0].unsafe_buffer_pointer() == own.unsafe_buffer_pointer()
     assert_own_text(attention(transformer_weights(0)), PROMPT, first)
     assert_own_text(attention(transformer_weights(1)), PROMPT, second)
 

@@ -41,7 +41,7 @@ def answer(engine, prompt, max_tokens=4):
 def test_requests_join_leave_share_starts_and_give_way(family, kind):
     model, draw, requests = model_of(family), random.Random(0), []
     engine = Engine(model, engine=kind, cache_tokens=200, **SIZES)
-    assert engine._setup.geometry.states or engine._setup.geometry.window_pages
+    assert engine._core._setup.geometry.states or engine._core._setup.geometry.window_pages
     for _ in range(16):
         prompt = TEXT[: draw.choice([0, 0, 45, 70])] + draw.choices(range(256), k=draw.randint(1, 20))
         options = {"max_tokens": draw.choice([1, 3, 50, 70]), "logprobs": draw.choice([None, None, 0])}
@@ -74,7 +74,7 @@ def test_guesses_are_checked_within_a_window(has_draft, cost):
     model = model_of("gemma-3-1b")
     guesser = {"draft": model} if has_draft else {"speculate": "lookup"}
     engine = Engine(model, engine="xla", page_size=2, prefill_chunk=32, guess_cost=cost, **guesser)
-    assert engine._setup.geometry.window_pages
+    assert engine._core._setup.geometry.window_pages
     first = answer(engine, TEXT[:20] * 2, 150)
     second = answer(engine, TEXT[:20] * 2 + first.tokens, 60)
     assert second.statistics.reused_tokens > 170 and engine.status().totals.guessing_steps
@@ -83,7 +83,7 @@ def test_guesses_are_checked_within_a_window(has_draft, cost):
 def test_a_windowed_layers_memory_does_not_grow_with_the_context():
     model = model_of("gemma-3-1b", max_position_embeddings=2**14)
     sizes = [SIZES | {"context": context} for context in (2**10, 2**14)]
-    short, long = (Engine(model, engine="xla", **each)._runner.allocate()[0] for each in sizes)
+    short, long = (Engine(model, engine="xla", **each)._core._runner.allocate()[0] for each in sizes)
     assert [kind.window for kind in model.config.layers] == [8, None]
     assert size_in_bytes(long[0]) == size_in_bytes(short[0]) < size_in_bytes(short[1]) / 10
     assert size_in_bytes(long[1]) > 15 * size_in_bytes(short[1])

@@ -56,13 +56,13 @@ def assert_greedy(model, prompt, tokens, kv_cache_dtype=None):
 
 def never_in_passes(engine):
     """It leaves every prompt to its mixed steps."""
-    engine._scheduler._costs = Costs(float, lambda size: 1e9)
+    engine._core._scheduler._costs = Costs(float, lambda size: 1e9)
     return engine
 
 
 def with_a_quick_host(engine):
     """On a GPU a tiny model's steps outrun the host, and its chunks are then all long."""
-    engine._scheduler._costs = engine._scheduler._costs._replace(delivery=0)
+    engine._core._scheduler._costs = engine._core._scheduler._costs._replace(delivery=0)
     return engine
 
 

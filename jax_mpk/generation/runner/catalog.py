@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -42,6 +43,7 @@ class Catalog:
             each.dtype.itemsize == 2 for each in programs.adapters
         )
         self._ready: list[Program] = []  # of the warm-up
+        self.unrehearsed: deque[Program] = deque()  # of those, the ones that the background compiled
         self._jobs: dict[Program, Future[None]] = {}  # of the background
         self._cold = setup.shapes if setup.mixes_when_cold else setup.shapes._replace(mixed=(), masked=())
         self._offer = 0, self._cold  # after so many were ready
@@ -169,6 +171,7 @@ class Catalog:
                 log.warning("Serving without a program for %s, which failed to compile: %s", program, error)
             else:
                 self._ready.append(program)
+                self.unrehearsed.append(program)
 
         missing = [one for one in programs if one not in self._ready]
         self._jobs = dict(

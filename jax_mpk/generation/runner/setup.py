@@ -26,14 +26,14 @@ _NARROW_BATCH = 16  # for a CPU, and for XLA, whose attention copies every reque
 _FREE_ROWS = 64  # that cost a GPU about what one does
 _TREE_ROWS, _CPU_TREE_ROWS = 2 * _FREE_ROWS, 32  # for all requests, with wgmma; and on a CPU
 _WIDEST_TILED_HEAD = 256
-_GPU_PREFILL_SIZES, _CPU_PREFILL_SIZES = (128, 256, 512, 1024, 2048, 4096, 8192), (32, 128, 512)
+_GPU_PREFILL_SIZES, _CPU_PREFILL_SIZES = (128, 256, 512, 768, 1024, 1536, 2048, 4096, 8192), (32, 128, 512)
 _EXACT_SIZES = (1, 4, 16, 64, 256)
 _MOST_SCORED = 512  # tokens in a pass that holds all their logits
 
 # Round figures for an H100, in seconds. Only their ratios count, and they only choose between right answers.
-_BYTE, _PRODUCT = 1 / 3e12, 2 / 600e12  # to read; of one parameter and one token
+_BYTE, _PRODUCT = 1 / 3e12, 2 / 670e12  # to read; of one parameter and one token
 _LAYER_HOPS, _LAYER_LAUNCHES = 10e-6, 250e-6  # in a kernel; under XLA
-_UNHIDDEN_WORK, _KERNEL_WORK = 0.8, 2.0  # times that arithmetic: in a kernel bound by memory, and by its rows
+_UNHIDDEN_WORK, _KERNEL_WORK = 0.9, 2.2  # times that arithmetic: in a kernel bound by memory, and by its rows
 _PATIENCE = 0.03
 _DELIVERY = 100e-6  # what the engine and the server spend on one request's share of a chunk
 _CHUNK = 0.008  # enough to hide the host's turn, and little to run past a stop token
@@ -124,7 +124,7 @@ def set_up(adapters: Sequence[ModelAdapter], config: EngineConfig, max_batch: in
 
 
 def gpu_costs(adapter: ModelAdapter) -> Costs:
-    """A kernel hides some arithmetic behind reading the weights, where XLA does one and then the other."""
+    """Fitted to Qwen3-8B. Reading the weights and multiplying by them overlap in part."""
     layers, token = len(adapter.kinds), adapter.active_parameters * _PRODUCT
 
     def step(rows: int) -> float:
@@ -132,7 +132,8 @@ def gpu_costs(adapter: ModelAdapter) -> Costs:
         return hops + max(adapter.weight_bytes(rows) * _BYTE + _UNHIDDEN_WORK * work, _KERNEL_WORK * work)
 
     def prefill(size: int) -> float:
-        return max(layers * _LAYER_LAUNCHES, adapter.weight_bytes(size) * _BYTE + size * token)
+        shorter, longer = sorted((adapter.weight_bytes(size) * _BYTE, size * token))
+        return max(layers * _LAYER_LAUNCHES, longer + shorter / 2)
 
     attention = (adapter.footprint.token_bytes - adapter.footprint.windowed_bytes) * _BYTE
     return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK, _DELIVERY)
@@ -196,7 +197,9 @@ def _chunk_lengths(adapter: ModelAdapter, is_speculative: bool) -> ChunkLengths:
     is_cpu = jax.default_backend() == "cpu"
     steps = 4 if is_cpu else min(max(int(_CHUNK / _BYTE / adapter.bytes_per_step([0])), 2), 16)
     speculative = (1, min(steps, 2 if is_cpu else 4)) if is_speculative else ()
-    return ChunkLengths(tuple(sorted({1, max(steps // 4, 1), steps})), speculative)
+    return ChunkLengths(
+        tuple(sorted({1, max(steps // 4, 1), steps // 2 if steps > 8 else 1, steps})), speculative
+    )
 
 
 def _prefill_sizes(adapter: ModelAdapter, config: EngineConfig, tokens: int, room: float) -> tuple[int, ...]:
