@@ -90,6 +90,11 @@ MPK_INLINE T op_max(T a, T b) {
   return a > b || a != a ? a : b;
 }
 template <class T>
+MPK_INLINE T op_select(bool condition, T a, T b) {
+  return condition ? a : b;
+}
+
+template <class T>
 MPK_INLINE T op_min(T a, T b) {
   return a < b || a != a ? a : b;
 }

@@ -87,6 +87,7 @@ class Tuning:
 
     # Wide products on wgmma. The cycles are fitted to Qwen3-8B's MLP, from 16 to 256 rows.
     warpgroup_rows: int = 256  # at most; with 0, no plan uses wgmma
+    warpgroup_from_rows: int = 9
     warpgroup_margin: int = 0  # by which it must win over mma.sync
     warpgroup_registers: int = 144  # for each thread's sums and decoded weights
     borrowed_registers: int = 40  # that each then takes from the loaders, who lose twice as many

@@ -70,3 +70,13 @@ def test_a_source_that_is_dealt_into_units_still_runs_whole():
     assert_correct(
         compiled(_slices_of_one_product, target=target)(*args), under_xla(_slices_of_one_product)(*args)
     )
+
+
+def test_a_stack_of_many_layers_is_chosen_from_without_branches():
+    def step(cache, x, weights, position):
+        rows = [x := jnp.tanh(x @ weights) for _ in range(18)]
+        return cache.at[:, :, position].set(jnp.stack(rows))
+
+    shapes = ((18, 8, 64, 256), "bfloat16"), ((8, 256), "bfloat16"), ((256, 256), "bfloat16"), ((), "int32")
+    source = source_of(step, *(array(*shape, dtype=dtype) for shape, dtype in shapes))
+    assert "op_select<" in source and max(line.count(" ? ") for line in source.splitlines()) <= 2

@@ -38,7 +38,7 @@ def on_warpgroups(target=None):
     """Every product that can be is wide, and on wgmma."""
     if (target or card()).arch != 90:
         pytest.skip("only Hopper has wgmma")
-    return retuned(always_wide(target), warpgroup_rows=256, warpgroup_margin=-(10**9))
+    return retuned(always_wide(target), warpgroup_rows=256, warpgroup_from_rows=1, warpgroup_margin=-(10**9))
 
 
 def always_tiled(target=None):

@@ -26,6 +26,7 @@ _NOUNS = {"add": "sum", "sub": "difference", "mul": "product", "div": "ratio", "
 _NOUNS |= {"select": "chosen", "cast": "converted", "within": "is_within", "eq": "is_equal", "ne": "differs"}
 _NOUNS |= {"lt": "is_less", "le": "is_at_most", "and": "both", "or": "either", "not": "negated"}
 _WORD = re.compile(r"\w+")
+_LOADS = re.compile(r"\(w, ")
 _MAX_INLINE_CHARACTERS = 60
 _INT_LIMIT = 2**31
 _DEEP = 4 * SHALLOW
@@ -162,7 +163,9 @@ class Printer:
             return self._operand(expr.args[1], depth)
         args = [self._operand(arg, depth) for arg in expr.args]
         if op == "select":
-            return "({} ? {} : {})".format(*args)
+            # NVRTC threads jumps through a chain of branches, which takes minutes for 18 links.
+            is_chain = any(arm.op == "select" for arm in expr.args[1:]) and not any(map(_LOADS.search, args))
+            return f"op_select<{kind}>({', '.join(args)})" if is_chain else "({} ? {} : {})".format(*args)
         if op == "round":
             return (
                 args[0]
