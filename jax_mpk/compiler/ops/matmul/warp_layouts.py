@@ -18,7 +18,6 @@ from jax_mpk.compiler.ops.matmul.wide_layout import (
 from jax_mpk.compiler.target import WARP, Target
 
 _MAX_WARP_ROWS = 32
-_LOSSLESS_DECODING = 2.5  # times that of bytes or nibbles; measured on 32 rows
 _X_REGISTERS = 32  # for a warp's rows of one block
 
 
@@ -76,7 +75,6 @@ def _busy_time(warps: Warps, shape: Shape, tile_depth: int, slabs: Slabs, target
     loads = count * (columns * shape.format.weight_bytes + warps.rows * X_BYTES) / 512 * a_load
     products = count * ceil_div(columns, 16) * warps.rows / MMA_ROWS / MMA_DEPTH * an_mma
     decoding = count * columns / 2 / WARP * a_pair * (shape.format.weight_bytes < 2)
-    decoding *= _LOSSLESS_DECODING if shape.format.is_lossless else 1
     products *= shape.format.weight_terms
     each_k = max(loads, products + decoding) + min(loads, products + decoding) / 2
     tiles = ceil_div(shape.depth, tile_depth)
