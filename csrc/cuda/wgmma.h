@@ -30,9 +30,7 @@ MPK_INLINE void pin(float (&sums)[kCount]) {
 }
 
 // And from putting off the work on these until its products have begun.
-MPK_INLINE void pin(u32 (&words)[4]) {
-  MPK_UNROLL for (u32& word : words) asm volatile("" : "+r"(word));
-}
+MPK_INLINE void pin(u32 (&words)[4]) { MPK_UNROLL for (u32& word : words) asm volatile("" : "+r"(word)); }
 
 #define MPK_SUMS_8 "%0, %1, %2, %3"
 #define MPK_SUMS_16 MPK_SUMS_8 ", %4, %5, %6, %7"
@@ -44,14 +42,14 @@ MPK_INLINE void pin(u32 (&words)[4]) {
   MPK_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define MPK_SUMS_128 \
   MPK_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define MPK_SUMS_192                                                                                      \
-  MPK_SUMS_128                                                                                            \
-      ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
-      "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define MPK_SUMS_256                                                                                         \
-  MPK_SUMS_192                                                                                               \
-      ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-      "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define MPK_SUMS_192                                                                                  \
+  MPK_SUMS_128                                                                                        \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, %82, " \
+  "%83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define MPK_SUMS_256                                                                                     \
+  MPK_SUMS_192                                                                                           \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
+  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define MPK_TIED_8(at) "+f"(sums[at]), "+f"(sums[at + 1]), "+f"(sums[at + 2]), "+f"(sums[at + 3])
 #define MPK_TIED_16(at) MPK_TIED_8(at), MPK_TIED_8(at + 4)
 #define MPK_TIED_24(at) MPK_TIED_16(at), MPK_TIED_8(at + 8)

@@ -40,8 +40,8 @@ def test_the_last_split_of_attention_waits_for_the_others():
     schedule = Passes(attend, *attention_arguments()).schedule
     (stage,) = (stage for stage in schedule.stages if stage.kind == "attention")
     (wait,) = (wait for wait in schedule.waits[stage] if wait.producer is stage)
-    each_part = [[[0, 0]] * 15 + [[first, first + 15]] for first in range(0, stage.tasks, 16)]
-    assert wait.ranges.reshape(-1, 16, 2).tolist() == each_part
+    each_part = [[[0, 0]] * 11 + [[first, first + 11]] for first in range(0, stage.tasks, 12)]
+    assert wait.ranges.reshape(-1, 12, 2).tolist() == each_part
 
 
 def test_stages_that_run_together_get_different_workers():

@@ -161,7 +161,7 @@ def print_what_the_driver_loads(*paths):
     print(nvrtc.load_nvrtc.cache_info().misses, jax_mpk.runtime.compilation_count())
 
     steps, attributes, every_byte = [], custom_call.attributes, bytes(range(256))
-    custom_call.attributes = lambda step, cubin: steps.append(step) or attributes(step, cubin + every_byte)
+    custom_call.attributes = lambda step, cubin, _: steps.append(step) or attributes(step, cubin + every_byte)
     lowered(described("h100"), jax_mpk.megakernel(write)).compile()
     expected = jax_mpk.runtime.compile_cuda(steps[0].source, 90).cubin + every_byte
     print(loaded(len(expected)) == expected)
