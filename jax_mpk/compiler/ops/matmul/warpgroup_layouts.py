@@ -26,6 +26,7 @@ _PLANE_DEPTH, _ALIGNMENT = 64, 1024  # of x's swizzle
 _BATCH_DEPTHS = 128, 64, 32
 _FRAGMENT_REGISTERS, _MOST_FRAGMENTS = 4, 12  # of a batch
 _DECODING_REGISTERS = 20  # for the addresses and scales of smaller formats
+_ESCAPE_REGISTERS = 12
 _SLAB_BYTES, _MOST_SLABS = 8192, 4  # at least, which makes its barrier rare
 _MOST_PADDING = 1.07  # of k, to whole tiles
 # Cycles to load and decode 64 columns by 16, and to shift or to scale them.
@@ -75,7 +76,7 @@ def _batches(warps: Warps, shape: Shape, target: Target) -> Iterator[Batches]:
         runs = pairs * (format.has_runs and not scales_weights)
         fragments = pairs * depth // MMA_DEPTH * format.weight_terms
         registers = (all_pairs + runs) * warps.rows // 2 + fragments * _FRAGMENT_REGISTERS
-        registers += _DECODING_REGISTERS * (format.weight_bytes != 2)
+        registers += _DECODING_REGISTERS * (format.weight_bytes != 2) + _ESCAPE_REGISTERS * format.is_lossless
         fits = registers <= target.tuning.warpgroup_registers and fragments <= _MOST_FRAGMENTS
         if fits and not (runs and format.scale_span % depth):
             yield Batches(pairs, depth, scales_weights)
