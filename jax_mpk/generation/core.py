@@ -21,6 +21,7 @@ from .kv_cache.snapshots import SnapshotManager
 from .request import Finish, Request
 from .runner.adapter import ModelAdapter
 from .runner.catalog import Catalog, Program
+from .runner.compiling import rehearsing
 from .runner.programs import Variant, programs_for
 from .runner.runner import Output, Pending, Runner, Unsampled
 from .runner.setup import default_batch, set_up
@@ -139,7 +140,8 @@ class EngineCore:
         if not self.can_rehearse:
             return
         try:
-            self._rehearse([self._runner.catalog.unrehearsed.popleft()])
+            with rehearsing():
+                self._rehearse([self._runner.catalog.unrehearsed.popleft()])
         except Exception as error:
             self._recover(error, [])
 

@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from jax_mpk.generation import Engine
-from jax_mpk.generation.runner.compiling import is_compiler_thread
+from jax_mpk.generation.runner.compiling import is_warming_up
 
 from .writers import Writer
 
@@ -62,7 +62,7 @@ class Metrics:
     @contextmanager
     def counting_compilations(self) -> Iterator[None]:
         def count(event: str, duration_secs: float, **_: Any) -> None:
-            if event == _COMPILED and not is_compiler_thread():
+            if event == _COMPILED and not is_warming_up():
                 self._compilations.inc()
 
         jax.monitoring.register_event_duration_secs_listener(count)

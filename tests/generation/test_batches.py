@@ -181,6 +181,9 @@ def test_an_idle_engine_rehearses_what_the_background_compiled(model, monkeypatc
     menu = engine._core._runner.catalog._menu()
 
     def noted(runner, programs):
+        assert compiling.is_warming_up() == bool(rehearsed), (
+            "the server's metric would count its compilations"
+        )
         rehearse(runner, programs)
         rehearsed.extend(programs)
         if len(rehearsed) >= len(menu):

@@ -104,7 +104,7 @@ def test_the_largest_batch_chooses_the_smaller_ones(model, most, sizes):
 
 def test_64_requests_decode_together(model):
     engine = Engine(model, max_batch=64, batch_sizes=[], context=16, page_size=8, engine="xla")
-    requests = [submit(engine, [row], 6) for row in range(66)]
+    requests = [submit(with_a_quick_host(engine), [row], 6) for row in range(66)]
     run_until(engine, lambda: requests[0].tokens)
     assert engine.status()[:2] == (64, 2)
     for request in requests:

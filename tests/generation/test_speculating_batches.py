@@ -177,6 +177,7 @@ def test_a_draft_of_nans_changes_nothing(model, tmp_path):
 def test_a_batch_too_large_for_trees_takes_plain_steps(model, monkeypatch):
     batches, run, expected = [], Runner.run, generate(model, [1], max_tokens=90, engine="xla")
     monkeypatch.setattr(Runner, "run", lambda runner, batch: batches.append(batch) or run(runner, batch))
+    monkeypatch.setattr("jax_mpk.generation.runner.setup._FREE_ROWS", 32)  # as few as on a CPU
     sizes = SIZES | {"max_batch": 20, "batch_sizes": [2]}
     engine = Engine(model, draft=model, guess_cost=1.5, engine="xla", **sizes)
     first = engine.submit([1], max_tokens=90)
@@ -243,7 +244,7 @@ def test_a_learned_draft_always_sees_its_whole_text(model, tmp_path, kind, rides
     options = options_for(kind, model, tmp_path) | {"tree_size": 8, "guess_cost": 1.5, "engine": "xla"}
     engine = Engine(model, **options, **SIZES, step_tokens=8 * rides)
     answers = assert_as_plain(
-        model, never_in_passes(engine) if rides else engine, styles=[{}], shares=is_block, count=16
+        model, never_in_passes(engine) if rides else engine, styles=[{}], shares=is_block, count=24
     )
     programs_for.cache_clear()
     _REFERENCES.clear()

@@ -87,5 +87,20 @@ def has_spare_cores() -> bool:
     return usable_cores() >= _SPARE_FROM_CORES
 
 
+@contextmanager
+def rehearsing() -> Iterator[None]:
+    """What this thread compiles meanwhile is part of the warm-up."""
+    _turns.own.is_rehearsing = True
+    try:
+        yield
+    finally:
+        _turns.own.is_rehearsing = False
+
+
+def is_warming_up() -> bool:
+    """Of this thread."""
+    return is_compiler_thread() or getattr(_turns.own, "is_rehearsing", False)
+
+
 def is_compiler_thread() -> bool:
     return threading.current_thread().name.startswith(_THREAD_NAME)
