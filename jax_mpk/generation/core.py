@@ -176,11 +176,6 @@ class EngineCore:
             or any(flight.batch.prefills for flight in list(self._flights))
         )
 
-    @property
-    def is_compiling(self) -> bool:
-        """Whether a warm-up goes on in the background."""
-        return self._runner.catalog.pending > 0
-
     def status(self) -> Status:
         scheduler = self._scheduler
         pages, waiting = scheduler.cache.pages, len(scheduler.waiting) + len(self._arrivals)

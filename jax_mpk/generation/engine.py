@@ -178,11 +178,6 @@ class Engine:
         """Whether some request's prompt has yet to be prefilled."""
         return self._core.is_prefilling
 
-    @property
-    def is_compiling(self) -> bool:
-        """Whether a warm-up goes on in the background."""
-        return self._core.is_compiling
-
     def status(self) -> Status:
         return self._core.status()
 

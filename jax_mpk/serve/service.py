@@ -155,7 +155,7 @@ def _short_pauses(engine: Engine) -> Iterator[None]:
         nonlocal is_compiling
         if is_compiling and phase == "stop" and collection["generation"] == 2:
             gc.freeze()
-            is_compiling = engine.is_compiling
+            is_compiling = engine.status().compiling > 0
 
     sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
     gc.callbacks.append(set_aside)
