@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import jax
@@ -14,11 +16,11 @@ from .cuts import Part
 from .layers import ACTIVATIONS, Factory, Linear
 from .memory import map_in_place, size_in_bytes
 from .parallel import added_once, summed
+from .quantisation.formats import PLAIN
 
 MOST_EXPERTS = 4096
 _MOST_DECODED_TOKENS = 64  # of a row; more are a prompt
-_SMALLEST_TILE, _LARGEST_TILE = 4, 512
-_GATHERED_BYTES = 256 << 20  # of experts' weights at a time
+_GATHERED_BYTES = 128 << 20  # of experts' weights at a time
 
 
 # Multiplies by each token's experts in a stack, and adds their rows of a bias [experts, out] if given one.
@@ -81,48 +83,70 @@ class Experts(nnx.Module):
     def __call__(self, x: jax.Array, chosen: jax.Array | None) -> jax.Array:
         """For tokens [N, width], the results [N, K, width] of the chosen experts [N, K], or of them all."""
         weight = "koi" if chosen is None else "nkoi"
-        return self._with_chosen(x, chosen, lambda x: f"{'ni' if x.ndim == 2 else 'nki'},{weight}->nko")
-
-    def _with_chosen(
-        self, x: jax.Array, chosen: jax.Array | None, equation: Callable[[jax.Array], str]
-    ) -> jax.Array:
-        """`chosen` is [N, K] for tokens, or [N] for tiles whose tokens all meet one expert."""
 
         def project(stack: Linear, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-            y = stack.multiply(equation(x), x, chosen)
-            if bias is None:
-                return y
-            if chosen is not None:
-                bias = jnp.take(bias, chosen, 0, mode="clip")
-                bias = bias[:, None] if chosen.ndim == 1 else bias
-            return y + added_once(bias, stack.shard_spec)
+            y = stack.multiply(f"{'ni' if x.ndim == 2 else 'nki'},{weight}->nko", x, chosen)
+            return y if bias is None else y + added_once(_picked(bias, chosen), stack.shard_spec)
 
         return self.compute(project, x)
 
+    def _on_tiles(self, tiles: jax.Array, owners: jax.Array | None) -> jax.Array:
+        """Each of the tiles [N, tokens, width] meets one expert: its owner, or else the one of its number."""
+
+        def project(stack: Linear, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+            if owners is not None:  # or XLA would not decode their nibbles in one pass
+                stack = jax.lax.optimization_barrier(jax.tree.map(partial(_picked, chosen=owners), stack))
+            y = stack.multiply("tni,toi->tno", x)
+            return y if bias is None else y + added_once(_picked(bias, owners)[:, None], stack.shard_spec)
+
+        return self.compute(project, tiles)
+
     def by_expert(self, x: jax.Array, chosen: jax.Array) -> jax.Array:
-        """The same for many tokens. They are sorted into tiles, each of which meets one expert."""
-        choices, experts = chosen.ravel(), self.down_proj.shape[0]
-        tile = min(max(1 << (len(choices) // experts).bit_length() >> 1, _SMALLEST_TILE), _LARGEST_TILE)
-        tiles = min(len(choices), len(choices) // tile + experts)  # each expert's last may be nearly empty
-        at_once = min(tiles, max(1, _GATHERED_BYTES * experts // size_in_bytes(self)))
-        rounds = -(-tiles // at_once)
-        at_once = -(-tiles // rounds)
+        """The same for many tokens. They are sorted into tiles, each of which meets one expert.
+
+        Plain weights meet each expert's first tile where they lie. For any other tile they are gathered,
+        in rounds, and a round with no token is skipped.
+        """
+        choices, experts, width = chosen.ravel(), self.down_proj.shape[0], x.shape[-1]
+        stacks = filter(None, (self.gate_proj, self.up_proj, self.down_proj))
+        in_place = int(all(stack.format == PLAIN for stack in stacks))  # of each expert's tiles
+        tile = min(_tile_for(len(choices) / experts), len(x))
+        spare = (len(choices) - 1) // tile * (tile < len(x)) + experts * (1 - in_place)
+        at_once = max(1, _GATHERED_BYTES * experts // size_in_bytes(self))
+        rounds = -(-spare // at_once)
+        at_once, first = -(-spare // max(rounds, 1)), experts * in_place
 
         ranks = jnp.cumsum(choices[:, None] == jnp.arange(experts), 0, dtype=jnp.int32)
-        own_tiles = -(-ranks[-1] // tile)
-        ends = jnp.cumsum(own_tiles)
-        places = (
-            (ends - own_tiles)[choices] * tile + jnp.take_along_axis(ranks, choices[:, None], 1)[:, 0] - 1
-        )
-        tokens = jnp.zeros(rounds * at_once * tile, jnp.int32)
+        own_tiles = jnp.maximum(-(-ranks[-1] // tile) - in_place, 0)
+        ends, rank = jnp.cumsum(own_tiles), jnp.take_along_axis(ranks, choices[:, None], 1)[:, 0] - 1
+        starts = jnp.where(rank < tile * in_place, choices, first + (ends - own_tiles)[choices] - in_place)
+        places = starts * tile + rank
+        tokens = jnp.zeros((first + rounds * at_once) * tile, jnp.int32)
         tokens = tokens.at[places].set(jnp.arange(len(choices), dtype=jnp.int32) // chosen.shape[1])
-        owners = (ends <= jnp.arange(rounds * at_once)[:, None]).sum(-1)
+        tokens = tokens.reshape(-1, tile)
+        owners = (ends <= jnp.arange(rounds * at_once)[:, None]).sum(-1).reshape(rounds, at_once)
 
-        def run(number: jax.Array, rows: jax.Array) -> jax.Array:
-            return self._with_chosen(rows, owners.reshape(rounds, at_once)[number], lambda _: "tni,toi->tno")
+        def run(number: jax.Array, tiles: jax.Array) -> jax.Array:
+            is_needed = number * at_once < ends[-1]
+            return jax.lax.cond(is_needed, lambda: self._on_tiles(tiles, owners[number]), lambda: tiles)
 
-        results = map_in_place(run, x[tokens.reshape(rounds, at_once, tile)])
-        return results.reshape(-1, x.shape[-1])[places].reshape(*chosen.shape, -1)
+        results = x[tokens[first:]]
+        if rounds:
+            results = map_in_place(run, results.reshape(rounds, at_once, tile, width)).reshape(results.shape)
+        if in_place:
+            # The host waits to learn of each round. These products come after, so that it can catch up.
+            x, results = jax.lax.optimization_barrier((x, results))
+            results = jnp.concatenate([self._on_tiles(x[tokens[:first]], None), results])
+        return results.reshape(-1, width)[places].reshape(*chosen.shape, width)
+
+
+def _tile_for(mean: float) -> int:
+    """Room for most experts' tokens, since a further tile costs as much as hundreds of empty rows."""
+    return 16 * math.ceil((mean + 8 * math.sqrt(mean)) / 16)
+
+
+def _picked(array: jax.Array, chosen: jax.Array | None) -> jax.Array:
+    return array if chosen is None else jnp.take(array, chosen, 0, mode="clip")
 
 
 class Router(Linear):

@@ -127,7 +127,7 @@ def test_packed_prompts_attend_each_to_its_own_text(is_fused, window, starts, mo
         np.testing.assert_allclose(found[offset : offset + count], expected[start:], atol=3e-2)
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", pytest.param("int4", marks=slow)])
+@pytest.mark.parametrize("quantize", [None, "int4", pytest.param("int8", marks=slow)])
 @pytest.mark.parametrize("tokens", [17, 300])
 def test_tokens_sorted_by_expert_meet_the_experts_that_they_chose(quantize, tokens, monkeypatch):
     experts = small_model("qwen3-30b-a3b", quantize=quantize).layers[0].mlp.experts
@@ -139,6 +139,19 @@ def test_tokens_sorted_by_expert_meet_the_experts_that_they_chose(quantize, toke
         for chosen in (even, crowded):
             expected = jax.jit(Experts.__call__)(experts, x, chosen)
             np.testing.assert_allclose(jax.jit(Experts.by_expert)(experts, x, chosen), expected, atol=1e-5)
+
+
+def test_gradients_pass_through_tokens_sorted_by_expert():
+    experts = small_model("qwen3-30b-a3b").layers[0].mlp.experts
+    x, chosen = np.random.default_rng(0).standard_normal((100, 96), np.float32), np.tile([15, 0, 7], (100, 1))
+    with jax.default_matmul_precision("highest"):
+        found, expected = (
+            jax.jit(jax.grad(lambda *both, run=run: (run(*both, chosen) ** 2).mean(), (0, 1)))(experts, x)
+            for run in (Experts.by_expert, Experts.__call__)
+        )
+    for own, reference in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert np.abs(reference).max() > 0
+        np.testing.assert_allclose(own, reference, atol=1e-4 * np.abs(reference).max())
 
 
 @pytest.mark.parametrize(

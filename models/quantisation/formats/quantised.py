@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
 from ...cuts import ShardSpec
@@ -195,7 +196,9 @@ class Fp8(Quantised):
 
 
 def nibbles_of(stored: jax.Array) -> jax.Array:
-    return jnp.stack([stored & 15, stored >> 4], -1).reshape(*stored.shape[:-1], -1)
+    # XLA would give a `stack` a slow kernel of its own.
+    pairs = jnp.where(np.array([True, False]), (stored & 15)[..., None], (stored >> 4)[..., None])
+    return pairs.reshape(*stored.shape[:-1], -1)
 
 
 def multiply_then_scale(equation: str, x: jax.Array, levels: jax.Array, scales: jax.Array) -> jax.Array:
