@@ -340,3 +340,4 @@ def test_a_short_prompt_rides_in_a_step_and_a_long_one_gets_a_pass():
     assert plan_prefill(costs, shapes, 32, 90, 90) == (0, Mixed(64, 128))
     assert plan_prefill(costs, shapes, 32, 8000, 8000).size == 2048
     assert plan_prefill(costs, shapes, 100, 90, 90) == (128, None)
+    assert plan_prefill(costs._replace(attention=1e-3), shapes, 32, 90, 90, position=90_000) == (128, None)

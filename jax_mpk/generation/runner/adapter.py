@@ -24,7 +24,7 @@ from ..own import StepModel
 from ..sampling.bans import bans_of
 from ..served import dtype_of, overrides_call
 from ..step import Weights, shapes_of
-from .traffic import cache_bytes, weight_bytes
+from .traffic import cache_bytes, decoded_bytes, weight_bytes
 
 Stretch = tuple[int, Hashable]  # the length at which a text stops being computed under a cache salt
 
@@ -33,6 +33,7 @@ class ModelAdapter:
     """For any model that is `Served`. Adapters of alike models are equal."""
 
     prefill_bytes = 256 << 10  # of temporaries, for each token; as for 30 billion parameters
+    decoded_bytes = 0  # of the weights that XLA must write out in full for a prefill pass
     packs_prompts = True
     piece_alignment = 1
     separable_layers = 0  # the first so many are all that prefill needs, and can run apart from the model
@@ -130,7 +131,7 @@ class DecoderAdapter(ModelAdapter):
         model, config = self.model, self.model.config
         self._cache_bytes = cache_bytes(model, kv_cache_dtype)
         self._weight_bytes = weight_bytes(model)
-        self.prefill_bytes = _prefill_bytes(model)
+        self.prefill_bytes, self.decoded_bytes = _prefill_bytes(model), decoded_bytes(model)
         self.packs_prompts = not overrides_call(model)  # which is given one first position for a row
         self.piece_alignment = BLOCK if config.is_recurrent else 1
         # Layers after the last that stores anything serve only the logits.

@@ -32,7 +32,8 @@ _MOST_SCORED = 512  # tokens in a pass that holds all their logits
 
 # Round figures for an H100, in seconds. Only their ratios count, and they only choose between right answers.
 _BYTE, _PRODUCT = 1 / 3e12, 2 / 670e12  # to read; of one parameter and one token
-_LAYER_HOPS, _LAYER_LAUNCHES = 10e-6, 250e-6  # in a kernel; under XLA
+_LAYER_HOPS = 10e-6  # in a kernel
+_LAYER_KERNELS, _LAYER_LAUNCHES = 30e-6, 250e-6  # under XLA: on the device, and on the host
 _UNHIDDEN_WORK, _KERNEL_WORK = 0.9, 2.2  # times that arithmetic: in a kernel bound by memory, and by its rows
 _PATIENCE = 0.03
 _DELIVERY = 100e-6  # what the engine and the server spend on one request's share of a chunk
@@ -128,15 +129,16 @@ def gpu_costs(adapter: ModelAdapter) -> Costs:
     layers, token = len(adapter.kinds), adapter.active_parameters * _PRODUCT
 
     def step(rows: int) -> float:
-        hops, work = layers * _LAYER_HOPS * (1 + rows / 128), rows * token
+        hops, work = layers * _LAYER_HOPS * (1 + rows / 96), rows * token
         return hops + max(adapter.weight_bytes(rows) * _BYTE + _UNHIDDEN_WORK * work, _KERNEL_WORK * work)
 
     def prefill(size: int) -> float:
-        shorter, longer = sorted((adapter.weight_bytes(size) * _BYTE, size * token))
-        return max(layers * _LAYER_LAUNCHES, longer + shorter / 2)
+        held, decoded = adapter.weight_bytes(size) * _BYTE, adapter.decoded_bytes * _BYTE
+        shorter, longer = sorted((max(held, decoded), size * token))
+        return layers * _LAYER_KERNELS + longer + shorter / 3 + (decoded and held + decoded)
 
     attention = (adapter.footprint.token_bytes - adapter.footprint.windowed_bytes) * _BYTE
-    return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK, _DELIVERY)
+    return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK, _DELIVERY, layers * _LAYER_LAUNCHES)
 
 
 def _footprint(adapters: Sequence[ModelAdapter]) -> Footprint:
@@ -197,9 +199,8 @@ def _chunk_lengths(adapter: ModelAdapter, is_speculative: bool) -> ChunkLengths:
     is_cpu = jax.default_backend() == "cpu"
     steps = 4 if is_cpu else min(max(int(_CHUNK / _BYTE / adapter.bytes_per_step([0])), 2), 16)
     speculative = (1, min(steps, 2 if is_cpu else 4)) if is_speculative else ()
-    return ChunkLengths(
-        tuple(sorted({1, max(steps // 4, 1), steps // 2 if steps > 8 else 1, steps})), speculative
-    )
+    shorter = (steps // part for part in (2, 4) if steps > 2 * part)
+    return ChunkLengths(tuple(sorted({1, *shorter, steps})), speculative)
 
 
 def _prefill_sizes(adapter: ModelAdapter, config: EngineConfig, tokens: int, room: float) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from flax import nnx
 from jax_mpk.models import Decoder
 from jax_mpk.models.caches import State as LayerState
 from jax_mpk.models.experts import Experts
+from jax_mpk.models.layers import Linear
 from jax_mpk.models.memory import size_in_bytes
 from jax_mpk.models.parallel import shard_shapes
 
@@ -35,6 +36,14 @@ def weight_bytes(model: Decoder) -> Callable[[int], float]:
         return held - unread - ((1 - routing.share_read(fed)) * experts if routing else 0)
 
     return read
+
+
+def decoded_bytes(model: Decoder) -> int:
+    """On each device, of the layers' matrices that are held in fewer bits than they are multiplied in."""
+    matrices = (node for _, node in nnx.iter_graph(model.layers) if isinstance(node, Linear))
+    return model.dtype.itemsize * sum(
+        math.prod(each.shard_shape) for each in matrices if each.format.bits < 16
+    )
 
 
 def cache_bytes(model: Decoder, kv_cache_dtype: str | None = None) -> Callable[[float, int], float]:

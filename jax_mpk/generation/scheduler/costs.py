@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 _EXACT_ROWS = 512  # in a pass of exact pieces, which costs little more than one piece would
 _FEWEST_STEPS = 3  # that prompts may always take
+_ROWS_FOR_A_READ = 6  # of a prompt, whose attention in a step takes as long as reading their KV cache does
+_UNHIDDEN_LAUNCHES = 1 / 3  # of a pass's, while the device runs a chunk
 
 
 class Mixed(NamedTuple):
@@ -46,6 +48,7 @@ class Costs(NamedTuple):
     attention: float = 0  # what each token in the KV cache of its requests adds to a step
     chunk: float = math.inf  # how long a chunk may take
     delivery: float = 0  # what the host spends on each request of a batch
+    launches: float = 0  # and on a pass
 
 
 class Plan(NamedTuple):
@@ -68,8 +71,13 @@ def plan_chunk(
     return max(steps for steps in lengths if steps <= most)
 
 
-def plan_prefill(costs: Costs, shapes: Shapes, decoding: int, backlog: int, packable: int) -> Plan:
-    """For so many tokens to prefill, some of which could share a pass, while so many requests decode."""
+def plan_prefill(
+    costs: Costs, shapes: Shapes, decoding: int, backlog: int, packable: int, position: float = 0
+) -> Plan:
+    """For so many tokens to prefill, some of which could share a pass, while so many requests decode.
+
+    The position is the mean of those tokens'.
+    """
 
     def in_steps(tokens: int, is_hurried: bool) -> tuple[float, Mixed | None]:
         """What the best shape adds to steps that would run anyway. In a hurry, it must be done in time."""
@@ -78,20 +86,24 @@ def plan_prefill(costs: Costs, shapes: Shapes, decoding: int, backlog: int, pack
             if decoding <= shape.batch and shape.spare(decoding) > 0:
                 steps = tokens // shape.spare(decoding) + 1
                 total = steps * max(costs.step(shape.rows), costs.delivery * decoding)
+                total += tokens * position * costs.attention / _ROWS_FOR_A_READ
                 anyway = (steps if decoding else 1) * costs.step(max(decoding, 1))
                 if not is_hurried or total <= costs.patience or steps <= _FEWEST_STEPS:
                     options.append((total - anyway, shape))
         return min(options, key=lambda option: option[0])
 
+    def one_pass(size: int) -> float:
+        return max(costs.prefill(size), costs.launches * (_UNHIDDEN_LAUNCHES if decoding else 1))
+
     def in_passes(tokens: int) -> tuple[float, int]:
         """The cost of the cheapest way that begins with a pass, and that pass's size."""
         if tokens > (largest := shapes.prefill_sizes[-1]):
-            return costs.prefill(largest) * tokens / largest, largest
+            return one_pass(largest) * tokens / largest, largest
         whole = next(size for size in shapes.prefill_sizes if size >= tokens)
-        options = [(costs.prefill(whole), whole)]
+        options = [(one_pass(whole), whole)]
         for part in [size for size in shapes.prefill_sizes if size < tokens][-1:]:
             rest = min(in_steps(tokens - part, is_hurried=True)[0], in_passes(tokens - part)[0])
-            options.append((costs.prefill(part) + rest, part))
+            options.append((one_pass(part) + rest, part))
         return min(options)
 
     cost, size = in_passes(packable)

@@ -78,7 +78,8 @@ class Scheduler:
                 is_plain = not self._policy_for or (ready and not wants_drafts and not self._speculating())
                 shown = shapes.masked if any(s.is_masked for s in (*ready, *prefilling)) else shapes.mixed
                 offered = shapes._replace(mixed=shown if is_plain else ())
-                size, mixed = plan_prefill(self._costs, offered, len(ready), backlog, packable)
+                position = sum(s.to_prefill * (s.computed + s.to_prefill / 2) for s in prefilling) / backlog
+                size, mixed = plan_prefill(self._costs, offered, len(ready), backlog, packable, position)
                 if size and (not ready or self._prefilled < self._budget.prefill_tokens):
                     return self._prefill_pass(packed, size)
             elif not ready:

@@ -32,7 +32,7 @@ def beam_width(size: int, depth: int) -> int:
 
 
 def grow(
-    roots: jax.Array, first: Choices, expand: Expand, state: Any, depth: int, size: int
+    roots: jax.Array, first: Choices, expand: Expand, state: Any, depth: int, size: int, unroll: bool = False
 ) -> tuple[Tree, Any]:
     """The trees under these tokens [B], after which the first choices [B, 1, width] follow."""
     batch, _, width = first.tokens.shape
@@ -53,7 +53,8 @@ def grow(
         return (state, beam), beam
 
     top = Beam(first.tokens[:, 0], first.logprobs[:, 0], jnp.zeros((batch, width), jnp.int32), own_bits(0))
-    (state, _), below = jax.lax.scan(deepen, (state, top), jnp.arange(depth - 1, dtype=jnp.int32))
+    levels = np.arange(depth - 1, dtype=np.int32)
+    (state, _), below = jax.lax.scan(deepen, (state, top), levels, unroll=unroll)
     every = jax.tree.map(lambda one, more: jnp.concatenate([one, *more], 1), top, below)
     gains, kept = jax.lax.top_k(every.gains, size - 1)
     ancestors = every.ancestors[rows[..., None], kept[..., None], kept[:, None]]

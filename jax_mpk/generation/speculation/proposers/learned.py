@@ -91,7 +91,9 @@ class BlockProposer(_LearnedProposer):
         def expand(state: None, beam: Beam, level: jax.Array) -> tuple[None, Choices]:
             return state, choices(level + 1, beam.tokens)
 
-        return grow(roots, choices(0, roots[:, None]), expand, None, depth, size)[0], Drafting(pool)
+        # On a GPU a loop's own copies take longer than a level that runs no kernel of ours.
+        unroll = not has_transition and jax.default_backend() != "cpu"
+        return grow(roots, choices(0, roots[:, None]), expand, None, depth, size, unroll)[0], Drafting(pool)
 
 
 class AutoregressiveProposer(_LearnedProposer):
