@@ -120,7 +120,7 @@ class Experts(nnx.Module):
         own_tiles = jnp.maximum(-(-ranks[-1] // tile) - in_place, 0)
         ends, rank = jnp.cumsum(own_tiles), jnp.take_along_axis(ranks, choices[:, None], 1)[:, 0] - 1
         starts = jnp.where(rank < tile * in_place, choices, first + (ends - own_tiles)[choices] - in_place)
-        places = starts * tile + rank
+        places = jax.lax.optimization_barrier(starts * tile + rank)  # or XLA sums again for each element
         tokens = jnp.zeros((first + rounds * at_once) * tile, jnp.int32)
         tokens = tokens.at[places].set(jnp.arange(len(choices), dtype=jnp.int32) // chosen.shape[1])
         tokens = tokens.reshape(-1, tile)

@@ -24,7 +24,7 @@ Weights = list[jax.Array]
 Step = Callable[..., Any]
 Wrapper = Callable[[Step], Step]
 
-_MUCH_NOISE = 2_000_000  # numbers; for 16 rows of 151,936, the kernel takes 87 us and XLA 70
+_MANY_LOGITS = 2_000_000  # numbers; for 16 rows of 151,936, the kernel takes 87 us and XLA 70
 
 
 class Layout(NamedTuple):
@@ -187,10 +187,12 @@ class ModelStep:
     def sample(
         self, scored: Scored, extras: Extras, controls: Controls, features: Features
     ) -> tuple[jax.Array, Extras]:
-        # The kernel is many times quicker at selecting, but XLA has more threads to draw noise with.
+        # The kernel is many times quicker at selecting, but XLA has more threads for noise and masks.
         selects = controls.top_k is not None or controls.top_p is not None or features.top_logprobs
-        draws_much = controls.key is not None and scored.logits.size >= _MUCH_NOISE
-        is_for_xla = draws_much and not selects and jax.default_backend() != "cpu"
+        is_busy = controls.key is not None or controls.allowed is not None
+        is_for_xla = (
+            is_busy and scored.logits.size >= _MANY_LOGITS and not selects and jax.default_backend() != "cpu"
+        )
         sample = self._sample_in_xla if is_for_xla else self._sample
         chosen, rated = sample(scored, controls, features.logprobs, features.top_logprobs)
         return chosen, extras._replace(logprobs=rated)

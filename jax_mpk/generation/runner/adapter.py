@@ -34,6 +34,7 @@ class ModelAdapter:
 
     prefill_bytes = 256 << 10  # of temporaries, for each token; as for 30 billion parameters
     decoded_bytes = 0  # of the weights that XLA must write out in full for a prefill pass
+    has_experts = False
     packs_prompts = True
     piece_alignment = 1
     separable_layers = 0  # the first so many are all that prefill needs, and can run apart from the model
@@ -132,6 +133,7 @@ class DecoderAdapter(ModelAdapter):
         self._cache_bytes = cache_bytes(model, kv_cache_dtype)
         self._weight_bytes = weight_bytes(model)
         self.prefill_bytes, self.decoded_bytes = _prefill_bytes(model), decoded_bytes(model)
+        self.has_experts = config.routing is not None
         self.packs_prompts = not overrides_call(model)  # which is given one first position for a row
         self.piece_alignment = BLOCK if config.is_recurrent else 1
         # Layers after the last that stores anything serve only the logits.

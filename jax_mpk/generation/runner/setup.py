@@ -35,6 +35,7 @@ _BYTE, _PRODUCT = 1 / 3e12, 2 / 670e12  # to read; of one parameter and one toke
 _LAYER_HOPS = 10e-6  # in a kernel
 _LAYER_KERNELS, _LAYER_LAUNCHES = 30e-6, 250e-6  # under XLA: on the device, and on the host
 _UNHIDDEN_WORK, _KERNEL_WORK = 0.9, 2.2  # times that arithmetic: in a kernel bound by memory, and by its rows
+_SORTED_WORK = 3  # times a dense pass's, for tokens that are sorted into padded tiles by expert
 _PATIENCE = 0.03
 _DELIVERY = 100e-6  # what the engine and the server spend on one request's share of a chunk
 _CHUNK = 0.008  # enough to hide the host's turn, and little to run past a stop token
@@ -135,7 +136,8 @@ def gpu_costs(adapter: ModelAdapter) -> Costs:
     def prefill(size: int) -> float:
         held, decoded = adapter.weight_bytes(size) * _BYTE, adapter.decoded_bytes * _BYTE
         shorter, longer = sorted((max(held, decoded), size * token))
-        return layers * _LAYER_KERNELS + longer + shorter / 3 + (decoded and held + decoded)
+        dense = layers * _LAYER_KERNELS + longer + shorter / 3 + (decoded and held + decoded)
+        return dense * (_SORTED_WORK if adapter.has_experts else 1)
 
     attention = (adapter.footprint.token_bytes - adapter.footprint.windowed_bytes) * _BYTE
     return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK, _DELIVERY, layers * _LAYER_LAUNCHES)

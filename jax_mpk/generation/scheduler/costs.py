@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 _EXACT_ROWS = 512  # in a pass of exact pieces, which costs little more than one piece would
 _FEWEST_STEPS = 3  # that prompts may always take
+_SLOWER_THAN_PASSES = 2  # that steps may always be, in bringing a first token
 _ROWS_FOR_A_READ = 6  # of a prompt, whose attention in a step takes as long as reading their KV cache does
 _UNHIDDEN_LAUNCHES = 1 / 3  # of a pass's, while the device runs a chunk
 
@@ -88,20 +89,23 @@ def plan_prefill(
                 total = steps * max(costs.step(shape.rows), costs.delivery * decoding)
                 total += tokens * position * costs.attention / _ROWS_FOR_A_READ
                 anyway = (steps if decoding else 1) * costs.step(max(decoding, 1))
-                if not is_hurried or total <= costs.patience or steps <= _FEWEST_STEPS:
+                patience = max(costs.patience, _SLOWER_THAN_PASSES * whole(tokens)[0])
+                if not is_hurried or total <= patience or steps <= _FEWEST_STEPS:
                     options.append((total - anyway, shape))
         return min(options, key=lambda option: option[0])
 
     def one_pass(size: int) -> float:
         return max(costs.prefill(size), costs.launches * (_UNHIDDEN_LAUNCHES if decoding else 1))
 
+    def whole(tokens: int) -> tuple[float, int]:
+        """The cost of passes alone, and their size."""
+        size = next((size for size in shapes.prefill_sizes if size >= tokens), shapes.prefill_sizes[-1])
+        return one_pass(size) * max(tokens / size, 1), size
+
     def in_passes(tokens: int) -> tuple[float, int]:
         """The cost of the cheapest way that begins with a pass, and that pass's size."""
-        if tokens > (largest := shapes.prefill_sizes[-1]):
-            return one_pass(largest) * tokens / largest, largest
-        whole = next(size for size in shapes.prefill_sizes if size >= tokens)
-        options = [(one_pass(whole), whole)]
-        for part in [size for size in shapes.prefill_sizes if size < tokens][-1:]:
+        options = [whole(tokens)]
+        for part in [size for size in shapes.prefill_sizes if size < tokens <= options[0][1]][-1:]:
             rest = min(in_steps(tokens - part, is_hurried=True)[0], in_passes(tokens - part)[0])
             options.append((one_pass(part) + rest, part))
         return min(options)
