@@ -28,6 +28,7 @@ from .runner.setup import default_batch, set_up
 from .runner.versions import Version, Versions, deleted_weights
 from .sampling import NO_TOKEN, Logprob
 from .scheduler import MOST_IN_FLIGHT, Batch, Entry, RequestState, Scheduler
+from .scheduler.run_ahead import RunAhead
 from .speculation.cost import cost_of, cost_on_device
 from .speculation.speculator import Gain, Speculator
 from .statistics import Statistics, Totals
@@ -266,9 +267,24 @@ class EngineCore:
         self._states[request] = state
         request.began = self._totals.copy()
         state.is_masked, state.scored = request.is_masked, request.scored
+        state.run_ahead = RunAhead() if self._may_run_ahead(request) else None
         self._scheduler.add(state)
         if not request.max_tokens and state.scored is None:
             self._end(state, "length")
+
+    def _may_run_ahead(self, request: Request) -> bool:
+        """Whether a mask would change nothing but a token that it forbids, and one can be taken back.
+
+        It is not worth a compilation.
+        """
+        own = request.features
+        is_rated_after = own.logprobs and self._config.logprobs_mode != "raw_logprobs"
+        return (
+            request.is_masked
+            and not (request.logit_bias or own.top_k or own.top_p or own.min_p or is_rated_after)
+            and not (self._speculator or self._setup.geometry.states)
+            and self._runner.catalog.has_unmasked(own)
+        )
 
     def _catch_up(self) -> None:
         """Switches to the model as it is now, once the requests on earlier weights have ended."""
@@ -340,8 +356,15 @@ class EngineCore:
     def _deliver(self, batch: Batch, state: RequestState, output: Output) -> None:
         request, logprobs = state.request, output.logprobs or repeat(None)
         for token, logprob in zip(output.tokens, logprobs, strict=False):
-            if state.has_ended or len(state.tokens) >= state.limit:
+            if state.has_ended or state.stale or len(state.tokens) >= state.limit:
                 break
+            if state.run_ahead:
+                is_checked = request.is_masked and not batch.is_masked
+                if is_checked and not request.constraint.allows(token, self._adapters[0].model.vocabulary):
+                    self._scheduler.take_back(state)
+                    break
+                state.run_ahead.kept += is_checked
+                self._accountant.add_token()
             if token == NO_TOKEN:
                 self._end(state, self._not_finite(state))
                 break

@@ -106,9 +106,9 @@ class Runner:
                 "jax_mpk: a megakernel timed out, and another call was told where."
             )
 
-    def variant_for(self, requests: Sequence[Any], rows: int = 0, lanes: int = 0) -> Variant:
+    def variant_for(self, requests: Sequence[Any]) -> Variant:
         """Compiles it, unless that has been done."""
-        return self.catalog.step_for(Variant.serving(requests, lanes or len(requests), rows))
+        return self.catalog.step_for(Variant.serving(requests, len(requests)))
 
     def run(self, batch: Batch) -> Pending | Unsampled:
         if not batch.steps:
@@ -120,7 +120,9 @@ class Runner:
                 if self._draft_gaps:
                     self._draft_gaps.prefilled(entry.pages, entry.start, entry.start + entry.length)
             return partial(_prefill_result, batch, prefilled)
-        variant = self.variant_for([entry.state.request for entry in batch.decodes], batch.size, batch.lanes)
+        requests = [entry.state.request for entry in batch.decodes]
+        needed = Variant.serving(requests, batch.lanes or len(requests), batch.size)
+        variant = self.catalog.step_for(needed._replace(is_masked=batch.is_masked))
         with self._in_order:
             self._copy(batch.copies)
             return self._decode(batch, variant._replace(speculates=batch.speculates))

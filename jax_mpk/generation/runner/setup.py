@@ -38,6 +38,7 @@ _UNHIDDEN_WORK, _KERNEL_WORK = 0.9, 2.2  # times that arithmetic: in a kernel bo
 _SORTED_WORK = 3  # times a dense pass's, for tokens that are sorted into padded tiles by expert
 _PATIENCE = 0.03
 _DELIVERY = 100e-6  # what the engine and the server spend on one request's share of a chunk
+_MASKING = 1.7e-3  # what the engine spends on a masked step, most of it to send two programs
 _CHUNK = 0.008  # enough to hide the host's turn, and little to run past a stop token
 _GPU_PASS_TOKENS, _CPU_PASS_TOKENS = 384, 16  # what one more pass costs: it reads the weights again
 
@@ -140,7 +141,9 @@ def gpu_costs(adapter: ModelAdapter) -> Costs:
         return dense * (_SORTED_WORK if adapter.has_experts else 1)
 
     attention = (adapter.footprint.token_bytes - adapter.footprint.windowed_bytes) * _BYTE
-    return Costs(step, prefill, _PATIENCE, attention, 1.5 * _CHUNK, _DELIVERY, layers * _LAYER_LAUNCHES)
+    return Costs(
+        step, prefill, _PATIENCE, attention, 1.5 * _CHUNK, _DELIVERY, layers * _LAYER_LAUNCHES, _MASKING
+    )
 
 
 def _footprint(adapters: Sequence[ModelAdapter]) -> Footprint:

@@ -35,6 +35,10 @@ class Constraint:
         """Whether the grammar allows nothing more."""
         return self.matcher is not None and self.matcher.is_stopped()
 
+    def allows(self, token: int, vocabulary: int) -> bool:
+        """By its whole mask, since a matcher alone would take other spellings of forced text."""
+        return token >= 0 and _has(masks_for([MaskedTree(self, 0)], 1, vocabulary)[0], token)
+
     def accept(self, token: int) -> None:
         self.least -= 1
         if self.matcher is not None:
@@ -78,6 +82,10 @@ def _allow(mask: np.ndarray, tokens: Collection[int]) -> None:
         mask[token >> 5] |= 1 << (token & 31)
 
 
+def _has(mask: np.ndarray, token: int) -> bool:
+    return bool(mask[token >> 5] >> (token & 31) & 1)
+
+
 class MaskedTree(NamedTuple):
     """A request's tokens in a step. The first is its text's last, and any others are draft tokens."""
 
@@ -102,8 +110,7 @@ def masks_for(trees: Sequence[MaskedTree], rows: int, vocabulary: int) -> np.nda
             own.settle(mask := masks[tree.first_row + node])
             for child in range(node + 1, len(tree.tokens)):
                 token = tree.tokens[child]
-                is_allowed = tree.parents[child] == node and mask[token >> 5] >> (token & 31) & 1
-                if is_allowed and (after := own.after(token)):
+                if tree.parents[child] == node and _has(mask, token) and (after := own.after(token)):
                     level.append((tree, child, after))
     return masks[:, : words_for(vocabulary)]
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 _EXACT_ROWS = 512  # in a pass of exact pieces, which costs little more than one piece would
 _FEWEST_STEPS = 3  # that prompts may always take
-_SLOWER_THAN_PASSES = 2  # that steps may always be, in bringing a first token
+_SLOWER_THAN_PASSES = 1.7  # that steps may always be, in bringing a first token
 _ROWS_FOR_A_READ = 6  # of a prompt, whose attention in a step takes as long as reading their KV cache does
 _UNHIDDEN_LAUNCHES = 1 / 3  # of a pass's, while the device runs a chunk
 
@@ -49,7 +49,12 @@ class Costs(NamedTuple):
     attention: float = 0  # what each token in the KV cache of its requests adds to a step
     chunk: float = math.inf  # how long a chunk may take
     delivery: float = 0  # what the host spends on each request of a batch
-    launches: float = 0  # and on a pass
+    launches: float = 0  # on a pass
+    masking: float = 0  # and on a masked step
+
+    def decode(self, requests: int, cached: int) -> float:
+        """A step for so many requests, with so many tokens in the KV cache."""
+        return self.step(requests) + self.attention * cached
 
 
 class Plan(NamedTuple):
@@ -58,15 +63,22 @@ class Plan(NamedTuple):
 
 
 def plan_chunk(
-    costs: Costs, lengths: Sequence[int], requests: int, cached: int, left: int, is_hurried: bool
+    costs: Costs,
+    lengths: Sequence[int],
+    requests: int,
+    cached: int,
+    left: int,
+    is_hurried: bool,
+    runs_ahead: bool = False,
 ) -> int:
     """For so many requests, with so many tokens in the KV cache, which lack up to so many more.
 
     A long chunk keeps new requests waiting, and runs past the ends of others. A short one outruns the host.
     In a hurry it is the shortest that the host can follow, and otherwise it leaves the host time to spare.
+    One that runs ahead of a grammar may be taken back, so it is hurried too.
     """
-    step = costs.step(requests) + costs.attention * cached
-    host = costs.delivery * requests * (1 if is_hurried else 2)
+    step, is_hurried = costs.decode(requests, cached), is_hurried or runs_ahead
+    host = costs.delivery * requests * (1 if is_hurried else 2) + costs.masking * runs_ahead
     least = next((steps for steps in lengths if steps * step >= host), lengths[-1])
     most = min(least if is_hurried else max(costs.chunk / step, least), 2 * left - 1)
     return max(steps for steps in lengths if steps <= most)

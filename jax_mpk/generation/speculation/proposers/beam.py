@@ -53,7 +53,7 @@ def grow(
         return (state, beam), beam
 
     top = Beam(first.tokens[:, 0], first.logprobs[:, 0], jnp.zeros((batch, width), jnp.int32), own_bits(0))
-    levels = np.arange(depth - 1, dtype=np.int32)
+    levels = jnp.arange(depth - 1, dtype=jnp.int32)
     (state, _), below = jax.lax.scan(deepen, (state, top), levels, unroll=unroll)
     every = jax.tree.map(lambda one, more: jnp.concatenate([one, *more], 1), top, below)
     gains, kept = jax.lax.top_k(every.gains, size - 1)
