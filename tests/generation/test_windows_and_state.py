@@ -10,6 +10,8 @@ from tiny_checkpoints import write_checkpoint
 
 from jax_mpk import Engine
 from jax_mpk.generation import Chat, generate
+from jax_mpk.generation.kv_cache.manager import Copy
+from jax_mpk.generation.runner.lanes import without_detours
 from jax_mpk.models import load
 from jax_mpk.models.memory import size_in_bytes
 
@@ -142,3 +144,22 @@ def test_a_pool_of_your_own_has_a_row_of_state_for_each_row():
     with jax.default_matmul_precision("highest"):
         logits, _ = forward(model, tokens, np.zeros(2, np.int32), model.empty_cache(4, 4, rows=2), pages)
     np.testing.assert_allclose(logits[1], logits_before(model, TEXT[7:8], TEXT[8:15]), atol=1e-4)
+
+
+def test_a_lane_gets_the_state_that_every_copy_in_turn_would_give():
+    draw, spared = random.Random(0), 0
+    for _ in range(500):
+        fresh, snapshots = draw.sample(range(3), 2), [3, 4]
+        pairs = [
+            draw.sample([draw.randrange(3), draw.choice(snapshots)], 2) for _ in range(draw.randrange(6))
+        ]
+        copies = [Copy(*pair, is_state=draw.random() < 0.8) for pair in pairs]
+        needed, rows = without_detours(copies, fresh)
+        expected, found = ({kind: list(range(5)) for kind in (False, True)} for _ in range(2))
+        for held, run in ((expected, copies), (found, needed)):
+            for source, target, kind in run:
+                held[kind][target] = held[kind][source]
+        assert [found[True][rows.get(row, row)] for row in range(5)] == expected[True]
+        assert found[False] == expected[False]
+        spared += len(copies) - len(needed)
+    assert spared > 100

@@ -6,7 +6,7 @@ keeps its row of the batch, its lane, and its state moves only when it joins or 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 
 from jax_mpk.models.caches import Split, State, with_rows
 
+from ..kv_cache.manager import Copy
 from .inputs import NO_SLOT
 
 States = dict[int, State]  # by layer
@@ -37,6 +38,25 @@ def parted(states: States) -> tuple[States, States]:
         return jax.tree.map(lambda split: split[index], states, is_leaf=lambda node: isinstance(node, Split))
 
     return part(0), part(1)
+
+
+def without_detours(copies: Sequence[Copy], fresh: Iterable[int]) -> tuple[list[Copy], dict[int, int]]:
+    """The copies that must run, and the row with the state of each of these request slots.
+
+    A snapshot goes straight to a lane, unless a later copy needs the slot or overwrites the snapshot.
+    """
+    needed, rows, later = list[Copy](), {slot: slot for slot in fresh}, set[int]()
+    overwritten = set[int]()
+    for copy in reversed(copies):
+        is_detour = copy.target in rows and copy.target not in later and copy.source not in overwritten
+        if copy.is_state and is_detour:
+            rows[copy.target] = copy.source
+        else:
+            needed.append(copy)
+        if copy.is_state:
+            later |= {copy.source, copy.target}
+            overwritten.add(copy.target)
+    return needed[::-1], rows
 
 
 class Moves(NamedTuple):
@@ -67,24 +87,25 @@ class Lanes:
         self._moves: Moves | None = None
 
     def arrange(
-        self, moves: Moves, by_slot: States, slots: Sequence[int], are_fresh: Sequence[bool]
+        self, moves: Moves, by_slot: States, slots: Sequence[int], fresh: Mapping[int, int]
     ) -> tuple[States, list[int]]:
         """Consumes the state that is held by request slot, and gives it back with each of these slots' lanes.
 
-        A fresh request's state is in its slot. One that is left out comes back, if ever, as a fresh one.
+        A fresh slot comes with its state's row. One that is left out comes back, if ever, as a fresh one.
         """
-        staying = {slot for slot, is_fresh in zip(slots, are_fresh, strict=True) if not is_fresh}
+        staying = {*slots} - {*fresh}
         self._slots = [slot if slot in staying else NO_SLOT for slot in self._slots]
         if moves.lanes != len(self._slots):
             if self._moves:
                 lanes = np.arange(len(self._slots), dtype=np.int32)
                 by_slot = self._moves.leave(by_slot, np.array(self._slots, np.int32), self.states, lanes)
             self.states, self._slots = {}, [*slots, *[NO_SLOT] * (moves.lanes - len(slots))]
-            self.states, self._moves = moves.fill(by_slot, np.array(self._slots, np.int32)), moves
+            rows = np.array([fresh.get(slot, slot) for slot in self._slots], np.int32)
+            self.states, self._moves = moves.fill(by_slot, rows), moves
         for slot in slots:
             if slot not in self._slots:
                 self._slots[lane := self._slots.index(NO_SLOT)] = slot
-                target, source = np.array([[lane], [slot]], np.int32)
+                target, source = np.array([[lane], [fresh.get(slot, slot)]], np.int32)
                 self.states = moves.join(self.states, target, by_slot, source)
         return by_slot, [self._slots.index(slot) for slot in slots]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -28,7 +28,7 @@ from .catalog import Catalog, Program
 from .chunk import Returned
 from .decode_loop import Progress
 from .inputs import NO_SLOT
-from .lanes import Lanes, states_of, with_states
+from .lanes import Lanes, states_of, with_states, without_detours
 from .masking import Masker
 from .prefill import Pass, Prefilled
 from .programs import Programs, Variant, with_row, with_row_copied
@@ -123,9 +123,10 @@ class Runner:
         requests = [entry.state.request for entry in batch.decodes]
         needed = Variant.serving(requests, batch.lanes or len(requests), batch.size)
         variant = self.catalog.step_for(needed._replace(is_masked=batch.is_masked))
+        copies, fresh = without_detours(batch.copies, (one.slot for one in batch.decodes if one.is_fresh))
         with self._in_order:
-            self._copy(batch.copies)
-            return self._decode(batch, variant._replace(speculates=batch.speculates))
+            self._copy(copies)
+            return self._decode(batch, variant._replace(speculates=batch.speculates), fresh)
 
     def rehearse(self, programs: Iterable[Program]) -> None:
         """Runs each of them once on no request, with the small programs that go with them."""
@@ -151,7 +152,7 @@ class Runner:
         running, self._lanes = self._lanes, Lanes()
         try:
             with self._in_order:
-                self._lanes_for((), variant)
+                self._lanes_for((), variant, {})
                 packed = self.programs.packing(variant).pack(idle_at=position)
                 masked = self._masked_step(variant, packed) if variant.is_masked else None
                 returned = masked((), ()) if masked else self._chunk(variant, steps, packed)
@@ -183,7 +184,7 @@ class Runner:
             results.append(result)
         return results
 
-    def _decode(self, batch: Batch, variant: Variant) -> Pending | Unsampled:
+    def _decode(self, batch: Batch, variant: Variant, fresh: Mapping[int, int]) -> Pending | Unsampled:
         for entry in batch.decodes:
             request = entry.state.request
             if entry.tokens:
@@ -195,7 +196,7 @@ class Runner:
         for entry in batch.prefills:
             if self._draft_gaps:
                 self._draft_gaps.skipped(entry.pages, entry.start, entry.start + entry.length)
-        lanes = self._lanes_for(batch.decodes, variant)
+        lanes = self._lanes_for(batch.decodes, variant, fresh)
         packed = self.programs.packing(variant).pack(zip(lanes, batch.decodes, strict=True), batch.prefills)
         prompt_slot = batch.prefills[0].slot if batch.prefills else NO_SLOT
         if not variant.is_masked:
@@ -218,13 +219,15 @@ class Runner:
             self._prefill(self.catalog.pass_for(size, [piece]), [piece], [1])
             start += size
 
-    def _lanes_for(self, decodes: Sequence[Entry], variant: Variant) -> Sequence[int]:
+    def _lanes_for(
+        self, decodes: Sequence[Entry], variant: Variant, fresh: Mapping[int, int]
+    ) -> Sequence[int]:
         """Each request's row in the step."""
         if not self._geometry.states:
             return range(len(decodes))
         pools, moves = self.allocate(), self.programs.moves[variant.batch]
-        slots, are_fresh = [entry.slot for entry in decodes], [entry.is_fresh for entry in decodes]
-        by_slot, lanes = self._lanes.arrange(moves, states_of(pools[0]), slots, are_fresh)
+        slots = [entry.slot for entry in decodes]
+        by_slot, lanes = self._lanes.arrange(moves, states_of(pools[0]), slots, fresh)
         pools[0] = with_states(pools[0], by_slot)
         return lanes
 
