@@ -200,8 +200,8 @@ class EngineCore:
         try:
             self._sample_masked()
             has_news = self._take_arrivals()
-            has_room = len(self._flights) < MOST_IN_FLIGHT
-            batch = self._scheduler.next_batch(self._runner.catalog.shapes) if has_room else None
+            has_room, catalog = len(self._flights) < MOST_IN_FLIGHT, self._runner.catalog
+            batch = self._scheduler.next_batch(catalog.shapes, catalog.pending > 0) if has_room else None
             if batch is None:
                 has_news |= bool(self._flights)
                 self._land()

@@ -354,14 +354,15 @@ def test_a_text_is_evicted_from_its_end():
 
 
 def test_a_chunk_is_shorter_where_steps_are_slow_or_few_are_left_unless_the_host_would_lag():
-    def steps(requests=1, cached=0, left=100, is_hurried=False):
+    def steps(requests=1, cached=0, left=100, is_hurried=False, delay=0):
         costs = Costs(lambda rows: 1, float, attention=0.01, chunk=16, delivery=0.25)
-        return plan_chunk(costs, (1, 4, 16), requests, cached, left, is_hurried)
+        return plan_chunk(costs, (1, 4, 16), requests, cached, left, is_hurried, delay)
 
     assert [steps(cached=cached) for cached in (0, 100, 900)] == [16, 4, 1]
     assert [steps(requests, 900) for requests in (20, 21, 81, 999)] == [1, 4, 16, 16]
     assert [steps(requests, is_hurried=True) for requests in (4, 5, 17)] == [1, 4, 16]
     assert [steps(left=left) for left in (1, 2, 3, 8, 9)] == [1, 1, 4, 4, 16]
+    assert [steps(is_hurried=True, delay=delay) for delay in (0.5, 3, 9)] == [1, 4, 16]
 
 
 def test_a_short_prompt_rides_in_a_step_and_a_long_one_gets_a_pass():

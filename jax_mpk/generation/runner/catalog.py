@@ -45,6 +45,7 @@ class Catalog:
         self._ready: list[Program] = []  # of the warm-up
         self.unrehearsed: deque[Program] = deque()  # of those, the ones that the background compiled
         self._jobs: dict[Program, Future[None]] = {}  # of the background
+        self._unfinished: set[Future[None]] = set()  # of those
         self._cold = setup.shapes if setup.mixes_when_cold else setup.shapes._replace(mixed=(), masked=())
         self._offer = 0, self._cold  # after so many were ready
 
@@ -70,7 +71,7 @@ class Catalog:
     @property
     def pending(self) -> int:
         """The programs that the background has yet to compile."""
-        return sum(not job.done() for job in self._jobs.values())
+        return len(self._unfinished)
 
     def is_on_its_way(self, is_masked: bool, scores: bool) -> bool:
         """Whether the background has yet to compile what such a request needs. Then it alone should wait."""
@@ -181,7 +182,9 @@ class Catalog:
         self._jobs = dict(
             zip(missing, compile_in_order(compile_one, missing, _BACKGROUND_SHARE), strict=True)
         )
+        self._unfinished = {*self._jobs.values()}
         for job in self._jobs.values():
+            job.add_done_callback(self._unfinished.discard)
             job.add_done_callback(lambda _: on_ready())
 
     def stop(self) -> None:

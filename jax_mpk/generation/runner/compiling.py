@@ -18,7 +18,6 @@ import jax
 from jax_mpk._native import usable_cores
 from jax_mpk.api.primitive import compile_kernels
 
-_THREAD_NAME = "jax_mpk compiler"
 _SPARE_FROM_CORES = 4
 
 _Job = TypeVar("_Job")
@@ -77,7 +76,7 @@ def compile_in_order(
         _turns.own.number = number
         run(job)
 
-    threads = ThreadPoolExecutor(max(1, int(share * usable_cores())), _THREAD_NAME)
+    threads = ThreadPoolExecutor(max(1, int(share * usable_cores())), "jax_mpk compiler")
     futures = [threads.submit(run_numbered, next(_turns.numbers), job) for job in jobs]
     threads.shutdown(wait=False)
     return futures
@@ -103,4 +102,4 @@ def is_warming_up() -> bool:
 
 
 def is_compiler_thread() -> bool:
-    return threading.current_thread().name.startswith(_THREAD_NAME)
+    return hasattr(_turns.own, "number")

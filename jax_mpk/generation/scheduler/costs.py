@@ -51,6 +51,7 @@ class Costs(NamedTuple):
     delivery: float = 0  # what the host spends on each request of a batch
     launches: float = 0  # on a pass
     masking: float = 0  # and on a masked step
+    contention: float = 0  # how long it may wait for the GIL in each turn, while a warm-up goes on
 
     def decode(self, requests: int, cached: int) -> float:
         """A step for so many requests, with so many tokens in the KV cache."""
@@ -69,16 +70,16 @@ def plan_chunk(
     cached: int,
     left: int,
     is_hurried: bool,
-    runs_ahead: bool = False,
+    delay: float = 0,
 ) -> int:
     """For so many requests, with so many tokens in the KV cache, which lack up to so many more.
 
     A long chunk keeps new requests waiting, and runs past the ends of others. A short one outruns the host.
     In a hurry it is the shortest that the host can follow, and otherwise it leaves the host time to spare.
-    One that runs ahead of a grammar may be taken back, so it is hurried too.
+    The delay is what else the host's turn takes.
     """
-    step, is_hurried = costs.decode(requests, cached), is_hurried or runs_ahead
-    host = costs.delivery * requests * (1 if is_hurried else 2) + costs.masking * runs_ahead
+    step = costs.decode(requests, cached)
+    host = costs.delivery * requests * (1 if is_hurried else 2) + delay
     least = next((steps for steps in lengths if steps * step >= host), lengths[-1])
     most = min(least if is_hurried else max(costs.chunk / step, least), 2 * left - 1)
     return max(steps for steps in lengths if steps <= most)

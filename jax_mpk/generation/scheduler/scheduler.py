@@ -54,7 +54,7 @@ class Scheduler:
         state.arrival = next(self._arrivals)
         self.waiting.append(state)
 
-    def next_batch(self, shapes: Shapes) -> Batch | None:
+    def next_batch(self, shapes: Shapes, is_compiling: bool = False) -> Batch | None:
         """None if nothing can start until a batch in flight has been reported."""
         if shapes.is_exact:
             self._admit_a_group(shapes.pieces)
@@ -91,7 +91,7 @@ class Scheduler:
             settles = not wants_drafts and any(s.computed < len(s.tokens) - 1 for s in self._speculating())
             ready, speculates = self._speculating() if settles else ready, wants_drafts or settles
             is_masked = self._needs_masks(ready)
-            steps = 1 if mixed or settles or is_masked else self._chunk_length(ready, policy)
+            steps = 1 if mixed or settles or is_masked else self._chunk_length(ready, policy, is_compiling)
             most = steps * self._budget.most_tokens if speculates else steps
             if self._lacking(ready, most) <= self.cache.pages.available:
                 self._prefilled = 0
@@ -287,14 +287,17 @@ class Scheduler:
         step = self._costs.decode(len(ready), sum(state.planned for state in ready))
         return step >= self._costs.masking or any(not own or own.masked_steps for own in bound)
 
-    def _chunk_length(self, ready: Sequence[RequestState], policy: SpeculationPolicy | None) -> int:
-        """A new request's first token should not wait for a chunk."""
+    def _chunk_length(
+        self, ready: Sequence[RequestState], policy: SpeculationPolicy | None, is_compiling: bool
+    ) -> int:
+        """A first token should not wait for a long chunk, and one that runs ahead may be taken back."""
         left, is_new = max(s.limit - s.planned for s in ready), any(state.is_fresh for state in ready)
         if policy and (policy.wants_drafts or len(ready) == 1):
             return 1 if is_new else policy.steps(left)
         cached, lengths = sum(state.planned for state in ready), self._budget.lengths.plain
         runs_ahead = any(state.is_masked for state in ready)
-        return plan_chunk(self._costs, lengths, len(ready), cached, left, is_new, runs_ahead)
+        delay = self._costs.masking * runs_ahead + self._costs.contention * is_compiling
+        return plan_chunk(self._costs, lengths, len(ready), cached, left, is_new or runs_ahead, delay)
 
     def _lacking(self, ready: Sequence[RequestState], most: int) -> int:
         spare = self._budget.spare_slots
