@@ -89,7 +89,7 @@ def test_each_row_samples_in_its_own_way_and_a_warm_engine_compiles_nothing(mode
 
 def test_a_lone_request_runs_a_batch_of_one(engine, monkeypatch):
     batches, decode = [], engine._core._runner._decode
-    monkeypatch.setattr(engine._core._runner, "_decode", lambda *a: batches.append(a[-1].batch) or decode(*a))
+    monkeypatch.setattr(engine._core._runner, "_decode", lambda *a: batches.append(a[1].batch) or decode(*a))
     requests = [submit(engine, PROMPT, count) for count in (40, 5)]
     requests[0].result()
     assert 3 in batches and batches[-1] == 1
