@@ -86,7 +86,7 @@ class Experts(nnx.Module):
 
         def project(stack: Linear, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
             y = stack.multiply(f"{'ni' if x.ndim == 2 else 'nki'},{weight}->nko", x, chosen)
-            return y if bias is None else y + added_once(_picked(bias, chosen), stack.shard_spec)
+            return y if bias is None else y + added_once(PLAIN.pick(bias, chosen), stack.shard_spec)
 
         return self.compute(project, x)
 
@@ -95,9 +95,9 @@ class Experts(nnx.Module):
 
         def project(stack: Linear, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
             if owners is not None:  # or XLA would not decode their nibbles in one pass
-                stack = jax.lax.optimization_barrier(jax.tree.map(partial(_picked, chosen=owners), stack))
+                stack = jax.lax.optimization_barrier(jax.tree.map(partial(PLAIN.pick, chosen=owners), stack))
             y = stack.multiply("tni,toi->tno", x)
-            return y if bias is None else y + added_once(_picked(bias, owners)[:, None], stack.shard_spec)
+            return y if bias is None else y + added_once(PLAIN.pick(bias, owners)[:, None], stack.shard_spec)
 
         return self.compute(project, tiles)
 
@@ -143,10 +143,6 @@ class Experts(nnx.Module):
 def _tile_for(mean: float) -> int:
     """Room for most experts' tokens, since a further tile costs as much as hundreds of empty rows."""
     return 16 * math.ceil((mean + 8 * math.sqrt(mean)) / 16)
-
-
-def _picked(array: jax.Array, chosen: jax.Array | None) -> jax.Array:
-    return array if chosen is None else jnp.take(array, chosen, 0, mode="clip")
 
 
 class Router(Linear):

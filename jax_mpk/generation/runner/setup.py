@@ -39,7 +39,7 @@ _SORTED_WORK = 3  # times a dense pass's, for tokens that are sorted into padded
 _PATIENCE = 0.03
 _DELIVERY = 100e-6  # what the engine and the server spend on one request's share of a chunk
 _MASKING = 1.7e-3  # what the engine spends on a masked step, most of it to send two programs
-_CONTENTION = 8e-3
+_CONTENTION = 8e-3  # what the threads of a warm-up may add to its turn
 _CHUNK = 0.008  # enough to hide the host's turn, and little to run past a stop token
 _GPU_PASS_TOKENS, _CPU_PASS_TOKENS = 384, 16  # what one more pass costs: it reads the weights again
 
@@ -145,13 +145,13 @@ def gpu_costs(adapter: ModelAdapter) -> Costs:
     return Costs(
         step,
         prefill,
-        _PATIENCE,
-        attention,
-        1.5 * _CHUNK,
-        _DELIVERY,
-        layers * _LAYER_LAUNCHES,
-        _MASKING,
-        _CONTENTION,
+        patience=_PATIENCE,
+        attention=attention,
+        chunk=1.5 * _CHUNK,
+        delivery=_DELIVERY,
+        launches=layers * _LAYER_LAUNCHES,
+        masking=_MASKING,
+        contention=_CONTENTION,
     )
 
 

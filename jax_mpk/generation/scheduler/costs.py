@@ -96,14 +96,14 @@ def plan_prefill(
     def in_steps(tokens: int, is_hurried: bool) -> tuple[float, Mixed | None]:
         """What the best shape adds to steps that would run anyway. In a hurry, it must be done in time."""
         options: list[tuple[float, Mixed | None]] = [(math.inf, None)]
+        patience = max(costs.patience, _SLOWER_THAN_PASSES * whole(tokens)[0]) if is_hurried else math.inf
         for shape in shapes.mixed:
             if decoding <= shape.batch and shape.spare(decoding) > 0:
                 steps = tokens // shape.spare(decoding) + 1
                 total = steps * max(costs.step(shape.rows), costs.delivery * decoding)
                 total += tokens * position * costs.attention / _ROWS_FOR_A_READ
                 anyway = (steps if decoding else 1) * costs.step(max(decoding, 1))
-                patience = max(costs.patience, _SLOWER_THAN_PASSES * whole(tokens)[0])
-                if not is_hurried or total <= patience or steps <= _FEWEST_STEPS:
+                if total <= patience or steps <= _FEWEST_STEPS:
                     options.append((total - anyway, shape))
         return min(options, key=lambda option: option[0])
 
