@@ -9,6 +9,7 @@
 namespace mpk::cuda {
 
 using Context = struct ContextHandle*;
+using Event = struct EventHandle*;
 using Function = struct FunctionHandle*;
 using Module = struct ModuleHandle*;
 using Stream = struct StreamHandle*;
@@ -33,6 +34,7 @@ enum FunctionAttribute : int {
 
 constexpr unsigned kHostAllocPortable = 1;
 constexpr unsigned kHostAllocDeviceMap = 2;
+constexpr unsigned kEventDisableTiming = 2;
 constexpr int kCaptureStatusNone = 0;
 constexpr int kCaptureModeRelaxed = 2;
 constexpr int kPeerAccessAlreadyEnabled = 704;
@@ -56,6 +58,9 @@ struct Driver {
   Imported<int(Stream, Context*)> StreamGetCtx{library, "cuStreamGetCtx"};
   Imported<int(Stream, int*)> StreamIsCapturing{library, "cuStreamIsCapturing"};
   Imported<int(Stream)> StreamSynchronize{library, "cuStreamSynchronize"};
+  Imported<int(Event*, unsigned)> EventCreate{library, "cuEventCreate"};
+  Imported<int(Event, Stream)> EventRecord{library, "cuEventRecord"};
+  Imported<int(Event)> EventSynchronize{library, "cuEventSynchronize"};
   Imported<int(int*)> ThreadExchangeStreamCaptureMode{library, "cuThreadExchangeStreamCaptureMode"};
   Imported<int(Module*, const void*)> ModuleLoadData{library, "cuModuleLoadData"};
   Imported<int(Module)> ModuleUnload{library, "cuModuleUnload"};
@@ -69,6 +74,8 @@ struct Driver {
   Imported<int(void**, size_t, unsigned)> MemHostAlloc{library, "cuMemHostAlloc"};
   Imported<int(DevicePointer*, void*, unsigned)> MemHostGetDevicePointer{library,
                                                                          "cuMemHostGetDevicePointer_v2"};
+  Imported<int(void*, DevicePointer, size_t, Stream)> MemcpyDtoHAsync{library, "cuMemcpyDtoHAsync_v2"};
+  Imported<int(DevicePointer, const void*, size_t, Stream)> MemcpyHtoDAsync{library, "cuMemcpyHtoDAsync_v2"};
   Imported<int(DevicePointer, unsigned char, size_t, Stream)> MemsetD8Async{library, "cuMemsetD8Async"};
   Imported<int(Function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Stream,
                void**)>

@@ -13,6 +13,7 @@
 #include "ffi/buffers.h"
 #include "ffi/cpu_kernel.h"
 #include "ffi/cuda_ranks.h"
+#include "ffi/guarded.h"
 #include "ffi/system.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -117,16 +118,6 @@ Launch LaunchOf(const ffi::RemainingArgs& args, const ffi::RemainingRets& rets,
 }
 
 // No exception may cross into XLA.
-template <typename Body>
-ffi::Error Guarded(Body body) {
-  try {
-    body();
-    return ffi::Error::Success();
-  } catch (const std::exception& error) {
-    return ffi::Error(ffi::ErrorCode::kFailedPrecondition, Concat("jax_mpk: ", error.what()));
-  }
-}
-
 // One custom call in one executable. It tells the ranks of that call from those of any other.
 template <typename Kept>
 struct Site : Kept {

@@ -10,6 +10,7 @@
 #include "ffi/cuda_driver.h"
 #include "ffi/cuda_kernel.h"
 #include "ffi/handlers.h"
+#include "ffi/host_handlers.h"
 #include "ffi/step.h"
 
 namespace nb = nanobind;
@@ -55,6 +56,13 @@ NB_MODULE(_native, module) {
     return Stages({{"instantiate", MpkRanksInstantiate},
                    {"initialize", MpkRanksInitialize},
                    {"execute", MpkRanksExecute}});
+  });
+  module.def("host_handlers", [] {
+    nb::dict platforms;
+    platforms["cpu"] = nb::make_tuple(Stages({{"execute", MpkCpuPost}}), Stages({{"execute", MpkCpuCollect}}));
+    platforms["CUDA"] = nb::make_tuple(Stages({{"initialize", MpkCudaPrepareToPost}, {"execute", MpkCudaPost}}),
+                                       Stages({{"execute", MpkCudaCollect}}));
+    return platforms;
   });
   module.def("cpu_site_type", [] { return Registration(CpuSiteType()); });
   module.def("cuda_site_type", [] { return Registration(CudaSiteType()); });

@@ -29,14 +29,6 @@ class Accountant:
         totals.decode_seconds += self._until - began
         totals.steps += batch.steps
         totals.guessing_steps += batch.steps if batch.speculates else 0
-        sure = [
-            own for one, own in zip(batch.decodes, result.outputs, strict=True) if not one.state.run_ahead
-        ]
-        totals.row_steps += sum(output.steps for output in sure)
-        totals.tokens += sum(len(output.tokens) for output in sure)
+        totals.row_steps += sum(output.steps for output in result.outputs)
+        totals.tokens += sum(len(output.tokens) for output in result.outputs)
         totals.bytes_read += round(batch.steps * (model.bytes_per_step(positions, size) + drafting))
-
-    def add_token(self) -> None:
-        """Of a request that runs ahead, whose tokens count only once they are kept."""
-        self._totals.tokens += 1
-        self._totals.row_steps += 1

@@ -23,12 +23,11 @@ from .runner.adapter import ModelAdapter
 from .runner.catalog import Catalog, Program
 from .runner.compiling import rehearsing
 from .runner.programs import Variant, programs_for
-from .runner.runner import Output, Pending, Runner, Unsampled
+from .runner.runner import Output, Pending, Runner
 from .runner.setup import default_batch, set_up
 from .runner.versions import Version, Versions, deleted_weights
 from .sampling import NO_TOKEN, Logprob
 from .scheduler import MOST_IN_FLIGHT, Batch, Entry, RequestState, Scheduler
-from .scheduler.run_ahead import RunAhead
 from .speculation.cost import cost_of, cost_on_device
 from .speculation.speculator import Gain, Speculator
 from .statistics import Statistics, Totals
@@ -54,7 +53,7 @@ class _Arrival(NamedTuple):
 
 class _Flight(NamedTuple):
     batch: Batch
-    pending: Pending | Unsampled
+    pending: Pending
     sent: float
 
 
@@ -198,9 +197,8 @@ class EngineCore:
         affected: list[RequestState] = []
         self.spare_seconds = 0
         try:
-            self._sample_masked()
             has_news = self._take_arrivals()
-            has_room, catalog = len(self._flights) < MOST_IN_FLIGHT, self._runner.catalog
+            has_room, catalog = self._has_room(), self._runner.catalog
             batch = self._scheduler.next_batch(catalog.shapes, catalog.pending > 0) if has_room else None
             if batch is None:
                 has_news |= bool(self._flights)
@@ -214,17 +212,14 @@ class EngineCore:
             self._recover(error, affected)
         return True
 
-    def _sample_masked(self) -> None:
-        """The device runs the last batch's model meanwhile."""
-        if self._flights and isinstance(unsampled := self._flights[-1].pending, Unsampled):
-            while len(self._flights) > 1:
-                self._land()
-            if self._flights:  # or they were spoilt
-                self._flights[0] = self._flights[0]._replace(pending=unsampled.sample())
+    def _has_room(self) -> bool:
+        """For another batch. Sending a masked one takes as long as it runs, which would hold up an answer."""
+        last = self._flights[-1].batch.decodes if self._flights else ()
+        is_over = bool(last) and all(self._runner.masker.has_stopped(entry.state) for entry in last)
+        return len(self._flights) < MOST_IN_FLIGHT and not is_over
 
     def _drain(self) -> None:
         try:
-            self._sample_masked()
             while self._flights:
                 self._land()
         except BaseException as error:
@@ -267,24 +262,9 @@ class EngineCore:
         self._states[request] = state
         request.began = self._totals.copy()
         state.is_masked, state.scored = request.is_masked, request.scored
-        state.run_ahead = RunAhead() if self._may_run_ahead(request) else None
         self._scheduler.add(state)
         if not request.max_tokens and state.scored is None:
             self._end(state, "length")
-
-    def _may_run_ahead(self, request: Request) -> bool:
-        """Whether a mask would change nothing but a token that it forbids, and one can be taken back.
-
-        It is not worth a compilation.
-        """
-        own = request.features
-        is_rated_after = own.logprobs and self._config.logprobs_mode != "raw_logprobs"
-        return (
-            request.is_masked
-            and not (request.logit_bias or own.top_k or own.top_p or own.min_p or is_rated_after)
-            and not (self._speculator or self._setup.geometry.states)
-            and self._runner.catalog.has_unmasked(own)
-        )
 
     def _catch_up(self) -> None:
         """Switches to the model as it is now, once the requests on earlier weights have ended."""
@@ -313,7 +293,6 @@ class EngineCore:
         if not self._flights:
             return
         batch, pending, sent = self._flights[0]
-        assert not isinstance(pending, Unsampled)
         began = time.perf_counter()
         result = pending()
         waited = time.perf_counter() - began
@@ -356,15 +335,11 @@ class EngineCore:
     def _deliver(self, batch: Batch, state: RequestState, output: Output) -> None:
         request, logprobs = state.request, output.logprobs or repeat(None)
         for token, logprob in zip(output.tokens, logprobs, strict=False):
-            if state.has_ended or state.stale or len(state.tokens) >= state.limit:
+            if state.has_ended or len(state.tokens) >= state.limit:
                 break
-            if state.run_ahead:
-                is_checked = request.is_masked and not batch.is_masked
-                if is_checked and not request.constraint.allows(token, self._adapters[0].model.vocabulary):
-                    self._scheduler.take_back(state)
-                    break
-                state.run_ahead.kept += is_checked
-                self._accountant.add_token()
+            if error := state.is_masked and self._runner.masker.error_of(state):
+                self._end(state, error)
+                break
             if token == NO_TOKEN:
                 self._end(state, self._not_finite(state))
                 break

@@ -95,41 +95,6 @@ def test_bound_and_free_requests_share_batches(model, engine):
     assert_as_a_plain_loop(model, answers)
 
 
-@pytest.mark.parametrize("family", ["tiny", slow("gemma-3-1b")])
-def test_running_ahead_of_a_grammar_changes_no_token(model, family, monkeypatch):
-    model = model if family == "tiny" else with_text(small_model(family))
-    engine, refused = general(Engine(model, engine="xla", **SIZES)), []
-    scheduler = engine._core._scheduler
-    take_back = scheduler.take_back
-    monkeypatch.setattr(scheduler, "take_back", lambda state: refused.append(take_back(state)))
-    loose = {"structured_outputs": {"regex": r"[^a-m]{60}"}}  # which a random model keeps to for a while
-    styles = [BOUND, loose, loose | {"temperature": 1.0, "repetition_penalty": 1.5}, {"temperature": 1.0}]
-    styles += [BOUND | {"temperature": 1.0}, loose | {"temperature": 1.0, "top_k": 3}]
-    styles += [{"min_tokens": 30, "stop_tokens": range(40), "temperature": 1.0}]
-
-    def answers(masking):
-        scheduler._costs = scheduler._costs._replace(masking=masking)
-        found = []
-        for group in (styles[:1], styles[1:4], styles[3:]):
-            options = {"max_tokens": 50, "logprobs": 0, "seed": 5}
-            requests = [engine.submit([1, 2, at], **options, **style) for at, style in enumerate(group)]
-            found += [request.result() for request in requests]
-        return found
-
-    expected = answers(masking=0)
-    assert not refused
-    counted = engine.status().totals.tokens
-    with compilations() as compiled:
-        found = answers(masking=1e9)
-    assert engine.status().totals.tokens - counted <= counted
-    assert len(refused) > 5 and not compiled
-    for own, masked in zip(found, expected, strict=True):
-        assert (own.tokens, own.finish) == (masked.tokens, masked.finish)
-        np.testing.assert_allclose(
-            *([one.logprob for one in each.logprobs] for each in (own, masked)), atol=2e-4
-        )
-
-
 @pytest.mark.parametrize(
     ("kind", "size", "engine"),
     [

@@ -4,7 +4,6 @@ import itertools
 import math
 import random
 from collections import Counter, deque
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -15,11 +14,9 @@ from jax_mpk.generation.kv_cache.manager import KVCacheManager
 from jax_mpk.generation.kv_cache.prefix_index import PrefixIndex
 from jax_mpk.generation.scheduler import MOST_IN_FLIGHT, Budget, Costs, RequestState, Scheduler, Shapes
 from jax_mpk.generation.scheduler.costs import Mixed, plan_chunk, plan_prefill
-from jax_mpk.generation.scheduler.run_ahead import RunAhead
 from jax_mpk.generation.speculation.policy import ChunkLengths
 
 VOCABULARY = 3  # so that texts often share a start
-FORBIDDEN = VOCABULARY  # by every grammar
 
 
 def contents(salt, tokens):
@@ -34,13 +31,13 @@ def next_token(salt, tokens):
 class Simulation:
     """Batches run in the order sent, but are reported late, as on a GPU."""
 
-    def __init__(self, seed, has_window=False, has_state=False, has_sequels=False, tree=0, is_bound=False):
+    def __init__(self, seed, has_window=False, has_state=False, has_sequels=False, tree=0):
         self.random = draw = random.Random(seed)
         self.size, self.usable = draw.choice([1, 2, 4, 7]), draw.randint(4 + tree, 24)
         self.request_slots, steps = draw.randint(1, 5), draw.choice([1, 2, 5])
         sizes, rows = draw.choice([[1], [4], [2, 16]]), draw.choice([0, 3, 8])
         mixed = [Mixed(batch, rows, has_state) for batch in (2, 4) if batch < rows]
-        self.shapes = Shapes(sizes, draw.choice([1, 3]), mixed, mixed)
+        self.shapes = Shapes(sizes, draw.choice([1, 3]), mixed)
         self.tree, self.policy = tree, SimpleNamespace(wants_drafts=True, steps=lambda left: steps)
         ahead = MOST_IN_FLIGHT * steps * max(tree, 1) + 2 * tree
         self.window = draw.choice([1, 3, 4, 9]) if has_window else 0
@@ -61,10 +58,7 @@ class Simulation:
             alignment=draw.choice([1, 2]),
             history_pages=draw.choice([3, math.inf]),
         )
-        costs = Costs(
-            lambda rows: 8 + rows, lambda size: launch + size, draw.choice([0, math.inf]), masking=99
-        )
-        self.is_bound, self.refusals = is_bound, 0
+        costs = Costs(lambda rows: 8 + rows, lambda size: launch + size, draw.choice([0, math.inf]))
         self.scheduler = Scheduler(
             self.cache, self.budget, costs, (lambda ready: self.policy) if tree else None
         )
@@ -87,8 +81,6 @@ class Simulation:
         state = RequestState(None, prompt, limit, self.random.choice([0, 0, 0, 1]))
         if len(prompt) < self.trained < limit:  # as under LongRoPE
             state.limit, state.sequel = self.trained, (limit, 2)
-        if self.is_bound and self.random.random() < 0.7:
-            state.is_masked, state.run_ahead = True, RunAhead() if self.random.random() < 0.9 else None
         self.arrived.append(state)
         self.limits.append(limit)
         self.scheduler.add(state)
@@ -139,7 +131,7 @@ class Simulation:
             assert list(entry.tokens) == entry.state.tokens[entry.start :][: entry.length]
             for position in range(entry.start, entry.start + entry.length):
                 self.feed(entry, entry.state.tokens[: position + 1])
-        decode = self.speculate if batch.speculates else partial(self.decode, is_masked=batch.is_masked)
+        decode = self.speculate if batch.speculates else self.decode
         self.flights.append((batch, [decode(entry, batch.steps) for entry in batch.decodes]))
         for entry in (*batch.decodes, *batch.prefills):
             assert all(self.writers.get(page, entry.state) is entry.state for page in entry.pages)
@@ -162,13 +154,12 @@ class Simulation:
             assert batch.size in self.shapes.prefill_sizes and len(batch.prefills) <= self.shapes.pieces
             assert not any(entry.offset % self.budget.alignment for entry in batch.prefills)
 
-    def decode(self, entry, steps, is_masked):
+    def decode(self, entry, steps):
         text = self.texts[entry.slot] = list(entry.tokens) or self.texts[entry.slot]
         assert entry.start == len(text) - 1
         for _ in range(steps):
             self.feed(entry, text[: entry.limit], is_past_the_end=len(text) > entry.limit)
-            is_forbidden = entry.state.is_masked and not is_masked and self.random.random() < 0.1
-            text.append(FORBIDDEN if is_forbidden else next_token(entry.state.salt, text))
+            text.append(next_token(entry.state.salt, text))
         return text[-steps:], entry.start + steps
 
     def speculate(self, entry, steps):
@@ -220,12 +211,7 @@ class Simulation:
         for entry, (tokens, computed) in zip(batch.decodes, outputs, strict=True):
             state = entry.state
             for token in tokens:
-                if not (state.has_ended or state.stale) and len(state.tokens) < state.limit:
-                    if token == FORBIDDEN:
-                        self.refusals += 1
-                        self.scheduler.take_back(state)
-                        break
-                    assert token == next_token(state.salt, state.tokens)
+                if not state.has_ended and len(state.tokens) < state.limit:
                     state.tokens.append(token)
                     if len(state.tokens) == self.limits[self.arrived.index(state)]:
                         self.scheduler.end(state)
@@ -308,22 +294,6 @@ def test_batches_switch_between_trees_and_plain_steps(seeds, window, state):
     layers = {"has_window": window, "has_state": state, "has_sequels": True}
     runs = [simulate(seed, True, tree=2 + 2 * (seed % 2), **layers) for seed in seeds]
     assert sum(run.scheduler.preemptions for run in runs) > len(runs) / 4
-
-
-@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 600), marks=pytest.mark.slow)])
-@pytest.mark.parametrize("window", [False, True])
-def test_a_token_that_is_taken_back_leaves_no_trace(seeds, window):
-    runs = [simulate(seed, True, has_window=window, has_sequels=True, is_bound=True) for seed in seeds]
-    assert sum(run.refusals for run in runs) > 2 * len(runs)
-
-
-def test_running_ahead_is_tried_ever_less_often_until_it_pays():
-    own, pauses = RunAhead(), []
-    for kept in [0] * 7 + [20]:
-        own.kept += kept
-        own.refuse()
-        pauses.append(own.masked_steps)
-    assert pauses == [4, 8, 16, 32, 64, 128, 128, 2]
 
 
 def cached(page_size, length):

@@ -90,10 +90,6 @@ class Catalog:
         self._compile_now(variant := needed._replace(batch=batch))
         return variant
 
-    def has_unmasked(self, features: Features) -> bool:
-        """Whether some step that needs no masks has been compiled with such a sampler."""
-        return any(not one.is_masked and one.features.covers(features) for one in list(self._programs.chunks))
-
     def _serving(self, needed: Variant) -> list[Variant]:
         return [
             one

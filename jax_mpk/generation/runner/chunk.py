@@ -13,11 +13,9 @@ import jax.numpy as jnp
 from jax_mpk.models.caches import capacity_of
 
 from ..sampling import Controls
-from ..speculation.proposers.base import Drafting
-from ..speculation.verification import Proposal
-from ..step import Extras, Layout, Scored, Weights
+from ..step import Layout, Weights
 from .adapter import ModelAdapter
-from .decode_loop import DecodeLoop, Fed, Progress, Round, Tokens
+from .decode_loop import DecodeLoop, Fed, Masks, Progress, Round, Tokens
 from .inputs import ON_DEVICE, Inputs, Packing
 from .lanes import parted, states_of, with_states
 from .prefill import stored_finite
@@ -29,77 +27,20 @@ class Returned(NamedTuple):
     is_finite: Any  # all that a mixed step prefilled
 
 
-class Forwarded(NamedTuple):
-    scored: Scored
-    extras: Extras
-    is_finite: Any
-
-
-class Masks(NamedTuple):
-    """As in Controls."""
-
-    allowed: Any
-    biases: Any
-    bias_rows: Any
-
-
 class Chunk(NamedTuple):
-    """A batch runs `decode_chunk`; or, if the host masks its logits, the other three in turn.
-
-    The host can make the masks only once it has the last batch's tokens, and this one's trees.
-    It does so while the device runs `forward`.
-    """
-
     adapter: ModelAdapter
     loop: DecodeLoop
     packing: Packing
 
     def decode_chunk(
-        self, weights: list[Weights], pools: list[Any], kept: Progress, packed: jax.Array
+        self, weights: list[Weights], pools: list[Any], kept: Progress, packed: jax.Array, masks: Masks | None
     ) -> tuple[list[Any], Progress, Returned]:
-        slots, now = self._unpack(kept, packed)
+        slots, now = self._unpack(kept, packed, masks)
         pools, progress, tokens = self.loop(weights, pools, now)
         is_finite = self._prefilled_finite(pools[0], now)
         return pools, _keep(kept, slots, progress), Returned(tokens, progress.computed, is_finite)
 
-    def propose(
-        self, weights: list[Weights], draft_pool: Any, kept: Progress, packed: jax.Array
-    ) -> tuple[Drafting, Proposal, jax.Array]:
-        _, now = self._unpack(kept, packed)
-        held, proposal = self.loop.propose(weights, draft_pool, now)
-        assert proposal
-        return held, proposal, proposal.for_host(now.texts)
-
-    def forward(
-        self, weights: Weights, pool: Any, kept: Progress, packed: jax.Array, proposal: Proposal | None
-    ) -> tuple[Any, Forwarded]:
-        _, now = self._unpack(kept, packed)
-        pool, scored, extras = self.loop.step.forward(weights, pool, *self.loop.arguments(now, proposal))
-        return pool, Forwarded(scored, extras, self._prefilled_finite(pool, now))
-
-    def sample(
-        self,
-        weights: list[Weights],
-        draft_pool: Any,
-        memory: Any,
-        kept: Progress,
-        packed: jax.Array,
-        proposal: Proposal | None,
-        forwarded: Forwarded,
-        masks: Masks,
-    ) -> tuple[Any, Progress, Returned]:
-        (slots, now), loop = self._unpack(kept, packed), self.loop
-        controls = loop.arguments(now, proposal)[2]._replace(**masks._asdict())
-        chosen, extras = loop.step.sample(forwarded.scored, forwarded.extras, controls, loop.features)
-        draft_pool, progress, tokens = loop.commit(
-            weights, Drafting(draft_pool, memory), now, proposal, chosen, extras
-        )
-        returned = Returned(
-            jax.tree.map(lambda one: one[None], tokens), progress.computed, forwarded.is_finite
-        )
-        return draft_pool, _keep(kept, slots, progress), returned
-
-    def _unpack(self, kept: Progress, packed: jax.Array) -> tuple[jax.Array, Round]:
+    def _unpack(self, kept: Progress, packed: jax.Array, masks: Masks | None) -> tuple[jax.Array, Round]:
         """With each lane's request slot."""
         inputs, features = self.packing.unpack(packed), self.loop.features
         lanes = jax.tree.map(lambda column: column[: self.packing.lanes], inputs)
@@ -114,11 +55,12 @@ class Chunk(NamedTuple):
         controls = Controls.of(lanes.controls, features)._replace(
             prompt_lengths=lanes.prompt_lengths if self.adapter.bans else None,
             request_slots=slots if features.penalties else None,
+            bias_rows=masks and masks.words[1:],
         )
         layout, fed = Layout(None, inputs.pages, inputs.window_pages, lanes.last_positions), None
         if self.packing.size:
             layout, fed = _mixed(inputs, progress, layout)
-        return slots, Round(progress, controls, layout, fed, lanes.counts)
+        return slots, Round(progress, controls, layout, fed, lanes.counts, masks)
 
     def _prefilled_finite(self, pool: Any, now: Round) -> jax.Array | None:
         if not now.fed:

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jax_mpk.runtime import host_call
+
 from ..sampling import Controls, Features
 from ..sampling.bans import banned_tokens
 from ..sampling.logprobs import LogprobArrays
+from ..sampling.masks import words_for
 from ..sampling.penalties import counted
 from ..served import Served
 from ..speculation.budget import TreeShape
@@ -44,6 +47,13 @@ class Fed(NamedTuple):
     following: Any = None  # in the rows of prompts, each one's next token; in the others, a negative number
 
 
+class Masks(NamedTuple):
+    """What a batch takes if the host has a say in its tokens."""
+
+    words: Any  # [1 + B]: the number of its answerer, and then each lane's row of the biases
+    biases: Any  # as in Controls
+
+
 class Round(NamedTuple):
     """What one step takes, beside weights and pools."""
 
@@ -52,6 +62,7 @@ class Round(NamedTuple):
     layout: Layout
     fed: Fed | None = None  # for a mixed step, which runs alone
     allowed: Any = None  # [B]: the nodes of each lane's tree
+    masks: Masks | None = None
 
     @property
     def texts(self) -> Texts:
@@ -78,15 +89,15 @@ class DecodeLoop(NamedTuple):
     ) -> tuple[list[Any], Progress, Tokens]:
         def advance(carried: tuple[list[Any], Progress], _: None) -> tuple[Any, Tokens]:
             (pool, *drafts), now = carried[0], first._replace(progress=carried[1])
-            held, proposal = self.propose(weights, drafts[0] if drafts else None, now)
-            pool, chosen, extras = self.step(weights[0], pool, *self.arguments(now, proposal), self.features)
-            draft_pool, progress, given = self.commit(weights, held, now, proposal, chosen, extras)
+            held, proposal = self._propose(weights, drafts[0] if drafts else None, now)
+            pool, chosen, extras = self._step(weights[0], pool, now, proposal)
+            draft_pool, progress, given = self._commit(weights, held, now, proposal, chosen, extras)
             return ([pool, draft_pool][: len(pools)], progress), given
 
         (pools, progress), given = jax.lax.scan(advance, (pools, first.progress), length=self.steps)
         return pools, progress, given
 
-    def propose(
+    def _propose(
         self, weights: list[Weights], draft_pool: Any, now: Round
     ) -> tuple[Drafting, Proposal | None]:
         held = Drafting(draft_pool, now.progress.memory)
@@ -97,7 +108,29 @@ class DecodeLoop(NamedTuple):
         )
         return held, self._verifier.proposal(now.texts, trees, now.allowed)
 
-    def arguments(
+    def _step(
+        self, weights: Weights, pool: Any, now: Round, proposal: Proposal | None
+    ) -> tuple[Any, jax.Array, Extras]:
+        """The host works out any masks while the device runs the model."""
+        tokens, positions, controls, layout = self._arguments(now, proposal)
+        if not now.masks:
+            return self.step(weights, pool, tokens, positions, controls, layout, self.features)
+        masks = jax.ShapeDtypeStruct((len(controls.bias_rows), words_for(self.model.vocabulary)), jnp.uint32)
+        posted, positions = host_call.post(now.masks.words[0], self._message(now, proposal), masks, positions)
+        pool, scored, extras = self.step.forward(weights, pool, tokens, positions, controls, layout)
+        controls = controls._replace(allowed=posted.collect(scored.logits), biases=now.masks.biases)
+        return pool, *self.step.sample(scored, extras, controls, self.features)
+
+    def _message(self, now: Round, proposal: Proposal | None) -> jax.Array:
+        """For each lane: its position, how many of its latest tokens follow, those, and then any tree."""
+        positions, latest, trees = now.progress.positions[:, None], now.progress.tokens[:, None], []
+        if proposal:
+            places = positions - jnp.arange(self._verifier.most_tokens, dtype=jnp.int32)[::-1]
+            latest = jnp.take_along_axis(now.texts.tokens, places, 1, mode="clip")
+            trees = [proposal.for_host(now.texts)]
+        return jnp.concatenate([positions, jnp.full_like(positions, latest.shape[1]), latest, *trees], 1)
+
+    def _arguments(
         self, now: Round, proposal: Proposal | None
     ) -> tuple[jax.Array, jax.Array, Controls, Layout]:
         """What the model's step takes, after its weights and its cache."""
@@ -109,7 +142,7 @@ class DecodeLoop(NamedTuple):
             controls = controls._replace(banned=banned)
         return now.rows.tokens, now.rows.positions, controls, now.layout
 
-    def commit(
+    def _commit(
         self,
         weights: list[Weights],
         held: Drafting,

@@ -15,17 +15,15 @@ from jax_mpk.models.parallel import WHOLE, Devices
 
 from ..kv_cache.geometry import Geometry
 from ..sampling import Features
-from ..sampling.masks import words_for
 from ..scheduler.scheduler import MOST_PIECES
 from ..speculation.budget import NodeBudget, TreeShape
 from ..speculation.policy import ChunkLengths
 from ..speculation.proposers import proposer_for
-from ..speculation.proposers.base import Drafting
-from ..step import ModelStep, kernel_wrapper, shapes_of
+from ..step import ModelStep, kernel_wrapper
 from .adapter import ModelAdapter
-from .chunk import Chunk, Masks
+from .chunk import Chunk
 from .compiling import lowered
-from .decode_loop import DecodeLoop, Progress
+from .decode_loop import DecodeLoop, Masks, Progress
 from .draft_prefill import DraftPrefill
 from .inputs import Packing
 from .lanes import Moves, joined, states_of, with_states
@@ -41,7 +39,7 @@ class Variant(NamedTuple):
     features: Features
     rows: int = 0  # of a mixed step
     speculates: bool = False
-    is_masked: bool = False  # by the host, so it runs single steps
+    is_masked: bool = False  # by the host, in each step
 
     @staticmethod
     def serving(requests: Sequence[Any], batch: int, rows: int = 0) -> Variant:
@@ -55,14 +53,6 @@ class Variant(NamedTuple):
             + f" in {self.rows} rows" * bool(self.rows)
             + f" ({sampler}{', masks' * self.is_masked})"
         )
-
-
-class MaskedStep(NamedTuple):
-    """As in Chunk."""
-
-    propose: jax.stages.Compiled | None
-    forward: jax.stages.Compiled
-    sample: jax.stages.Compiled
 
 
 class Programs:
@@ -99,9 +89,6 @@ class Programs:
         self.scoring = prefill(main, self._pools[0], geometry, main.devices, True, taps, scores=True)
         self.draft_prefill = DraftPrefill(adapters, self._pools[1], geometry) if taps else None
         self.chunks: dict[Variant, dict[int, Any]] = {}  # by their number of steps
-        self._forwards: dict[
-            Variant, tuple[jax.stages.Compiled, Any]
-        ] = {}  # for any sampler, with its results
         self.moves: dict[int, Moves] = {}  # by batch, for recurrent state
         self.digests: dict[Variant, str] = {}  # with speculation: name a kernel's code across processes
         self.guess_costs: dict[Variant, float] = {}
@@ -134,9 +121,6 @@ class Programs:
         for lanes in {program.batch, 1 if program.rows else program.batch} if self.geometry.states else ():
             if lanes not in self.moves:
                 self.moves[lanes] = Moves.compile(states_of(self._pools[0]), lanes)
-        if program.is_masked:
-            self.chunks[program] = {1: self._masked_step(program)}
-            return
         lengths = self.lengths.speculative if program.speculates else self.lengths.plain
         chunks = {steps: self._lowered(program, steps) for steps in ((1,) if program.rows else lengths)}
         if self.nodes:
@@ -166,13 +150,14 @@ class Programs:
         )
 
     def masks(self, variant: Variant) -> Masks:
-        shape, vocabulary = self.tree_shape(variant), self.adapters[0].model.vocabulary
-        rows = shape.rows if shape and variant.speculates else variant.batch
+        biases = self.geometry.request_slots + 1, self.adapters[0].model.vocabulary
         return Masks(
-            jax.ShapeDtypeStruct((rows, words_for(vocabulary)), jnp.uint32),
-            jax.ShapeDtypeStruct((self.geometry.request_slots + 1, vocabulary), jnp.float32),
-            jax.ShapeDtypeStruct((rows,), jnp.int32),
+            jax.ShapeDtypeStruct((1 + variant.batch,), jnp.int32), jax.ShapeDtypeStruct(biases, jnp.float32)
         )
+
+    def sampled_rows(self, variant: Variant) -> int:
+        shape = self.tree_shape(variant)
+        return shape.rows if shape and variant.speculates else variant.batch
 
     def models_in(self, variant: Variant) -> slice:
         return slice(None if variant.speculates or self.draft_prefill else 1)
@@ -194,39 +179,14 @@ class Programs:
         if variant.rows:
             prompt = states_of(with_state_rows(pools[0], 1))
             pools[0] = with_states(pools[0], joined(states_of(pools[0]), prompt))
-        return Chunk(main, loop, packing), (weights, pools, self.kept(variant), packing.shape)
+        masks = self.masks(variant) if variant.is_masked else None
+        return Chunk(main, loop, packing), (weights, pools, self.kept(variant), packing.shape, masks)
 
     def _lowered(self, variant: Variant, steps: int) -> jax.stages.Lowered:
         (chunk, arguments), used = self._chunk(variant, steps), self.models_in(variant)
         weights, pools = [adapter.weight_specs for adapter in self.adapters[used]], self._pool_specs[used]
-        specs = (weights, pools, WHOLE, WHOLE), (pools, WHOLE, WHOLE)
+        specs = (weights, pools, WHOLE, WHOLE, WHOLE), (pools, WHOLE, WHOLE)
         return lowered(self.devices.jit(chunk.decode_chunk, *specs, donate_argnums=(1, 2)), *arguments)
-
-    def _masked_step(self, variant: Variant) -> MaskedStep:
-        def compiled(function: Any, specs: Any, donated: Any, *arguments: Any) -> tuple[Any, Any]:
-            own = lowered(self.devices.jit(function, *specs, donate_argnums=donated), *arguments)
-            return own.compile(), shapes_of(own.out_info)
-
-        chunk, (weights, (pool, *drafts), kept, packed) = self._chunk(variant, 1)
-        specs = [adapter.weight_specs for adapter in self.adapters]
-        # Only a draft reads weights before and after the model's step.
-        drafting, drafting_specs, draft_spec = (
-            (weights, specs, self._pool_specs[1]) if drafts else ([], [], WHOLE)
-        )
-        held, held_spec = Drafting(drafts[0] if drafts else None), Drafting(draft_spec, WHOLE)
-        own: Any
-        propose = proposal = None
-        if variant.speculates:
-            own = (drafting_specs, draft_spec, WHOLE, WHOLE), (held_spec, WHOLE, WHOLE)
-            propose, (held, proposal, _) = compiled(chunk.propose, own, 1, drafting, held.pool, kept, packed)
-        if (greedy := variant._replace(features=Features())) not in self._forwards:
-            own = (specs[0], self._pool_specs[0], *[WHOLE] * 3), (self._pool_specs[0], WHOLE)
-            arguments = weights[0], pool, self.kept(greedy), packed, proposal
-            self._forwards[greedy] = compiled(self._chunk(greedy, 1)[0].forward, own, 1, *arguments)
-        forward, (_, forwarded) = self._forwards[greedy]
-        own = (drafting_specs, draft_spec, *[WHOLE] * 6), (draft_spec, WHOLE, WHOLE)
-        rest = kept, packed, proposal, forwarded, self.masks(variant)
-        return MaskedStep(propose, forward, compiled(chunk.sample, own, (1, 3), drafting, *held, *rest)[0])
 
 
 programs_for = functools.lru_cache(maxsize=32)(Programs)

@@ -14,6 +14,7 @@ import numpy as np
 
 import jax_mpk
 from jax_mpk.models.parallel import WHOLE, Devices
+from jax_mpk.runtime.host_call import Answerer
 
 from ..kv_cache.block_pool import SINK
 from ..kv_cache.manager import Copy
@@ -21,12 +22,11 @@ from ..sampling import Logprob
 from ..sampling.penalties import counts_of
 from ..scheduler import Batch, Entry
 from ..speculation.draft_cache import DraftGaps
-from ..speculation.proposers.base import Drafting
 from ..speculation.verification import NOTHING
 from ..step import Weights
 from .catalog import Catalog, Program
 from .chunk import Returned
-from .decode_loop import Progress
+from .decode_loop import Masks, Progress
 from .inputs import NO_SLOT
 from .lanes import Lanes, states_of, with_states, without_detours
 from .masking import Masker
@@ -50,12 +50,6 @@ class Result(NamedTuple):
 
 
 Pending = Callable[[], Result]  # waits for a batch
-
-
-class Unsampled(NamedTuple):
-    """A masked step whose logits are on their way. Nothing else may be sent until it has been sampled."""
-
-    sample: Callable[[], Pending]  # once all earlier batches' tokens are with their requests
 
 
 _sending = threading.RLock()
@@ -89,7 +83,7 @@ class Runner:
         with suppress(RuntimeError):  # their memory must be free before new ones take it
             jax.block_until_ready(self._pools)
         self._pools, self._kept, self._lanes = None, Progress(None, None), Lanes()
-        self._masker = Masker(self.programs)
+        self.masker = Masker(self.programs)
         self._draft_gaps = DraftGaps(self._geometry.page_size) if len(self.programs.prefills) > 1 else None
 
     def allocate(self) -> list[Any]:
@@ -110,7 +104,7 @@ class Runner:
         """Compiles it, unless that has been done."""
         return self.catalog.step_for(Variant.serving(requests, len(requests)))
 
-    def run(self, batch: Batch) -> Pending | Unsampled:
+    def run(self, batch: Batch) -> Pending:
         if not batch.steps:
             shape = self.catalog.pass_for(batch.size, batch.prefills, batch.scores)
             with self._in_order:
@@ -121,8 +115,7 @@ class Runner:
                     self._draft_gaps.prefilled(entry.pages, entry.start, entry.start + entry.length)
             return partial(_prefill_result, batch, prefilled)
         requests = [entry.state.request for entry in batch.decodes]
-        needed = Variant.serving(requests, batch.lanes or len(requests), batch.size)
-        variant = self.catalog.step_for(needed._replace(is_masked=batch.is_masked))
+        variant = self.catalog.step_for(Variant.serving(requests, batch.lanes or len(requests), batch.size))
         copies, fresh = without_detours(batch.copies, (one.slot for one in batch.decodes if one.is_fresh))
         with self._in_order:
             self._copy(copies)
@@ -154,12 +147,12 @@ class Runner:
             with self._in_order:
                 self._lanes_for((), variant, {})
                 packed = self.programs.packing(variant).pack(idle_at=position)
-                masked = self._masked_step(variant, packed) if variant.is_masked else None
-                returned = masked((), ()) if masked else self._chunk(variant, steps, packed)
+                masks, answerer = self.masker.masks(variant, (), ())
+                returned = self._chunk(variant, steps, packed, masks)
         finally:
             self._lanes = running
         jax.block_until_ready(returned)
-        self._check()
+        self._check(answerer)
         return steps
 
     def _copy(self, copies: Iterable[Copy]) -> None:
@@ -184,7 +177,7 @@ class Runner:
             results.append(result)
         return results
 
-    def _decode(self, batch: Batch, variant: Variant, fresh: Mapping[int, int]) -> Pending | Unsampled:
+    def _decode(self, batch: Batch, variant: Variant, fresh: Mapping[int, int]) -> Pending:
         for entry in batch.decodes:
             request = entry.state.request
             if entry.tokens:
@@ -199,10 +192,9 @@ class Runner:
         lanes = self._lanes_for(batch.decodes, variant, fresh)
         packed = self.programs.packing(variant).pack(zip(lanes, batch.decodes, strict=True), batch.prefills)
         prompt_slot = batch.prefills[0].slot if batch.prefills else NO_SLOT
-        if not variant.is_masked:
-            return partial(self._result, batch, lanes, self._chunk(variant, batch.steps, packed, prompt_slot))
-        sample = self._masked_step(variant, packed, prompt_slot, batch.decodes)
-        return Unsampled(lambda: partial(self._result, batch, lanes, sample(lanes, batch.decodes)))
+        masks, answerer = self.masker.masks(variant, lanes, batch.decodes)
+        returned = self._chunk(variant, batch.steps, packed, masks, prompt_slot)
+        return partial(self._result, batch, lanes, returned, answerer)
 
     def _follow_draft(self, gaps: DraftGaps, batch: Batch, entry: Entry) -> None:
         """Notes what plain steps leave out of its cache, and prefills that before it drafts again."""
@@ -253,41 +245,19 @@ class Runner:
             self._kept = self._kept._replace(counts=with_row(counts, np.int32(slot), row))
 
     def _chunk(
-        self, variant: Variant, steps: int, packed: np.ndarray, prompt_slot: int = NO_SLOT
+        self,
+        variant: Variant,
+        steps: int,
+        packed: np.ndarray,
+        masks: Masks | None,
+        prompt_slot: int = NO_SLOT,
     ) -> Returned:
         used, run = self.programs.models_in(variant), self.programs.chunks[variant][steps]
         with self._with_lanes(variant, prompt_slot) as pools:
             pools[used], kept, returned = run(
-                self.weights[used], pools[used], self._kept_for(variant), packed
+                self.weights[used], pools[used], self._kept_for(variant), packed, masks
             )
         return self._keep(kept, returned)
-
-    def _masked_step(
-        self, variant: Variant, packed: np.ndarray, prompt_slot: int = NO_SLOT, decodes: Sequence[Entry] = ()
-    ) -> Callable[[Sequence[int], Sequence[Entry]], Returned]:
-        """Sends all but the sampler, and gives what sends that."""
-        step, kept, pools = self.programs.chunks[variant][1], self._kept_for(variant), self.allocate()
-        has_draft = len(pools[self.programs.models_in(variant)]) > 1
-        drafting, held = (self.weights, Drafting(pools[1])) if has_draft else ([], Drafting())
-        proposal = trees = None
-        self._masker.send_biases(variant, decodes)
-        if step.propose:
-            held, proposal, trees = step.propose(drafting, held.pool, kept, packed)
-            trees.copy_to_host_async()
-        with self._with_lanes(variant, prompt_slot):
-            greedy = kept._replace(counts=None)
-            pools[0], forwarded = step.forward(self.weights[0], pools[0], greedy, packed, proposal)
-
-        def sample(lanes: Sequence[int], decodes: Sequence[Entry]) -> Returned:
-            masks = self._masker.masks(variant, lanes, decodes, trees)
-            with self._in_order:
-                draft_pool, after, returned = step.sample(
-                    drafting, *held, kept, packed, proposal, forwarded, masks
-                )
-            pools[1:] = [draft_pool] if has_draft else pools[1:]
-            return self._keep(after, returned)
-
-        return sample
 
     @contextmanager
     def _with_lanes(self, variant: Variant, prompt_slot: int) -> Iterator[list[Any]]:
@@ -311,9 +281,11 @@ class Runner:
             array.copy_to_host_async()
         return returned
 
-    def _result(self, batch: Batch, lanes: Sequence[int], returned: Returned) -> Result:
+    def _result(
+        self, batch: Batch, lanes: Sequence[int], returned: Returned, answerer: Answerer | None
+    ) -> Result:
         (chosen, rated), computed, is_finite = jax.tree_util.tree_map(np.asarray, returned)
-        self._check()
+        self._check(answerer)
         outputs, by_lane = [], chosen.swapaxes(0, 1).tolist()
         for lane, entry in zip(lanes, batch.decodes, strict=True):
             tokens, top = by_lane[lane], entry.state.request.logprobs
@@ -327,7 +299,9 @@ class Runner:
             outputs.append(Output(tokens, int(steps), int(reached), logprobs))
         return Result(outputs, is_finite is None or bool(is_finite))
 
-    def _check(self) -> None:
+    def _check(self, answerer: Answerer | None) -> None:
+        if answerer and answerer.failure:
+            raise answerer.failure
         if self.programs.engine == "mpk":
             jax_mpk.check()
 

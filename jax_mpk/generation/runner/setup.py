@@ -38,7 +38,6 @@ _UNHIDDEN_WORK, _KERNEL_WORK = 0.9, 2.2  # times that arithmetic: in a kernel bo
 _SORTED_WORK = 3  # times a dense pass's, for tokens that are sorted into padded tiles by expert
 _PATIENCE = 0.03
 _DELIVERY = 100e-6  # what the engine and the server spend on one request's share of a chunk
-_MASKING = 1.7e-3  # what the engine spends on a masked step, most of it to send two programs
 _CONTENTION = 8e-3  # what the threads of a warm-up may add to its turn
 _CHUNK = 0.008  # enough to hide the host's turn, and little to run past a stop token
 _GPU_PASS_TOKENS, _CPU_PASS_TOKENS = 384, 16  # what one more pass costs: it reads the weights again
@@ -150,7 +149,6 @@ def gpu_costs(adapter: ModelAdapter) -> Costs:
         chunk=1.5 * _CHUNK,
         delivery=_DELIVERY,
         launches=layers * _LAYER_LAUNCHES,
-        masking=_MASKING,
         contention=_CONTENTION,
     )
 

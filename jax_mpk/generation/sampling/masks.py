@@ -35,10 +35,6 @@ class Constraint:
         """Whether the grammar allows nothing more."""
         return self.matcher is not None and self.matcher.is_stopped()
 
-    def allows(self, token: int, vocabulary: int) -> bool:
-        """By its whole mask, since a matcher alone would take other spellings of forced text."""
-        return token >= 0 and _has(masks_for([MaskedTree(self, 0)], 1, vocabulary)[0], token)
-
     def accept(self, token: int) -> None:
         self.least -= 1
         if self.matcher is not None:
@@ -50,9 +46,12 @@ class Constraint:
             return ValueError(f"The grammar could not be followed any further: {problem_of(self.matcher)}.")
         return None
 
+    def copy(self) -> Constraint:
+        return replace(self, matcher=self.matcher and self.matcher.deep_copy())
+
     def after(self, token: int) -> Constraint | None:
         """A copy that has taken a draft token, unless no text goes on after that."""
-        own = replace(self, matcher=self.matcher and self.matcher.deep_copy())
+        own = self.copy()
         own.accept(token)
         return None if own.is_complete else own
 
@@ -82,10 +81,6 @@ def _allow(mask: np.ndarray, tokens: Collection[int]) -> None:
         mask[token >> 5] |= 1 << (token & 31)
 
 
-def _has(mask: np.ndarray, token: int) -> bool:
-    return bool(mask[token >> 5] >> (token & 31) & 1)
-
-
 class MaskedTree(NamedTuple):
     """A request's tokens in a step. The first is its text's last, and any others are draft tokens."""
 
@@ -110,7 +105,8 @@ def masks_for(trees: Sequence[MaskedTree], rows: int, vocabulary: int) -> np.nda
             own.settle(mask := masks[tree.first_row + node])
             for child in range(node + 1, len(tree.tokens)):
                 token = tree.tokens[child]
-                if tree.parents[child] == node and _has(mask, token) and (after := own.after(token)):
+                is_allowed = tree.parents[child] == node and mask[token >> 5] >> (token & 31) & 1
+                if is_allowed and (after := own.after(token)):
                     level.append((tree, child, after))
     return masks[:, : words_for(vocabulary)]
 

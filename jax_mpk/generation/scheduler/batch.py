@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from ..kv_cache.manager import Allocation, Copy
 from ..speculation.policy import SpeculationPolicy
-from .run_ahead import RunAhead
 
 
 @dataclass(eq=False)
@@ -30,8 +29,6 @@ class RequestState:
     is_speculating: bool = False  # in the batch that was sent last
     is_suspect: bool = False  # it was prefilled beside others, and some of them were not finite
     is_masked: bool = False  # the host has a say in each of its tokens
-    run_ahead: RunAhead | None = None  # if the host may have that say afterwards
-    stale: int = 0  # of the batches in flight, those that went on from a token that was taken back
     scored: int | None = None  # while its prompt is being scored: the tokens whose logits have come back
     has_ended: bool = False
     reused: int | None = None  # its prefix-cache hit, when it was first admitted
@@ -67,5 +64,4 @@ class Batch(NamedTuple):
     size: int = 0  # with prefills, the rows that the tokens are padded to
     speculates: bool = False
     lanes: int = 0  # in a mixed step, the rows that are sampled
-    is_masked: bool = False  # a single step, whose sampler waits for the host
     scores: bool = False  # a pass that gives its tokens' logprobs

@@ -50,7 +50,6 @@ class Costs(NamedTuple):
     chunk: float = math.inf  # how long a chunk may take
     delivery: float = 0  # what the host spends on each request of a batch
     launches: float = 0  # on a pass
-    masking: float = 0  # and on a masked step
     contention: float = 0  # how long it may wait for the GIL in each turn, while a warm-up goes on
 
     def decode(self, requests: int, cached: int) -> float:

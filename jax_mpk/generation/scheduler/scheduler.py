@@ -75,7 +75,7 @@ class Scheduler:
                 backlog = sum(state.to_prefill for state in prefilling)
                 packable = sum(self._aligned(self._next_piece(state)) for state in packed)
                 # Trees take the spare rows, and would wait for the host after each plain step.
-                is_plain = not self._policy_for or (ready and not wants_drafts and not self._speculating())
+                is_plain = not (wants_drafts or self._speculating())
                 shown = shapes.masked if any(s.is_masked for s in (*ready, *prefilling)) else shapes.mixed
                 offered = shapes._replace(mixed=shown if is_plain else ())
                 position = sum(s.to_prefill * (s.computed + s.to_prefill / 2) for s in prefilling) / backlog
@@ -90,8 +90,7 @@ class Scheduler:
             # Only a tree can feed again the tokens that the last one left in the wrong slots.
             settles = not wants_drafts and any(s.computed < len(s.tokens) - 1 for s in self._speculating())
             ready, speculates = self._speculating() if settles else ready, wants_drafts or settles
-            is_masked = self._needs_masks(ready)
-            steps = 1 if mixed or settles or is_masked else self._chunk_length(ready, policy, is_compiling)
+            steps = 1 if mixed or settles else self._chunk_length(ready, policy, is_compiling)
             most = steps * self._budget.most_tokens if speculates else steps
             if self._lacking(ready, most) <= self.cache.pages.available:
                 self._prefilled = 0
@@ -101,8 +100,7 @@ class Scheduler:
                 decodes = tuple(
                     self._decode(state, at, most, speculates, nodes) for at, state in enumerate(ready)
                 )
-                batch = Batch(self.cache.take_copies(), decodes, (), steps, speculates=speculates)
-                return _masked(batch) if is_masked else batch
+                return Batch(self.cache.take_copies(), decodes, (), steps, speculates=speculates)
             if any(state.in_flight for state in self.running):
                 return None
             self.preemptions += 1
@@ -111,7 +109,7 @@ class Scheduler:
     def update(self, batch: Batch, state: RequestState, computed: int) -> None:
         """After the tokens that a batch gave a request were added to its text."""
         assert state.held is not None
-        state.in_flight, state.stale = state.in_flight - 1, max(state.stale - 1, 0)
+        state.in_flight -= 1
         state.computed = max(state.computed, min(computed, len(state.tokens) - 1))
         if batch.speculates:  # a step may give fewer tokens than it could
             most = state.in_flight * self._budget.lengths.speculative[-1] * self._budget.most_tokens
@@ -122,13 +120,6 @@ class Scheduler:
         if state.sequel and len(state.tokens) >= state.limit and not state.in_flight:
             self._requeue(state)
             (state.limit, state.salt), state.sequel = state.sequel, None
-
-    def take_back(self, state: RequestState) -> None:
-        """Its text goes on from the tokens that it has now. This comes before that batch's `update`."""
-        assert state.run_ahead
-        state.run_ahead.refuse()
-        state.planned, state.stale, state.is_fresh = len(state.tokens), state.in_flight, True
-        state.computed = len(state.tokens) - 1
 
     def end(self, state: RequestState) -> None:
         """Its pages stay its own until the batches in which it decodes have been reported."""
@@ -142,7 +133,7 @@ class Scheduler:
         """With an empty KV cache and no batch in flight. These requests are recomputed, in this order."""
         self.waiting, self.running, self._prefilled = deque(states), [], 0
         for state in self.waiting:
-            state.held, state.in_flight, state.stale = None, 0, 0
+            state.held, state.in_flight = None, 0
         self.cache.clear()
 
     def _pages_for(self, length: int) -> int:
@@ -259,8 +250,7 @@ class Scheduler:
             offset += count
         decodes = tuple(self._decode(state, at, 1, False) for at, state in enumerate(decoding))
         copies = self.cache.take_copies()
-        batch = self._committed(Batch(copies, decodes, tuple(prefills), 1, shape.rows, lanes=shape.batch))
-        return _masked(batch) if any(state.is_masked for state in decoding) else batch
+        return self._committed(Batch(copies, decodes, tuple(prefills), 1, shape.rows, lanes=shape.batch))
 
     def _committed(self, batch: Batch) -> Batch:
         """Later batches may use what this one prefills, so nobody waits for it to end."""
@@ -280,24 +270,16 @@ class Scheduler:
         staying = {*sure, *self._speculating()}
         return [state for state in self.running if state in staying]
 
-    def _needs_masks(self, ready: Sequence[RequestState]) -> bool:
-        """They cost nothing where the host makes them sooner than the device takes a step."""
-        if not (bound := [state.run_ahead for state in ready if state.is_masked]):
-            return False
-        step = self._costs.decode(len(ready), sum(state.planned for state in ready))
-        return step >= self._costs.masking or any(not own or own.masked_steps for own in bound)
-
     def _chunk_length(
         self, ready: Sequence[RequestState], policy: SpeculationPolicy | None, is_compiling: bool
     ) -> int:
-        """A first token should not wait for a long chunk, and one that runs ahead may be taken back."""
+        """A first token should not wait for a long chunk."""
         left, is_new = max(s.limit - s.planned for s in ready), any(state.is_fresh for state in ready)
         if policy and (policy.wants_drafts or len(ready) == 1):
             return 1 if is_new else policy.steps(left)
         cached, lengths = sum(state.planned for state in ready), self._budget.lengths.plain
-        runs_ahead = any(state.is_masked for state in ready)
-        delay = self._costs.masking * runs_ahead + self._costs.contention * is_compiling
-        return plan_chunk(self._costs, lengths, len(ready), cached, left, is_new or runs_ahead, delay)
+        delay = self._costs.contention * is_compiling
+        return plan_chunk(self._costs, lengths, len(ready), cached, left, is_new, delay)
 
     def _lacking(self, ready: Sequence[RequestState], most: int) -> int:
         spare = self._budget.spare_slots
@@ -326,12 +308,6 @@ class Scheduler:
         self.cache.grow(held, reach)
         pages = tuple(held.pages), tuple(held.window_pages)
         return Entry(state, held.slot, start, count, offset, state.limit, tuple(tokens), *pages)
-
-
-def _masked(batch: Batch) -> Batch:
-    for own in filter(None, (entry.state.run_ahead for entry in batch.decodes)):
-        own.masked_steps = max(own.masked_steps - 1, 0)
-    return batch._replace(is_masked=True)
 
 
 def _scores(state: RequestState) -> bool:

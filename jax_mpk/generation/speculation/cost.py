@@ -40,7 +40,7 @@ def cost_of(runner: Runner, given: float | None, requests: Sequence[Request]) ->
         return math.inf
     if given is not None:
         return float(given)
-    if variant.is_masked:  # whose single steps would time the host
+    if variant.is_masked:  # whose steps wait for masks that idle lanes do not need
         return estimated_cost(programs, variant)
     if programs.adapters[0].dtype != np.float32 and all(request.has_own_seed for request in requests):
         return estimated_cost(programs, variant)  # a seed's text must not hang on any timing
