@@ -103,9 +103,9 @@ class Request:
         self.tokens: list[int] = []
         self.is_cancelled = False
         self.began = Totals()  # the engine's, when it took this request on
-        self._texts: list[str] = []
+        self._texts: list[str] = []  # one for each piece
         self._logprobs: list[Logprob] = []
-        self._unread: deque[Piece] = deque()
+        self._unread: deque[int] = deque()  # pieces, by number: a rollout never takes its many
         self._outcome: Completion | BaseException | None = None
         self._on_update = on_update
         self._updated = threading.Event()
@@ -117,7 +117,7 @@ class Request:
 
     def take(self) -> list[Piece]:
         """The pieces that have come since the last were taken. Never waits."""
-        return [self._unread.popleft() for _ in range(len(self._unread))]
+        return [self._piece(self._unread.popleft()) for _ in range(len(self._unread))]
 
     def __iter__(self) -> Iterator[Piece]:
         while not self.is_done or self._unread:
@@ -169,7 +169,7 @@ class Request:
         self.tokens.append(token)
         self._logprobs += [logprob] if logprob else []
         text = self._stream.push(token) if self._stream and token not in self._skipped else ""
-        self._show(Piece(self._searched(text), token, logprob))
+        self._show(self._searched(text))
         self.constraint.accept(token)
         if error := self.constraint.error():
             return error
@@ -182,7 +182,7 @@ class Request:
     def finish(self, reason: Finish, statistics: Statistics) -> None:
         if self._stream and not self._stop_strings.found:
             if rest := self._searched(self._stream.finish(cut_short=reason != "stop"), is_last=True):
-                self._show(Piece(rest))
+                self._show(rest)
             reason = "stop" if self._stop_strings.found else reason
         parts = Parts("", "".join(self._texts), [])
         if self.reply_format and self._is_parsed:
@@ -217,9 +217,14 @@ class Request:
     def _searched(self, text: str, is_last: bool = False) -> str:
         return self._stop_strings.push(text, is_last, is_early=len(self.tokens) <= self._min_tokens)
 
-    def _show(self, piece: Piece) -> None:
-        self._texts.append(piece.text)
-        self._unread.append(piece)
+    def _show(self, text: str) -> None:
+        self._texts.append(text)
+        self._unread.append(len(self._texts) - 1)
+
+    def _piece(self, at: int) -> Piece:
+        if at == len(self.tokens):
+            return Piece(self._texts[at])
+        return Piece(self._texts[at], self.tokens[at], self._logprobs[at] if self._logprobs else None)
 
 
 def _never_submitted(_: threading.Event) -> None:

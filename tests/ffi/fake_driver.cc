@@ -95,6 +95,15 @@ int cuMemAlloc_v2(void** data, size_t size) {
 int cuMemHostAlloc(void** host, size_t size, unsigned) {
   return *host = new char[size], Record("allocate ", false);
 }
+int cuEventCreate(void** event, unsigned) { return *event = new char, Record("event ", false); }
+int cuEventRecord(void*, void*) { return Record("record ", false); }
+int cuEventSynchronize(void*) { return Record("await ", false); }
+int cuMemcpyDtoHAsync_v2(void* host, void* device, size_t size, void*) {
+  return std::memcpy(host, device, size), Record("down ", false);
+}
+int cuMemcpyHtoDAsync_v2(void* device, void* host, size_t size, void*) {
+  return std::memcpy(device, host, size), Record("up ", false);
+}
 int cuMemHostGetDevicePointer_v2(void** device, void* host, unsigned) { return Give(device, host); }
 int cuMemsetD8Async(void* data, unsigned char byte, size_t size, void*) {
   return std::memset(data, byte, size), Record("clear ", true);

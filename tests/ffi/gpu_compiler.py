@@ -14,7 +14,7 @@ import jax_mpk
 from jax_mpk import _native
 from jax_mpk.generation.runner.prefill import quick_jit
 from jax_mpk.models.quantisation import cache_dtypes
-from jax_mpk.runtime import custom_call, nvrtc
+from jax_mpk.runtime import custom_call, host_call, nvrtc
 
 _CARD = """
     platform_name: "CUDA" device_description_str: "{name}" dnn_version_info {{ major: 9 }}
@@ -101,6 +101,24 @@ def print_copies_in_a_loop():
         return jax.lax.fori_loop(0, 64, lambda _, both: step(*both), (states, arguments))
 
     print(re.findall(r"(\w+\[[\d,]*\])\S* copy\(", lowered(described("h100"), loop).compile().as_text()))
+
+
+def print_calls_around_a_host_call():
+    step = jax_mpk.megakernel(write)
+
+    def loop(states, arguments):
+        def turn(_, both):
+            (x,) = both[1]
+            posted, x = host_call.post(np.int32(0), x.astype("i"), jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+            states, (x,) = step(both[0], [x])
+            return states, [x + posted.collect(x)]
+
+        return jax.lax.fori_loop(0, 64, turn, (states, arguments))
+
+    hlo = lowered(described("h100"), loop).compile().as_text()
+    print(
+        *re.findall(r'custom_call_target="(\w+)"', hlo), *re.findall(r'"known_trip_count":\{"n":"(\d+)"', hlo)
+    )
 
 
 def print_plans():

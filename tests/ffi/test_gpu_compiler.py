@@ -43,6 +43,12 @@ def test_a_loop_copies_no_cache_and_each_card_gets_its_own_plan(compile_for_gpu)
     assert plans == ["90 132", "80 108"]
 
 
+def test_a_kernel_runs_between_a_message_and_its_reply_in_a_loop_that_needs_no_wait(compile_for_gpu):
+    assert compile_for_gpu("print_calls_around_a_host_call()") == [
+        "jax_mpk_post jax_mpk_step jax_mpk_collect 64"
+    ]
+
+
 def test_a_sharded_step_is_one_call_with_no_collective_and_no_copy(compile_for_gpu):
     assert compile_for_gpu("print_calls_on_a_mesh()") == [str([f'custom_call_target="{RANKS_CALL_NAME}"'])]
 

@@ -20,8 +20,9 @@ def test_the_check_of_buffers(tmp_path):
     [
         ["tests/ffi/cuda_harness.cc"],
         ["tests/ffi/ranks_harness.cc", "ffi/cuda_ranks.cc", "ffi/cuda_team.cc", "-fsanitize=thread"],
+        ["tests/ffi/host_call_harness.cc", "ffi/host_call.cc"],
     ],
-    ids=["one card", "several"],
+    ids=["one card", "several", "host calls"],
 )
 def test_the_cuda_launcher_against_a_pretend_driver(own, tmp_path):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]

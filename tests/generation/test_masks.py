@@ -15,6 +15,7 @@ from tiny_drafts import TARGET, write_draft
 
 from jax_mpk import Engine, generate
 from jax_mpk.generation import Sampling
+from jax_mpk.generation.runner import masking
 from jax_mpk.generation.runner.programs import Programs, programs_for
 from jax_mpk.generation.sampling import choose
 from jax_mpk.models import Tokenizer, load
@@ -144,6 +145,51 @@ def test_one_request_alone_and_a_restart(model):
     engine.release()
     assert request.result().finish == "stop"
     assert_as_a_plain_loop(model, [(style, request.prompt, request.result())])
+
+
+def test_a_masked_chunk_has_many_steps_and_none_follows_the_last_token(model, monkeypatch):
+    engine, sent = Engine(model, engine="xla", **SIZES | {"max_batch": 1}), []
+    runner = engine._core._runner
+    run = runner.run
+
+    def run_to_the_end(batch):
+        sent.append(batch.steps)
+        result = run(batch)()  # as a GPU's call does
+        return lambda: result
+
+    monkeypatch.setattr(runner, "run", run_to_the_end)
+    longest = engine._core._setup.lengths.plain[-1]
+    options = {"structured_outputs": {"regex": f"a{{{2 * longest - 1}}}"}, "max_tokens": 80}
+    assert engine.submit([1], **options).result().text == "a" * (2 * longest - 1)
+    assert longest in sent and sum(sent) < 3 * longest and sum(sent[:-1]) < 2 * longest
+
+
+def test_an_interrupt_while_masks_are_made_reaches_the_caller(model, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    engine = Engine(model, engine="xla", **SIZES | {"max_batch": 1})
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(masking, "masks_for", interrupt)
+        engine.submit([1], **BOUND).result()
+    assert re.fullmatch(PATTERN, engine.submit([1], **BOUND).result().text)
+
+
+def test_a_grammar_that_fails_on_the_way_ends_its_request_there(model, monkeypatch):
+    masks_for, made = masking.masks_for, []
+
+    def failing(trees, *sizes):
+        made.extend(trees)
+        if len(made) == 4 and trees:
+            trees[0].constraint.matcher.consume_token(END)
+        return masks_for(trees, *sizes)
+
+    monkeypatch.setattr(masking, "masks_for", failing)
+    engine = Engine(model, engine="xla", **SIZES)
+    bound, free = engine.submit([1], **BOUND), engine.submit([2], max_tokens=9, ignore_eos=True)
+    with pytest.raises(ValueError, match="could not be followed any further"):
+        bound.result()
+    assert len(bound.tokens) == 3 and len(free.result().tokens) == 9
 
 
 def test_only_a_masked_request_waits_for_its_program(model, monkeypatch):

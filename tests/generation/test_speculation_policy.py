@@ -160,3 +160,15 @@ def test_a_short_prompt_is_tried_only_once_its_text_repeats():
     assert 48 < guessed_at[0] <= 48 + plain_steps
     assert 192 / speedup <= plain_steps + 192 / by_lookup(fresh[:48] * 5, 2.5, 48, always=True)[0]
     assert paced(fresh, PROMPT)[1][0] == PROMPT
+
+
+def test_a_draft_that_must_beat_a_good_one_is_tried_only_in_a_long_text():
+    def paced(length, cost, tokens):
+        speculator = Speculator(lambda _: cost, TREE, LENGTHS, False, is_host_slow=True)
+        return run(list(range(PROMPT + length)), PROMPT, lambda _: tokens, cost, speculator)
+
+    for length in (100, 256, 1000, 4000):
+        assert paced(length, 4.7, 3)[0] > 0.97
+    assert not paced(256, 4.7, 3)[1]
+    assert paced(4000, 4.7, 7)[0] > 1.3
+    assert paced(256, 2, 3)[1][0] == PROMPT

@@ -83,19 +83,36 @@ class DecodeLoop(NamedTuple):
     proposer: Proposer | None = None
     shape: TreeShape | None = None
     is_recurrent: bool = False
+    stores_at_end: bool = False  # a learned draft's keys and values, which plain steps never read
 
     def __call__(
         self, weights: list[Weights], pools: list[Any], first: Round
     ) -> tuple[list[Any], Progress, Tokens]:
-        def advance(carried: tuple[list[Any], Progress], _: None) -> tuple[Any, Tokens]:
+        def advance(carried: tuple[list[Any], Progress], _: None) -> tuple[Any, Any]:
             (pool, *drafts), now = carried[0], first._replace(progress=carried[1])
             held, proposal = self._propose(weights, drafts[0] if drafts else None, now)
             pool, chosen, extras = self._step(weights[0], pool, now, proposal)
             draft_pool, progress, given = self._commit(weights, held, now, proposal, chosen, extras)
-            return ([pool, draft_pool][: len(pools)], progress), given
+            tapped = jnp.stack(extras.tapped, 1) if self.stores_at_end else None
+            return ([pool, draft_pool][: len(pools)], progress), (given, tapped)
 
-        (pools, progress), given = jax.lax.scan(advance, (pools, first.progress), length=self.steps)
+        (pools, progress), (given, tapped) = jax.lax.scan(advance, (pools, first.progress), length=self.steps)
+        if tapped is not None:
+            pools[1] = self._stored(weights, pools[1], first, given.chosen, tapped)
         return pools, progress, given
+
+    def _stored(
+        self, weights: list[Weights], draft_pool: Any, first: Round, chosen: jax.Array, tapped: jax.Array
+    ) -> Any:
+        """For all steps at once, from their tokens [steps, B] and tapped outputs [steps, B, taps, width]."""
+        assert self.proposer
+        steps, lanes = jnp.indices(chosen.shape, jnp.int32)
+        slots = jnp.minimum(first.progress.positions + steps, first.layout.last_positions).ravel()
+        by_tap = jnp.unstack(tapped.reshape(chosen.size, 1, *tapped.shape[2:]), axis=2)
+        layout = first.layout._replace(owners=lanes.ravel())
+        return self.proposer.commit(
+            weights, Drafting(draft_pool), by_tap, chosen.reshape(-1, 1), slots, layout
+        ).pool
 
     def _propose(
         self, weights: list[Weights], draft_pool: Any, now: Round
@@ -172,7 +189,7 @@ class DecodeLoop(NamedTuple):
                 after = after._replace(
                     texts=before.texts.at[jnp.arange(len(chosen)), extras.positions].set(chosen)
                 )
-            if self.proposer and self.proposer.taps:
+            if self.proposer and self.proposer.taps and not self.stores_at_end:
                 if fed:
                     chosen = jnp.where(fed.following < 0, jnp.resize(chosen, fed.tokens.shape), fed.following)
                 tapped = [each[:, None] for each in extras.tapped]

@@ -173,7 +173,11 @@ class Programs:
             self.tree_shape(variant) if variant.speculates else None,
             self.geometry.states > 0 and not main.has_own_cache,
         )
-        loop = DecodeLoop(main.model, self._step, steps, variant.features, self.proposer, shape, is_recurrent)
+        fits = self.nodes is not None and variant.batch < steps * variant.batch <= self.nodes.rows
+        stores_at_end = bool(self.draft_prefill and fits and not shape)
+        loop = DecodeLoop(
+            main.model, self._step, steps, variant.features, self.proposer, shape, is_recurrent, stores_at_end
+        )
         weights = [adapter.weights for adapter in self.adapters[used]]
         pools = [with_state_rows(pool, variant.batch) for pool in self._pools[used]]
         if variant.rows:

@@ -29,7 +29,7 @@ class LogprobArrays(NamedTuple):
 
     def listed(self, index: Any, tokens: list[int], count: int) -> list[Logprob]:
         """For the tokens at an index into a chunk on the host, each with so many of the likeliest."""
-        tops: list[list[tuple[int, float]]] = [[] for _ in tokens]
+        tops: list[list[tuple[int, float]]] = [[]] * len(tokens)  # one object for the garbage collector
         if count:
             ids, values = (array[index][:, :count].tolist() for array in (self.top_tokens, self.top))
             tops = [list(zip(*step, strict=True)) for step in zip(ids, values, strict=True)]

@@ -19,6 +19,7 @@ _DEAR_COST, _SHORT_PROMPT = 1.5, 96
 
 _LEAST_PROMISE, _MOST_PROMISE = 6, 48  # what lookup must have missed before it resumes
 _PROBE_SHARE = 0.015  # of the time, for trying a draft again
+_USUAL_TOKENS = 3  # that a step gives with a good draft
 _LEAST_PAUSE, _MOST_PAUSE = 16, 512  # tokens between such tries
 
 # For some of the requests, the tokens that speculative steps would have given in place of a plain chunk.
@@ -42,7 +43,7 @@ class SpeculationPolicy:
     def __init__(self, cost: float, most_tokens: int, lengths: ChunkLengths, replays: bool = False) -> None:
         self.cost, self._most_tokens, self._lengths, self._replays = cost, most_tokens, lengths, replays
         self.wants_drafts = self._has_speculated_last = self._can_pay
-        self._has_speculated = False
+        self._has_speculated = self._is_wary = False
 
         self._balance, self._gain = _STAKE, 0.0  # of this stretch of speculation
         self._steps, self._tokens = 0.0, 0.0  # of all of them
@@ -57,8 +58,19 @@ class SpeculationPolicy:
     def _most_balance(self) -> float:
         return max(_MOST_BALANCE, 2 * self.cost)
 
+    @property
+    def _first_pause(self) -> float:
+        applies = self._is_wary and self.cost > _USUAL_TOKENS and not self._has_speculated
+        return (_SWITCH + _STAKE + self.cost) / _PROBE_SHARE if applies else 0
+
     def consider_prompt(self, length: int) -> None:
-        """Starts lookup with plain steps if a failed try is dear, and the prompt holds little to copy."""
+        """Starts with plain steps where a try is dear and likely to fail.
+
+        Lookup is likely to if the prompt holds little to copy, and a draft if it must beat a good one.
+        """
+        self._is_wary = not self._replays
+        if self._first_pause:
+            self.wants_drafts = self._has_speculated_last = False
         if self._replays and self.cost > _DEAR_COST and length < _SHORT_PROMPT:
             self.wants_drafts = self._has_speculated_last = False
             self._needed_promise = _LEAST_PROMISE
@@ -109,7 +121,8 @@ class SpeculationPolicy:
                 for count in counts:
                     self._promise = max(0, self._promise + (count - self.cost) / len(requests))
                     self._promise = min(self._promise, self._needed_promise + self._most_balance)
-        is_due = self._promise >= self._needed_promise if self._replays else self._plain_tokens >= self._pause
+        pause = max(self._pause, self._first_pause)
+        is_due = self._promise >= self._needed_promise if self._replays else self._plain_tokens >= pause
         self.wants_drafts = is_due and left >= _FEWEST_LEFT
 
     def _back_off(self) -> None:
