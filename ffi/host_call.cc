@@ -33,7 +33,8 @@ class Stagings {
     {
       const std::lock_guard lock(mutex_);
       std::vector<Staging>& idle = idle_[stream];
-      const auto found = std::find_if(idle.begin(), idle.end(), [&](auto& own) { return own.capacity >= bytes; });
+      const auto found =
+          std::find_if(idle.begin(), idle.end(), [&](auto& own) { return own.capacity >= bytes; });
       if (found != idle.end()) {
         const Staging staging = *found;
         idle.erase(found);
@@ -102,7 +103,8 @@ void Collect(cuda::Stream stream, int64_t run, Buffer reply, const Answer& answe
   if (offset + reply.bytes > staging.capacity) Fail("a reply is longer than its message said");
   Check(driver().EventSynchronize(staging.has_come), "wait for a message");
   answer({staging.memory, staging.message_bytes}, {staging.memory + offset, reply.bytes});
-  Check(driver().MemcpyHtoDAsync(OnDevice(reply), staging.memory + offset, reply.bytes, stream), "send a reply");
+  Check(driver().MemcpyHtoDAsync(OnDevice(reply), staging.memory + offset, reply.bytes, stream),
+        "send a reply");
   Stagings::Get().GiveBack(stream, staging);
 }
 

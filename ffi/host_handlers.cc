@@ -42,7 +42,8 @@ ffi::Error PostOnCpu(Array, Array, Result, int64_t) { return ffi::Error::Success
 
 ffi::Error CollectOnCpu(Array message, Array, Result reply) {
   return Guarded([&] {
-    AnswerInPython({static_cast<const char*>(message.untyped_data()), message.size_bytes()}, BufferOf(*reply));
+    AnswerInPython({static_cast<const char*>(message.untyped_data()), message.size_bytes()},
+                   BufferOf(*reply));
   });
 }
 
@@ -50,7 +51,8 @@ ffi::Error PrepareOnCuda(cuda::Stream stream, Array message, Array, Result, int6
   return Guarded([&] { PrepareToPost(stream, message.size_bytes(), reply_bytes); });
 }
 
-ffi::Error PostOnCuda(cuda::Stream stream, ffi::RunId run, Array message, Array, Result, int64_t reply_bytes) {
+ffi::Error PostOnCuda(cuda::Stream stream, ffi::RunId run, Array message, Array, Result,
+                      int64_t reply_bytes) {
   return Guarded([&] { Post(stream, run.run_id, BufferOf(message), reply_bytes); });
 }
 
@@ -69,7 +71,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCpuPost, PostOnCpu, ffi::Ffi::Bind().MPK_POSTED
 XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCpuCollect, CollectOnCpu, ffi::Ffi::Bind().MPK_ARRAYS);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaPrepareToPost, PrepareOnCuda,
                               ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>().Ctx<Stream>().MPK_POSTED);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaPost, PostOnCuda, ffi::Ffi::Bind().Ctx<Stream>().Ctx<ffi::RunId>().MPK_POSTED);
+XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaPost, PostOnCuda,
+                              ffi::Ffi::Bind().Ctx<Stream>().Ctx<ffi::RunId>().MPK_POSTED);
 XLA_FFI_DEFINE_HANDLER_SYMBOL(MpkCudaCollect, CollectOnCuda,
                               ffi::Ffi::Bind().Ctx<Stream>().Ctx<ffi::RunId>().MPK_ARRAYS);
 

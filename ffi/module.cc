@@ -59,9 +59,11 @@ NB_MODULE(_native, module) {
   });
   module.def("host_handlers", [] {
     nb::dict platforms;
-    platforms["cpu"] = nb::make_tuple(Stages({{"execute", MpkCpuPost}}), Stages({{"execute", MpkCpuCollect}}));
-    platforms["CUDA"] = nb::make_tuple(Stages({{"initialize", MpkCudaPrepareToPost}, {"execute", MpkCudaPost}}),
-                                       Stages({{"execute", MpkCudaCollect}}));
+    platforms["cpu"] =
+        nb::make_tuple(Stages({{"execute", MpkCpuPost}}), Stages({{"execute", MpkCpuCollect}}));
+    platforms["CUDA"] =
+        nb::make_tuple(Stages({{"initialize", MpkCudaPrepareToPost}, {"execute", MpkCudaPost}}),
+                       Stages({{"execute", MpkCudaCollect}}));
     return platforms;
   });
   module.def("cpu_site_type", [] { return Registration(CpuSiteType()); });
