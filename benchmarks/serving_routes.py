@@ -40,7 +40,7 @@ class Replay(Engine):
 
     def advance(self) -> None:
         if not (request := self._request).is_done:
-            if finish := request.accept(next(self._tokens), None, self.context):
+            if finish := request.accept(next(self._tokens), None, 0, self.context):
                 request.finish(finish, Totals().statistics("replay", False, 0, None))
             request.announce()
 

@@ -60,9 +60,10 @@ def complete(
                 announce("decoding")
                 is_decoding = True
             for index, request in list(running.items()):
-                for piece in request.take():
-                    if piece.text and on_text is not None:
-                        on_text(index, piece.text)
+                if on_text is not None:
+                    for piece in request.take():
+                        if piece.text:
+                            on_text(index, piece.text)
                 if request.is_done:
                     running.pop(index).result()
                     on_done()

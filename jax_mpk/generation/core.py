@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import jax
@@ -333,8 +332,8 @@ class EngineCore:
         return any(flight.batch.steps >= steps for flight in self._flights) and not self.is_prefilling
 
     def _deliver(self, batch: Batch, state: RequestState, output: Output) -> None:
-        request, logprobs = state.request, output.logprobs or repeat(None)
-        for token, logprob in zip(output.tokens, logprobs, strict=False):
+        request = state.request
+        for index, token in enumerate(output.tokens):
             if state.has_ended or len(state.tokens) >= state.limit:
                 break
             if error := state.is_masked and self._runner.masker.error_of(state):
@@ -344,7 +343,7 @@ class EngineCore:
                 self._end(state, self._not_finite(state))
                 break
             state.tokens.append(token)
-            if outcome := request.accept(token, logprob, self.context):
+            if outcome := request.accept(token, output.logprobs, index, self.context):
                 self._end(state, outcome)
         state.is_masked = request.is_masked
         self._scheduler.update(batch, state, output.computed)

@@ -6,6 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from .checks import checked_tokens, naming
@@ -17,6 +18,7 @@ from .output.stop_strings import StopStrings
 from .prompts import Encoded, Prompt, encoded
 from .request_options import RequestOptions
 from .sampling import Logprob, Sampling
+from .sampling.logprobs import LogprobColumns
 from .served import Served, require_tokenizer, tokenizer_of
 from .statistics import Statistics, Totals
 
@@ -37,7 +39,7 @@ class Completion:
     tokens: list[int]  # the new tokens, without the stop token
     finish: Finish  # "stop": a stop token or string; "length": max_tokens; "context": the context is full
     statistics: Statistics = field(compare=False, repr=False)
-    logprobs: list[Logprob] | None = field(default=None, compare=False, repr=False)  # one for each token
+    logprob_columns: LogprobColumns | None = field(default=None, compare=False, repr=False)
     # With tools, a bound answer, or in a Chat with a model that has channels. text is then the answer alone.
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
@@ -46,6 +48,11 @@ class Completion:
     stop_token: int | None = field(default=None, compare=False, repr=False)  # if one ended the text
     stop_logprob: Logprob | None = field(default=None, compare=False, repr=False)  # its own, with logprobs
     stop_string: str | None = field(default=None, compare=False, repr=False)  # if one ended the text
+
+    @cached_property
+    def logprobs(self) -> list[Logprob] | None:
+        """One for each token."""
+        return self.logprob_columns and self.logprob_columns.listed(self.tokens)
 
     def __str__(self) -> str:
         return self.text
@@ -104,7 +111,7 @@ class Request:
         self.is_cancelled = False
         self.began = Totals()  # the engine's, when it took this request on
         self._texts: list[str] = []  # one for each piece
-        self._logprobs: list[Logprob] = []
+        self._logprobs = None if self.logprobs is None else LogprobColumns([], [])
         self._unread: deque[int] = deque()  # pieces, by number: a rollout never takes its many
         self._outcome: Completion | BaseException | None = None
         self._on_update = on_update
@@ -159,15 +166,18 @@ class Request:
     def attach(self, wait: Callable[[threading.Event], None]) -> None:
         self._wait = wait
 
-    def accept(self, token: int, logprob: Logprob | None, context: int) -> Finish | Exception | None:
-        """Takes the model's next token, and says whether the text ends with it."""
+    def accept(
+        self, token: int, logprobs: LogprobColumns | None, index: int, context: int
+    ) -> Finish | Exception | None:
+        """Takes the next token, with any logprobs at that index. Says whether the text ends with it."""
         if error := self.constraint.error():
             return error
         if token in self._stop_tokens:
-            self.stop_token, self._stop_logprob = token, logprob
+            self.stop_token, self._stop_logprob = token, logprobs and logprobs.at(index, token)
             return "stop"
         self.tokens.append(token)
-        self._logprobs += [logprob] if logprob else []
+        if self._logprobs and logprobs:
+            self._logprobs.take(logprobs, index)
         text = self._stream.push(token) if self._stream and token not in self._skipped else ""
         self._show(self._searched(text))
         self.constraint.accept(token)
@@ -192,7 +202,7 @@ class Request:
             self.tokens,
             reason,
             statistics,
-            None if self.logprobs is None else self._logprobs,
+            self._logprobs,
             parts.reasoning,
             whole_calls(parts.calls),
             self.prompt_logprobs,
@@ -224,7 +234,8 @@ class Request:
     def _piece(self, at: int) -> Piece:
         if at == len(self.tokens):
             return Piece(self._texts[at])
-        return Piece(self._texts[at], self.tokens[at], self._logprobs[at] if self._logprobs else None)
+        token = self.tokens[at]
+        return Piece(self._texts[at], token, self._logprobs and self._logprobs.at(at, token))
 
 
 def _never_submitted(_: threading.Event) -> None:

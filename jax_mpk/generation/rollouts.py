@@ -32,10 +32,12 @@ class Rollouts:
         tokens, logprobs = np.full(shape, pad, np.int32), np.zeros(shape, np.float32)
         lengths = np.zeros(len(completions), np.int32)
         for row, completion in enumerate(completions):
-            rated = [*(completion.logprobs or ()), *filter(None, [completion.stop_logprob])]
-            lengths[row] = len(rated)
-            tokens[row, : len(rated)] = [each.token for each in rated]
-            logprobs[row, : len(rated)] = [each.logprob for each in rated]
+            assert completion.logprob_columns
+            count, stop = len(completion.tokens), completion.stop_logprob
+            tokens[row, :count], logprobs[row, :count] = completion.tokens, completion.logprob_columns.values
+            if stop:
+                tokens[row, count], logprobs[row, count] = stop.token, stop.logprob
+            lengths[row] = count + bool(stop)
         return Rollouts(tokens, np.arange(width) < lengths[:, None], logprobs, lengths, completions)
 
 

@@ -20,6 +20,7 @@ from texts import compilations, restless
 from tiny_checkpoints import END, TEMPLATE, byte_tokenizer
 
 from jax_mpk import Engine, StepModel, generate
+from jax_mpk.generation.runner.runner import Runner
 
 SIZES = {"max_batch": 4, "batch_sizes": []}
 
@@ -67,6 +68,27 @@ def test_a_prompt_is_prefilled_once_for_all_its_samples():
         again = engine.rollout(padded, prompt_mask=padded > 0, n=5, max_tokens=16, seed=0, pad=-1)
         engine.rollout([[9] * 40], n=2, max_tokens=3)
     assert (again.tokens == rollouts.tokens).all() and not compiled
+
+
+@pytest.mark.parametrize("kind", ["xla", slow("mpk")])
+def test_a_rollouts_longest_texts_end_in_a_smaller_batch(kind, monkeypatch):
+    parts, prompts, batches = attention(), [[1, 2, 3], [4] * 6], []
+    engine = Engine(StepModel(*parts, context=CONTEXT, stop_tokens=range(20)), engine=kind, max_batch=32)
+    engine.rollout(prompts, n=16, max_tokens=1, logprobs=2)
+    chunk = Runner._chunk
+    monkeypatch.setattr(Runner, "_chunk", lambda *given: batches.append(given[1].batch) or chunk(*given))
+    with compilations() as compiled:
+        rollouts = engine.rollout(prompts, n=16, max_tokens=48, logprobs=2, seed=0)
+    assert not compiled and max(batches) == 32 and batches[-1] == 8
+    for row in np.argsort(rollouts.lengths)[-3:]:
+        completion, length = rollouts.completions[row], rollouts.lengths[row]
+        tokens = rollouts.tokens[row, :length]
+        expected = own_logprobs(parts, prompts[row // 16] + tokens.tolist())[-length:]
+        np.testing.assert_allclose(
+            rollouts.logprobs[row, :length], expected[range(length), tokens], atol=1e-4
+        )
+        likeliest = [each.top[0][0] for each in completion.logprobs]
+        assert likeliest == expected[: len(completion.tokens)].argmax(1).tolist()
 
 
 @pytest.mark.parametrize("kind", ["xla", slow("mpk")])

@@ -32,6 +32,7 @@ log = logging.getLogger("jax_mpk.engine")
 
 _HISTORIES: tuple[History, ...] = get_args(History)  # each serves those before it too
 _BACKGROUND_SHARE = 0.75  # of the cores
+_SHRINK, _LEAST_TAIL = 4, 8  # a rollout's batch, as its texts end. Fewer rows would save little
 
 Program = Variant | Pass
 
@@ -139,9 +140,16 @@ class Catalog:
             raise
 
     def warm_up_for(self, needed: Variant) -> Sequence[Program]:
-        """One step for this batch and any smaller, and every pass. Gives those that were not ready."""
-        batch = min(size for size in self._setup.batch_sizes if size >= needed.batch)
-        steps = [needed._replace(batch=batch, is_masked=kind) for kind in {False, needed.is_masked}]
+        """Steps for this batch and for its longest texts, and every pass. Gives those that were not ready."""
+        counts = [needed.batch]
+        while counts[-1] // _SHRINK >= _LEAST_TAIL:
+            counts.append(counts[-1] // _SHRINK)
+        batches = {min(size for size in self._setup.batch_sizes if size >= count) for count in counts}
+        steps = [
+            needed._replace(batch=batch, is_masked=kind)
+            for batch in sorted(batches, reverse=True)
+            for kind in {False, needed.is_masked}
+        ]
         passes = [one for size in self._setup.shapes.prefill_sizes for one in self._passes(size)]
         wanted: list[Program] = [
             *(one for one in steps if not self._serving(one)),

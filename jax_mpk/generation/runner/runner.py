@@ -19,6 +19,7 @@ from jax_mpk.runtime.host_call import Answerer
 from ..kv_cache.block_pool import SINK
 from ..kv_cache.manager import Copy
 from ..sampling import Logprob
+from ..sampling.logprobs import LogprobColumns
 from ..sampling.penalties import counts_of
 from ..scheduler import Batch, Entry
 from ..speculation.draft_cache import DraftGaps
@@ -40,7 +41,7 @@ class Output(NamedTuple):
     tokens: list[int]
     steps: int  # that gave any
     computed: int  # tokens whose keys and values lie in their own slots now
-    logprobs: Sequence[Logprob] = ()
+    logprobs: LogprobColumns | None = None
 
 
 class Result(NamedTuple):
@@ -295,7 +296,7 @@ class Runner:
                 is_new = chosen[:, lane] != NOTHING
                 tokens, steps, reached = chosen[:, lane][is_new].tolist(), is_new[:, 0].sum(), computed[lane]
                 own = (step := is_new.nonzero())[0], lane, step[1]
-            logprobs = () if top is None else rated.listed(own, tokens, top)
+            logprobs = None if top is None else rated.columns(own, top)
             outputs.append(Output(tokens, int(steps), int(reached), logprobs))
         return Result(outputs, is_finite is None or bool(is_finite))
 
@@ -312,5 +313,6 @@ def _prefill_result(batch: Batch, prefilled: Sequence[Prefilled]) -> Result:
         rated = jax.tree_util.tree_map(np.asarray, prefilled[0].logprobs)
         for state, _, start, length, offset, *_ in batch.prefills:
             following = state.tokens[start + 1 : start + 1 + length]
-            scores.append(rated.listed(slice(offset, offset + length), following, state.request.prompt_top))
+            columns = rated.columns(slice(offset, offset + length), state.request.prompt_top)
+            scores.append(columns.listed(following))
     return Result([], is_finite, scores)

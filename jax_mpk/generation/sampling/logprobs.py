@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +13,33 @@ MAX_LOGPROBS = 20
 _ROWS, _GROUP = 64, 64
 
 
+Top = list[tuple[int, float]]  # the likeliest tokens at a position, best first
+
+
 class Logprob(NamedTuple):
     """A token's log-probability under the model, by default before any ban, penalty or temperature."""
 
     token: int
     logprob: float
-    top: list[tuple[int, float]]  # the likeliest tokens there, best first
+    top: Top
+
+
+class LogprobColumns(NamedTuple):
+    """For a run of tokens. A rollout's many `Logprob`s would set off a full garbage collection."""
+
+    values: list[float]
+    tops: list[Top]  # or none at all
+
+    def at(self, index: int, token: int) -> Logprob:
+        return Logprob(token, self.values[index], self.tops[index] if self.tops else [])
+
+    def listed(self, tokens: Sequence[int]) -> list[Logprob]:
+        return [self.at(index, token) for index, token in enumerate(tokens)]
+
+    def take(self, source: LogprobColumns, index: int) -> None:
+        self.values.append(source.values[index])
+        if source.tops:
+            self.tops.append(source.tops[index])
 
 
 class LogprobArrays(NamedTuple):
@@ -27,13 +49,13 @@ class LogprobArrays(NamedTuple):
     top_tokens: Any = None  # [B, MAX_LOGPROBS]
     top: Any = None
 
-    def listed(self, index: Any, tokens: list[int], count: int) -> list[Logprob]:
-        """For the tokens at an index into a chunk on the host, each with so many of the likeliest."""
-        tops: list[list[tuple[int, float]]] = [[]] * len(tokens)  # one object for the garbage collector
+    def columns(self, index: Any, count: int) -> LogprobColumns:
+        """At an index into a chunk on the host, with so many of the likeliest tokens."""
+        tops: list[Top] = []
         if count:
             ids, values = (array[index][:, :count].tolist() for array in (self.top_tokens, self.top))
             tops = [list(zip(*step, strict=True)) for step in zip(ids, values, strict=True)]
-        return list(map(Logprob, tokens, self.chosen[index].tolist(), tops))
+        return LogprobColumns(self.chosen[index].tolist(), tops)
 
 
 def logprobs_of(logits: jax.Array, chosen: jax.Array, with_top: bool) -> LogprobArrays:
