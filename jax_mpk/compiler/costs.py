@@ -169,5 +169,5 @@ def xla_time(imported: Graph, costs: Costs, target: Target) -> float:
 def _histogram_terms(node: Reduce) -> int:
     """XLA adds each to its bin in memory, where those of one bin wait for each other."""
     terms = keyed(node) if node.length >= _HISTOGRAM_TERMS else None
-    bins = math.prod(var.size for var in terms.keys) if terms else node.length
+    bins = terms.bins if terms else node.length
     return node.size // bins * node.length if bins < node.length else 0

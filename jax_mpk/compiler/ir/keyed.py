@@ -1,10 +1,11 @@
 """Conditions that confine a variable, and the reductions in which each term can reach only one element."""
 
+import math
 from typing import NamedTuple
 
 from jax_mpk.compiler.ir.expr import FALSE, TRUE, Expr, all_of, as_index, from_index
 from jax_mpk.compiler.ir.graph import Reduce, axes, identity
-from jax_mpk.compiler.ir.index import Var
+from jax_mpk.compiler.ir.index import Var, sizes_of
 from jax_mpk.compiler.ir.rewrite import chain
 
 
@@ -32,6 +33,10 @@ class Keyed(NamedTuple):
     keys: dict[Var, Expr]  # none of which depends on a keyed axis
     condition: Expr
     value: Expr
+
+    @property
+    def bins(self) -> int:
+        return math.prod(sizes_of(self.keys))
 
 
 def keyed(node: Reduce) -> Keyed | None:

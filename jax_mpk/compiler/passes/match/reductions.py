@@ -106,5 +106,5 @@ def _run_of_outputs(editor: Editor, node: Reduce, target: Target) -> int:
 def _passes_of_histogram(node: Reduce, target: Target) -> int:
     """Over its terms, if it is a keyed reduction with more terms than bins. Otherwise 0."""
     terms = keyed(node) if node.size * node.length > target.tuning.repeated_terms else None
-    bins = math.prod(sizes_of(terms.keys)) if terms else 0
+    bins = terms.bins if terms else 0
     return node.size // bins * ceil_div(bins, _TASK_BINS) if _MIN_BINS <= bins <= node.length else 0

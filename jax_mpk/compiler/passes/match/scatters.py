@@ -69,7 +69,7 @@ def _is_sparse(node: Reduce, terms: Keyed, write: Write) -> bool:
     """Whether it pays to compare each row with every other."""
     batch = frozenset().union(*(key.vars for key in terms.keys.values())).difference(node.over)
     comparisons = math.prod(sizes_of(batch)) * node.length**2
-    return node.length < math.prod(sizes_of(terms.keys)) and comparisons <= _COMPARISONS_A_VISIT * write.size
+    return node.length < terms.bins and comparisons <= _COMPARISONS_A_VISIT * write.size
 
 
 def _over_rows(
@@ -119,7 +119,7 @@ def search_patched_rows(editor: Editor, operation: Node) -> None:
     """Has an operation find a cache's new rows in a sorted list of them, not in a table of all slots."""
     for node in operation.operands:
         if isinstance(node, Reduce) and not editor.body(node) and (terms := keyed(node)):
-            is_short = node.length <= _MAX_SEARCHED_ROWS and math.prod(sizes_of(terms.keys)) < 2**31 - 1
+            is_short = node.length <= _MAX_SEARCHED_ROWS and terms.bins < 2**31 - 1
             if is_short and _is_last_row(node, terms):
                 editor.redefine(node, _searched(editor, node, terms))
 

@@ -49,7 +49,7 @@ def _most_elements(node: Reduce, target: Target) -> int:
 
 def is_worth_keys(node: Reduce) -> bool:
     terms = keyed(node) if node.size * node.length >= _MIN_STAGE_TERMS else None
-    return terms is not None and math.prod(sizes_of(terms.keys)) >= _MIN_GAIN
+    return terms is not None and terms.bins >= _MIN_GAIN
 
 
 def keyed_extents(vars: Sequence[Var], nodes: Sequence[Reduce], target: Target) -> list[int]:
