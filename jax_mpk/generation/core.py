@@ -212,10 +212,15 @@ class EngineCore:
         return True
 
     def _has_room(self) -> bool:
-        """For another batch. Sending a masked one takes as long as it runs, which would hold up an answer."""
+        """For another batch. Sending a masked one takes nearly as long as it runs.
+
+        So it waits if the batch in flight has each of its requests' first token, or their last.
+        """
         last = self._flights[-1].batch.decodes if self._flights else ()
-        is_over = bool(last) and all(self._runner.masker.has_stopped(entry.state) for entry in last)
-        return len(self._flights) < MOST_IN_FLIGHT and not is_over
+        is_awaited = any(entry.state.is_masked for entry in last) and all(
+            entry.is_fresh or self._runner.masker.has_stopped(entry.state) for entry in last
+        )
+        return len(self._flights) < MOST_IN_FLIGHT and not is_awaited
 
     def _drain(self) -> None:
         try:

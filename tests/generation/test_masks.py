@@ -164,6 +164,17 @@ def test_a_masked_chunk_has_many_steps_and_none_follows_the_last_token(model, mo
     assert longest in sent and sum(sent) < 3 * longest and sum(sent[:-1]) < 2 * longest
 
 
+@pytest.mark.parametrize(("options", "is_awaited"), [(BOUND, True), ({"ignore_eos": True}, False)])
+def test_a_first_token_comes_before_a_masked_chunk_is_sent(model, monkeypatch, options, is_awaited):
+    engine, known = Engine(model, engine="xla", **SIZES | {"max_batch": 1}), []
+    request, run = engine.submit([1], max_tokens=12, **options), engine._core._runner.run
+    monkeypatch.setattr(
+        engine._core._runner, "run", lambda batch: known.append(len(request.tokens)) or run(batch)
+    )
+    request.result()
+    assert bool(known[1]) == is_awaited and known[2] < 1 + engine._core._setup.lengths.plain[-1]
+
+
 def test_an_interrupt_while_masks_are_made_reaches_the_caller(model, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
