@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -189,16 +190,25 @@ class Engine:
             raise RuntimeError("The engine's thread is running already.")
         self._thread = threading.Thread(target=self._run, name="jax_mpk engine", daemon=True)
         self._thread.start()
+        atexit.register(self._abandon)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         """Finishes every request, or after an error cancels them."""
+        atexit.unregister(self._abandon)
+        self._stop(cancels=error is not None)
+
+    def _abandon(self) -> None:
+        """If Python ends inside the `with`: a thread that is still in JAX would abort the process."""
+        self._stop(cancels=True)
+
+    def _stop(self, cancels: bool) -> None:
         thread, self._thread = self._thread, None
         self._woken.set()
-        assert thread is not None
         self._core.stop_compiling()
-        thread.join()
-        if error is not None:
+        if thread is not None:
+            thread.join()
+        if cancels:
             with self._turn:
                 self._core.cancel_all()
         while self.step():

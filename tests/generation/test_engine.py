@@ -274,6 +274,23 @@ def test_leaving_the_engine_finishes_its_requests_or_after_an_error_cancels_them
     assert cancelled[-1].is_done and cancelled[-1].result().finish == "cancelled"
 
 
+def test_python_may_end_while_the_engines_thread_decodes(run_python):
+    script = """
+        import atexit, contextlib, time
+        import jax.numpy as jnp
+        import jax_mpk
+
+        stack = contextlib.ExitStack()
+        atexit.register(lambda: (stack.close(), print(request.result().finish)))
+        step = lambda table, cache, tokens, _: (table[tokens], cache)
+        engine = jax_mpk.Engine(jax_mpk.StepModel(step, jnp.eye(4), (), context=10**6), engine="xla")
+        request = stack.enter_context(engine).submit([1], max_tokens=10**6)
+        while len(request.tokens) < 20:
+            time.sleep(0.01)
+    """
+    assert run_python(script) == "cancelled"
+
+
 def test_a_released_engine_reads_its_requests_again(model, engine):
     request = submit(engine, PROMPT, 40)
     run_until(engine, lambda: len(request.tokens) > 3)
