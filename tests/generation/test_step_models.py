@@ -1,5 +1,6 @@
 """A user's own step, unmodified, writes through the engine the text that it writes by itself."""
 
+import random
 import re
 
 import jax.numpy as jnp
@@ -68,6 +69,28 @@ def test_a_prompt_is_prefilled_once_for_all_its_samples():
         again = engine.rollout(padded, prompt_mask=padded > 0, n=5, max_tokens=16, seed=0, pad=-1)
         engine.rollout([[9] * 40], n=2, max_tokens=3)
     assert (again.tokens == rollouts.tokens).all() and not compiled
+
+
+@pytest.mark.parametrize(("n", "passes"), [(1, [4] * 3), (3, [2] * 6)])
+def test_prompts_that_wait_for_slots_share_their_passes(n, passes, monkeypatch):
+    parts, draw, pieces = attention(), random.Random(0), []
+    engine, run = Engine(StepModel(*parts, context=CONTEXT), engine="xla", **SIZES), Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *given: pieces.append(len(given[1].prefills)) or run(*given))
+    prompts = [[number, *draw.choices(range(9), k=4)] for number in range(12)]
+    requests = [engine.submit(prompt, max_tokens=draw.randint(1, 40)) for prompt in prompts for _ in range(n)]
+    for request in requests:
+        assert_own_text(parts, request.prompt, request.result())
+    assert [count for count in pieces if count] == passes
+
+
+def test_a_free_slot_is_not_kept_for_long():
+    model = StepModel(lambda table, cache, tokens, _: (table[tokens], cache), jnp.eye(4), (), context=1000)
+    engine = Engine(model, engine="xla", max_batch=2)
+    long = engine.submit([1, 1], max_tokens=900)
+    while not long.tokens:
+        engine.step()
+    _, last = (engine.submit([token, 1], max_tokens=1) for token in (2, 3))
+    assert last.result().tokens == [1] and 64 <= len(long.tokens) < 100
 
 
 @pytest.mark.parametrize("kind", ["xla", slow("mpk")])

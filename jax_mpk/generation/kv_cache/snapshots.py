@@ -23,13 +23,17 @@ class SnapshotManager(KVCacheManager):
     def will_hit(self, tokens: Sequence[int], other: Sequence[int], computed: int) -> bool:
         return len(other) <= len(tokens) and tokens[: len(other) - 1] == other[:-1]
 
+    def hit_of(self, tokens: Sequence[int], most: int | None) -> tuple[int, ...]:
+        """The longest start of a text that has a snapshot."""
+        known = tuple(tokens[:-1][:most])
+        return max((text for text in self._taken if known[: len(text)] == text), key=len, default=())
+
     def admit(
         self, salt: Hashable, tokens: Sequence[int], length: int, kept_free: int, most_hit: int | None = None
     ) -> Allocation | None:
         if not self._free_slots:
             return None
-        known = tuple(tokens[:-1][:most_hit])
-        hit = max((text for text in self._taken if known[: len(text)] == text), key=len, default=())
+        hit = self.hit_of(tokens, most_hit)
         held = Allocation(salt, tokens, self._free_slots.pop(0), self.pages.allocate(1), len(hit), 0, [])
         if hit:
             self._taken.move_to_end(hit)

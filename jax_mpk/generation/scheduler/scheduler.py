@@ -15,12 +15,14 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..kv_cache.manager import KVCacheManager
+from ..kv_cache.snapshots import SnapshotManager
 from ..speculation.policy import ChunkLengths, SpeculationPolicy
 from .batch import Batch, Entry, RequestState
 from .costs import Costs, Mixed, Shapes, plan_chunk, plan_prefill
 
 MOST_IN_FLIGHT = 2  # the device runs one batch while the host reads the one before
 MOST_PIECES = 16  # of prompts, in one batch
+_MOST_IDLE_STEPS = 64
 _ARRIVAL = attrgetter("arrival")
 
 
@@ -48,6 +50,7 @@ class Scheduler:
         self.running: list[RequestState] = []  # oldest first
         self.preemptions, self._arrivals = 0, itertools.count()
         self._prefilled = 0  # by passes, since the last batch that decoded
+        self._idle_steps = 0  # for which a free slot has been kept for a group
 
     def add(self, state: RequestState) -> None:
         assert self._pages_for(state.limit) <= self.cache.pages.size, "it could never finish"
@@ -93,7 +96,7 @@ class Scheduler:
             steps = 1 if mixed or settles else self._chunk_length(ready, policy, is_compiling)
             most = steps * self._budget.most_tokens if speculates else steps
             if self._lacking(ready, most) <= self.cache.pages.available:
-                self._prefilled = 0
+                self._prefilled, self._idle_steps = 0, self._idle_steps + steps
                 if mixed:
                     return self._mixed_step(ready, prefilling, mixed)
                 nodes = self._budget.spare_slots if wants_drafts else 1
@@ -154,15 +157,29 @@ class Scheduler:
             prefilling += [state] if state.to_prefill else []
 
     def _admit_a_group(self, prompts: int) -> None:
-        """Prompts that go in exact pieces share their passes if they start together."""
+        """Prompts that go in exact pieces take several passes each, but share them if they start together.
+
+        So while slots are short they wait a little for each other, and go before each one's further samples.
+        """
         if any(state.to_prefill for state in self.running):
             return
-        prefilling: list[RequestState] = []
-        for state in list(
-            itertools.islice(self.waiting, self.cache.geometry.request_slots - len(self.running))
-        ):
-            if len(prefilling) < prompts and not self._should_wait(state, prefilling) and self._admit(state):
-                prefilling += [state] if state.to_prefill else []
+        while self.waiting and self._has_snapshot(self.waiting[0]) and self._admit(self.waiting[0]):
+            self._idle_steps = 0
+        slots, group = self.cache.geometry.request_slots, list[RequestState]()
+        free = slots - len(self.running)
+        for state in itertools.islice(self.waiting, slots if free else 0):  # a queue may be long
+            if not (self._should_wait(state, group[::-1]) or self._has_snapshot(state)):
+                group.append(state)
+                if len(group) == prompts:
+                    break
+        if not free or free >= len(group) or self._idle_steps >= _MOST_IDLE_STEPS:
+            self._idle_steps = 0
+            for state in group[:free]:
+                self._admit(state)
+
+    def _has_snapshot(self, state: RequestState) -> bool:
+        assert isinstance(self.cache, SnapshotManager)
+        return len(self.cache.hit_of(state.tokens, state.scored)) == len(state.tokens) - 1
 
     def _should_wait(self, state: RequestState, prefilling: Sequence[RequestState]) -> bool:
         return not _scores(state) and any(
