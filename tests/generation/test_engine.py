@@ -2,6 +2,7 @@
 
 import random
 import threading
+import weakref
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from tiny_checkpoints import random_tensors, write_checkpoint, write_scripted
 import jax_mpk
 from jax_mpk import Engine
 from jax_mpk.generation import Chat, generate
+from jax_mpk.generation.runner import programs
 from jax_mpk.models import abstract_model, load
 
 PROMPT = list(range(40, 51))
@@ -337,3 +339,17 @@ def test_what_an_engine_cannot_serve_is_refused_at_once(model, engine):
     with pytest.raises(ValueError, match="no weights"):
         Engine(abstract_model("gpt2"))
     assert not engine.step()
+
+
+@pytest.mark.host
+def test_a_cpu_keeps_only_so_many_executables_for_later_engines(model, monkeypatch):
+    def used(context):
+        engine = Engine(model, engine="xla", max_batch=1, context=context)
+        engine.submit([1], max_tokens=1).result()
+        return weakref.ref(engine._core._runner.programs)
+
+    programs.programs_for.cache_clear()
+    first = used(16)
+    assert used(16)() is first() is not None
+    monkeypatch.setattr(programs, "_MOST_EXECUTABLES", first().executables - 1)
+    assert used(160)() is not None and (first() is None) == (jax.default_backend() == "cpu")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import gc
 import hashlib
+import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +32,8 @@ from .lanes import Moves, joined, states_of, with_states
 from .placement import running_on
 from .prefill import Pass, Prefill
 from .step_prefill import StepPrefill
+
+_MOST_EXECUTABLES = 64  # that are kept for later engines, on a CPU
 
 
 class Variant(NamedTuple):
@@ -96,6 +100,11 @@ class Programs:
             lambda: [adapter.emptied(pool) for adapter, pool in zip(adapters, self._pools, strict=True)],
             out_shardings=self.devices.shardings(self._pool_specs),
         )
+
+    @property
+    def executables(self) -> int:
+        passes = sum(len(prefill.compiled) for prefill in (*self.prefills, self.scoring))
+        return passes + sum(map(len, list(self.chunks.values())))
 
     def is_compiled(self, program: Variant | Pass) -> bool:
         if isinstance(program, Variant):
@@ -193,7 +202,20 @@ class Programs:
         return lowered(self.devices.jit(chunk.decode_chunk, *specs, donate_argnums=(1, 2)), *arguments)
 
 
-programs_for = functools.lru_cache(maxsize=32)(Programs)
+_cached: list[weakref.ref[Programs]] = []
+
+
+@functools.lru_cache(maxsize=32)
+def programs_for(*arguments: Any) -> Programs:
+    """XLA maps memory hundreds of times for a CPU's executable, and crashes at Linux's limit of 65,530."""
+    held = list(filter(None, (each() for each in _cached)))
+    if jax.default_backend() == "cpu" and sum(each.executables for each in held) > _MOST_EXECUTABLES:
+        programs_for.cache_clear()
+        held.clear()
+        gc.collect()
+    held.append(Programs(*arguments))
+    _cached[:] = map(weakref.ref, held)
+    return held[-1]
 
 
 @functools.partial(jax.jit, donate_argnums=0)
