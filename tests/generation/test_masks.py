@@ -3,6 +3,7 @@
 import random
 import re
 import threading
+import time
 
 import llguidance
 import numpy as np
@@ -19,6 +20,7 @@ from jax_mpk.generation.runner import masking
 from jax_mpk.generation.runner.programs import Programs, programs_for
 from jax_mpk.generation.sampling import choose
 from jax_mpk.models import Tokenizer, load
+from jax_mpk.runtime import host_call
 
 SIZES = {"max_batch": 4, "batch_sizes": [], "context": 96, "page_size": 8, "prefill_chunk": 32}
 PATTERN = r"([a-c]{2,5}-(yes|no),){3,6}é"
@@ -135,6 +137,23 @@ def test_every_kind_of_model_and_step_is_masked(family, changes, options):
     model = with_text(small_model(family, **changes))
     engine = Engine(model, engine="xla", **options, **SIZES)
     assert_as_a_plain_loop(model, traffic(never_in_passes(engine) if "step_tokens" in options else engine))
+
+
+def test_a_device_that_lags_gets_its_last_masks(monkeypatch):
+    answer, asked = host_call.answer, set()
+
+    def lagging(message):
+        time.sleep(0.03 * (message in asked))
+        asked.add(message)
+        return answer(message)
+
+    monkeypatch.setattr(host_call, "answer", lagging)
+    monkeypatch.setattr(host_call, "note_failure", lambda _, error: failures.append(error))
+    model, failures = with_text(small_model("llama-3.2-1b", num_attention_heads=4, devices=2)), []
+    engine = Engine(model, engine="xla", **SIZES | {"max_batch": 1})
+    for _ in range(8):
+        assert engine.submit([1], structured_outputs={"regex": "a{4}"}).result().text == "aaaa"
+    assert not failures
 
 
 def test_one_request_alone_and_a_restart(model):

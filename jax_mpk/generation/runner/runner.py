@@ -285,6 +285,8 @@ class Runner:
     def _result(
         self, batch: Batch, lanes: Sequence[int], returned: Returned, answerer: Answerer | None
     ) -> Result:
+        if answerer:  # one device's results may come while another has yet to ask it
+            jax.block_until_ready(returned)
         (chosen, rated), computed, is_finite = jax.tree_util.tree_map(np.asarray, returned)
         self._check(answerer)
         outputs, by_lane = [], chosen.swapaxes(0, 1).tolist()
