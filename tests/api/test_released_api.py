@@ -2,6 +2,7 @@
 
 import builtins
 import dis
+import functools
 import importlib
 import inspect
 import re
@@ -28,6 +29,12 @@ def entries(verb):
     return pytest.mark.parametrize(("path", "words"), cases)
 
 
+def type_of(owner, name):
+    if isinstance(computed := getattr(owner, name, None), functools.cached_property):
+        owner, name = computed.func, "return"
+    return typing.get_type_hints(owner)[name]
+
+
 def resolve(path):
     package, *names = path.split(".")
     found = importlib.import_module(package)
@@ -37,7 +44,7 @@ def resolve(path):
         elif inspect.ismodule(found) and not hasattr(found, name):
             found = importlib.import_module(f"{found.__name__}.{name}")
         elif not hasattr(found, name):  # a field, or what a function returns
-            found = typing.get_type_hints(found)[name.rstrip("[]")]
+            found = type_of(found, name.rstrip("[]"))
             for _ in range(name.count("[]")):
                 found = typing.get_args(found)[0]
         else:
