@@ -5,7 +5,7 @@
 
 namespace mpk {
 
-// Turns a failure into XLA's kind of error.
+// No exception may cross into XLA.
 template <typename Body>
 xla::ffi::Error Guarded(Body body) {
   try {

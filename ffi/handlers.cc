@@ -117,7 +117,6 @@ Launch LaunchOf(const ffi::RemainingArgs& args, const ffi::RemainingRets& rets,
   return launch;
 }
 
-// No exception may cross into XLA.
 // One custom call in one executable. It tells the ranks of that call from those of any other.
 template <typename Kept>
 struct Site : Kept {
