@@ -1,6 +1,7 @@
 """Building and evaluating jaxprs, in the ways that work on every supported version of jax."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -69,10 +70,15 @@ def has_nested(closed: Any, wanted: Callable[[Any], bool]) -> bool:
     return any(map(wanted, nested_equations(closed)))
 
 
+def at_line_of(eqn: Any) -> AbstractContextManager[None]:
+    """What is traced meanwhile gets the equation's source line."""
+    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack)
+
+
 def bind(eqn: Any, inputs: Values, **new_params: Any) -> Values:
     """Applies an equation's primitive again, keeping its source line."""
-    name_stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=name_stack), eqn.ctx.manager:
+    with at_line_of(eqn), eqn.ctx.manager:
         outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | new_params))
     return outputs if eqn.primitive.multiple_results else [outputs]
 

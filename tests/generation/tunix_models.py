@@ -28,6 +28,8 @@ WINDOWED = SIZES | {"num_embed": VOCABULARY, "sliding_window_size": WINDOW}
 GEMMA_4 = WINDOWED | {"num_layers": 4, "frac_shared_layers": 0.5, "per_layer_input_dim": 8}
 GEMMA_4 |= {"global_key_size": 32}
 GEMMA_4 |= {"attention_pattern": (gemma4.AttentionType.LOCAL_SLIDING, gemma4.AttentionType.GLOBAL)}
+EXPERTS = {"enable_moe": True, "num_experts": 4, "num_experts_per_tok": 2}
+EXPERTS |= {"expert_dim": 16, "moe_dense_hidden_dim": 48}
 FAMILIES = {
     "qwen3": (qwen3.Qwen3, qwen3.ModelConfig(**ROTARY)),
     "qwen3-experts": (qwen3.Qwen3, qwen3.ModelConfig(**ROTARY, num_experts=4, num_experts_per_tok=2)),
@@ -41,6 +43,7 @@ FAMILIES = {
         gemma3.ModelConfig(**WINDOWED | {"sliding_window_size": 48}, param_dtype=jnp.float32),
     ),
     "gemma4": (gemma4.Gemma4, gemma4.ModelConfig(**GEMMA_4)),
+    "gemma4-experts": (gemma4.Gemma4, gemma4.ModelConfig(**GEMMA_4 | EXPERTS)),
 }
 
 

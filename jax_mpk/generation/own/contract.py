@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh
 
-from jax_mpk.api.jaxprs import evaluate
+from jax_mpk.api.jaxprs import evaluate, has_nested
 from jax_mpk.api.unsharding import evaluate_unsharded, names_a_mesh
 from jax_mpk.compiler.importer.constants import outside_any_trace
 from jax_mpk.models.errors import first_line
 
 from .capacity import room_of
+from .ragged import is_ragged, with_vmap_rule
 
 CONTRACT = "step(weights, cache, tokens, positions) -> (logits, cache)"
 
@@ -83,9 +84,11 @@ class FlatStep:
         self, weights: Sequence[Any], cache: Sequence[Any], tokens: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, list[jax.Array]]:
         """For tokens and positions [T], the logits [T, V] and the new cache."""
-        closed, is_sharded = _traced(self, len(tokens))
+        closed, is_rewritten = _traced(self, len(tokens))
         given = [*weights, *cache, tokens[None], positions[None]]
-        logits, *cache = evaluate_unsharded(closed, *given) if is_sharded else evaluate(closed, given)
+        logits, *cache = (
+            evaluate_unsharded(closed, with_vmap_rule, *given) if is_rewritten else evaluate(closed, given)
+        )
         return logits[0], cache
 
 
@@ -113,7 +116,7 @@ def _traced(flat: FlatStep, count: int) -> tuple[Any, bool]:
             return jax.make_jaxpr(run)(list(flat.weights), cache, *fed)
 
     closed = outside_any_trace(trace)  # or a step might see its caller's `with mesh:` on one thread alone
-    return closed, names_a_mesh(closed)
+    return closed, names_a_mesh(closed) or has_nested(closed, is_ragged)
 
 
 def _checked(flat: FlatStep, count: int, returned: Any) -> list[Any]:
