@@ -63,6 +63,24 @@ def recurrent():
     return step, weights, (jnp.linspace(-1, 1, WIDTH), jax.random.key(0))
 
 
+def ragged_experts():
+    """In a scan of two layers. A token's second choice may be of no expert."""
+
+    def layer(x, experts):
+        chosen = jax.lax.top_k(x[:, :5], 2)[1].ravel()
+        order = jnp.argsort(chosen)
+        results = jax.lax.ragged_dot(x[order // 2], experts, jnp.bincount(chosen, length=4))
+        return x + jnp.tanh(results[jnp.argsort(order)]).reshape(len(x), 2, -1).sum(1), None
+
+    def step(weights, cache, tokens, positions):
+        sums = cache + 4 * weights["table"].T[tokens[0]].cumsum(0)
+        x, _ = jax.lax.scan(layer, jnp.sin(sums), weights["experts"].T.reshape(2, 4, WIDTH, WIDTH))
+        return (x @ weights["head"])[None], sums[-1]
+
+    weights = drawn(0, table=(WIDTH, VOCABULARY), experts=(WIDTH, 8 * WIDTH), head=(WIDTH, VOCABULARY))
+    return step, weights, jnp.zeros(WIDTH)
+
+
 class Stock(nnx.Module):
     def __init__(self, rngs):
         self.tokens, self.places = (

@@ -13,6 +13,7 @@ from own_steps import (
     attention_step,
     flax_attention,
     own_logprobs,
+    ragged_experts,
     recurrent,
     traffic,
 )
@@ -36,6 +37,7 @@ def ring():
         (flax_attention, False, {}),
         (recurrent, True, {"engine": "xla", "batch_sizes": [1, 2]}),
         slow(recurrent, True, {}),
+        slow(ragged_experts, True, {}),
         slow(attention, True, {"batch_sizes": [1]}),
         slow(ring, False, {}),
     ],

@@ -28,7 +28,7 @@ def with_vmap_rule(eqn: Any, apply: Callable[..., Any]) -> Callable[..., Any]:
     out_axis, product = axis - sum(other < axis for other in summed), custom_vmap(apply)
 
     @product.def_vmap
-    def _(count: int, is_batched: Sequence[bool], x: Array, weights: Array, sizes: Array) -> Any:
+    def together(count: int, is_batched: Sequence[bool], x: Array, weights: Array, sizes: Array) -> Any:
         if is_batched[1]:
             axes = [0 if each else None for each in is_batched]
             return jax.vmap(sequential_vmap(apply), tuple(axes))(x, weights, sizes), [True]
