@@ -87,6 +87,18 @@ def with_a_sink(scores, mask, mix):
 
 
 @spelling
+def shifted_twice(scores, mask, mix):
+    scores = jnp.where(mask, scores, -jnp.inf)
+    return mix(jax.nn.softmax((scores - top(scores)).astype(jnp.float32)))
+
+
+@spelling
+def shifted_twice_with_a_sink(scores, mask, mix):
+    scores = jnp.concatenate([jnp.where(mask, scores, -1e9), jnp.ones((ROWS, 1), scores.dtype)], -1)
+    return mix(jax.nn.softmax(scores - jax.lax.stop_gradient(top(scores)))[:, :-1])
+
+
+@spelling
 def with_a_new_token_and_a_sink(scores, mask, mix):
     for extra in (2, 1):
         scores = jnp.concatenate([scores, jnp.full((ROWS, 1), extra, scores.dtype)], -1)
@@ -103,7 +115,7 @@ def clipped_below_the_fill(scores, mask, mix):
 # On a CPU, XLA's maximum keeps or drops a NaN by where it lies, so these have no reference for such keys.
 UNMASKED_MAXIMA = {"under_a_maximum_of_all_slots", "with_a_maximum_that_is_lowered"}
 # Attention may not take these. They must still be right.
-DECLINED = {"with_a_maximum_that_is_lowered", "with_its_scores_read_again"}
+DECLINED = {"with_a_maximum_that_is_lowered", "with_its_scores_read_again", "shifted_by_another_top"}
 
 
 @spelling
@@ -116,6 +128,12 @@ def with_a_maximum_that_is_lowered(scores, mask, mix):
 def with_its_scores_read_again(scores, mask, mix):
     scores = jnp.where(mask, scores, -1e30)
     return mix(jax.nn.softmax(scores)) * (scores == top(scores)).any(-1, keepdims=True)
+
+
+@spelling
+def shifted_by_another_top(scores, mask, mix):
+    scores = jnp.where(mask, scores, -1e30)
+    return mix(jax.nn.softmax(scores - top(jnp.clip(scores, -128, -64))))
 
 
 def attention(name):

@@ -46,6 +46,7 @@ from jax_mpk.compiler.ops.attention.cost import (
     WHOLE_HEAD_SIZE,
 )
 from jax_mpk.compiler.ops.attention.logits import Logits, candidates, cut_concatenated_keys, pair_products
+from jax_mpk.compiler.ops.attention.shifts import join_shifts
 from jax_mpk.compiler.ops.attention.softmax import (
     MINUS_INFINITY,
     Term,
@@ -64,6 +65,7 @@ class _Declined(Exception):
 
 
 def normalise(matching: Matching) -> None:
+    join_shifts(matching)
     cut_concatenated_keys(matching)
     absorb_projections(matching)
     store_computed_caches(matching)
