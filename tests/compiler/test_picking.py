@@ -92,6 +92,44 @@ def one_by_one(x, up, down, shares, chosen):
     return sum(shares[:, j, None] * results[jnp.arange(len(x)), chosen[:, j]] for j in range(chosen.shape[1]))
 
 
+def expert(x, up, down):
+    both = x @ up
+    return (jax.nn.silu(both[:, : len(down)]) * both[:, len(down) :]) @ down
+
+
+def stacked_in_a_loop(x, up, down, shares, chosen):
+    sent = jax.nn.one_hot(chosen, len(up), axis=1, dtype=x.dtype)
+    inputs = jnp.einsum("td,tek->ted", x, sent)
+    results = jnp.stack([expert(inputs[:, e], up[e], down[e]) for e in range(len(up))], 1)
+    return jnp.einsum("ted,tek->td", results, sent * shares[:, None])
+
+
+def added_in_a_loop(x, up, down, shares, chosen):
+    for_all = x
+    for e in range(len(up)):
+        for_all += jnp.where(chosen == e, shares, 0).sum(1, keepdims=True) * expert(x, up[e], down[e])
+    return for_all + jnp.tanh(x)
+
+
+def scanned(x, up, down, shares, chosen):
+    def add(total, own):
+        return total + own[0][:, None] * expert(x, *own[1:]), None
+
+    return jax.lax.scan(add, jnp.zeros_like(x), (scattered(shares, chosen, len(up)).T, up, down))[0]
+
+
+def counted(x, up, down, shares, chosen):
+    def add(e, total):
+        return total + jnp.where((chosen == e).any(1, keepdims=True), expert(x, up[e], down[e]), 0)
+
+    return jax.lax.fori_loop(0, len(up), add, jnp.zeros_like(x))
+
+
+def mapped(x, up, down, shares, chosen):
+    return jax.lax.map(lambda own: expert(x, *own), (up, down))[chosen, jnp.arange(len(x))[:, None]]
+
+
+LOOPS = stacked_in_a_loop, added_in_a_loop, scanned, counted, mapped
 SPELLINGS = {
     "one_hots": mixed_by(one_hots),
     "set": mixed_by(scattered),
@@ -105,7 +143,7 @@ SPELLINGS = {
         step.__name__: step
         for step in (where_equal, before_down, flat_down, on_the_input, under_vmap, after_each_product, taken)
     },
-    "one_by_one": one_by_one,
+    **{step.__name__: step for step in (one_by_one, *LOOPS)},
 }
 
 
@@ -196,6 +234,11 @@ def check(step, chosen, experts, dtype, target, poisons=True):
 )
 def test_keys_may_repeat_or_be_out_of_range(spelling, dtype):
     check(SPELLINGS[spelling], [[4, 4, 40], [-1, 31, -99]], 32, dtype, retuned(card(), hop=0))
+
+
+@pytest.mark.slow
+def test_a_long_loop_picks_too():
+    check(stacked_in_a_loop, [[4, 129, 140], [-1, 127, 128]], 141, np.float32, retuned(card(), hop=0))
 
 
 @pytest.mark.parametrize("spelling", ["one_hots", slow("before_down"), slow("after_each_product")])

@@ -387,6 +387,12 @@ def _streamed_of(options: Sequence[Factored], over: Sequence[Var]) -> Factored |
     if len(options) == 2 and max(spans) <= _LIKE_SIZES * min(spans):
         a, b = (option.stream.address.vars.difference(over) for option in options)
         if min(math.prod(var.size for var in own) for own in (a - b, b - a)) > _MATRIX_ROWS:
+            # Rows that are looked up one by one, as embeddings are, are the activations.
+            is_a, is_b = (
+                own <= gathered_vars(o.stream) for own, o in zip((a - b, b - a), options, strict=True)
+            )
+            if is_a != is_b:
+                return options[is_a]
             return options[max(a ^ b, key=lambda var: var.name) in b]
     return options[spans.index(max(spans))] if options else None
 

@@ -15,6 +15,7 @@ from jax_mpk.compiler.algebra.contraction import (
 )
 from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.algebra.picking import pick_experts
+from jax_mpk.compiler.algebra.rolling import roll_loops
 from jax_mpk.compiler.formats.streams import CHUNK_BYTES, MIN_STREAMED_ELEMENTS, Stream, stored_operand
 from jax_mpk.compiler.formats.weights import Format
 from jax_mpk.compiler.ir.dataflow import is_heavy
@@ -45,6 +46,7 @@ _COMPUTED = "a matrix that is computed, not just converted and scaled, uses plai
 
 
 def normalise(matching: Matching) -> None:
+    roll_loops(matching)
     pick_experts(matching, partial(picking_pays, target=matching.target))
     for node in matching.reductions():
         _join_scaled_groups(matching.editor, matching.factorizer, node)
