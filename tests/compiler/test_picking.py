@@ -129,7 +129,19 @@ def mapped(x, up, down, shares, chosen):
     return jax.lax.map(lambda own: expert(x, *own), (up, down))[chosen, jnp.arange(len(x))[:, None]]
 
 
-LOOPS = stacked_in_a_loop, added_in_a_loop, scanned, counted, mapped
+def switched(x, up, down, shares, chosen):
+    branches = [lambda row, e=e: expert(row[None], up[e], down[e]) for e in range(len(up))]
+    return jax.vmap(lambda row, own: jax.lax.switch(own, branches, row))(x, chosen[:, -1])
+
+
+def overwritten(x, up, down, shares, chosen):
+    result = x
+    for e in range(len(up)):
+        result = jnp.where(chosen[:, :1] == e, expert(x, up[e], down[e]), result)
+    return result
+
+
+LOOPS = stacked_in_a_loop, added_in_a_loop, scanned, counted, mapped, switched, overwritten
 SPELLINGS = {
     "one_hots": mixed_by(one_hots),
     "set": mixed_by(scattered),

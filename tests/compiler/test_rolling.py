@@ -30,6 +30,17 @@ def with_other_terms(x, w):
     return total + x
 
 
+def chosen_for_each_element(x, w):
+    result = jnp.sin(x)
+    for e in TURNS:
+        result = jnp.where(jnp.cos(x * 9 * e) > 0.6, x @ w[e], result)
+    return result
+
+
+def masked_after_stacking(x, w):
+    return jnp.where(x > 0, 0, jnp.stack([x @ w[e] for e in TURNS]))
+
+
 def with_large_integers(x, w):
     bits = x.argmax(1)[:, None].astype(jnp.uint32)
     return jnp.stack([x @ w[e] * ((bits + np.uint32(e * 800_000_000)) >> 28) for e in TURNS])
@@ -67,7 +78,7 @@ def with_a_partial_sum_returned(x, w):
     return totals[3], totals[-1]
 
 
-ROLLED = [stacked, backwards_by_twos, with_other_terms]
+ROLLED = [stacked, backwards_by_twos, with_other_terms, chosen_for_each_element, masked_after_stacking]
 LEFT = [
     with_large_integers,
     uneven,
@@ -94,6 +105,17 @@ def test_the_results_are_xlas(step):
 def test_which_loops_are_rolled(step):
     report = jax_mpk.explain(step, *arguments(), target="h100")
     assert report.show("match").count("= product over") == (1 if step in ROLLED else 6)
+
+
+@pytest.mark.host
+def test_a_loop_of_updates_stays_in_place():
+    def step(x, w, cache, position):
+        for e in TURNS:
+            cache = cache.at[e, position].set(x @ w[e])
+        return cache
+
+    cache = jax.ShapeDtypeStruct((6, 4096, 3, 64), np.float32)
+    assert jax_mpk.explain(step, *arguments(), cache, np.int32(0), target="h100").bytes_read < cache.size
 
 
 @pytest.mark.host

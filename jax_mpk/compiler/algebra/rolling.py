@@ -2,6 +2,7 @@
 
     stack([f(x, w[0]), f(x, w[1]), ...]) = f(x, w[e]) along a new axis e
     f(x, w[0]) + f(x, w[1]) + ... = sum over e of f(x, w[e])
+    switch(c, [f(x, w[0]), f(x, w[1]), ...]) = f(x, w[e]) at e = c
 
 Conditions: the turns differ only in integers that go up evenly, none reads another, and nothing else reads
 what they compute.
@@ -15,12 +16,12 @@ from typing import Any
 from jax_mpk.compiler.algebra.conditions import Precision
 from jax_mpk.compiler.algebra.matching import Matching
 from jax_mpk.compiler.formats.streams import is_large
-from jax_mpk.compiler.ir.dtypes import is_float
+from jax_mpk.compiler.ir.dtypes import I32, is_float
 from jax_mpk.compiler.ir.editor import Editor
-from jax_mpk.compiler.ir.expr import Expr, apply, as_index, clamp, from_index, rebuild
+from jax_mpk.compiler.ir.expr import Expr, apply, as_index, clamp, const, from_index, rebuild, select
 from jax_mpk.compiler.ir.graph import Map, Node, Reduce, axes
 from jax_mpk.compiler.ir.index import Atom, Clamp, Index, Var, linear
-from jax_mpk.compiler.ir.rewrite import substitute
+from jax_mpk.compiler.ir.rewrite import distinct, substitute
 from jax_mpk.compiler.ir.traversal import Memo
 
 _FEWEST_TURNS = 4
@@ -100,14 +101,14 @@ def roll_loops(matching: Matching) -> None:
     for node in reversed(matching.nodes()):
         if node not in gone and (body := editor.body(node)) and is_float(node.dtype):
             loop = _Loop(editor, precision, node)
-            if rolled := loop.as_stack(body) or loop.as_sum(body):
+            if rolled := loop.as_stack(body) or loop.as_sum(body) or loop.as_choice(body):
                 editor.redefine(node, rolled)
             gone |= loop.inside
     matching.refresh()
 
 
 class _Loop:
-    """What may be the end of a loop: a node that stacks its turns' results, or adds them up."""
+    """What may be the end of a loop: a node that stacks its turns' results, adds them up, or chooses one."""
 
     def __init__(self, editor: Editor, precision: Precision, node: Node) -> None:
         self._editor, self._precision, self._node = editor, precision, node
@@ -131,6 +132,31 @@ class _Loop:
                 ]
         terms = [term for own in lines.values() for term in own]
         return reduce(partial(apply, "add"), terms) if any(found.values()) else None
+
+    def as_choice(self, body: Expr) -> Expr | None:
+        """The first value whose test holds. The last resort may be a turn too, as in a `switch`."""
+        node, tests, values = self._node, list[Expr](), list[Expr]()
+        # An update has a smaller value, and must stay one to be done in place.
+        while body.op == "select" and body.args[0].reads and distinct(body.args[1]) == node.size:
+            tests.append(body.args[0])
+            values.append(body.args[1])
+            body = (not self._is_stack(body.args[2]) and self._opened(body.args[2], "select")) or body.args[2]
+        if not (found := self._rolled([*values, body]) or self._rolled(values)):
+            return None
+        (rolled, turn), first = found, const(len(tests), I32)
+        for number, test in reversed(list(enumerate(tests))):
+            first = select(test, const(number, I32), first)
+        first = self._editor.node(axes(node.shape), first, I32, node.source)
+        chosen = substitute(rolled, {turn: clamp(first, 0, turn.hi)})
+        return (
+            chosen
+            if turn.size > len(tests)
+            else select(apply("lt", first, const(turn.size, I32)), chosen, body)
+        )
+
+    def _is_stack(self, value: Expr) -> bool:
+        body = self._editor.body(value.attr) if value.op == "load" else None
+        return bool(body and body.op == "select" and not body.args[0].reads)
 
     def _pieces(self, body: Expr, axis: Var) -> list[Expr] | None:
         """One for each place on the axis, if the body stacks them. A long stack is one of shorter ones."""
